@@ -1,0 +1,1 @@
+"""The CNI specification: errors, versions, parameters and results. Pure."""

@@ -1,0 +1,119 @@
+"""Results from and to the JSON of each specification version."""
+
+from __future__ import annotations
+
+from . import versions
+from .addresses import Cidr
+from .document import Json, describe, get, respell, without
+from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, CniError
+from .results import Address, Interface, InterfaceKey, Result, Route
+
+_STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
+_SINCE_1_0 = ("mtu", "socketPath", "pciID")
+_KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
+
+
+def read_result(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
+    """Read a result of any version; `version` applies if it states none.
+
+    An address with no interface belongs to `ifname` in `netns`. `source` names the result in errors.
+    """
+    try:
+        document = _typed({} if value is None else value, "", cniVersion=str, dns=dict)
+        stated = document.get("cniVersion") or version
+        if stated not in versions.SUPPORTED:
+            raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
+        return _read(document, Interface({"name": ifname, "sandbox": netns}))
+    except ValueError as error:
+        raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
+
+
+def _typed(value: object, path: str, **kinds: type) -> Json:
+    """An object whose named keys, where present, have the given types."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{path or 'it'} must be an object, not {describe(value)}")
+    fields = respell(value, kinds)
+    for key, kind in kinds.items():
+        if key in fields and type(fields[key]) is not kind:
+            raise ValueError(f"{path}.{key} must be {_KINDS[kind]}, not {describe(fields[key])}".lstrip("."))
+    return fields
+
+
+def _read(document: Json, own: Interface) -> Result:
+    document = _typed(document, "", interfaces=list, ips=list, routes=list, ip4=dict, ip6=dict)
+    interfaces = [
+        Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
+        for i, item in enumerate(document.get("interfaces", ()))
+    ]
+    ips = [(f"ips[{i}]", item) for i, item in enumerate(document.get("ips", ()))]
+    routes = [(f"routes[{i}]", item) for i, item in enumerate(document.get("routes", ()))]
+    for key in ("ip4", "ip6"):
+        if key in document:
+            old = _typed(document[key], key, ip=str, routes=list)
+            ips.append((key, {**without(old, ("ip", "routes")), "address": old.get("ip")}))
+            routes += [(f"{key}.routes[{i}]", item) for i, item in enumerate(old.get("routes", ()))]
+    addresses = [_address(item, path, interfaces, own.key) for path, item in ips]
+    if any(a.interface == own.key for a in addresses) and all(i.key != own.key for i in interfaces):
+        interfaces.append(own)
+    return Result(
+        tuple(interfaces),
+        tuple(addresses),
+        tuple(_route(item, path) for path, item in routes),
+        without(document, _STRUCTURE),
+    )
+
+
+def _address(value: object, path: str, interfaces: list[Interface], own: InterfaceKey) -> Address:
+    fields = _typed(value, path, address=str, gateway=str, interface=int)
+    index = fields.pop("interface", -1)
+    if not -1 <= index < len(interfaces):
+        raise ValueError(f"{path}.interface is {index}, but there are {len(interfaces)} interfaces")
+    cidr, gateway = _target(fields, path, "address", "gateway")
+    return Address(cidr, gateway, own if index == -1 else interfaces[index].key, without(fields, ["version"]))
+
+
+def _route(value: object, path: str) -> Route:
+    fields = _typed(value, path, dst=str, gw=str, table=int, priority=int)
+    return Route(*_target(fields, path, "dst", "gw"), fields)
+
+
+def _target(fields: Json, path: str, cidr: str, gateway: str) -> tuple[Cidr, Cidr | None]:
+    try:
+        return Cidr.parse(fields.get(cidr, "")), Cidr.host(fields[gateway]) if fields.get(gateway) else None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_previous(netconf: Json, version: str, ifname: str, netns: str) -> Result | None:
+    previous = get(netconf, "prevResult")
+    return None if previous is None else read_result(previous, version, ifname, netns, "prevResult")
+
+
+def write_result(result: Result, version: str = versions.LATEST) -> Json:
+    body = _modern(result, version) if versions.at_least(version, "0.3.0") else _one_per_family(result)
+    return {**result.fields, **body, "cniVersion": version}
+
+
+def _modern(result: Result, version: str) -> Json:
+    old = not versions.at_least(version, "1.0.0")
+    index = {item.key: i for i, item in reversed(list(enumerate(result.interfaces)))}
+    lists = {
+        "interfaces": [without(item.fields, _SINCE_1_0 if old else ()) for item in result.interfaces],
+        "ips": [
+            {**a.fields, "interface": index[a.interface], **({"version": str(a.cidr.version)} if old else {})}
+            for a in result.addresses
+        ],
+        "routes": [route.fields for route in result.routes],
+    }
+    return {key: items for key, items in lists.items() if items}
+
+
+def _one_per_family(result: Result) -> Json:
+    body: Json = {}
+    for address in reversed(result.addresses):
+        family = address.cidr.version
+        entry = {**without(address.fields, ["address"]), "ip": address.fields["address"]}
+        if routes := [route.fields for route in result.routes if route.destination.version == family]:
+            entry["routes"] = routes
+        body[f"ip{family}"] = entry
+    return body

@@ -1,0 +1,103 @@
+"""JSON documents, as bytes and as objects whose keys match in any letter case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import orjson
+
+from .errors import DECODING_FAILURE, CniError
+
+TYPE_CHECKING = False  # `typing` takes several milliseconds to import.
+if TYPE_CHECKING:
+    from typing import Any
+
+Json = dict[str, "Any"]
+
+MAX_BYTES = 4 * 1024 * 1024
+BOM = b"\xef\xbb\xbf"
+
+
+def decode(data: bytes, what: str) -> Json:
+    """Read an object. `null` is an empty one, as it is in Go."""
+    if len(data) > MAX_BYTES:
+        raise CniError(DECODING_FAILURE, f"{what} is larger than the limit of 4 MiB")
+    data = data.removeprefix(BOM)
+    if not data.strip():
+        raise CniError(DECODING_FAILURE, f"{what} is empty")
+    try:
+        value = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise CniError(DECODING_FAILURE, f"{what} is not valid JSON: {_diagnose(data, error)}") from None
+    if value is not None and not isinstance(value, dict):
+        raise CniError(DECODING_FAILURE, f"{what} must be a JSON object, not {describe(value)}")
+    return value or {}
+
+
+def _diagnose(data: bytes, error: orjson.JSONDecodeError) -> str:
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in data[:2]:
+        return "it is UTF-16 or UTF-32; save it as UTF-8"
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as bad:
+        line = data.count(b"\n", 0, bad.start) + 1
+        return f"line {line}: a byte that is not UTF-8; save it as UTF-8"
+    before, after = text[: error.pos].rstrip(), text[error.pos :].lstrip()
+    closes = after[1:].lstrip()[:1] if after.startswith(",") else after[:1] if before.endswith(",") else ""
+    if after.startswith(("//", "/*", "#")):
+        cause = "a comment, which JSON does not allow; remove it"
+    elif closes in ("]", "}"):
+        cause = "a trailing comma, which JSON does not allow; remove it"
+    elif after.startswith(("'", "\u201c", "\u201d")):
+        cause = 'a string that is not in plain double quotes; use "'
+    else:
+        cause = error.msg
+    return f"line {error.lineno}, column {error.colno}: {cause}"
+
+
+def encode(value: object, *, indent: bool = False) -> bytes:
+    """Write with sorted keys, so that equal documents are equal bytes."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS | (orjson.OPT_INDENT_2 if indent else 0))
+    except orjson.JSONEncodeError as error:
+        raise CniError(DECODING_FAILURE, f"a value is nested too deeply or is not UTF-8: {error}") from None
+
+
+def describe(value: object) -> str:
+    """A value as an error message shows it."""
+    if isinstance(value, dict):
+        return "an object"
+    if isinstance(value, list):
+        return "a list"
+    text = orjson.dumps(value).decode(errors="replace")
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def get(source: object, *path: str) -> Any:
+    """Follow keys into somebody else's document, as Go would. None if the path isn't there."""
+    for key in path:
+        if not isinstance(source, dict):
+            return None
+        source = next((v for k, v in reversed(source.items()) if k.lower() == key.lower()), None)
+    return source
+
+
+def objects(source: object, *path: str) -> list[Json]:
+    """The objects in the list at a path, if there is one."""
+    value = get(source, *path)
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def without(source: Json, keys: Iterable[str]) -> Json:
+    unwanted = {key.lower() for key in keys}
+    return {key: value for key, value in source.items() if key.lower() not in unwanted}
+
+
+def respell(source: Json, keys: Iterable[str]) -> Json:
+    """A copy in which the given keys are spelled as given, and left out if null."""
+    spelling = {key.lower(): key for key in keys}
+    return {
+        spelling.get(key.lower(), key): value
+        for key, value in source.items()
+        if value is not None or key.lower() not in spelling
+    }

@@ -1,0 +1,58 @@
+"""The one coded error, with the codes of the reference implementation."""
+
+from __future__ import annotations
+
+INCOMPATIBLE_VERSION = 1
+UNSUPPORTED_FIELD = 2
+UNKNOWN_CONTAINER = 3
+INVALID_ENVIRONMENT = 4
+IO_FAILURE = 5
+DECODING_FAILURE = 6
+INVALID_CONFIG = 7
+INVALID_NETNS = 8
+TRY_AGAIN_LATER = 11
+NOT_AVAILABLE = 50
+LIMITED_CONNECTIVITY = 51
+INTERNAL = 999
+
+
+class CniError(Exception):
+    """A failure that can be reported to a runtime or an operator as it is."""
+
+    def __init__(self, code: int, msg: str, details: str = "") -> None:
+        super().__init__(msg)
+        self.code = code
+        self.msg = msg
+        self.details = details
+
+
+def as_cni_error(error: Exception) -> CniError:
+    if isinstance(error, CniError):
+        return error
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return CniError(IO_FAILURE, f"{error.filename}: {cause}" if error.filename else cause)
+    return CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
+
+
+class Failures(list[CniError]):
+    """Errors gathered by work that goes on past them: `with failures:` notes one and continues."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.append(as_cni_error(error))
+        return isinstance(error, Exception)
+
+    def check(self) -> None:
+        """Raise them all as one error, which asks for a retry if any of them does."""
+        if not self:
+            return
+        retry = any(error.code == TRY_AGAIN_LATER for error in self)
+        raise CniError(
+            TRY_AGAIN_LATER if retry else self[0].code,
+            "; ".join(dict.fromkeys(error.msg for error in self)),
+            "\n".join(dict.fromkeys(error.details for error in self if error.details)),
+        )

@@ -1,0 +1,83 @@
+"""A result, independent of its version.
+
+Addresses name their interface by key, not by index, so no reordering can part them. Each item keeps its
+JSON object in `fields`, which is how fields that we don't know survive.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .addresses import Cidr
+from .document import Json
+
+# An interface's name, and whether it is in the sandbox.
+InterfaceKey = tuple[str, bool]
+MAIN_TABLE = 254
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interface:
+    """One entry of `interfaces`."""
+
+    fields: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.fields.get("name", ""))
+
+    @property
+    def mac(self) -> str:
+        return str(self.fields.get("mac", "")).lower()
+
+    @property
+    def in_sandbox(self) -> bool:
+        return bool(self.fields.get("sandbox"))
+
+    @property
+    def key(self) -> InterfaceKey:
+        return self.name, self.in_sandbox
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Address:
+    """One entry of `ips`."""
+
+    cidr: Cidr
+    gateway: Cidr | None
+    interface: InterfaceKey
+    fields: Json
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route:
+    """One entry of `routes`."""
+
+    destination: Cidr
+    gateway: Cidr | None
+    fields: Json
+
+    @property
+    def table(self) -> int:
+        return int(self.fields.get("table") or MAIN_TABLE)
+
+    @property
+    def priority(self) -> int:
+        return int(self.fields.get("priority", 0))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What an ADD made. `fields` holds `dns` and any keys that we don't know."""
+
+    interfaces: tuple[Interface, ...] = ()
+    addresses: tuple[Address, ...] = ()
+    routes: tuple[Route, ...] = ()
+    fields: Json = field(default_factory=dict)
+
+    @property
+    def ips(self) -> frozenset[str]:
+        return frozenset(address.cidr.ip for address in self.addresses)
+
+    def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
+        return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)
