@@ -1,0 +1,43 @@
+"""CIDR matching and set arithmetic.
+
+netaddr takes as long to import as the rest of a call takes to run, so import this module where it is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from netaddr import IPAddress, IPNetwork, IPSet
+
+from .spec.addresses import Cidr
+
+_NOT_INTERNET = (
+    *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8"),
+    *("169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "224.0.0.0/3"),
+)
+
+
+def contains(subnet: Cidr, address: Cidr) -> bool:
+    return IPAddress(address.ip) in IPNetwork(str(subnet))
+
+
+def overlap(one: Cidr, other: Cidr) -> bool:
+    return bool(IPSet([str(one)]) & IPSet([str(other)]))
+
+
+def network(cidr: Cidr) -> Cidr:
+    """The same prefix with its host bits cleared."""
+    return Cidr.parse(str(IPNetwork(str(cidr)).cidr))
+
+
+def covers_internet(cidrs: Iterable[Cidr]) -> bool:
+    """Whether these routes together leave a default route, of either family, nothing public to carry."""
+    routed = IPSet(str(cidr) for cidr in cidrs)
+    internets = (IPSet(["0.0.0.0/0"]) - IPSet(_NOT_INTERNET), IPSet(["2000::/3"]))
+    return any(internet.issubset(routed) for internet in internets)
+
+
+def is_routable_unicast(address: Cidr) -> bool:
+    ip = IPAddress(address.ip)
+    unusable = ("0.0.0.0/8", "240.0.0.0/4", "::/96", "::ffff:0:0/96", "fe80::/10")
+    return not (ip.is_multicast() or ip.is_loopback() or ip in IPSet(unusable))

@@ -1,0 +1,1 @@
+"""From a netconf to typed settings. Pure."""

@@ -1,0 +1,162 @@
+"""Delegates, grouped into one chain per interface, and what their configs say they will do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..spec import versions
+from ..spec.document import Json, describe, get, objects, without
+from ..spec.parameters import NAME_RULE, is_name
+from ..spec.results import Result
+from .reader import Reader
+
+MAX_DELEGATES = 64
+OUR_TYPE = "cni-order"
+_KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
+_ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Delegate:
+    """One plugin call. `config` is its stdin, less `cniVersion` and `prevResult`."""
+
+    path: str
+    config: Json
+    version: str
+    pinned: bool = False
+
+    @property
+    def type(self) -> str:
+        return str(self.config["type"])
+
+    @property
+    def ipam_type(self) -> str | None:
+        name = get(self.config, "ipam", "type")
+        return name if isinstance(name, str) and is_plugin_name(name) else None
+
+    @property
+    def masquerades(self) -> bool:
+        return get(self.config, "ipMasq") is True
+
+    @property
+    def port_mappings(self) -> list[Json]:
+        return objects(self.config, "runtimeConfig", "portMappings")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Chain:
+    """The delegates that act on one interface, and how far their ADD is known to have come."""
+
+    ifname: str
+    network: str
+    delegates: tuple[Delegate, ...] = ()
+    named: bool = False  # The config gave it its network name, which other networks may share.
+    inherited: bool = False  # A plugin before us in the conflist made its interface.
+    added: int = 0
+    result: Result | None = None
+
+    @property
+    def ips(self) -> frozenset[str]:
+        return self.result.ips if self.result else frozenset()
+
+    @property
+    def masquerades(self) -> bool:
+        return any(delegate.masquerades for delegate in self.delegates)
+
+    @property
+    def port_mappings(self) -> list[Json]:
+        return [mapping for delegate in self.delegates for mapping in delegate.port_mappings]
+
+    @property
+    def names_objects_after_network(self) -> bool:
+        """Whether it makes something whose name comes from network and container alone."""
+        return self.masquerades or bool(self.port_mappings) or self.uses("bandwidth")
+
+    @property
+    def moves_routes(self) -> bool:
+        return self.uses("sbr") or self.uses("vrf")
+
+    def uses(self, plugin: str) -> bool:
+        return any(delegate.type == plugin for delegate in self.delegates)
+
+
+def is_plugin_name(text: str) -> bool:
+    return text not in ("", ".", "..") and not any(char in "/\\\0" for char in text)
+
+
+def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[Chain, ...]:
+    """The chains in the order in which they run. There are none in chained mode."""
+    items = top.items("delegates", MAX_DELEGATES)
+    if items == []:
+        top.invalid("delegates", "is empty; list a plugin, or remove the key for chained mode")
+    groups: dict[str, list[Reader]] = {ifname: []}
+    for where, item in items or ():
+        if isinstance(item, dict):
+            reader = Reader(item, top.where(where), _KEYS, top.problems)
+            groups.setdefault(reader.ifname("ifname") or ifname, []).append(reader)
+        else:
+            top.invalid(where, f"must be a plugin's config object, not {describe(item)}")
+    runtime, args = top.object("runtimeConfig") or {}, top.object("args") or {}
+    chains = []
+    for own, readers in groups.items():
+        if not readers:
+            continue
+        given = _given_name(readers)
+        name = given or (network if own == ifname else f"{network}.{own}")
+        if not is_name(name):
+            readers[0].invalid("name", f"is needed, since the default {describe(name)} is not a network name")
+        offered = args if own == ifname else _without_address_requests(args)
+        delegates = (_delegate(reader, name, version, runtime, offered) for reader in readers)
+        chains.append(Chain(own, name, tuple(filter(None, delegates)), named=name == given != network))
+    return tuple(chains)
+
+
+def _given_name(readers: list[Reader]) -> str | None:
+    first = None
+    for reader in readers:
+        name = reader.string("name", is_name, NAME_RULE)
+        if name and first and name != first:
+            reader.invalid("name", f'"{name}" differs from "{first}", given for the same interface; use one')
+        first = first or name
+    return first
+
+
+def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json) -> Delegate | None:
+    plugin = reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
+    pinned = reader.choice("cniVersion", versions.SUPPORTED)
+    declared = reader.object("capabilities") or {}
+    for key, value in declared.items():
+        if value is not None and not isinstance(value, bool):
+            reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(value)}")
+    if "type" not in reader.fields:
+        reader.invalid("type", "is missing; name the plugin to run")
+    if plugin == OUR_TYPE:
+        reader.invalid("type", "cni-order can't be nested in itself; move its delegates up")
+    config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult")), "name": network}
+    granted = {key: value for key, value in runtime.items() if get(declared, key) is True}
+    if merged := {**without(reader.object("runtimeConfig") or {}, granted), **granted}:
+        config["runtimeConfig"] = merged
+    if merged := _merge_args(args, reader.object("args") or {}):
+        config["args"] = merged
+    return Delegate(reader.path, config, pinned or version, bool(pinned)) if plugin else None
+
+
+def _merge_args(ours: Json, its_own: Json) -> Json:
+    merged = {**ours, **its_own}
+    for key in ours.keys() & its_own.keys():
+        if isinstance(ours[key], dict) and isinstance(its_own[key], dict):
+            merged[key] = {**ours[key], **its_own[key]}
+    return merged
+
+
+def _without_address_requests(args: Json) -> Json:
+    return {
+        key: without(value, _ADDRESS_REQUESTS) if key.lower() == "cni" and isinstance(value, dict) else value
+        for key, value in args.items()
+    }
+
+
+def secondary_args(cni_args: str) -> str:
+    """CNI_ARGS as a chain other than CNI_IFNAME's gets it."""
+    pairs = cni_args.split(";")
+    return ";".join(pair for pair in pairs if pair.partition("=")[0] not in ("IP", "GATEWAY", "MAC"))

@@ -1,0 +1,106 @@
+"""The top level of a netconf."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..log import LEVELS
+from ..spec.addresses import Cidr
+from ..spec.document import Json
+from ..spec.errors import UNSUPPORTED_FIELD, Failures
+from .chains import Chain, read_chains
+from .reader import Reader, probably_meant
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .hostlink import HostLink
+
+DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
+DEFAULT_TIMEOUT = 120.0
+_KEYS = (
+    *("delegates", "primary", "secondaryAddresses", "hostLink", "dataDir", "timeout", "logFile", "logLevel"),
+    *("cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult"),
+)
+_STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primary:
+    """How the primary address is chosen."""
+
+    ifname: str | None = None
+    subnets: tuple[Cidr, ...] = ()
+    family: int = 4
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    """A netconf's meaning. What was invalid has its default here, and an entry in `problems`.
+
+    ADD refuses any problem. DEL and CHECK must outlive a broken conflist, and use what is left.
+    """
+
+    chained: bool
+    chains: tuple[Chain, ...]
+    primary: Primary
+    report_secondaries: bool
+    host_link: HostLink | None
+    data_dir: str
+    timeout: float
+    log_file: str | None
+    log_level: str
+    problems: Failures
+
+
+def read_settings(netconf: Json, network: str, version: str, ifname: str, path: str = "") -> Settings:
+    """`path` is where the netconf stands in its file, for the messages."""
+    top = Reader(netconf, path, _KEYS, Failures())
+    _refuse_near_misses(top)
+    chained = "delegates" not in top.fields
+    chains = read_chains(top, network, version, ifname)
+    timeout = top.number("timeout", lambda n: 0 < n <= 86400, "must be a number of seconds, over 0, to 86400")
+    return Settings(
+        chained=chained,
+        chains=chains,
+        primary=_primary(top),
+        report_secondaries=top.choice("secondaryAddresses", ("omit", "report")) == "report",
+        host_link=_host_link(top, chained, chains, ifname),
+        data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
+        timeout=timeout or DEFAULT_TIMEOUT,
+        log_file=top.absolute_path("logFile"),
+        log_level=top.choice("logLevel", LEVELS) or "warning",
+        problems=top.problems,
+    )
+
+
+def _refuse_near_misses(top: Reader) -> None:
+    for key in top.unknown_keys():
+        if key.lower() in _STANDARD_KEYS:
+            continue
+        meant = probably_meant(key, (*_KEYS, "plugins"))
+        # One letter's difference in a four-letter key, as in "names", is another word and not a slip.
+        if meant and (len(meant) > 4 or key.strip().lower() == meant):
+            meant = "delegates" if meant == "plugins" else meant
+            top.invalid(key, f'unknown key; did you mean "{meant}"?', UNSUPPORTED_FIELD)
+
+
+def _primary(top: Reader) -> Primary:
+    if not (reader := top.section("primary", ("ifname", "subnets", "family"))):
+        return Primary()
+    family = 6 if reader.choice("family", ("ipv4", "ipv6")) == "ipv6" else 4
+    return Primary(reader.ifname("ifname"), reader.cidrs("subnets"), family)
+
+
+def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:
+    if "hostLink" not in top.fields:
+        return None
+    from .hostlink import KEYS, read_host_link
+
+    if not (reader := top.section("hostLink", KEYS)):
+        return None
+    link = read_host_link(reader)
+    if chained:
+        top.invalid("hostLink", 'needs "delegates"; move the other plugins of the conflist there')
+    elif link.ifname in (ifname, "lo", *(chain.ifname for chain in chains)):
+        reader.invalid("ifname", f"{link.ifname} is another interface of this container; choose another name")
+    return link
