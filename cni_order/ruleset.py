@@ -1,0 +1,160 @@
+"""iptables listings as data, and changes as iptables-restore input. Pure."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+_WORD = r'"(?:[^"\\]|\\.)*"|[^ \t"]+'
+_WORDS = re.compile(_WORD)
+_LINE = re.compile(rf"-A(?: +(?:{_WORD}))+ *")
+_ESCAPE = re.compile(r"\\(.)")
+_PLAIN = re.compile(r"[A-Za-z0-9_.,:/+!\[\]-]+")
+_MENTION = re.compile(r" -[jgsd] (\S+)")
+# The options whose values are read. Their values are never taken for options.
+_FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One rule. `words` is empty for a line that couldn't be parsed, which matches nothing."""
+
+    chain: str
+    words: tuple[str, ...]
+
+    @cached_property
+    def _fields(self) -> dict[str, str]:
+        fields: dict[str, str] = {}
+        negated = False
+        words = iter(self.words)
+        for word in words:
+            if word in _FIELDS:
+                fields.setdefault("!" + word if negated else word, next(words, ""))
+            negated = word == "!"
+        return fields
+
+    def value(self, option: str) -> str:
+        """An option's value. Empty if the option is absent or negated."""
+        return self._fields.get(option, "")
+
+    @property
+    def target(self) -> str:
+        return self.value("-j") or self.value("-g")
+
+    @property
+    def comment(self) -> str:
+        return self.value("--comment")
+
+    @property
+    def source_ip(self) -> str:
+        return self.value("-s").partition("/")[0]
+
+    @property
+    def dnat_ip(self) -> str:
+        return self.value("--to-destination").rpartition(":")[0].strip("[]")
+
+    def line(self, command: str = "-A") -> str:
+        return " ".join((command, *map(_quote, (self.chain, *self.words))))
+
+
+def _quote(word: str) -> str:
+    if "\n" in word or "\0" in word:
+        raise ValueError(f"iptables-restore has no way to write {word!r}")
+    return word if _PLAIN.fullmatch(word) else '"' + re.sub(r"""(["\\'])""", r"\\\1", word) + '"'
+
+
+def parse_rule(line: str) -> Rule | None:
+    if "\0" in line or "\n" in line or not _LINE.fullmatch(line):
+        return None
+    words = [
+        _ESCAPE.sub(lambda match: match[1], word[1:-1]) if word[0] == '"' else word
+        for word in _WORDS.findall(line)
+    ]
+    return Rule(words[1], tuple(words[2:]))
+
+
+class Table:
+    """Some or all chains of one table, from `iptables-save -t` or `iptables -S`.
+
+    Lines are parsed when they are asked for: most of a large table concerns other containers.
+    """
+
+    def __init__(self, name: str, listing: bytes = b"", unreadable: frozenset[str] = frozenset()) -> None:
+        self.name = name
+        self.text = listing.decode(errors="surrogateescape")
+        self.unreadable = unreadable  # Chains that exist but can't be listed. They are not empty chains.
+
+    @cached_property
+    def _lines(self) -> dict[str, list[str]]:
+        chains: dict[str, list[str]] = {}
+        for line in self.text.split("\n"):
+            if line.startswith("-A "):
+                chains.setdefault(line[3:].partition(" ")[0], []).append(line)
+            elif line.startswith((":", "-N ", "-P ")):
+                chains.setdefault(line[1 if line[0] == ":" else 3 :].partition(" ")[0], [])
+        return chains
+
+    @cached_property
+    def _mentions(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for lines in self._lines.values():
+            for line in lines:
+                for word in set(_MENTION.findall(line)):
+                    index.setdefault(word, []).append(line)
+        return index
+
+    @property
+    def chains(self) -> list[str]:
+        return list(self._lines)
+
+    def __contains__(self, chain: str) -> bool:
+        return chain in self._lines or chain in self.unreadable
+
+    def rules(self, chain: str) -> list[Rule]:
+        return [parse_rule(line) or Rule(chain, ()) for line in self._lines.get(chain, ())]
+
+    def naming(self, word: str) -> list[Rule]:
+        """Candidates for rules with this target, source or destination. Compare their fields to be sure."""
+        return list(filter(None, map(parse_rule, self._mentions.get(word, ()))))
+
+    def jumps_to(self, chain: str) -> list[Rule]:
+        return [rule for rule in self.naming(chain) if rule.target == chain]
+
+
+@dataclass
+class Change:
+    """The difference to apply to one table, in one transaction."""
+
+    table: str
+    create: list[str] = field(default_factory=list)  # Chains that must not exist yet.
+    reset: list[str] = field(default_factory=list)  # Chains to create or flush.
+    delete: list[Rule] = field(default_factory=list)
+    insert: list[Rule] = field(default_factory=list)
+    append: list[Rule] = field(default_factory=list)
+    drop: list[str] = field(default_factory=list)  # Chains to flush and delete.
+
+    def __bool__(self) -> bool:
+        return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop))
+
+    def lines(self) -> list[str]:
+        # Declaring a chain creates or flushes it, so its -X succeeds whether or not it is still there.
+        return [
+            *(f":{_chain(name)} - [0:0]" for name in (*self.reset, *self.drop)),
+            *(f"-N {_chain(name)}" for name in self.create),
+            *(rule.line("-D") for rule in self.delete),
+            *(rule.line("-I") for rule in reversed(self.insert)),
+            *(rule.line("-A") for rule in self.append),
+            *(f"-X {_chain(name)}" for name in self.drop),
+        ]
+
+
+def _chain(name: str) -> str:
+    if not _PLAIN.fullmatch(name):
+        raise ValueError(f"not a chain name of ours: {name!r}")
+    return name
+
+
+def restore_input(changes: list[Change]) -> bytes:
+    lines = [line for change in changes if change for line in (f"*{change.table}", *change.lines(), "COMMIT")]
+    return "".join(line + "\n" for line in lines).encode(errors="surrogateescape")
