@@ -1,0 +1,1 @@
+"""The machine: processes, namespaces, netlink, firewalls and the stock plugins' files."""

@@ -1,0 +1,140 @@
+"""iptables' two back ends, in both families: list as data, change in one restore."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection
+from functools import cached_property
+
+from ..ruleset import Change, Table, restore_input
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
+from . import nftables
+from .netns import Netns
+from .process import Finished, Runner
+
+_FEW_CHAINS = 8  # Up to this many are listed one by one, which spares reading everybody else's.
+
+
+class RestoreError(CniError):
+    """The kernel refused a change, most likely because the rules are no longer as listed."""
+
+
+class Iptables:
+    """One back end, `nft` or `legacy`, in one family."""
+
+    def __init__(self, runner: Runner, host: Netns, program: str, backend: str, version: int) -> None:
+        self._runner = runner
+        self._host = host
+        self._program = program
+        self.backend = backend
+        self.version = version
+        self.name = f"{_command(version)}-{backend}"
+
+    def has_table(self, table: str) -> bool:
+        if self.backend == "nft":
+            return nftables.exists(self._host, self._nft_family, table)
+        # Naming a legacy table to iptables would create it.
+        try:
+            with open(f"/proc/thread-self/net/{self._nft_family}_tables_names", "rb") as names:
+                return table.encode() in names.read().split()
+        except FileNotFoundError:
+            return False
+
+    def read(self, table: str, chains: Collection[str]) -> Table:
+        """Those of the chains that exist, and perhaps others."""
+        if not chains or not self.has_table(table):
+            return Table(table)
+        if len(chains) > _FEW_CHAINS and (whole := self.save(table)):
+            return whole
+        listing, unreadable = bytearray(), set()
+        for chain in chains:
+            if not self._may_have(table, chain):
+                continue
+            finished = self._run("", [*self._wait, "-t", table, "-S", chain])
+            if finished.status == 0:
+                listing += finished.stdout
+            elif self.backend == "nft" and "incompatible" in finished.complaint:
+                unreadable |= {chain} if self._may_have(table, chain) else set()
+            elif "No chain" not in finished.complaint:
+                raise self._failure(f"can't list {table} {chain}", finished)
+        return Table(table, bytes(listing), frozenset(unreadable))
+
+    def save(self, table: str) -> Table | None:
+        """The whole table. None if iptables can't read it, because a native nft rule is in it."""
+        if not self.has_table(table):
+            return Table(table)
+        finished = self._run("-save", ["-t", table])
+        if finished.status != 0:
+            raise self._failure(f"can't save {table}", finished)
+        # An unreadable table gives a comment, and exit 0.
+        return Table(table, bytes(finished.stdout)) if b"\nCOMMIT\n" in finished.stdout else None
+
+    def apply(self, changes: list[Change]) -> None:
+        """Atomic for each table. With no difference, nothing is run."""
+        if not any(changes):
+            return
+        finished = self._run("-restore", ["--noflush", *self._wait], restore_input(changes))
+        if finished.status != 0:
+            error = self._failure("can't change the rules", finished)
+            raise error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details)
+
+    @property
+    def _nft_family(self) -> str:
+        return "ip" if self.version == 4 else "ip6"
+
+    @property
+    def _wait(self) -> list[str]:
+        return ["-w", str(math.ceil(self._runner.timeout))] if self.backend == "legacy" else []
+
+    def _may_have(self, table: str, chain: str) -> bool:
+        return self.backend == "legacy" or nftables.exists(self._host, self._nft_family, table, chain)
+
+    def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
+        return self._runner.run([self._program + suffix, *words], stdin, grace=2)
+
+    def _failure(self, what: str, finished: Finished) -> CniError:
+        if "xtables lock" in finished.complaint:
+            return CniError(TRY_AGAIN_LATER, f"{self.name}: {what}: another program holds the xtables lock")
+        reason = " ".join(finished.complaint.split("\n")[:2]) or f"exit {finished.status}"
+        return CniError(IO_FAILURE, f"{self.name}: {what}: {reason}", finished.complaint)
+
+
+def _command(version: int) -> str:
+    return "iptables" if version == 4 else "ip6tables"
+
+
+class Firewalls:
+    """The iptables programs of this host. A host without one has none of its rules."""
+
+    def __init__(self, runner: Runner, host: Netns) -> None:
+        self._runner = runner
+        self._host = host
+
+    @cached_property
+    def all(self) -> list[Iptables]:
+        found = (self._find(backend, version) for version in (4, 6) for backend in ("nft", "legacy"))
+        return list(filter(None, found))
+
+    def default(self, version: int) -> Iptables | None:
+        """The one that plain `iptables` is, and so the one that the stock plugins use."""
+        backend = self._default_backends[version]
+        return next((tool for tool in self.all if (tool.backend, tool.version) == (backend, version)), None)
+
+    @cached_property
+    def _default_backends(self) -> dict[int, str | None]:
+        return {version: self._backend_of(self._runner.which(_command(version))) for version in (4, 6)}
+
+    def _backend_of(self, program: str | None) -> str | None:
+        if not program:
+            return None
+        binary = os.path.basename(os.path.realpath(program))
+        if binary in ("xtables-nft-multi", "xtables-legacy-multi"):
+            return binary.split("-")[1]
+        return "nft" if b"nf_tables" in self._runner.run([program, "--version"]).stdout else "legacy"
+
+    def _find(self, backend: str, version: int) -> Iptables | None:
+        program = self._runner.which(f"{_command(version)}-{backend}")
+        if not program and self._default_backends[version] == backend:
+            program = self._runner.which(_command(version))
+        return Iptables(self._runner, self._host, program, backend, version) if program else None

@@ -1,0 +1,72 @@
+"""Reading host-local's leases, as evidence of who holds an address. Only host-local writes them."""
+
+from __future__ import annotations
+
+import os
+
+from ..config.chains import Chain
+from ..spec.document import get
+
+DEFAULT_ROOT = "/var/lib/cni/networks"
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except OSError as error:
+        if isinstance(error, PermissionError) or os.path.isdir(path):
+            raise
+        return []
+
+
+class Leases:
+    """One network's. A lease is a file named after its address, holding a container ID and an ifname."""
+
+    def __init__(self, network: str, root: str = DEFAULT_ROOT) -> None:
+        self._root = root
+        self._folder = os.path.join(root, network)
+
+    @classmethod
+    def of(cls, chain: Chain) -> Leases:
+        roots = (get(d.config, "ipam", "dataDir") for d in chain.delegates if d.ipam_type == "host-local")
+        usable = (root for root in roots if root and isinstance(root, str) and "\0" not in root)
+        return cls(chain.network, next(usable, DEFAULT_ROOT))
+
+    @property
+    def in_use(self) -> bool:
+        return os.path.isdir(self._folder)
+
+    def holder(self, ip: str) -> tuple[str, str] | None:
+        """The container ID and ifname. Very old leases have no ifname."""
+        try:
+            with open(os.path.join(self._folder, ip), "rb", buffering=0) as file:
+                words = file.read(65536).decode(errors="replace").split()
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                raise
+            return None
+        return (*words, "", "")[0], (*words, "", "")[1]
+
+    def holders_anywhere(self, ip: str) -> set[str]:
+        """The IDs of the containers that hold an address, in this network or one beside it."""
+        found = (Leases(network, self._root).holder(ip) for network in list_folder(self._root))
+        return {holder[0] for holder in found if holder}
+
+    def all(self) -> dict[str, tuple[str, str]]:
+        names = (name for name in list_folder(self._folder) if name != "lock" and not name.startswith("last_"))
+        return {ip: holder for ip in names if (holder := self.holder(ip))}
+
+    def held_by(self, container_id: str) -> dict[str, str]:
+        """A container's addresses, each with its ifname. This reads every lease of the network."""
+        return {ip: ifname for ip, (holder, ifname) in self.all().items() if holder == container_id}
+
+    def granted_since(self, moment: float) -> set[str]:
+        """The IDs of containers that got a lease after a moment."""
+        recent = set()
+        for ip, (holder, _) in self.all().items():
+            try:
+                if os.stat(os.path.join(self._folder, ip)).st_mtime > moment:
+                    recent.add(holder)
+            except FileNotFoundError:
+                continue
+        return recent

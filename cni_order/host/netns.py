@@ -1,0 +1,136 @@
+"""An open network namespace: who it is, and which interfaces it has.
+
+These few questions are asked on every call, so they use ioctls and don't load pyroute2.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from ..spec.errors import INVALID_NETNS, CniError
+from . import syscalls
+
+OWN = "/proc/thread-self/ns/net"
+_NS_GET_NSTYPE = 0xB703
+_SO_NETNS_COOKIE = 71
+_SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8921, 0x8927, 0x8933
+
+
+class Netns:
+    """While this is open the namespace lives, so its inode number can't pass to another."""
+
+    def __init__(self, path: str, fd: int) -> None:
+        self.path = path
+        self.fd = fd
+        self.inode = os.fstat(fd).st_ino
+        self.is_own = self.inode == os.stat(OWN).st_ino
+
+    def __del__(self) -> None:
+        os.close(self.fd)
+
+    @classmethod
+    def open(cls, path: str) -> Netns | None:
+        """None if the path is empty, missing or not a network namespace."""
+        try:
+            if os.stat(path).st_dev != os.stat(OWN).st_dev:
+                return None
+            netns = cls(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            return netns if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) == syscalls.CLONE_NEWNET else None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESRCH, errno.ENOTTY, errno.ENAMETOOLONG):
+                return None
+            if error.errno == errno.EACCES and os.geteuid() == 0 and not os.path.lexists(path):
+                return None  # /proc/PID/ns/net of a process that is exiting.
+            raise CniError(INVALID_NETNS, f"can't open the netns {path}: {error.strerror}") from None
+
+    @classmethod
+    def own(cls) -> Netns:
+        return cls(OWN, os.open(OWN, os.O_RDONLY))
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self.is_own:
+            yield
+            return
+        home = Netns.own()
+        try:
+            syscalls.enter_netns(self.fd)
+        except OSError as error:
+            raise CniError(INVALID_NETNS, f"can't enter the netns {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            syscalls.enter_netns(home.fd)
+
+    @property
+    def still_at_path(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), os.fstat(self.fd))
+        except OSError:
+            return False
+
+    @cached_property
+    def _socket(self) -> _socket.socket:
+        with self.entered():
+            return _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+
+    @cached_property
+    def cookie(self) -> int | None:
+        """A number that no other namespace has during this boot. None before Linux 5.14."""
+        try:
+            return int.from_bytes(self._socket.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
+        except OSError as error:
+            if error.errno != errno.ENOPROTOOPT:
+                raise
+            return None
+
+    def names(self) -> list[str]:
+        with self.entered():
+            return [name for _, name in _socket.if_nameindex()]
+
+    def index(self, name: str) -> int | None:
+        answer = self._ask(_SIOCGIFINDEX, name)
+        return int.from_bytes(answer[:4], sys.byteorder) if answer else None
+
+    def mtu(self, name: str) -> int | None:
+        answer = self._ask(_SIOCGIFMTU, name)
+        return int.from_bytes(answer[:4], sys.byteorder) if answer else None
+
+    def mac(self, name: str) -> str | None:
+        answer = self._ask(_SIOCGIFHWADDR, name)
+        return answer[2:8].hex(":") if answer else None
+
+    def _ask(self, request: int, name: str) -> bytes | None:
+        raw = name.encode(errors="surrogateescape")
+        if not 0 < len(raw) <= 15 or b":" in raw or b"\0" in raw:  # The kernel would read another name.
+            return None
+        try:
+            return fcntl.ioctl(self._socket.fileno(), request, raw.ljust(40, b"\0"))[16:]
+        except OSError as error:
+            if error.errno != errno.ENODEV:
+                raise
+            return None
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return file.read().decode().strip()
+
+
+def namespace_of(kind: str, process: str = "self") -> int | None:
+    """The inode number of a process's namespace. None if the process is gone or out of our sight."""
+    try:
+        return os.stat(f"/proc/{process}/ns/{kind}").st_ino
+    except OSError:
+        return None
+
+
+def processes() -> list[str]:
+    return [name for name in os.listdir("/proc") if name.isdigit()]

@@ -1,0 +1,38 @@
+"""The system calls that `os` lacks in some of the Python versions that we run on."""
+
+from __future__ import annotations
+
+import os
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+
+
+def _libc(name: str, *args: object) -> None:
+    import ctypes
+
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+
+
+def enter_netns(fd: int) -> None:
+    if setns := getattr(os, "setns", None):
+        setns(fd, CLONE_NEWNET)
+    else:
+        _libc("setns", fd, CLONE_NEWNET)
+
+
+def unshare(flags: int) -> None:
+    _libc("unshare", flags)
+
+
+def mount(source: str, target: str, kind: str = "none", flags: int = 0) -> None:
+    from ctypes import c_ulong
+
+    _libc("mount", os.fsencode(source), os.fsencode(target), kind.encode(), c_ulong(flags), None)
+
+
+def unmount(target: str) -> None:
+    _libc("umount2", os.fsencode(target), 2)  # MNT_DETACH
