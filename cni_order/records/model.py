@@ -1,0 +1,77 @@
+"""What is remembered about an attachment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..config.chains import Chain
+from ..spec.addresses import Cidr
+from ..spec.document import Json
+from ..spec.parameters import Attachment
+from ..spec.results import Result
+
+ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Origin:
+    """The container's netns, and where the ADD saw it from. A netns is known by inode and cookie."""
+
+    path: str
+    boot_id: str
+    netns: tuple[int, int | None] | None
+    host_netns: tuple[int, int | None]
+    mount_ns: int | None
+    pid_ns: int | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinkPlan:
+    """One host link, in full. Its name and MACs follow from the attachment."""
+
+    ifname: str
+    mtu: int
+    container: tuple[Cidr, ...]  # The primary addresses.
+    fixed: tuple[Cidr, ...]  # The host's address on the link, one for each family in use.
+    host: tuple[Cidr, ...]  # The host's own addresses inside the primary's subnets.
+    routes: tuple[Cidr, ...]
+    allow: tuple[str, ...] | None
+    maps_ports: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    """Enough to undo an ADD, wherever it stopped, without the conflist."""
+
+    attachment: Attachment
+    state: str
+    created: float
+    origin: Origin
+    cni_path: tuple[str, ...]
+    cni_args: str
+    config: Json
+    chains: tuple[Chain, ...]
+    # When ADD ended, the index and MAC of each interface, by name: in the container, and on the host.
+    inside: dict[str, tuple[int, str]]
+    outside: dict[str, tuple[int, str]]
+    result: Result | None = None
+    primary: str | None = None
+    reason: str = ""
+    link: LinkPlan | None = None
+
+    @property
+    def chained(self) -> bool:
+        return not any(chain.delegates for chain in self.chains)
+
+    @property
+    def ips(self) -> frozenset[str]:
+        return frozenset(ip for chain in self.chains for ip in chain.ips)
+
+    @property
+    def ifnames(self) -> list[str]:
+        return [chain.ifname for chain in self.chains] + ([self.link.ifname] if self.link else [])
+
+    @property
+    def primary_ip(self) -> str | None:
+        first = self.result.addresses[0] if self.result and self.result.addresses else None
+        return first.cidr.ip if first and first.interface[0] == self.primary else None

@@ -1,0 +1,166 @@
+"""The records on disk.
+
+    DATA_DIR/lock                                  see `locks`
+    DATA_DIR/attachments/ID/NETWORK@IFNAME.json    a record; a container's are found by listing one folder
+    DATA_DIR/addresses/IP/DIGEST                   a claim: a link to a record that holds the address
+
+A container's folder changes only under that container's lock, an address's only under that address's.
+A claim is made after its record names the address, and withdrawn before its record is removed.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import orjson
+
+from ..host.leases import list_folder
+from ..spec.digest import sha512
+from ..spec.document import encode
+from ..spec.errors import IO_FAILURE, CniError
+from ..spec.parameters import Attachment, is_ifname, is_name
+from .codec import NewerFormatError, from_json, to_json
+from .model import Record
+
+_LONGEST_NAME = 200
+
+
+class UnusableRecordError(CniError):
+    """A record that is there but can't be read. `attachment` is what its path says, if it does."""
+
+    def __init__(self, path: str, why: str, newer: bool) -> None:
+        super().__init__(IO_FAILURE, f"can't use the record {path}: {why}")
+        self.path = path
+        self.newer = newer
+        folder, name = path.removesuffix(".json").split("/")[-2:]
+        network, _, ifname = name.partition("@")
+        valid = is_name(folder) and is_name(network) and is_ifname(ifname)
+        self.attachment = Attachment(network, folder, ifname) if valid else None
+
+
+def _fit(name: str) -> str:
+    """Names have no length limit and file names do. No valid name has a `~`."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[:64]}~{sha512(name)[:32]}"
+
+
+class Store:
+    def __init__(self, data_dir: str) -> None:
+        self.data_dir = data_dir
+        self._attachments = os.path.join(data_dir, "attachments")
+        self._addresses = os.path.join(data_dir, "addresses")
+
+    def path(self, attachment: Attachment) -> str:
+        name = f"{_fit(attachment.network)}@{attachment.ifname}.json"
+        return os.path.join(self._attachments, _fit(attachment.container_id), name)
+
+    def load(self, attachment: Attachment) -> Record | UnusableRecordError | None:
+        return self._read(self.path(attachment))
+
+    def of_container(self, container_id: str) -> list[Record | UnusableRecordError]:
+        return list(self._in_folder(_fit(container_id)))
+
+    def all(self) -> Iterator[Record | UnusableRecordError]:
+        for folder in list_folder(self._attachments):
+            yield from self._in_folder(folder)
+
+    def _in_folder(self, folder: str) -> Iterator[Record | UnusableRecordError]:
+        folder = os.path.join(self._attachments, folder)
+        names = (name for name in list_folder(folder) if name.endswith(".json"))
+        return filter(None, (self._read(os.path.join(folder, name)) for name in names))
+
+    def _read(self, path: str) -> Record | UnusableRecordError | None:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                record = from_json(orjson.loads(file.readall()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError:
+            raise
+        except (ValueError, OSError) as error:
+            return UnusableRecordError(path, str(error), isinstance(error, NewerFormatError))
+        if self.path(record.attachment) != path:
+            return UnusableRecordError(path, f"it describes {record.attachment}", newer=False)
+        return record
+
+    def save(self, record: Record) -> None:
+        """After a crash or power loss there is the old record or the new one, whole."""
+        path = self.path(record.attachment)
+        folder, data = os.path.dirname(path), encode(to_json(record))
+        try:
+            made = [name for name in (self.data_dir, self._attachments, folder) if _make_folder(name)]
+            with open(os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(path + ".tmp", path)
+            for name in (folder, *map(os.path.dirname, made)):
+                _sync_folder(name)
+        except OSError as error:
+            self._tidy(folder)
+            raise CniError(IO_FAILURE, f"can't write the record {path}: {error.strerror}") from None
+
+    def remove(self, attachment: Attachment) -> None:
+        path = self.path(attachment)
+        if os.path.lexists(path):
+            os.unlink(path)
+        self._tidy(os.path.dirname(path))
+
+    def unfinished(self) -> list[str]:
+        """The IDs of containers whose folder has no record, or a write that never ended."""
+        contents = ((name, list_folder(os.path.join(self._attachments, name))) for name in list_folder(self._attachments))
+        return [name for name, files in contents if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))]
+
+    def tidy(self, container_id: str) -> None:
+        self._tidy(os.path.join(self._attachments, _fit(container_id)))
+
+    def _tidy(self, folder: str) -> None:
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                if name.endswith(".tmp"):
+                    os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)
+
+    def claim(self, attachment: Attachment, ips: Iterable[str]) -> None:
+        target = os.path.join("../..", os.path.relpath(self.path(attachment), self.data_dir))
+        for ip in ips:
+            _make_folder(self._addresses)
+            _make_folder(os.path.join(self._addresses, ip))
+            with suppress(FileExistsError):
+                os.symlink(target, self._claim(attachment, ip))
+
+    def withdraw(self, attachment: Attachment, ips: Iterable[str]) -> None:
+        """Best effort: a claim whose record is gone counts for nothing."""
+        for ip in ips:
+            with suppress(OSError):
+                os.unlink(self._claim(attachment, ip))
+            with suppress(OSError):
+                os.rmdir(os.path.join(self._addresses, ip))
+
+    def claimed_by_another(self, ip: str, attachment: Attachment | None) -> bool:
+        folder, own = os.path.join(self._addresses, ip), attachment and self._claim(attachment, ip)
+        claims = (os.path.join(folder, name) for name in list_folder(folder))
+        return any(claim != own and os.path.exists(claim) for claim in claims)
+
+    def claims_of(self, attachment: Attachment) -> list[str]:
+        """This looks at every address. It is for an attachment whose record can't say."""
+        return [ip for ip in list_folder(self._addresses) if os.path.lexists(self._claim(attachment, ip))]
+
+    def _claim(self, attachment: Attachment, ip: str) -> str:
+        return os.path.join(self._addresses, ip, attachment.digest[:32])
+
+
+def _make_folder(path: str) -> bool:
+    if os.path.isdir(path):
+        return False
+    os.makedirs(path, 0o700, exist_ok=True)
+    return True
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
