@@ -1,0 +1,149 @@
+"""Calling other plugins: finding them, agreeing on a version, and reading their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .config.chains import Chain, Delegate, secondary_args
+from .host.process import Finished, Runner, find_program
+from .log import Log
+from .spec import versions
+from .spec.conversion import read_result, write_result
+from .spec.document import MAX_BYTES, Json, decode, encode, get
+from .spec.errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INTERNAL, INVALID_CONFIG, CniError
+from .spec.parameters import Attachment
+from .spec.results import Result
+
+NESTED = "CNI_ORDER_DELEGATE"  # Set for delegates, so that a copy of us under another name knows.
+
+
+class MissingPluginError(CniError):
+    pass
+
+
+class Delegates:
+    """The plugins of one plugin path, as called for one attachment. STATUS and GC have none."""
+
+    def __init__(
+        self, runner: Runner, log: Log, path: Sequence[str], attachment: Attachment | None = None, args: str = ""
+    ) -> None:
+        self._runner = runner
+        self._log = log
+        self._path = tuple(dict.fromkeys(path))
+        self._attachment = attachment
+        self._args = args
+        self._supported: dict[str, list[str]] = {}
+
+    def find(self, plugin: str, where: str) -> str:
+        if program := find_program(plugin, self._path):
+            return program
+        remedy = "install it, or add its folder to CNI_PATH"
+        raise MissingPluginError(INVALID_CONFIG, f'{where}: no plugin "{plugin}" in {":".join(self._path)}; {remedy}')
+
+    def supported(self, plugin: str, where: str) -> list[str]:
+        if plugin not in self._supported:
+            label, env = f"{where} ({plugin})", self._environment("VERSION", None, "")
+            finished = self._run(self.find(plugin, where), {"cniVersion": versions.LATEST}, env, label)
+            listed = get(_answer(finished, label), "supportedVersions")
+            self._supported[plugin] = [v for v in listed if isinstance(v, str)] if isinstance(listed, list) else []
+        return self._supported[plugin]
+
+    def negotiate(self, delegate: Delegate) -> Delegate:
+        """The delegate at a version that it speaks."""
+        theirs = self.supported(delegate.type, delegate.path)
+        if delegate.version in theirs:
+            return delegate
+        if not delegate.pinned and (common := versions.highest_common(theirs)):
+            return replace(delegate, version=common)
+        wanted = f"its cniVersion {delegate.version}" if delegate.pinned else "any version that we speak"
+        speaks = ", ".join(theirs) or "none"
+        raise CniError(INCOMPATIBLE_VERSION, f"{delegate.path}: {delegate.type} lacks {wanted}; it speaks {speaks}")
+
+    def add(self, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Result]:
+        """Returns the delegate at the version that it accepted, and its result."""
+        delegate, finished = self._exchange("ADD", delegate, chain, netns)
+        assert finished
+        label = _label(delegate, chain)
+        try:
+            answer = _answer(finished, label)
+            return delegate, read_result(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
+        except CniError as error:
+            raise CniError(error.code, error.msg, error.details or finished.complaint) from None
+
+    def call(self, verb: str, delegate: Delegate, chain: Chain, netns: str = "", extra: Json | None = None) -> None:
+        """A verb without a result. It is skipped if the delegate's version lacks it."""
+        if verb in ("STATUS", "GC"):  # Old plugins reject these with an unrelated error, so ask first.
+            delegate = self.negotiate(delegate)
+        self._exchange(verb, replace(delegate, config={**delegate.config, **(extra or {})}), chain, netns)
+
+    def release_lease(self, delegate: Delegate, chain: Chain) -> None:
+        """Send a delegate's IPAM plugin the DEL that the delegate would have."""
+        ipam = replace(delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type})
+        self._exchange("DEL", ipam, chain, "")
+
+    def _exchange(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Finished | None]:
+        if (theirs := self._supported.get(delegate.type)) and delegate.version not in theirs:
+            delegate = self.negotiate(delegate)
+        try:
+            return delegate, self._send(verb, delegate, chain, netns)
+        except CniError as error:
+            if error.code != INCOMPATIBLE_VERSION or delegate.pinned:
+                raise
+            agreed = self.negotiate(delegate)
+            if agreed.version == delegate.version:
+                raise
+            return agreed, self._send(verb, agreed, chain, netns)
+
+    def _send(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> Finished | None:
+        if not versions.has_verb(delegate.version, verb):
+            return None
+        request = {**delegate.config, "cniVersion": delegate.version}
+        if chain.result:
+            request["prevResult"] = write_result(chain.result, delegate.version)
+        label = _label(delegate, chain)
+        self._log.debug(f"{verb} {label} at {delegate.version}")
+        program = self.find(delegate.type, delegate.path)
+        return self._run(program, request, self._environment(verb, chain, netns), label)
+
+    def _environment(self, verb: str, chain: Chain | None, netns: str) -> dict[str, str]:
+        env = dict.fromkeys(("CNI_CONTAINERID", "CNI_IFNAME", "CNI_ARGS"), "")
+        if self._attachment and chain:
+            args = self._args if chain.ifname == self._attachment.ifname else secondary_args(self._args)
+            env.update(CNI_CONTAINERID=self._attachment.container_id, CNI_IFNAME=chain.ifname, CNI_ARGS=args)
+        return {**env, "CNI_COMMAND": verb, "CNI_NETNS": netns, "CNI_PATH": ":".join(self._path), NESTED: "1"}
+
+    def _run(self, program: str, request: Json, env: dict[str, str], label: str) -> Finished:
+        finished = self._runner.run([program], encode(request), env=env, label=label, limit=MAX_BYTES)
+        if finished.status != 0:
+            raise _failure(finished, label)
+        if finished.complaint:
+            self._log.info(f"{label}: {finished.complaint}")
+        return finished
+
+
+def _label(delegate: Delegate, chain: Chain) -> str:
+    return f"{delegate.path} ({delegate.type}{' on ' + chain.ifname if chain.ifname else ''})"
+
+
+def _answer(finished: Finished, label: str) -> Json:
+    try:
+        return decode(bytes(finished.stdout), f"{label}: its output")
+    except CniError as error:
+        shown = finished.stdout[:500].decode(errors="replace")
+        raise CniError(DECODING_FAILURE, error.msg, f"{finished.complaint}\nstdout: {shown}".strip()) from None
+
+
+def _failure(finished: Finished, label: str) -> CniError:
+    """A delegate's own error, with its code."""
+    ended = f"exit {finished.status}" if finished.status > 0 else f"signal {-finished.status}"
+    try:
+        answer = _answer(finished, label)
+    except CniError as error:
+        return CniError(INTERNAL, f"{label}: ended by {ended} without a CNI error", error.details)
+    code, msg, details = (get(answer, key) for key in ("code", "msg", "details"))
+    return CniError(
+        code if type(code) is int and code > 0 else INTERNAL,
+        f"{label}: {msg or 'ended by ' + ended}",
+        "\n".join(str(text) for text in (details, finished.complaint) if text),
+    )
