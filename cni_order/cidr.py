@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from netaddr import IPAddress, IPNetwork, IPSet
+from netaddr import IPAddress, IPNetwork, IPRange, IPSet
 
 from .spec.addresses import Cidr
 
@@ -23,6 +23,19 @@ def contains(subnet: Cidr, address: Cidr) -> bool:
 
 def overlap(one: Cidr, other: Cidr) -> bool:
     return bool(IPSet([str(one)]) & IPSet([str(other)]))
+
+
+def pools_overlap(*pools: tuple[Cidr, Cidr | None, Cidr | None]) -> bool:
+    """Whether two subnets, each cut down to a first and a last address where given, share an address."""
+    sets = []
+    for subnet, first, last in pools:
+        whole = IPNetwork(str(subnet))
+        ends = [
+            IPAddress(end.ip) if end and contains(subnet, end) else whole[i]
+            for i, end in ((0, first), (-1, last))
+        ]
+        sets.append(IPSet(IPRange(min(ends), max(ends))))
+    return bool(sets[0] & sets[1])
 
 
 def network(cidr: Cidr) -> Cidr:

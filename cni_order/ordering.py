@@ -57,7 +57,12 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
         return key != primary, not key[1], key[0]
 
     addresses.sort(
-        key=lambda a: (place(a.interface), preference(a), a.cidr.is_link_local, a.cidr.version != wanted.family)
+        key=lambda a: (
+            place(a.interface),
+            preference(a),
+            a.cidr.is_link_local,
+            a.cidr.version != wanted.family,
+        )
     )
     own = [address for address in addresses if address.interface == primary]
     others = [address for address in addresses if address.interface != primary]
@@ -77,7 +82,9 @@ def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interfac
     for item in sorted(items, key=lambda item: encode(item.fields)):
         merged[item.key] = _overlay(merged.get(item.key, {}), item.fields)
     # Nomad keys interfaces by name, so a host interface would overwrite its namesake in the sandbox.
-    return {key: Interface(fields) for key, fields in merged.items() if key[1] or (key[0], True) not in merged}
+    return {
+        key: Interface(fields) for key, fields in merged.items() if key[1] or (key[0], True) not in merged
+    }
 
 
 def _overlay(under: Json, over: Json) -> Json:

@@ -13,7 +13,9 @@ _ESCAPE = re.compile(r"\\(.)")
 _PLAIN = re.compile(r"[A-Za-z0-9_.,:/+!\[\]-]+")
 _MENTION = re.compile(r" -[jgsd] (\S+)")
 # The options whose values are read. Their values are never taken for options.
-_FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
+_FIELDS = frozenset(
+    ("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination")
+)
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,12 @@ class Change:
 
     def __bool__(self) -> bool:
         return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop))
+
+    @property
+    def chains(self) -> list[str]:
+        """Those that it touches."""
+        rules = (*self.delete, *self.insert, *self.append)
+        return list(dict.fromkeys((*self.create, *self.reset, *(rule.chain for rule in rules), *self.drop)))
 
     def lines(self) -> list[str]:
         # Declaring a chain creates or flushes it, so its -X succeeds whether or not it is still there.

@@ -13,15 +13,22 @@ from ..spec.results import MAIN_TABLE, Route
 from .chains import Chain, Delegate
 
 
-def declared_subnets(delegate: Delegate) -> list[Cidr]:
-    """What host-local or static will take addresses from."""
+def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
+    """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
     ipam = get(delegate.config, "ipam")
     sets = get(ipam, "ranges")
     ranges = [ipam, *(item for one in (sets if isinstance(sets, list) else ()) for item in objects(one))]
-    found = []
-    for text in [get(item, "subnet") for item in ranges] + [get(a, "address") for a in objects(ipam, "addresses")]:
+    found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
+    for item in ranges:
         with suppress(ValueError):
-            found.append(Cidr.parse(text))
+            first, last = (
+                Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd")
+            )
+            found.append((Cidr.parse(get(item, "subnet")), first, last))
+    for item in objects(ipam, "addresses"):
+        with suppress(ValueError):
+            address = Cidr.parse(get(item, "address"))
+            found.append((address, address.alone, address.alone))
     return found
 
 
@@ -34,7 +41,7 @@ def _default_routes(chain: Chain) -> set[tuple[int, int, int]]:
             declared = {"routes": get(delegate.config, "ipam", "routes")}
             routes += read_result(declared, delegate.version, "", "", "").routes
         if get(delegate.config, "isDefaultGateway") is True:
-            found |= {(subnet.version, MAIN_TABLE, 0) for subnet in declared_subnets(delegate)}
+            found |= {(subnet.version, MAIN_TABLE, 0) for subnet, _, _ in declared_pools(delegate)}
     return found | {(r.destination.version, r.table, r.priority) for r in routes if r.destination.prefix == 0}
 
 

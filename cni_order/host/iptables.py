@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 from ..ruleset import Change, Table, restore_input
@@ -13,7 +13,8 @@ from . import nftables
 from .netns import Netns
 from .process import Finished, Runner
 
-_FEW_CHAINS = 8  # Up to this many are listed one by one, which spares reading everybody else's.
+# Up to this many chains are listed one by one. Legacy reads its whole table for each, so one save soon wins.
+_FEW_CHAINS = {"nft": 8, "legacy": 2}
 
 
 class RestoreError(CniError):
@@ -41,11 +42,17 @@ class Iptables:
         except FileNotFoundError:
             return False
 
+    def existing(self, table: str, chains: Collection[str]) -> set[str]:
+        if self.backend == "nft":
+            return {chain for chain in chains if self._may_have(table, chain)}
+        listed = self.read(table, chains)
+        return {chain for chain in chains if chain in listed}
+
     def read(self, table: str, chains: Collection[str]) -> Table:
         """Those of the chains that exist, and perhaps others."""
         if not chains or not self.has_table(table):
             return Table(table)
-        if len(chains) > _FEW_CHAINS and (whole := self.save(table)):
+        if len(chains) > _FEW_CHAINS[self.backend] and (whole := self.save(table)):
             return whole
         listing, unreadable = bytearray(), set()
         for chain in chains:
@@ -77,7 +84,28 @@ class Iptables:
         finished = self._run("-restore", ["--noflush", *self._wait], restore_input(changes))
         if finished.status != 0:
             error = self._failure("can't change the rules", finished)
-            raise error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details)
+            raise (
+                error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details)
+            )
+
+    def converge(self, difference: Callable[[bool], list[Change]]) -> None:
+        """Apply a difference, computing it anew while the rules change under us.
+
+        Its argument says whether to look at whole tables, which is asked for after a refusal.
+        """
+        refused: list[bytes] = []
+        while True:
+            changes = difference(bool(refused))
+            try:
+                return self.apply(changes)
+            except RestoreError:
+                refused.append(restore_input(changes))
+                if refused.count(refused[-1]) == 3 or len(refused) == 10:
+                    raise
+
+    def survey(self, table: str, chains: Collection[str], whole: bool) -> Table:
+        """The whole table if that is wanted and it can be read, else the chains one by one."""
+        return (self.save(table) if whole else None) or self.read(table, chains)
 
     @property
     def _nft_family(self) -> str:

@@ -85,7 +85,9 @@ class Netns:
     def cookie(self) -> int | None:
         """A number that no other namespace has during this boot. None before Linux 5.14."""
         try:
-            return int.from_bytes(self._socket.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
+            return int.from_bytes(
+                self._socket.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder
+            )
         except OSError as error:
             if error.errno != errno.ENOPROTOOPT:
                 raise
@@ -134,3 +136,19 @@ def namespace_of(kind: str, process: str = "self") -> int | None:
 
 def processes() -> list[str]:
     return [name for name in os.listdir("/proc") if name.isdigit()]
+
+
+def resolve_under(root: str, path: str) -> str:
+    """A path as a process with another root sees it. The kernel would follow /var/run to our own /run."""
+    pending, resolved = path.split("/")[::-1], "/"
+    for _ in range(1000):
+        if not pending:
+            break
+        candidate = os.path.normpath(os.path.join(resolved, pending.pop()))
+        if candidate.startswith("/proc/") or not os.path.islink(root + candidate):
+            resolved = candidate
+        else:
+            target = os.readlink(root + candidate)
+            resolved = "/" if target.startswith("/") else resolved
+            pending += target.split("/")[::-1]
+    return root + resolved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import select
@@ -44,6 +45,11 @@ class Runner:
         self.timeout = timeout
         # Work for the time that we would spend waiting for the next child.
         self.meanwhile: list[Callable[[], object]] = []
+
+    def with_timeout(self, timeout: float) -> Runner:
+        other = copy.copy(self)
+        other.timeout = timeout
+        return other
 
     def which(self, name: str) -> str | None:
         return find_program(name, self._folders)
@@ -90,7 +96,12 @@ class Runner:
                 time.sleep(0.2)
 
     def _attend(
-        self, child: subprocess.Popen[bytes], stdin: bytes, finished: Finished, deadline: float, limit: int | None
+        self,
+        child: subprocess.Popen[bytes],
+        stdin: bytes,
+        finished: Finished,
+        deadline: float,
+        limit: int | None,
     ) -> None:
         """Feed and drain the child until it exits. A daemon that it leaves may keep the pipes open."""
         pipes = _Pipes(child, stdin, finished)

@@ -50,6 +50,7 @@ class Record:
     cni_path: tuple[str, ...]
     cni_args: str
     config: Json
+    timeout: float
     chains: tuple[Chain, ...]
     # When ADD ended, the index and MAC of each interface, by name: in the container, and on the host.
     inside: dict[str, tuple[int, str]]

@@ -59,16 +59,20 @@ class Store:
         return self._read(self.path(attachment))
 
     def of_container(self, container_id: str) -> list[Record | UnusableRecordError]:
-        return list(self._in_folder(_fit(container_id)))
+        return list(filter(None, map(self._read, self._paths(_fit(container_id)))))
 
-    def all(self) -> Iterator[Record | UnusableRecordError]:
-        for folder in list_folder(self._attachments):
-            yield from self._in_folder(folder)
+    def all(
+        self, network: str | None = None, but: Iterable[Attachment] = ()
+    ) -> Iterator[Record | UnusableRecordError]:
+        """Records that aren't asked for aren't read."""
+        start, unwanted = f"{_fit(network)}@" if network else "", set(map(self.path, but))
+        paths = (path for folder in list_folder(self._attachments) for path in self._paths(folder, start))
+        return filter(None, (self._read(path) for path in paths if path not in unwanted))
 
-    def _in_folder(self, folder: str) -> Iterator[Record | UnusableRecordError]:
+    def _paths(self, folder: str, start: str = "") -> list[str]:
         folder = os.path.join(self._attachments, folder)
-        names = (name for name in list_folder(folder) if name.endswith(".json"))
-        return filter(None, (self._read(os.path.join(folder, name)) for name in names))
+        names = (name for name in list_folder(folder) if name.startswith(start) and name.endswith(".json"))
+        return [os.path.join(folder, name) for name in names]
 
     def _read(self, path: str) -> Record | UnusableRecordError | None:
         try:
@@ -90,7 +94,9 @@ class Store:
         folder, data = os.path.dirname(path), encode(to_json(record))
         try:
             made = [name for name in (self.data_dir, self._attachments, folder) if _make_folder(name)]
-            with open(os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
+            with open(
+                os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb"
+            ) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -109,8 +115,26 @@ class Store:
 
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
-        contents = ((name, list_folder(os.path.join(self._attachments, name))) for name in list_folder(self._attachments))
-        return [name for name, files in contents if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))]
+        contents = (
+            (name, list_folder(os.path.join(self._attachments, name)))
+            for name in list_folder(self._attachments)
+        )
+        return [
+            name
+            for name, files in contents
+            if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))
+        ]
+
+    def exposure(self) -> str | None:
+        """A path through which another user could plant a record, and so have root run a program."""
+        folders = [os.path.join(self._attachments, name) for name in list_folder(self._attachments)]
+        files = (os.path.join(folder, name) for folder in folders for name in list_folder(folder))
+        for path in (self.data_dir, self._attachments, self._addresses, *folders, *files):
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
+                    return path
+        return None
 
     def tidy(self, container_id: str) -> None:
         self._tidy(os.path.join(self._attachments, _fit(container_id)))

@@ -16,6 +16,7 @@ REQUIRED = {
     "CHECK": ("CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"),
     "DEL": ("CNI_CONTAINERID", "CNI_IFNAME"),
 }
+NESTED = "CNI_ORDER_DELEGATE"  # Set for delegates, so that a copy of us under another name knows.
 DEFAULT_PATH = ("/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni")
 NAME_RULE = "must be an ASCII letter or digit, followed by those or _.-"
 IFNAME_RULE = 'must be 1 to 15 bytes, not "." or "..", without "/", ":" or white space'
@@ -117,7 +118,9 @@ def read_version(netconf: Json, verb: str) -> str:
     if version in (None, ""):
         version = versions.DEFAULT
     if not isinstance(version, str):
-        raise CniError(DECODING_FAILURE, f'cniVersion: must be a string like "1.0.0", not {describe(version)}')
+        raise CniError(
+            DECODING_FAILURE, f'cniVersion: must be a string like "1.0.0", not {describe(version)}'
+        )
     if version not in versions.SUPPORTED:
         known = ", ".join(versions.SUPPORTED)
         raise CniError(INCOMPATIBLE_VERSION, f"cniVersion: {describe(version)} is not one of {known}")
