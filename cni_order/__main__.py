@@ -1,0 +1,52 @@
+"""The executable: the plugin or the command line, importing only the one that is needed."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+
+def main() -> None:
+    if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
+        from .cli.main import run
+
+        sys.exit(run(sys.argv[1:]))
+    gc.disable()  # A call is short and makes few cycles. Collecting during its imports only costs time.
+    from .plugin import ABOUT, serve
+
+    status = 0
+    try:
+        _occupy_standard_descriptors()
+        if os.environ.get("CNI_COMMAND"):
+            status = serve(os.environ, _read, lambda data: _write(1, data), lambda data: _write(2, data))
+        else:
+            _write(2, ABOUT.encode())
+    except (OSError, KeyboardInterrupt):  # Nobody is listening any more.
+        status = 1
+    os._exit(status)  # Nothing is buffered, and the interpreter's teardown takes milliseconds.
+
+
+def _occupy_standard_descriptors() -> None:
+    """If one is closed, the next file that we open would take its number, and our output with it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def _read(limit: int) -> bytes:
+    data = bytearray()
+    if os.environ["CNI_COMMAND"] == "VERSION" and os.isatty(0):
+        return b""
+    while len(data) < limit and (chunk := os.read(0, min(limit - len(data), 1 << 16))):
+        data += chunk
+    return bytes(data)
+
+
+def _write(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""ADD: admit, record, run the chains, order their results, link to the host, record again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib import import_module
+
+from ..config.chains import Chain
+from ..config.settings import Primary
+from ..host.netns import Netns
+from ..ordering import Ordered, carried_over, order
+from ..records.model import ATTACHED, Record
+from ..spec import versions
+from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, CniError, Failures, as_cni_error
+from ..spec.results import Result
+from .admission import admit, config_conflicts
+from .context import Context, Request
+from .identity import new_record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..delegates import Delegates
+
+
+def add(context: Context, request: Request) -> Result:
+    settings = request.settings
+    settings.problems.check()
+    Failures(config_conflicts(settings)).check()
+    previous, netns = request.previous(), request.open_netns()
+    chains = _chains(request, previous)
+    for delegate in (delegate for chain in chains for delegate in chain.delegates):
+        context.delegates().find(delegate.type, f"{delegate.path}.type")
+    if settings.host_link and (not netns or netns.is_own):
+        raise CniError(
+            INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns"
+        )
+    with context.locks.container(request.attachment.container_id):
+        admit(context, request, chains, netns, previous)
+        adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
+        ordered = adding.run()
+    if not settings.report_secondaries:
+        return ordered.primary_only
+    for name in ordered.outranking:
+        context.log.warning(
+            f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address"
+        )
+    return ordered.full
+
+
+def _chains(request: Request, previous: Result | None) -> tuple[Chain, ...]:
+    """The configured chains. A prevResult starts that of CNI_IFNAME, which in chained mode is all there is."""
+    attachment, settings = request.attachment, request.settings
+    if settings.chained and previous is None:
+        raise CniError(
+            INVALID_CONFIG, 'there is no prevResult and no "delegates"; add delegates, or put cni-order last'
+        )
+    if previous is None:
+        return settings.chains
+    chains = list(settings.chains)
+    if not chains or chains[0].ifname != attachment.ifname:
+        chains.insert(0, Chain(attachment.ifname, attachment.network))
+    chains[0] = replace(chains[0], result=previous)
+    return tuple(
+        replace(chain, inherited=not chain.delegates or previous.interface(chain.ifname) is not None)
+        for chain in chains
+    )
+
+
+class _Adding:
+    """An ADD under way. `record` is always what would have to be undone."""
+
+    def __init__(
+        self, context: Context, request: Request, record: Record, netns: Netns | None, previous: Result | None
+    ) -> None:
+        self._context = context
+        self._request = request
+        self._netns = netns
+        self._previous = previous
+        self._started = [0] * len(record.chains)
+        self._claimed: frozenset[str] = frozenset()
+        self.record = record
+
+    def run(self) -> Ordered:
+        if self.record.chained:
+            return self._note_previous()
+        self._context.store.save(self.record)
+        try:
+            self._run_chains()
+            ordered = self._order()
+            if self._request.settings.host_link:
+                ordered = self._link(ordered)
+            self._finish(ordered)
+        except Exception as cause:
+            raise self._roll_back(as_cni_error(cause)) from cause
+        return ordered
+
+    def _note_previous(self) -> Ordered:
+        """Chained mode. We make nothing, so there is nothing to undo and one write is enough."""
+        ordered = self._order()
+        self._finish(ordered)
+        return ordered
+
+    def _run_chains(self) -> None:
+        delegates = self._context.delegates(self.record)
+        if self._request.settings.host_link:
+            self._context.runner.meanwhile.append(_preload_host_link)
+        for number, chain in enumerate(self.record.chains):
+            for _ in chain.delegates:
+                self._run_next(delegates, number)
+
+    def _run_next(self, delegates: Delegates, number: int) -> None:
+        chains = list(self.record.chains)
+        chain = chains[number]
+        if chain.ips - self._claimed:  # The next delegate may write rules that name only the address.
+            self._save()
+        self._started[number] += 1
+        steps = list(chain.delegates)
+        steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
+        if chain.result and not versions.at_least(
+            steps[chain.added].version, "0.3.0"
+        ):  # It can't pass all on.
+            result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
+        chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
+        self.record = replace(self.record, chains=tuple(chains))
+
+    def _order(self) -> Ordered:
+        chains = self.record.chains
+        if len(chains) > 1:
+            from ..config.routing import default_route_conflicts
+
+            Failures(default_route_conflicts(chains)).check()
+        parts = [chain.result for chain in chains if chain.result]
+        if self._previous and chains[0].delegates:
+            parts.insert(1, carried_over(self._previous, parts[0]))
+        return order(parts, self._request.settings.primary, self._request.attachment.ifname)
+
+    def _link(self, ordered: Ordered) -> Ordered:
+        from . import linking
+
+        wanted = self._request.settings.host_link
+        assert wanted and self._netns
+        self.record = replace(
+            self.record, link=linking.plan(self._context, self.record, wanted, ordered, self._netns)
+        )
+        self._save()
+        return linking.create(self._context, self.record, ordered, self._netns)
+
+    def _finish(self, ordered: Ordered) -> None:
+        results = (chain.result for chain in self.record.chains if chain.result)
+        on_host = (
+            item.name
+            for result in (*results, ordered.full)
+            for item in result.interfaces
+            if not item.in_sandbox
+        )
+        self.record = replace(
+            self.record,
+            state=ATTACHED,
+            inside=_observe(self._netns, self.record.ifnames),
+            outside=_observe(self._context.host, on_host),
+            result=ordered.full,
+            primary=ordered.primary and ordered.primary[0],
+            reason=ordered.reason,
+        )
+        self._save()
+
+    def _save(self) -> None:
+        self._context.store.save(self.record)
+        if new := self.record.ips - self._claimed:
+            with self._context.locks.named(new):
+                self._context.store.claim(self.record.attachment, new)
+            self._claimed |= new
+
+    def _roll_back(self, cause: CniError) -> CniError:
+        from .teardown import roll_back
+
+        started = zip(self.record.chains, self._started, strict=True)
+        chains = tuple(replace(chain, delegates=chain.delegates[:count]) for chain, count in started if count)
+        undoing = Failures()
+        with undoing:
+            roll_back(self._context, replace(self.record, chains=chains), self._netns, self._claimed)
+        if not undoing:
+            return cause
+        return CniError(
+            cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details
+        )
+
+
+def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, str]]:
+    return (
+        {name: (index, netns.mac(name) or "") for name in names if (index := netns.index(name))}
+        if netns
+        else {}
+    )
+
+
+def _preload_host_link() -> None:
+    """pyroute2 and netaddr load while the first delegate runs."""
+    for module in ("..cidr", ".linking", "..sweep.sweeper"):
+        import_module(module, __package__)

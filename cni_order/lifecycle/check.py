@@ -1,0 +1,81 @@
+"""CHECK: is the attachment as its ADD left it?"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from ..config.chains import Chain
+from ..host.netns import Netns
+from ..records.model import ATTACHED, Record
+from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, Failures
+from .context import Context, Request
+from .identity import is_recorded, new_record
+from .recovery import own_part, require_chains
+
+
+def check(context: Context, request: Request) -> None:
+    netns = request.open_netns()
+    with context.locks.container(request.attachment.container_id):
+        found = context.store.load(request.attachment)
+        if isinstance(found, Record):
+            _check_recorded(context, request, found, netns)
+            return
+        context.log.warning(
+            f"{found.msg if found else 'there is no record'}; checking {request.attachment.ifname} alone"
+        )
+        require_chains(request)
+        previous = request.previous()
+        for chain in request.settings.chains[:1]:
+            if chain.ifname == request.attachment.ifname:
+                own = replace(chain, result=previous and own_part(previous, chain, request))
+                _check_chains(
+                    context, new_record(context, request, (own,), None), request.parameters.netns
+                ).check()
+
+
+def _check_recorded(context: Context, request: Request, record: Record, netns: Netns | None) -> None:
+    if record.state != ATTACHED:
+        raise CniError(
+            UNKNOWN_CONTAINER, f"{record.attachment} is not attached: its last ADD or DEL did not finish"
+        )
+    if record.origin.netns and not (netns and is_recorded(record, netns)):
+        raise CniError(
+            INVALID_NETNS,
+            f"{request.parameters.netns} is not the netns that {record.attachment} was added to",
+        )
+    # The stock plugins compare the path with the one in their result.
+    recorded = Netns.open(record.origin.path)
+    same = recorded and netns and recorded.inode == netns.inode
+    failures = _check_chains(context, record, record.origin.path if same else request.parameters.netns)
+    if record.link and netns:
+        from .linking import differences
+
+        with failures:
+            failures += [
+                CniError(INTERNAL, f"hostLink: {text}") for text in differences(context, record, netns)
+            ]
+    failures.check()
+
+
+def _check_chains(context: Context, record: Record, path: str) -> Failures:
+    failures = Failures()
+    chains: list[Chain] = [chain for chain in record.chains if chain.delegates]
+    if chains:
+        delegates = context.delegates(record)
+        for chain in chains:
+            for delegate in chain.delegates:
+                try:
+                    delegates.call("CHECK", delegate, chain, path)
+                except CniError as error:
+                    failures += [] if _is_false_alarm(context, record, chain, error) else [error]
+    return failures
+
+
+def _is_false_alarm(context: Context, record: Record, chain: Chain, error: CniError) -> bool:
+    """portmap 1.1.1 looks for each family's rules in both families' tables, so its CHECK always fails."""
+    if not re.search(r"\(portmap on .*could not check ipv[46] dnat", error.msg):
+        return False
+    from .inventory import Inventory
+
+    return not any(Inventory(context, [record]).missing_ports(record, chain))

@@ -1,0 +1,57 @@
+"""Whether a netns is the one that a record describes. Paths, PIDs and inode numbers are all reused."""
+
+from __future__ import annotations
+
+import time
+
+from ..config.chains import Chain
+from ..host.netns import Netns, boot_id, namespace_of
+from ..records.model import ADDING, Origin, Record
+from .context import Context, Request
+
+
+def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
+    origin = Origin(
+        path=request.parameters.netns,
+        boot_id=boot_id(),
+        netns=(netns.inode, netns.cookie) if netns else None,
+        host_netns=(context.host.inode, context.host.cookie),
+        mount_ns=namespace_of("mnt"),
+        pid_ns=namespace_of("pid"),
+    )
+    return Record(
+        attachment=request.attachment,
+        state=ADDING,
+        created=time.time(),
+        origin=origin,
+        cni_path=request.parameters.path,
+        cni_args=request.parameters.args,
+        config=request.netconf,
+        timeout=context.timeout,
+        chains=chains,
+        inside={},
+        outside={},
+    )
+
+
+def is_recorded(record: Record, netns: Netns) -> bool:
+    identity = record.origin.netns
+    if not identity or identity[0] != netns.inode or record.origin.boot_id != boot_id():
+        return False
+    if identity[1] is not None:
+        return identity[1] == netns.cookie
+    # Before Linux 5.14 there is no cookie. A MAC that the ADD made is the next best proof.
+    macs = {name: mac for name, (_, mac) in record.inside.items()} or {
+        item.name: item.mac
+        for chain in record.chains
+        if chain.result
+        for item in chain.result.interfaces
+        if item.in_sandbox
+    }
+    return any(netns.mac(name) == mac for name, mac in macs.items() if mac.strip("0:"))
+
+
+def find_netns(record: Record, path: str = "") -> Netns | None:
+    """The record's netns, at the given path or the recorded one. None if it is gone."""
+    candidates = (Netns.open(one) for one in dict.fromkeys((path, record.origin.path)))
+    return next((netns for netns in candidates if netns and is_recorded(record, netns)), None)

@@ -1,0 +1,190 @@
+"""Marked rules that have no record: finding them, and sweeping those of containers known to be gone."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..host.conntrack import forget_mapped_udp
+from ..host.leases import Leases
+from ..hostlink import firewall
+from ..hostlink.plan import Names
+from ..records.model import Record
+from ..spec.errors import IO_FAILURE, CniError, Failures
+from ..spec.parameters import Attachment
+from ..sweep import marks, native
+from ..sweep.marks import Mark, Marked
+from ..sweep.owner import FORWARD, IFB, MASQUERADE, PORTS, SPOOF_CHECK, Owner
+from ..sweep.tables import DNAT_ENTRY, MASQUERADE_ENTRY
+from .context import Context
+from .teardown import remove_links
+
+_BATCH = 2000  # Each costs a listing, and the kernel's list of locks gets slow as it grows.
+
+
+class LiveIds:
+    """Container IDs whose rules must stay. With `loose`, case is ignored and a short ID keeps all that it starts."""
+
+    def __init__(self, ids: Iterable[str], *, loose: bool = False) -> None:
+        self._loose = loose
+        self._ids = {one.lower() if loose else one for one in ids}
+        self._sorted = sorted(self._ids)
+        self._lengths = {len(one) for one in self._ids} if loose else set()
+
+    def keep(self, container_id: str, *, cut: bool = False) -> bool:
+        wanted = container_id.lower() if self._loose else container_id
+        if wanted in self._ids or any(wanted[:length] in self._ids for length in self._lengths):
+            return True
+        position = bisect_left(self._sorted, wanted)
+        return cut and any(one.startswith(wanted) for one in self._sorted[position : position + 1])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Leak:
+    """The rules under one mark: the stock plugins', or those of a host link."""
+
+    mark: Mark
+    found: Marked
+    link: Attachment | None = None
+
+    def __str__(self) -> str:
+        return f"{self.mark.network}/{self.mark.container_id}{'...' if self.mark.cut else ''}"
+
+
+class Survey:
+    """Every marked rule on the host. Rules are listed before records, as an ADD writes them the other way round."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.failures = Failures()
+        self.marked: dict[Mark, Marked] = {}
+        self._links: set[Attachment] = set()
+        self._recorded_ids: LiveIds | None = None
+        sweeper = context.sweeper
+        for tool in sweeper.firewalls.all:
+            with self.failures:
+                table = tool.survey("nat", [MASQUERADE_ENTRY, DNAT_ENTRY], whole=True)
+                marks.collect(table, self.marked)
+                if table.unreadable:
+                    raise CniError(
+                        IO_FAILURE,
+                        f"{tool.name}: a native nft rule makes nat {min(table.unreadable)} unreadable",
+                    )
+        with self.failures:
+            marks.collect_native(sweeper.nft.rules(*native.MASQUERADE_CHAIN), self.marked)
+        with self.failures:
+            self._links = firewall.marked(sweeper.firewalls)
+
+    def leaks(self, network: str | None = None, *live: LiveIds) -> list[Leak]:
+        """The marks, of one network or all, that neither a record nor one of the lists accounts for."""
+        leaks = [Leak(mark, found) for mark, found in self.marked.items()]
+        for link in sorted(self._links, key=str):
+            leaks.append(
+                Leak(
+                    Mark(link.network, link.container_id, "", cut=False),
+                    Marked({Names(link).input_chain}),
+                    link,
+                )
+            )
+        return [
+            leak
+            for leak in leaks
+            if network in (None, leak.mark.network)
+            and not any(ids.keep(leak.mark.container_id, cut=leak.mark.cut) for ids in live)
+            and not self._is_recorded(leak)
+        ]
+
+    def _is_recorded(self, leak: Leak) -> bool:
+        store = self._context.store
+        if leak.link:
+            return store.load(leak.link) is not None
+        if leak.mark.cut:
+            self._recorded_ids = self._recorded_ids or LiveIds(
+                r.attachment.container_id for r in store.all() if r.attachment
+            )
+            return self._recorded_ids.keep(leak.mark.container_id, cut=True)
+        return any(
+            not isinstance(found, Record) or any(chain.network == leak.mark.network for chain in found.chains)
+            for found in store.of_container(leak.mark.container_id)
+        )
+
+    def sweep(self, leaks: Sequence[Leak], leases: Leases) -> Iterator[tuple[Leak, Failures | None]]:
+        """Yields each with its failures, or with None if a call has taken up its container since."""
+        doomed = {leak.mark for leak in leaks}
+        in_use = {ip for mark, found in self.marked.items() if mark not in doomed for ip in found.ips}
+        for start in range(0, len(leaks), _BATCH):
+            batch = leaks[start : start + _BATCH]
+            with self._context.locks.idle_containers({leak.mark.container_id for leak in batch}) as locked:
+                self._recorded_ids = None
+                idle = [
+                    leak for leak in batch if leak.mark.container_id in locked and not self._is_recorded(leak)
+                ]
+                outcomes = self._sweep_links([leak for leak in idle if leak.link])
+                outcomes |= self._sweep_rules(
+                    [leak for leak in idle if not leak.link], leases, in_use, doomed
+                )
+            yield from ((leak, outcomes.get(leak)) for leak in batch)
+
+    def _sweep_links(self, leaks: list[Leak]) -> dict[Leak, Failures]:
+        by_attachment = {leak.link: leak for leak in leaks if leak.link}
+        failed = remove_links(self._context, dict.fromkeys(by_attachment))
+        return {leak: failed[attachment] for attachment, leak in by_attachment.items()}
+
+    def _sweep_rules(
+        self, leaks: list[Leak], leases: Leases, in_use: set[str], doomed: set[Mark]
+    ) -> dict[Leak, Failures]:
+        context = self._context
+        gone = LiveIds(mark.container_id for mark in doomed)
+        kept_digests = {mark.digest[:12] for mark in self.marked if mark not in doomed}
+        owners = {_owner(leak, kept_digests): leak for leak in leaks}
+        owners.update(self._spoof_checks(leaks))
+        with context.locks.named(ip for leak in leaks for ip in leak.found.ips):
+            # Without leases to ask, only a masquerade rule shows that a live holder would have a mark too.
+            candidates = {
+                ip for leak in leaks for ip in (leak.found.ips if leases.in_use else leak.found.masqueraded)
+            }
+            free = {
+                ip
+                for ip in candidates - in_use - {""}
+                if not context.store.claimed_by_another(ip, None)
+                and all(map(gone.keep, leases.holders_anywhere(ip)))
+            }
+            outcome = context.sweeper.sweep(list(owners), free)
+            if stale := outcome.udp_targets & free:
+                with outcome.for_all():
+                    forget_mapped_udp(context.host, stale)
+        failures = {leak: Failures() for leak in leaks}
+        for owner, leak in owners.items():
+            failures[leak] += outcome.failures[owner]
+        return failures
+
+    def _spoof_checks(self, leaks: list[Leak]) -> Iterator[tuple[Owner, Leak]]:
+        """These name no network, so they go only if the veth that they guard is gone."""
+        by_id = {leak.mark.container_id: leak for leak in leaks if not leak.mark.cut}
+        for rule in self._context.sweeper.nft.rules(*native.SPOOF_ENTRY) if by_id else ():
+            words, veth = native.comment(rule).split("-"), native.matched(rule, "iifname")
+            if words[0] != "macspoofchk" or not veth or self._context.host.index(veth):
+                continue
+            for split in range(2, len(words)):  # Both the ID and the ifname may hold a dash.
+                if leak := by_id.get("-".join(words[1:split])):
+                    mark, ifname = leak.mark, "-".join(words[split:])
+                    yield (
+                        Owner(
+                            mark.network,
+                            mark.container_id,
+                            ifname,
+                            mark.digest,
+                            frozenset(),
+                            frozenset([SPOOF_CHECK]),
+                        ),
+                        leak,
+                    )
+
+
+def _owner(leak: Leak, kept_digests: set[str]) -> Owner:
+    mark = leak.mark
+    kinds = {MASQUERADE, PORTS, FORWARD} | (
+        {IFB} if mark.digest and mark.digest[:12] not in kept_digests else set()
+    )
+    return Owner(mark.network, mark.container_id, None, mark.digest, leak.found.ips, frozenset(kinds))

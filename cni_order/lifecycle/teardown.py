@@ -1,0 +1,188 @@
+"""The one teardown, behind DEL, rollback, a stale ADD, GC and `cleanup`. Callers hold the containers' locks.
+
+host link
+each chain, last first:
+    interface gone:   sweep everything, then the delegates' DEL
+    interface there:  DEL of the plugins after IPAM, sweep what names the address, the rest's DEL, sweep
+the record, if nothing failed
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from ..host.netns import Netns
+from ..host.nlsocket import delete_link
+from ..records.model import DELETING, Record
+from ..spec.document import get, objects
+from ..spec.errors import CniError, Failures
+from ..spec.parameters import Attachment
+from ..spec.results import Result
+from ..sweep.owner import BEFORE_LEASE, EVERYTHING, FORWARD, MASQUERADE
+from .context import Context
+from .holders import held_by_another
+from .identity import find_netns
+from .jobs import Job, Step, recorded_job
+from .undo import Undoing, remove_veths
+
+Work = Sequence[tuple[Job, Step]]
+
+
+def tear_down(context: Context, jobs: Sequence[Job]) -> None:
+    """Go on past any failure. Each job ends with its own in `failures`, and its record is kept if it has any."""
+    linked = {job.record.attachment: job.record for job in jobs if job.record.link or not job.recorded}
+    unlinking = remove_links(context, linked)
+    for job in jobs:
+        job.failures += unlinking.get(job.record.attachment, ())
+    work = [(job, step) for job in jobs for step in reversed(job.steps)]
+    _sweep(context, [(job, step) for job, step in work if not step.present], EVERYTHING)
+    again = []
+    for job, step in work:
+        with job.failures:
+            if _undo(context, job, step):
+                again.append((job, step))
+    _sweep(context, again, EVERYTHING - BEFORE_LEASE)
+    for job in jobs:
+        _conclude(context, job)
+
+
+def _undo(context: Context, job: Job, step: Step) -> bool:
+    """Says whether the chain needs sweeping afterwards."""
+    # A plugin that is yet to run fails if its masquerade chain is gone while the interface is there.
+    before_lease = partial(
+        _sweep, context, [(job, step)], BEFORE_LEASE | ({MASQUERADE} if step.spared else set())
+    )
+    if not step.present:
+        remove_veths(context, step)
+    if step.chain.delegates:
+        succeeded = Undoing(context, job, step).run(before_lease if step.present else lambda: None)
+        if not succeeded and not step.spared:
+            _sweep(
+                context, [(job, step)], BEFORE_LEASE
+            )  # A portmap that failed may have made its chain anew.
+    elif step.present:
+        before_lease()
+        remove_veths(context, step)
+    return step.present and not step.spared
+
+
+def remove_links(context: Context, links: Mapping[Attachment, Record | None]) -> dict[Attachment, Failures]:
+    """Remove host links, and then their rules. A link's names follow from its attachment."""
+    failures = {attachment: Failures() for attachment in links}
+    if not links:
+        return failures
+    from ..hostlink import firewall
+    from ..hostlink.plan import Names
+
+    unlinked = {}
+    for attachment, record in links.items():
+        names = Names(attachment)
+        with failures[attachment]:
+            index, recorded = (
+                context.host.index(names.host_end),
+                record and record.outside.get(names.host_end),
+            )
+            if index and (
+                context.host.mac(names.host_end) == names.host_mac or (recorded and recorded[0] == index)
+            ):
+                delete_link(context.host, index)
+            unlinked[names] = failures[attachment]
+    common = Failures()
+    with common:
+        for names, error in firewall.remove(context.sweeper.firewalls, list(unlinked)).items():
+            unlinked[names].append(error)
+    for own in unlinked.values():
+        own.extend(common)
+    return failures
+
+
+def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> None:
+    """One pass for many chains, so that each back end gets one restore."""
+    if not work:
+        return
+    owners = {replace(step.owner, kinds=step.owner.kinds & kinds): (job, step) for job, step in work}
+    addressed = work if FORWARD in kinds else ()
+    common = Failures()
+    # An ADD claims its address under the same lock before it writes rules, so the answer holds while we act.
+    with common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
+        free = _free_addresses(context, addressed)
+        outcome = context.sweeper.sweep(
+            list(owners), free, spare_default=any(step.spared for _, step in work)
+        )
+        for owner, (job, _) in owners.items():
+            job.failures += outcome.failures[owner]
+        mapped = outcome.udp_targets.union(
+            *(step.owner.ips for job, step in addressed if _maps_udp(job, step))
+        )
+        if stale := mapped & free:
+            from ..host.conntrack import forget_mapped_udp
+
+            forget_mapped_udp(context.host, stale)
+    for job, _ in work:
+        job.failures += common
+
+
+def _free_addresses(context: Context, work: Work) -> set[str]:
+    for job, step in work:  # First, so that of two holders that go at once, one finds itself the last.
+        context.store.withdraw(job.record.attachment, step.owner.ips)
+    free = set()
+    for job, step in work:
+        for ip in step.owner.ips:
+            if not held_by_another(context, job, step, ip):
+                free.add(ip)
+            elif FORWARD in step.owner.kinds:
+                context.log.warning(f"leaving any forwarding rules for {ip}: another attachment holds it now")
+    return free
+
+
+def _maps_udp(job: Job, step: Step) -> bool:
+    offered = objects(job.record.config, "runtimeConfig", "portMappings") if step.chain.inherited else []
+    return any(
+        str(get(mapping, "protocol")).lower() == "udp" for mapping in step.chain.port_mappings + offered
+    )
+
+
+def _conclude(context: Context, job: Job) -> None:
+    if not job.recorded:
+        return
+    if not job.failures:
+        forget(context, job.record, job.record.ips)
+    elif job.record.state != DELETING:
+        with suppress(CniError):
+            context.store.save(replace(job.record, state=DELETING))
+
+
+def forget(context: Context, record: Record, ips: Collection[str]) -> None:
+    """A disk that can't be written doesn't fail a teardown: the record will be found dead later."""
+    failures = Failures()
+    with failures:
+        with context.locks.named(ips):
+            context.store.withdraw(record.attachment, ips)
+        context.store.remove(record.attachment)
+    for error in failures:
+        context.log.warning(f"can't remove the record: {error.msg}")
+
+
+def tear_down_stale(context: Context, records: Sequence[Record], successor: Result | None) -> None:
+    """Make way for an ADD, whose prevResult is `successor`."""
+    for record in records:
+        context.log.info(f"tearing down {record.attachment}, which an earlier ADD left")
+        job = recorded_job(context, record, find_netns(record), successor=successor)
+        tear_down(context, [job])
+        job.failures.check()
+
+
+def roll_back(context: Context, record: Record, netns: Netns | None, claimed: frozenset[str]) -> None:
+    """Undo a failed ADD. What the plugins before us made is for the runtime's DEL."""
+    job = recorded_job(context, record, netns, followed=True)
+    job.steps = [
+        replace(step, owner=replace(step.owner, kinds=frozenset())) if step.chain.inherited else step
+        for step in job.steps
+    ]
+    with context.locks.named(claimed - record.ips):
+        context.store.withdraw(record.attachment, claimed - record.ips)
+    tear_down(context, [job])
+    job.failures.check()

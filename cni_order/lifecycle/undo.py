@@ -1,0 +1,145 @@
+"""Sending DEL to one chain's delegates, and judging their failures."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..config.chains import Delegate
+from ..delegates import MissingPluginError
+from ..host.leases import Leases
+from ..host.nlsocket import delete_link
+from ..spec.document import get, without
+from ..spec.errors import INVALID_NETNS, TRY_AGAIN_LATER, UNKNOWN_CONTAINER, CniError, Failures
+from ..sweep.owner import IFB, MASQUERADE, PORTS, ifb_name
+from .context import Context
+from .holders import safe_to_hand_over
+from .jobs import Job, Step
+
+_RELEASE_WITHOUT_NETNS = ("bridge", "ptp", "macvlan", "ipvlan", "vlan")
+_NEED_THEIR_INTERFACE = ("sbr", "vrf", "host-device")
+_ABOUT_THE_NETNS = r"netns|namespace|statfs"
+
+
+def remove_veths(context: Context, step: Step) -> None:
+    """A veth outlives its netns path for as long as anything holds the namespace open."""
+    for name, recorded_index, mac in step.veths:
+        index = context.host.index(name)
+        if index and (index == recorded_index if recorded_index else context.host.mac(name) == mac):
+            delete_link(context.host, index)
+
+
+class Undoing:
+    def __init__(self, context: Context, job: Job, step: Step) -> None:
+        self._context = context
+        self._job = job
+        self._step = step
+        self._errors: dict[int, CniError] = {}
+        self._chain = step.chain
+        self._contested = {MASQUERADE, PORTS}  # Until we have looked.
+        self._delegates = context.delegates(job.record)
+
+    def run(self, before_lease: Callable[[], None]) -> bool:
+        """Says whether every delegate succeeded. `before_lease` runs before any address is released."""
+        delegates = self._step.chain.delegates
+        with self._job.failures:
+            self._contested = self._context.sweeper.contested(self._step.owner)
+        if result := self._chain.result:
+            safe = (
+                a
+                for a in result.addresses
+                if safe_to_hand_over(self._context, self._job, self._step, a.cidr.ip)
+            )
+            self._chain = replace(self._chain, result=replace(result, addresses=tuple(safe)))
+        last_leasing = max((i for i, delegate in enumerate(delegates) if delegate.ipam_type), default=0)
+        for number in reversed(range(len(delegates))):
+            if number == last_leasing:
+                before_lease()
+            self._call(number, delegates[number])
+        with self._job.failures:
+            remove_veths(self._context, self._step)
+        stuck = (
+            bool(self._errors)
+            and self._has_interface()
+            and not self._chain.inherited
+            and self._chain.ifname != "lo"
+        )
+        for number, delegate in enumerate(delegates):
+            self._settle(number, delegate, stuck)
+        return not self._errors
+
+    def _netns_path(self) -> str:
+        netns = self._step.netns
+        return netns.path if netns and netns.still_at_path else ""
+
+    def _has_interface(self) -> bool:
+        return bool(self._step.netns and self._step.netns.index(self._chain.ifname))
+
+    def _call(self, number: int, delegate: Delegate) -> None:
+        owner = self._step.owner
+        if (
+            delegate.type == "bandwidth"
+            and IFB not in owner.kinds
+            and self._context.host.index(ifb_name(owner.digest))
+        ):
+            return  # All that its DEL does is delete that device, which is another attachment's.
+        had_interface, failures = self._has_interface(), Failures()
+        for _ in range(2):
+            failures.clear()
+            with failures:
+                self._delegates.call("DEL", self._disarmed(delegate), self._chain, self._netns_path())
+            # bridge 1.1.1 deletes its interface and then fails if its chain is gone. A second DEL succeeds.
+            if (
+                not (failures and had_interface and not self._has_interface())
+                or failures[0].code == TRY_AGAIN_LATER
+            ):
+                break
+        if failures:
+            self._errors[number] = failures[0]
+
+    def _disarmed(self, delegate: Delegate) -> Delegate:
+        """Without the request to remove rules that it would not tell from another's. The sweep can."""
+        config = delegate.config
+        if MASQUERADE in self._contested and delegate.masquerades:
+            config = without(config, ["ipMasq"])
+        if PORTS in self._contested and delegate.port_mappings:
+            config = {**config, "runtimeConfig": without(get(config, "runtimeConfig"), ["portMappings"])}
+        return replace(delegate, config=config)
+
+    def _settle(self, number: int, delegate: Delegate, stuck: bool) -> None:
+        """Release a lease that the delegate didn't, and report its failure or excuse it."""
+        error = self._errors.get(number)
+        skipped = not self._netns_path() and delegate.type not in _RELEASE_WITHOUT_NETNS
+        if (
+            delegate.ipam_type and (error or skipped) and not stuck
+        ):  # An interface that is stuck keeps its address.
+            try:
+                self._delegates.release_lease(delegate, self._chain)
+            except CniError as failure:
+                still_held = (
+                    self._chain.ifname
+                    in Leases.of(self._chain).held_by(self._step.owner.container_id).values()
+                )
+                self._report(failure, excused=number >= self._chain.added and not still_held)
+        if error:
+            self._report(error, excused=not stuck and self._is_expected(number, delegate, error))
+
+    def _is_expected(self, number: int, delegate: Delegate, error: CniError) -> bool:
+        if number >= self._chain.added:
+            return True  # Its ADD isn't known to have worked, and what broke that breaks its DEL for ever.
+        if isinstance(error, MissingPluginError) or error.code == TRY_AGAIN_LATER:
+            return False
+        if delegate.type in _NEED_THEIR_INTERFACE and not self._step.present:
+            return True
+        said = error.msg.partition("): ")[2]
+        about_netns = error.code in (INVALID_NETNS, UNKNOWN_CONTAINER) or re.search(
+            _ABOUT_THE_NETNS, said, re.I
+        )
+        return not self._netns_path() and bool(about_netns)
+
+    def _report(self, error: CniError, *, excused: bool) -> None:
+        if excused:
+            self._context.log.warning(error.msg)
+        else:
+            self._job.failures.append(error)

@@ -1,0 +1,56 @@
+"""From a call's environment and netconf to the verb that serves it. Each verb is imported on demand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+from ..config.settings import DEFAULT_DATA_DIR, read_settings
+from ..log import Log
+from ..records.store import Store
+from ..spec.conversion import write_result
+from ..spec.document import Json
+from ..spec.errors import INVALID_CONFIG, CniError, as_cni_error
+from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
+from .context import Context, Request
+
+_STORIES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc", "STATUS": "status"}
+
+
+def perform(
+    parameters: Parameters, netconf: Json, env: Mapping[str, str], stderr: Callable[[bytes], object]
+) -> Json | None:
+    """Returns the result, for the one verb that has one."""
+    verb, network = parameters.verb, read_network_name(netconf)
+    version = read_version(netconf, verb)
+    if env.get(NESTED):
+        raise CniError(INVALID_CONFIG, "cni-order can't be nested in itself; move its delegates up")
+    single = verb not in ("GC", "STATUS")
+    attachment = Attachment(
+        network, parameters.container_id if single else "", parameters.ifname if single else ""
+    )
+    settings = read_settings(netconf, network, version, attachment.ifname)
+    subject = f"{verb} {attachment if single else network}"
+    log = Log(stderr, subject, settings.log_level, settings.log_file)
+    data_dir = settings.data_dir
+    if (
+        verb in ("DEL", "CHECK")
+        and not _has_record(data_dir, attachment)
+        and _has_record(DEFAULT_DATA_DIR, attachment)
+    ):
+        data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
+    story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
+    try:
+        context = Context(env, log, data_dir, settings.timeout, parameters.path)
+        result = story(context, Request(parameters, attachment, version, netconf, settings))
+    except Exception as error:
+        # The runtime gets the error on stdout, so only the file needs it.
+        Log(lambda _: None, subject, settings.log_level, settings.log_file).error(as_cni_error(error).msg)
+        raise
+    log.info("done")
+    return result and write_result(result, version)
+
+
+def _has_record(data_dir: str, attachment: Attachment) -> bool:
+    return os.path.exists(Store(data_dir).path(attachment))
