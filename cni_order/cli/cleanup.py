@@ -1,0 +1,170 @@
+"""`cleanup`: tear down what is dead, without a runtime."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+
+from ..host.leases import Leases
+from ..hostlink import firewall
+from ..lifecycle.collect import collect, collect_damaged, is_abandoned, remove_unfinished_writes
+from ..lifecycle.context import Context
+from ..lifecycle.leaks import Leak, LiveIds, Survey
+from ..lifecycle.liveness import HIDDEN, Sight
+from ..lifecycle.teardown import remove_links
+from ..records.model import Record
+from ..records.store import UnusableRecordError
+from ..spec import versions
+from ..spec.errors import CniError, Failures
+from ..spec.parameters import NAME_RULE, Attachment, is_name
+from .console import Console, UsageError, count
+from .idlist import read_ids
+
+_LEAKS_SHOWN = 20
+
+
+def run(args: Namespace, context: Context, console: Console) -> int:
+    started, valid = time.time(), _read_arguments(args)
+    if exposed := context.store.exposure():
+        console.complain(
+            f"refusing to run plugins named in records: others can write {exposed}; make it root's alone"
+        )
+        return 1
+    cleanup = _Cleanup(context, console, args.dry_run)
+    cleanup.look(args.network)
+    if args.all and cleanup.live and not args.force:
+        console.complain(
+            f"--all: {count(len(cleanup.live), 'attachment')} still live; stop them first, or add --force"
+        )
+        return 1
+    cleanup.records(valid)
+    cleanup.leaks(args.network, valid, started)
+    if args.all:
+        cleanup.shared_chains()
+    return cleanup.conclude()
+
+
+def _read_arguments(args: Namespace) -> LiveIds | None:
+    if args.network is not None and not is_name(args.network):
+        raise UsageError(f"--network: {args.network!r} {NAME_RULE}")
+    if args.all and args.network:
+        raise UsageError("--all concerns every network; drop --network")
+    if args.valid is None:
+        if args.force and not args.all:
+            raise UsageError("--force goes with --all or --valid")
+        return None
+    if not args.network:
+        raise UsageError("--valid needs --network, the network that the list is for")
+    if not (ids := read_ids(args.valid)) and not args.force:
+        raise UsageError(f"--valid: the list is empty; if no container is on {args.network}, add --force")
+    return LiveIds(ids, loose=True)
+
+
+class _Cleanup:
+    def __init__(self, context: Context, console: Console, dry_run: bool) -> None:
+        self._context = context
+        self._console = console
+        self._dry_run = dry_run
+        self._tally: Counter[str] = Counter()
+        self._dead: list[Attachment] = []
+        self._unusable: list[UnusableRecordError] = []
+        self.live: dict[Attachment, Record | None] = {}  # With its record if it has a host link.
+
+    def look(self, network: str | None) -> None:
+        sight, hidden = Sight(self._context.host), 0
+        for found in self._context.store.all(network):
+            if not isinstance(found, Record):
+                self._unusable.append(found)
+            elif is_abandoned(sight, found):
+                self._dead.append(found.attachment)
+            else:
+                self.live[found.attachment] = found if found.link else None
+                hidden += sight.netns(found) == HIDDEN
+        if hidden:
+            remedy = "Run cleanup on the host itself, with the runtime's mounts."
+            self._console.finding(
+                "skipped", f"{count(hidden, 'attachment')} whose netns can't be seen from here", remedy
+            )
+
+    def records(self, valid: LiveIds | None) -> None:
+        if self._dry_run:
+            self._report((attachment, Failures()) for attachment in self._dead)
+        else:
+            self._report(collect(self._context, self._dead, is_abandoned), len(self._dead))
+            remove_unfinished_writes(self._context)
+        for damaged in self._unusable:
+            failures = Failures()
+            if damaged.newer:
+                failures.append(damaged)
+            elif not valid or not damaged.attachment or valid.keep(damaged.attachment.container_id):
+                remedy = "a DEL, or cleanup --network NAME --valid FILE, removes it"
+                failures.append(CniError(damaged.code, f"{damaged.msg}; {remedy}"))
+            elif not self._dry_run:
+                with failures:
+                    collect_damaged(self._context, damaged, {}, versions.LATEST)
+            self._report([(damaged.attachment or damaged.path, failures)])
+
+    def leaks(self, network: str | None, valid: LiveIds | None, started: float) -> None:
+        survey = Survey(self._context)
+        self._report([("the search for unrecorded rules", survey.failures)] if survey.failures else [])
+        if not network or not valid:
+            self._mention(survey.leaks(network))
+            return
+        leases = Leases(network)
+        leaks = survey.leaks(network, valid, LiveIds(leases.granted_since(started)))
+        outcomes = [(leak, Failures()) for leak in leaks] if self._dry_run else survey.sweep(leaks, leases)
+        self._report(((f"the rules of {leak}", outcome) for leak, outcome in outcomes), len(leaks))
+
+    def _mention(self, leaks: list[Leak]) -> None:
+        for leak in leaks[:_LEAKS_SHOWN]:
+            self._console.line(f"{leak} ({' '.join(sorted(leak.found.chains))})", "unrecorded")
+        for network, number in sorted(Counter(leak.mark.network for leak in leaks).items()):
+            self._console.line(
+                f"Left the rules of {count(number, 'container')} that may be live. To sweep those that aren't: "
+                f"cni-order cleanup --network {network} --valid FILE"
+            )
+
+    def shared_chains(self) -> None:
+        """A link must never be up without its rules, so any that is left goes first."""
+        context, failures = self._context, Failures()
+        links = dict.fromkeys(firewall.marked(context.sweeper.firewalls)) | {
+            a: r for a, r in self.live.items() if r
+        }
+        outcomes = {one: Failures() for one in links} if self._dry_run else remove_links(context, links)
+        self._report((f"the host link of {attachment}", outcome) for attachment, outcome in outcomes.items())
+        if any(outcomes.values()):
+            return
+        for tool in context.sweeper.firewalls.all:
+            if not any(firewall.shared_removal(tool)):
+                continue
+            if not self._dry_run:
+                with failures, context.locks.named([firewall.LOCK]):
+                    tool.converge(partial(firewall.shared_removal, tool))
+            self._report([(f"our shared chains in {tool.name}", failures)])
+            failures = Failures()
+
+    def _report(self, outcomes: Iterable[tuple[object, Failures | None]], total: int = 0) -> None:
+        if total:
+            self._console.progress(0, total, "cleaning up")
+        for done, (subject, failures) in enumerate(outcomes, 1):
+            if failures is None:
+                self._console.line(f"{subject}: a call is working on it", "skipped")
+            elif failures:
+                self._tally["failed"] += 1
+                for message in dict.fromkeys(error.msg for error in failures):
+                    self._console.line(f"{subject}: {message}", "failed")
+            else:
+                self._tally["removed"] += 1
+                self._console.line(str(subject), "would remove" if self._dry_run else "removed")
+            if done < total:
+                self._console.progress(done, total, "cleaning up")
+
+    def conclude(self) -> int:
+        removed = "to remove" if self._dry_run else "removed"
+        self._console.line(
+            f"{self._tally['removed']} {removed}, {self._tally['failed']} failed, {len(self.live)} live"
+        )
+        return 1 if self._tally["failed"] else 0

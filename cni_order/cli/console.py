@@ -1,0 +1,97 @@
+"""The terminal. Everything printed here is made printable first: records and rules hold others' text."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import unicodedata
+from collections.abc import Sequence
+
+from ..log import printable
+from ..spec.document import encode
+
+_GOOD, _DOUBTFUL, _BAD = "32", "33", "31"
+_COLOURS = {
+    **dict.fromkeys(("ok", "live", "removed", "restored"), _GOOD),
+    **dict.fromkeys(("warning", "partial", "unrecorded", "skipped"), _DOUBTFUL),
+    **dict.fromkeys(("error", "dead", "failed", "left", "missing"), _BAD),
+}
+
+
+class UsageError(Exception):
+    """A wrong call: exit status 2."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _width(text: str) -> int:
+    return (
+        len(text)
+        if text.isascii()
+        else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    )
+
+
+class Console:
+    def __init__(self) -> None:
+        self._colour = (
+            sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        )
+        self._can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._progress_shown = 0.0
+
+    def line(self, text: str = "", status: str = "") -> None:
+        self.end_progress()
+        print((f"{self._paint(status)}: " if status else "") + printable(text))
+
+    def finding(self, status: str, text: str, remedy: str = "") -> None:
+        self.line(text, status)
+        if remedy:
+            self.line(f"    {remedy}")
+
+    def complain(self, text: str) -> None:
+        self.log(f"cni-order: {printable(text)}\n".encode())
+
+    def log(self, data: bytes) -> None:
+        self.end_progress()
+        sys.stdout.flush()
+        sys.stderr.write(data.decode())
+
+    def table(self, rows: Sequence[Sequence[str]], indent: str = "") -> None:
+        cells = [[printable(cell) for cell in row] for row in rows]
+        widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            padded = (
+                self._paint(cell) + " " * (width - _width(cell))
+                for cell, width in zip(row, widths, strict=True)
+            )
+            print((indent + "  ".join(padded)).rstrip())
+
+    def json(self, value: object) -> None:
+        for line in encode(value, indent=True).decode().split("\n"):
+            print(line if line.isprintable() else "".join(map(_json_safe, line)))
+
+    def progress(self, done: int, total: int, what: str) -> None:
+        if self._can_redraw and time.monotonic() - self._progress_shown > 0.1:
+            sys.stdout.flush()
+            print(f"\r\x1b[K{what}: {done} of {total}", end="", file=sys.stderr, flush=True)
+            self._progress_shown = time.monotonic()
+
+    def end_progress(self) -> None:
+        if self._progress_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._progress_shown = 0.0
+
+    def _paint(self, word: str) -> str:
+        return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m" if self._colour and word in _COLOURS else word
+
+
+def _json_safe(char: str) -> str:
+    """JSON lets C1 controls through, and a terminal obeys them."""
+    if char.isprintable():
+        return char
+    units = char.encode("utf-16-be").hex()
+    return "".join(f"\\u{units[i : i + 4]}" for i in range(0, len(units), 4))

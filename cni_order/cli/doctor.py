@@ -1,0 +1,183 @@
+"""`doctor`: check the host, and give each finding its remedy."""
+
+from __future__ import annotations
+
+import os
+import re
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+
+from ..config.chains import OUR_TYPE
+from ..delegates import Delegates
+from ..host.leases import list_folder
+from ..host.process import find_program
+from ..hostlink import firewall
+from ..hostlink.plan import Names
+from ..lifecycle.context import Context
+from ..lifecycle.leaks import Survey
+from ..lifecycle.liveness import HIDDEN, Sight
+from ..records.model import Record
+from ..spec.errors import CniError, Failures
+from .console import Console, count
+
+# A status, what was found, and the remedy.
+Findings = Iterator[tuple[str, str, str]]
+
+
+def run(args: Namespace, context: Context, console: Console) -> int:
+    troubled = False
+    checks = {
+        "plugins": _plugins,
+        "iptables": _iptables,
+        "data folder": _data_folder,
+        "attachments": _attachments,
+        "rules": _leaks,
+    }
+    for topic, check in checks.items():
+        failures = Failures()
+        with failures:
+            for status, text, remedy in check(context):
+                console.finding(status, text, remedy)
+                troubled |= status not in ("ok", "note")
+        for error in failures:
+            console.finding(
+                "error",
+                f"can't check the {topic}: {error.msg}",
+                "" if os.geteuid() == 0 else "Run doctor as root.",
+            )
+            troubled = True
+    return 1 if troubled else 0
+
+
+def _plugins(context: Context) -> Findings:
+    runner = context.runner.with_timeout(3)  # What Nomad allows.
+    delegates = Delegates(runner, context.log, context.path)
+    names = sorted({name for folder in context.path for name in list_folder(folder)})
+    programs = {name: program for name in names if (program := find_program(name, context.path))}
+    for name, program in programs.items():
+        try:
+            speaks = delegates.supported(name, "VERSION")
+            about = runner.run([program], env={"CNI_COMMAND": ""}, limit=1 << 22)
+        except CniError as error:
+            yield (
+                "warning",
+                f"{program}: {error.msg}",
+                "Move it out: Nomad runs every executable in a plugin folder.",
+            )
+            continue
+        release = re.search(rb"v?\d+\.\d+\.\d+\S*", (about.stderr + about.stdout).partition(b"\n")[0])
+        version = release[0].decode(errors="replace") if release else "(release not stated)"
+        yield "ok", f"{program} {version}, spec {' to '.join(dict.fromkeys(speaks[:1] + speaks[-1:]))}", ""
+    path = ":".join(context.path)
+    if not programs.keys() - {OUR_TYPE}:
+        yield (
+            "error",
+            f"no plugin to delegate to in {path}",
+            "Install containernetworking-plugins, or give --cni-path.",
+        )
+    if OUR_TYPE not in programs:
+        yield (
+            "note",
+            f"cni-order itself is not in {path}",
+            "Run install.sh, or link it into the runtime's plugin folder.",
+        )
+
+
+def _iptables(context: Context) -> Findings:
+    firewalls = context.sweeper.firewalls
+    default, used = firewalls.default(4), set()
+    for tool in firewalls.all:
+        for name in ("filter", "nat", "mangle"):
+            table = tool.save(name)
+            if table is None:
+                remedy = "Move native nft rules into a table of their own."
+                yield "warning", f"{tool.name} can't read its {name} table", remedy
+            if table is None or "\n-A " in table.text:
+                used.add(tool.backend)
+    if not default:
+        yield "note", "iptables is not installed", "hostLink, ipMasq and portmap need it."
+    elif used - {default.backend}:
+        mix = (
+            f"the default back end is {default.backend}, but there are rules in {' and '.join(sorted(used))}"
+        )
+        yield (
+            "warning",
+            f"iptables: a mix: {mix}",
+            "Packets must pass both. Choose one with update-alternatives, and reboot.",
+        )
+    else:
+        yield "ok", f"iptables: back end {default.backend}", ""
+
+
+def _data_folder(context: Context) -> Findings:
+    folder = existing = context.store.data_dir
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    disk = os.statvfs(existing)
+    if not os.path.isdir(existing):
+        yield "error", f"{existing} is not a folder", "Remove it, or choose another dataDir."
+    elif exposed := context.store.exposure():
+        yield (
+            "error",
+            f"others can write {exposed}",
+            "Check the records, then chown it to root and chmod go-w.",
+        )
+    elif disk.f_flag & os.ST_RDONLY or disk.f_bfree * disk.f_frsize < 1 << 20:
+        yield (
+            "error",
+            f"{folder} is on a disk that is read-only or full",
+            "Make room: every ADD fails until then.",
+        )
+    else:
+        yield (
+            "ok",
+            f"data folder {folder}" + ("" if existing == folder else ", to be made by the first ADD"),
+            "",
+        )
+
+
+def _attachments(context: Context) -> Findings:
+    sight, live, links = Sight(context.host), 0, []
+    for found in context.store.all():
+        if not isinstance(found, Record):
+            remedy = (
+                "Upgrade cni-order."
+                if found.newer
+                else "A DEL, or cleanup --network NAME --valid FILE, removes it."
+            )
+            yield "error", found.msg, remedy
+        elif (state := sight.state(found)) != "live":
+            yield "warning", f"{found.attachment} is {state}", "Run cni-order cleanup."
+        elif sight.netns(found) == HIDDEN:
+            yield (
+                "note",
+                f"{found.attachment}: its netns can't be seen from here",
+                "Run doctor on the host itself.",
+            )
+        else:
+            live += 1
+            links += [(Names(found.attachment), found.link)] if found.link else []
+    yield "ok", count(live, "live attachment"), ""
+    if firewall.differences(context.sweeper.firewalls, links):
+        yield "error", "the host links' rules are not as recorded", "Run cni-order repair."
+    for version, setting in ((4, "net.ipv4.ip_forward"), (6, "net.ipv6.conf.all.forwarding")):
+        if any((p.maps_ports or p.routes) and any(a.version == version for a in p.fixed) for _, p in links):
+            with open("/proc/sys/" + setting.replace(".", "/")) as file:
+                if file.read().strip() == "0":
+                    yield (
+                        "warning",
+                        "host ports and routes of host links need forwarding",
+                        f"Set {setting}=1.",
+                    )
+
+
+def _leaks(context: Context) -> Findings:
+    survey = Survey(context)
+    networks = Counter(leak.mark.network for leak in survey.leaks())
+    for network, number in sorted(networks.items()):
+        remedy = f"Unless they are live and not wrapped, these are leaks: cni-order cleanup --network {network} --valid FILE"
+        yield "warning", f"{network}: rules of {count(number, 'container')} with no record", remedy
+    survey.failures.check()
+    if not networks:
+        yield "ok", "no leaked rules", ""

@@ -1,0 +1,87 @@
+"""`list`: the attachments, a line each."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+
+from ..lifecycle.context import Context
+from ..lifecycle.liveness import HIDDEN, Sight
+from ..records.model import Record
+from ..spec.document import Json
+from ..spec.parameters import Attachment, split_args
+from .console import Console, count
+
+_WORKLOADS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
+
+
+def run(args: Namespace, context: Context, console: Console) -> int:
+    sight, rows = Sight(context.host), []
+    for found in context.store.all():
+        if isinstance(found, Record):
+            rows.append(summary(found, sight))
+            continue
+        console.complain(found.msg)
+        if found.attachment:
+            rows.append(
+                {
+                    **_identity(found.attachment),
+                    **dict.fromkeys(("primary", "workload", "created")),
+                    "state": "partial",
+                }
+            )
+    rows.sort(key=lambda row: (row["network"], row["containerID"], row["ifname"]))
+    if args.json:
+        console.json(rows)
+    else:
+        print_table(console, rows)
+    if hidden := sum(row.get("verified") is False for row in rows):
+        console.complain(
+            f"can't see the netns of {count(hidden, 'attachment')} from here, so can't tell if they are dead"
+        )
+    return 0
+
+
+def _identity(attachment: Attachment) -> Json:
+    return {
+        "network": attachment.network,
+        "containerID": attachment.container_id,
+        "ifname": attachment.ifname,
+    }
+
+
+def summary(record: Record, sight: Sight) -> Json:
+    args = split_args(record.cni_args)
+    workloads = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOADS)
+    return {
+        **_identity(record.attachment),
+        "primary": record.primary_ip,
+        "state": sight.state(record),
+        "verified": sight.netns(record) != HIDDEN,
+        "workload": next(filter(None, workloads), None),
+        "created": int(record.created),
+    }
+
+
+def print_table(console: Console, rows: list[Json]) -> None:
+    cells = [
+        (
+            r["network"],
+            r["containerID"][:12],
+            r["ifname"],
+            r["workload"] or "-",
+            r["primary"] or "-",
+            r["state"],
+            age(r["created"]),
+        )
+        for r in rows
+    ]
+    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells])
+
+
+def age(created: int | None) -> str:
+    if created is None:
+        return "-"
+    seconds = max(0, int(time.time()) - created)
+    size, unit = next((u for u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= 2 * u[0]), (1, "s"))
+    return f"{seconds // size}{unit}"

@@ -1,0 +1,166 @@
+"""The command line: its grammar, and its one error boundary. Exit 0: done. 1: problems remain. 2: wrong call."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from .. import __version__
+from ..config.settings import DEFAULT_DATA_DIR
+from ..lifecycle.context import Context
+from ..log import Log, printable
+from ..spec.errors import as_cni_error
+from ..spec.parameters import DEFAULT_PATH, split_path
+from .console import Console, UsageError
+
+# Each command's module, summary and examples.
+_COMMANDS = {
+    "list": ("listing", "list the attachments", ["list", "list --json"]),
+    "show": (
+        "show",
+        "show one attachment in full",
+        ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
+    ),
+    "validate": ("validate", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
+    "try": ("trial", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
+    "cleanup": (
+        "cleanup",
+        "tear down what is dead, then exit",
+        ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
+    ),
+    "repair": ("repair", "put back the host links' rules", ["repair --dry-run", "repair"]),
+    "doctor": ("doctor", "check this host", ["doctor", "doctor --cni-path /usr/lib/cni"]),
+}
+_NEED_ROOT = ("try", "cleanup", "repair")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def _seconds(text: str) -> float:
+    if not text.isascii() or not text.replace(".", "", 1).isdigit() or not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError("must be a number of seconds, over 0, to 86400")
+    return float(text)
+
+
+def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
+    """They may stand before the command or after it, so only the top level has defaults."""
+    path = os.environ.get("CNI_PATH", "")
+    for flag, kind, metavar, default, text in (
+        ("--data-dir", str, "DIR", DEFAULT_DATA_DIR, f"where the records are (default: {DEFAULT_DATA_DIR})"),
+        (
+            "--cni-path",
+            str,
+            "DIRS",
+            path,
+            f"plugin folders (default: $CNI_PATH, or {':'.join(DEFAULT_PATH)})",
+        ),
+        ("--timeout", _seconds, "SECONDS", 20.0, "the longest wait for a lock or for iptables (default: 20)"),
+    ):
+        parser.add_argument(
+            flag, type=kind, metavar=metavar, default=default if defaults else argparse.SUPPRESS, help=text
+        )
+
+
+def _examples(lines: list[str]) -> str:
+    return "examples:\n" + "\n".join(f"  cni-order {line}" for line in lines)
+
+
+def _parser() -> argparse.ArgumentParser:
+    style = argparse.RawDescriptionHelpFormatter
+    parser = _Parser(
+        "cni-order",
+        description="Inspect and mend the attachments of the cni-order plugin.\nWith CNI_COMMAND set, this is the plugin.",
+        epilog=_examples([examples[0] for _, _, examples in _COMMANDS.values()])
+        + "\n\nexit status: 0 done, 1 problems remain, 2 wrong call",
+        formatter_class=style,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"cni-order v{__version__}")
+    _add_common(parser, defaults=True)
+    group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    sub = {
+        name: group.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=_examples(examples),
+            formatter_class=style,
+            allow_abbrev=False,
+        )
+        for name, (_, summary, examples) in _COMMANDS.items()
+    }
+    sub["show"].add_argument(
+        "query", metavar="QUERY", help="an ID prefix, address, host interface or chain name"
+    )
+    sub["validate"].add_argument("files", metavar="FILE", nargs="+")
+    sub["try"].add_argument("file", metavar="FILE")
+    for name in ("list", "show"):
+        sub[name].add_argument("--json", action="store_true", help="print JSON")
+    for name in ("cleanup", "repair"):
+        sub[name].add_argument("--dry-run", action="store_true", help="say what would be done")
+    cleanup = sub["cleanup"].add_argument
+    cleanup("--network", metavar="NAME", help="only this network")
+    cleanup(
+        "--valid",
+        metavar="FILE",
+        help="its live container IDs, one a line, - for stdin: sweep all others' rules",
+    )
+    cleanup("--all", action="store_true", help="also remove our shared chains, for uninstalling")
+    cleanup(
+        "--force", action="store_true", help="accept an empty --valid list; let --all cut live host links"
+    )
+    for one in sub.values():
+        _add_common(one, defaults=False)
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+        elif stream is None:  # The descriptor is closed.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    try:
+        try:
+            return _dispatch(_parser().parse_args(argv), Console())
+        finally:
+            sys.stdout.flush()
+    except OSError:  # The reader has left, or the disk is full. Keep the interpreter's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(args: argparse.Namespace, console: Console) -> int:
+    if args.command in _NEED_ROOT and os.geteuid() != 0:
+        console.complain(f"{args.command} needs root; run it with sudo")
+        return 1
+    try:
+        context = Context(
+            os.environ,
+            Log(console.log),
+            os.path.abspath(args.data_dir),
+            args.timeout,
+            split_path(args.cni_path),
+        )
+        return int(import_module(f".{_COMMANDS[args.command][0]}", __package__).run(args, context, console))
+    except UsageError as error:
+        console.complain(str(error))
+        return 2
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        needs_root = isinstance(error, PermissionError) and os.geteuid() != 0
+        console.complain(as_cni_error(error).msg + ("; run it as root" if needs_root else ""))
+        return 1
+    finally:
+        console.end_progress()

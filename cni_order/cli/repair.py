@@ -1,0 +1,72 @@
+"""`repair`: put back the host links' rules, as after a firewall reload, and report others' that are gone."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from ..hostlink import firewall
+from ..hostlink.plan import Names
+from ..lifecycle.context import Context
+from ..lifecycle.inventory import Inventory
+from ..lifecycle.liveness import GONE, Sight
+from ..records.model import ATTACHED, Record
+from .console import Console
+
+
+def run(args: Namespace, context: Context, console: Console) -> int:
+    if exposed := context.store.exposure():
+        console.complain(
+            f"refusing to write rules from records: others can write {exposed}; make it root's alone"
+        )
+        return 1
+    sight = Sight(context.host)
+    live = [r for r in context.store.all() if isinstance(r, Record) and _is_live(sight, r)]
+    differences = firewall.differences(context.sweeper.firewalls, _links(context, live))
+    if differences and not args.dry_run:
+        _restore(context, live)
+    for tool, change in differences:
+        console.line(
+            f"{tool.name} {change.table} {' '.join(change.chains)}",
+            "would restore" if args.dry_run else "restored",
+        )
+    if not differences:
+        console.line("the host links' rules are as recorded", "ok")
+    inventory, missing = Inventory(context, live), False
+    for record in live:
+        lacking = list(inventory.missing(record))
+        if lacking and _unchanged(context, record):  # Else a DEL removed them while we looked.
+            missing = True
+            console.line(f"{record.attachment}: {', '.join(lacking)}", "missing")
+    if missing:
+        console.line("Only the stock plugins can write those again: restart these containers.")
+    return 1 if missing else 0
+
+
+def _is_live(sight: Sight, record: Record) -> bool:
+    return record.state == ATTACHED and sight.shares_host(record) and sight.netns(record) != GONE
+
+
+def _links(context: Context, records: list[Record]) -> firewall.Links:
+    links = ((Names(record.attachment), record.link) for record in records if record.link)
+    return [(names, plan) for names, plan in links if context.host.index(names.host_end)]
+
+
+def _unchanged(context: Context, record: Record) -> bool:
+    current = context.store.load(record.attachment)
+    return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
+
+
+def _restore(context: Context, records: list[Record]) -> None:
+    """Under the containers' locks, or a DEL could finish just before we put its rules back."""
+    linked = [record for record in records if record.link]
+    with context.locks.idle_containers({record.attachment.container_id for record in linked}) as locked:
+        idle = [record for record in linked if record.attachment.container_id in locked]
+        with context.locks.named([firewall.LOCK]):
+            firewall.ensure(
+                context.sweeper.firewalls, _links(context, [r for r in idle if _unchanged(context, r)])
+            )
+    for record in (record for record in linked if record.attachment.container_id not in locked):
+        with context.locks.container(record.attachment.container_id), context.locks.named([firewall.LOCK]):
+            firewall.ensure(
+                context.sweeper.firewalls, _links(context, [record] if _unchanged(context, record) else [])
+            )
