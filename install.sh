@@ -1,0 +1,33 @@
+#!/bin/sh
+# Install, upgrade or remove cni-order. This finds a Python; installer/install.py does the work.
+#
+#   install.sh [--bin-dir DIR] [--lib-dir DIR] [--python EXE] [--uninstall]
+set -eu
+here=$(dirname "$(readlink -f "$0")")
+
+python=
+previous=
+for argument in "$@"; do
+    case $argument in --python=*) python=${argument#*=} ;; esac
+    if [ "$previous" = --python ]; then python=$argument; fi
+    previous=$argument
+done
+
+usable() { "$1" -ISc 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; }
+
+if [ -z "$python" ]; then
+    # The system's Python first: it doesn't vanish with somebody's home folder. A bundle wants its own version.
+    wanted=
+    if [ -f "$here/BUNDLE" ]; then wanted=python$(cut -d ' ' -f 2 "$here/BUNDLE"); fi
+    for candidate in ${wanted:+"/usr/bin/$wanted" "$wanted"} /usr/bin/python3 python3; do
+        if usable "$candidate"; then
+            python=$candidate
+            break
+        fi
+    done
+fi
+if [ -z "$python" ] || ! usable "$python"; then
+    echo "install.sh: ${python:-python3} is missing or older than Python 3.10; name another with --python" >&2
+    exit 1
+fi
+exec "$python" -EsB "$here/installer/install.py" "$@"
