@@ -166,20 +166,30 @@ class _Adding:
         self._save()
 
     def _save(self) -> None:
+        """An address is claimed only while the record on disk names it, so that no claim can be forgotten."""
+        self._withdraw_dropped()
         self._context.store.save(self.record)
         if new := self.record.ips - self._claimed:
+            self._claimed |= new
             with self._context.locks.named(new):
                 self._context.store.claim(self.record.attachment, new)
-            self._claimed |= new
+
+    def _withdraw_dropped(self) -> None:
+        if dropped := self._claimed - self.record.ips:  # A delegate may discard its prevResult.
+            with self._context.locks.named(dropped):
+                self._context.store.withdraw(self.record.attachment, dropped)
+            self._claimed -= dropped
 
     def _roll_back(self, cause: CniError) -> CniError:
         from .teardown import roll_back
 
         started = zip(self.record.chains, self._started, strict=True)
         chains = tuple(replace(chain, delegates=chain.delegates[:count]) for chain, count in started if count)
-        undoing = Failures()
+        self.record, undoing = replace(self.record, chains=chains), Failures()
         with undoing:
-            roll_back(self._context, replace(self.record, chains=chains), self._netns, self._claimed)
+            self._withdraw_dropped()
+        with undoing:
+            roll_back(self._context, self.record, self._netns)
         if not undoing:
             return cause
         return CniError(

@@ -18,6 +18,8 @@ def held_by_another(context: Context, job: Job, step: Step, ip: str) -> bool:
 
 def safe_to_hand_over(context: Context, job: Job, step: Step, ip: str) -> bool:
     """Whether a delegate may be told of an address. A released one could be leased again while it runs."""
+    if ip not in step.chain.ips:  # It is lo's.
+        return True
     leases = Leases.of(step.chain)
     leased_here = (
         any(delegate.ipam_type == "host-local" for delegate in step.chain.delegates) and leases.in_use

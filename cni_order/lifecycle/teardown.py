@@ -175,14 +175,12 @@ def tear_down_stale(context: Context, records: Sequence[Record], successor: Resu
         job.failures.check()
 
 
-def roll_back(context: Context, record: Record, netns: Netns | None, claimed: frozenset[str]) -> None:
+def roll_back(context: Context, record: Record, netns: Netns | None) -> None:
     """Undo a failed ADD. What the plugins before us made is for the runtime's DEL."""
     job = recorded_job(context, record, netns, followed=True)
     job.steps = [
         replace(step, owner=replace(step.owner, kinds=frozenset())) if step.chain.inherited else step
         for step in job.steps
     ]
-    with context.locks.named(claimed - record.ips):
-        context.store.withdraw(record.attachment, claimed - record.ips)
     tear_down(context, [job])
     job.failures.check()

@@ -77,7 +77,8 @@ class Result:
 
     @property
     def ips(self) -> frozenset[str]:
-        return frozenset(address.cidr.ip for address in self.addresses)
+        """The addresses that can be this container's alone, which those of `lo` can't."""
+        return frozenset(a.cidr.ip for a in self.addresses if a.interface != ("lo", True))
 
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)

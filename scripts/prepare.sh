@@ -1,0 +1,41 @@
+# shellcheck shell=sh
+# Set-up shared by the scripts beside this file, which source it from the project's root.
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages NAME...: install those of these Debian packages that are missing.
+need_packages() {
+    for package in "$@"; do
+        shift
+        if [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" != installed ]; then
+            set -- "$@" "$package"
+        fi
+    done
+    [ $# -gt 0 ] || return 0
+    echo "Installing $*" >&2
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+need_plugins() {
+    need_packages containernetworking-plugins iptables nftables iproute2 python3 python3-venv "$@"
+}
+
+# need_venv DIR PYTHON: the locked development tools, and in .cache/wheels what an install needs offline.
+need_venv() {
+    stamp=$(cat requirements.lock requirements-dev.lock | cksum)
+    if [ -d .cache/wheels ] && [ "$(cat "$1/stamp" 2>/dev/null)" = "$stamp" ]; then return 0; fi
+    echo "Making $1" >&2
+    "$2" -m venv --clear "$1"
+    "$1/bin/pip" install -qq -r requirements-dev.lock
+    "$1/bin/pip" download -qq -d .cache/wheels --require-hashes -r requirements.lock
+    "$1/bin/pip" download -qq -d .cache/wheels 'flit_core>=3.11,<4'
+    echo "$stamp" >"$1/stamp"
+}
+
+# isolated COMMAND...: run as root, in network and mount namespaces with no link to the machine's network.
+isolated() {
+    as_root unshare --net --mount env PYTHONDONTWRITEBYTECODE=1 CI="${CI:-}" "$@"
+}

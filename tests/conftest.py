@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.lab")
+
+from tests.lab import product  # noqa: E402
+from tests.lab.host import SYSTEM_PATH, Lab  # noqa: E402
+from tests.lab.namespaces import throwaway_host  # noqa: E402
+from tests.lab.tools import missing  # noqa: E402
+from tests.lab.traffic import Servers  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def executable():
+    """Installed where a user without root can run it too."""
+    if os.geteuid() != 0:
+        missing("root", "run scripts/test")
+    needed = (f"{product.STOCK_PLUGINS}/bridge", "ip", "iptables-legacy", "nft", "conntrack", "strace")
+    for tool in needed:
+        if not shutil.which(tool, path=SYSTEM_PATH):
+            missing(tool, "run scripts/test, which installs it")
+    with tempfile.TemporaryDirectory(prefix="cni-order-") as folder:
+        os.chmod(folder, 0o755)
+        yield product.install(Path(folder))
+
+
+@pytest.fixture
+def lab(executable):
+    with throwaway_host():
+        host = Lab(executable)
+        yield host
+        host.close()
+
+
+@pytest.fixture(params=["nft", "legacy"])
+def backend(request, lab):
+    lab.use_backend(request.param)
+    return request.param
+
+
+@pytest.fixture
+def servers(lab):
+    running = Servers()
+    yield running
+    running.close()

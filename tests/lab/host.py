@@ -1,0 +1,294 @@
+"""The throwaway host: its LAN, its containers, a runtime as plain as libcni, and a view of all its state."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .namespaces import inside
+from .product import STOCK_PLUGINS
+
+HOME = Path("/run/lab")
+DATA_DIR = Path("/var/lib/cni/cni-order")
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def sh(*command, netns=None, check=True, stdin=None):
+    """A single string is split at white space. Nothing goes through a shell."""
+    words = command[0].split() if len(command) == 1 else list(map(str, command))
+    with inside(netns):
+        done = subprocess.run(
+            words, input=stdin, capture_output=True, text=True, env={"PATH": f"{HOME}/path:{SYSTEM_PATH}"}
+        )
+    assert not check or done.returncode == 0, f"{words}: {done.stderr}"
+    return done.stdout
+
+
+def sysctl(key, value, netns=None):
+    with inside(netns):
+        Path("/proc/sys", key.replace(".", "/")).write_text(str(value))
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s: {condition}"
+        time.sleep(0.01)
+    return result
+
+
+@dataclass
+class Reply:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def ok(self):
+        assert self.status == 0, self
+        return self.json if self.stdout.startswith(("{", "[")) else self.stdout
+
+    def error(self, code=None):
+        """The message of a well-formed CNI error."""
+        assert self.status == 1 and "Traceback" not in self.stderr and "internal error" not in self.stdout, (
+            self
+        )
+        assert code in (None, self.json["code"]), self
+        return self.json["msg"]
+
+
+class Container:
+    def __init__(self, container_id, name, dad=False):
+        self.id = container_id
+        self.name = name
+        self.netns = f"/run/netns/{name}"
+        sh("ip", "netns", "add", name)
+        if not dad:  # The stock plugins wait a second or two for it.
+            for scope in ("all", "default"):
+                sysctl(f"net.ipv6.conf.{scope}.accept_dad", 0, self.netns)
+
+    def sh(self, *command, **keys):
+        return sh(*command, netns=self.netns, **keys)
+
+    def links(self):
+        return [link["ifname"] for link in json.loads(self.sh("ip -j link")) if link["ifname"] != "lo"]
+
+    def addresses(self, ifname="eth0"):
+        links = json.loads(self.sh(f"ip -j addr show dev {ifname}"))
+        return [info["local"] for info in links[0]["addr_info"] if info["scope"] == "global"]
+
+    def destroy(self, wait=True):
+        """The kernel dismantles a netns in its own time, so wait for the host ends of its veths to go."""
+        peers = {link.get("link_index") for link in json.loads(self.sh("ip -j link show type veth"))}
+        sh("ip", "netns", "del", self.name)
+        if wait and peers:
+            wait_until(lambda: not peers & {link["ifindex"] for link in json.loads(sh("ip -j link"))})
+
+
+class Lab:
+    """Make it inside `throwaway_host`."""
+
+    def __init__(self, executable, plugins=STOCK_PLUGINS):
+        self.executable = executable
+        self.plugins = plugins
+        self._count = 0
+        self._cache = {}
+        self._children = []
+        for folder in ("path", "plugins"):
+            (HOME / folder).mkdir(parents=True)
+        script = HOME / "plugins/scripted"
+        script.write_text(
+            f"#!{os.path.realpath(sys.executable)} -IS\n"
+            + Path(__file__).with_name("scripted.py").read_text()
+        )
+        script.chmod(0o755)
+        for version in ("0.2.0", "0.3.1", "1.0.0"):
+            script.with_name(f"scripted-{version}").symlink_to(script)
+        self.use_backend("nft")
+        for scope in ("all", "default"):
+            sysctl(f"net.ipv6.conf.{scope}.accept_dad", 0)
+        sh("ip link set lo up")
+        self.lan = self.uplink(
+            "lan0", ("192.168.50.1/24", "fd00:50::1/64"), ("192.168.50.254/24", "fd00:50::254/64")
+        )
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.communicate()
+
+    def uplink(self, name, ours=(), theirs=()):
+        """A veth to a new netns, which is returned."""
+        far = Container("", f"far-{name}")
+        sh(f"ip link add name {name} type veth peer name wire netns {far.name}")
+        for netns, link, addresses in ((None, name, ours), (far.netns, "wire", theirs)):
+            commands = [f"addr add {address} dev {link}" for address in addresses] + [
+                f"link set {link} up",
+                "link set lo up",
+            ]
+            sh("ip -batch -", netns=netns, stdin="\n".join(commands))
+        return far
+
+    def use_backend(self, backend):
+        """Choose what `iptables` is through PATH. The machine's alternatives stay as they are."""
+        for name in (
+            base + suffix for base in ("iptables", "ip6tables") for suffix in ("", "-save", "-restore")
+        ):
+            (HOME / "path" / name).unlink(missing_ok=True)
+            (HOME / "path" / name).symlink_to(f"/usr/sbin/xtables-{backend}-multi")
+
+    def container(self, container_id=None, name=None, dad=False):
+        self._count += 1
+        container_id = container_id or hashlib.sha256(bytes(self._count)).hexdigest()
+        return Container(container_id, name or f"c{self._count}", dad)
+
+    @property
+    def cni_path(self):
+        return f"{self.executable.parent}:{self.plugins}:{HOME}/plugins"
+
+    def environment(self, verb=None, container=None, **overrides):
+        env = {"PATH": f"{HOME}/path:{SYSTEM_PATH}", "CNI_PATH": self.cni_path, "CNI_COMMAND": verb}
+        if container:
+            env |= {"CNI_CONTAINERID": container.id, "CNI_NETNS": container.netns, "CNI_IFNAME": "eth0"}
+        return {key: value for key, value in (env | overrides).items() if value is not None}
+
+    def start(self, command, env=None, stdin=b""):
+        """A child that ends with the lab at the latest."""
+        with open(os.memfd_create("stdin"), "w+b") as source:
+            source.write(stdin if isinstance(stdin, bytes) else json.dumps(stdin).encode())
+            source.seek(0)
+            pipe = subprocess.PIPE
+            child = subprocess.Popen(
+                command, env=env or self.environment(), stdin=source, stdout=pipe, stderr=pipe
+            )
+        self._children.append(child)
+        return child
+
+    def finish(self, child, timeout=300):
+        stdout, stderr = child.communicate(timeout=timeout)
+        self._children.remove(child)
+        return Reply(child.returncode, stdout.decode(), stderr.decode())
+
+    def invoke(self, verb, netconf, container=None, prefix=(), **env):
+        """One call of cni-order, with exactly this on stdin."""
+        return self.finish(
+            self.start([*prefix, self.executable], self.environment(verb, container, **env), netconf)
+        )
+
+    def cli(self, *args, stdin=b"", prefix=(), **env):
+        return self.finish(self.start([*prefix, self.executable, *args], self.environment(**env), stdin))
+
+    def netconf(self, conflist, index=0, runtime=None, previous=None):
+        plugin = conflist["plugins"][index]
+        netconf = {**plugin, "name": conflist["name"], "cniVersion": conflist["cniVersion"]}
+        if granted := {k: v for k, v in (runtime or {}).items() if plugin.get("capabilities", {}).get(k)}:
+            netconf["runtimeConfig"] = granted
+        return {**netconf, "prevResult": previous} if previous is not None else netconf
+
+    def call(self, verb, conflist, container, ifname="eth0", runtime=..., previous=..., prefix=(), **env):
+        """A whole conflist, stopping at the first error. CHECK and DEL get what the ADD had, unless told otherwise."""
+        key = (conflist["name"], container.id, ifname)
+        cached = self._cache.get(key, (None, None)) if verb != "ADD" else (None, None)
+        runtime, previous = (
+            old if new is ... else new for old, new in zip(cached, (runtime, previous), strict=True)
+        )
+        indexes, logs = range(len(conflist["plugins"])), ""
+        for index in reversed(indexes) if verb == "DEL" else indexes:
+            netconf = self.netconf(conflist, index, runtime, previous)
+            program = next(p for d in self.cni_path.split(":") if (p := Path(d, netconf["type"])).exists())
+            environment = self.environment(verb, container, CNI_IFNAME=ifname, **env)
+            reply = self.finish(self.start([*prefix, program], environment, netconf))
+            reply.stderr = logs = logs + reply.stderr
+            if reply.status:
+                return reply
+            previous = reply.json if verb == "ADD" else previous
+        if verb == "ADD":
+            self._cache[key] = runtime, previous
+        return reply
+
+    def add(self, *args, **keys):
+        return self.call("ADD", *args, **keys)
+
+    def check(self, *args, **keys):
+        return self.call("CHECK", *args, **keys)
+
+    def delete(self, *args, **keys):
+        return self.call("DEL", *args, **keys)
+
+    def attached(self, conflist, container_id=None, **keys):
+        container = self.container(container_id)
+        container.result = self.add(conflist, container, **keys).ok()
+        return container
+
+    def gc(self, conflist, valid):
+        listed = [{"containerID": container.id, "ifname": "eth0"} for container in valid]
+        return self.invoke(
+            "GC", {**self.netconf(conflist), "cniVersion": "1.1.0", "cni.dev/valid-attachments": listed}
+        )
+
+    def script(self, **actions):
+        (HOME / "script.json").write_text(json.dumps(actions))
+
+    def calls(self, verb=None):
+        """What the scripted delegates were asked."""
+        lines = (HOME / "calls").read_text().split("\n")[:-1] if (HOME / "calls").exists() else []
+        return [call for call in map(json.loads, lines) if verb in (None, call["verb"])]
+
+    def traced(self, action):
+        """The reply of `action(prefix=...)`, and the programs that cni-order itself started, as argument lists."""
+        trace = HOME / "trace"
+        reply = action(
+            prefix=["strace", "-f", "-qq", "-s200", "-etrace=execve,clone,clone3,vfork,fork", f"-o{trace}"]
+        )
+        lines = [line.split(None, 1) for line in trace.read_text().splitlines()]
+        children = {
+            m[1]
+            for pid, rest in lines
+            if pid == lines[0][0] and (m := re.search(r"(?:fork|clone).* = (\d+)$", rest))
+        }
+        started = [
+            re.search(r"\[(.*?)\]", rest)[1]
+            for pid, rest in lines
+            if pid in children and rest.startswith("execve")
+        ]
+        return reply, [[os.path.basename(word) for word in re.findall(r'"(.*?)"', argv)] for argv in started]
+
+    def records(self):
+        return sorted(DATA_DIR.glob("attachments/*/*.json"))
+
+    def rules(self):
+        """Every chain and rule of both iptables back ends, and of the other nftables tables."""
+        found, table = [], ""
+        for tool in (
+            f"{base}-{backend}" for base in ("iptables", "ip6tables") for backend in ("nft", "legacy")
+        ):
+            for line in sh(f"{tool}-save").splitlines():
+                table = line if line.startswith("*") else table
+                if line.startswith("-A") or re.match(r":\S+ - ", line):
+                    found.append(f"{tool} {table} {line.removesuffix(' [0:0]')}")
+        for item in json.loads(sh("nft -j list ruleset"))["nftables"]:
+            ((kind, body),) = item.items()
+            if kind in ("rule", "chain") and (body["family"] == "bridge" or body["table"].startswith("cni_")):
+                found.append(f"nft {kind} {json.dumps({k: v for k, v in body.items() if k != 'handle'})}")
+        return sorted(found)
+
+    def state(self):
+        """All that an attachment can leave on the host. Compare two to see a leak, or harm."""
+        links = [f"link {link['ifname']}" for link in json.loads(sh("ip -j link"))]
+        files = [
+            f"file {path}" + (f" {path.read_text()!r}" if "networks" in path.parts else "")
+            for root in ("/var/lib/cni", "/run/cni")
+            for path in Path(root).rglob("*")
+            if (not path.is_dir() or path.parent.parent == DATA_DIR)
+            and path.name != "lock"
+            and not path.name.startswith("last_reserved_ip")
+        ]
+        return sorted(self.rules() + links + files)

@@ -1,0 +1,48 @@
+"""Moving the calling thread, and all that it starts, between namespaces."""
+
+import ctypes
+import os
+from contextlib import contextmanager
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_FS, _MOUNT, _NET = 0x200, 0x20000, 0x40000000
+
+
+def _call(name, *args):
+    if getattr(_libc, name)(*args):
+        raise OSError(ctypes.get_errno(), f"{name}{args}: {os.strerror(ctypes.get_errno())}")
+
+
+def tmpfs(path, options=""):
+    _call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", ctypes.c_ulong(0), f"mode=755,{options}".encode())
+
+
+@contextmanager
+def throwaway_host():
+    """New network and mount namespaces, in which the machine's CNI state is hidden."""
+    homes = [os.open(path, os.O_RDONLY) for path in ("/proc/thread-self/ns/net", "/proc/thread-self/ns/mnt")]
+    cwd = os.getcwd()
+    _call("unshare", _MOUNT | _NET)
+    try:
+        _call("mount", b"none", b"/", None, ctypes.c_ulong(0x4000 | 0x40000), None)  # Recursively private.
+        tmpfs("/run")
+        tmpfs("/var/lib/cni" if os.path.isdir("/var/lib/cni") else "/var/lib")
+        os.makedirs("/var/lib/cni", exist_ok=True)
+        yield
+    finally:
+        _call("unshare", _FS)
+        for fd in homes:
+            _call("setns", fd, 0)
+            os.close(fd)
+        os.chdir(cwd)
+
+
+@contextmanager
+def inside(netns):
+    """None is the host."""
+    with open("/proc/thread-self/ns/net") as home, open(netns or "/proc/thread-self/ns/net") as there:
+        _call("setns", there.fileno(), _NET)
+        try:
+            yield
+        finally:
+            _call("setns", home.fileno(), _NET)

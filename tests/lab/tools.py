@@ -1,0 +1,30 @@
+"""Programs that the tests need and scripts/test doesn't install."""
+
+import os
+import subprocess
+
+import pytest
+
+from .product import ROOT
+
+TOOLS = ROOT / ".cache/tools"
+
+
+def missing(what, remedy):
+    """A skip on a user's machine, and a failure in CI."""
+    message = f"{what} is needed: {remedy}"
+    pytest.fail(message, pytrace=False) if os.environ.get("CI") else pytest.skip(message)
+
+
+def fetched(path):
+    """A file that scripts/fetch-runtimes brings, such as `nomad-1.3.14/bin/nomad`."""
+    if not (TOOLS / path).exists():
+        missing(path, "run scripts/fetch-runtimes")
+    return TOOLS / path
+
+
+def pythons():
+    """The interpreters that scripts/pythons finds, oldest first."""
+    return subprocess.run(
+        [ROOT / "scripts/pythons"], capture_output=True, text=True, check=True
+    ).stdout.split()
