@@ -1,0 +1,119 @@
+"""containerd, through `ctr --cni` and through CRI. Both use the folder's first conflist, whatever its name."""
+
+import hashlib
+import json
+import platform
+import tarfile
+from pathlib import Path
+
+from tests.lab.host import HOME
+from tests.lab.tools import fetched
+
+from .cnitool import first_address
+from .node import CONFLISTS, PLUGINS, ROOTFS, Workload, eventually, installed
+
+WITHOUT_CRI = 'disabled_plugins = ["io.containerd.grpc.v1.cri"]'
+WITH_CRI = f"""
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "localhost/pause:1"
+restrict_oom_score_adj = true
+disable_apparmor = true
+containerd.snapshotter = "native"
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{PLUGINS}"
+conf_dir = "{CONFLISTS}"
+"""
+
+
+def _start_daemon(node, settings):
+    installed("runc")
+    config = node.write(HOME / "containerd.toml", f"version = 2\n{settings}")
+    node.spawn("containerd", installed("containerd"), "--config", config)
+    eventually(lambda: node.call(installed("ctr"), "version").status == 0)
+
+
+class Ctr:
+    """It reports no address, so `reported` is the first of the result that it was given."""
+
+    def __init__(self, node):
+        self._node = node
+        self._clients = {}
+        _start_daemon(node, WITHOUT_CRI)
+
+    def start(self, network):
+        name = f"task{len(self._clients)}"
+        script = f"echo >/tmp/{name}; while [ -e /tmp/{name} ]; do /bin/busybox sleep 0.1; done"
+        command = ["--rootfs", self._node.rootfs(), name, "/bin/busybox", "sh", "-c", script]
+        self._clients[name] = self._node.spawn(name, "ctr", "run", "--rm", "--cni", "--null-io", *command)
+        eventually((ROOTFS / "tmp" / name).exists)
+        pid = dict(line.split()[:2] for line in self._node.run("ctr", "task", "ls").splitlines())[name]
+        (cache,) = Path("/var/lib/cni/results").glob(f"{network}-*{name}-eth0")
+        return Workload(name, f"/proc/{pid}/ns/net", first_address(json.loads(cache.read_text())["result"]))
+
+    def stop(self, workload):
+        """The task exits by itself."""
+        (ROOTFS / "tmp" / workload.id).unlink()
+        self._node.wait(self._clients[workload.id])
+
+
+def _pause_image(rootfs):
+    """An archive as `docker save` writes it."""
+    layer, config, manifest, image = (HOME / n for n in ("layer.tar", "c.json", "manifest.json", "pause.tar"))
+    with tarfile.open(layer, "w") as archive:
+        archive.add(rootfs, ".")
+    layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"]}
+    machine = platform.machine()
+    system = {"os": "linux", "architecture": {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)}
+    command = {"Entrypoint": ["/bin/busybox", "sleep", "9999"]}
+    config.write_text(json.dumps({**system, "config": command, "rootfs": layers}))
+    manifest.write_text(
+        json.dumps([{"Config": config.name, "RepoTags": ["localhost/pause:1"], "Layers": [layer.name]}])
+    )
+    with tarfile.open(image, "w") as archive:
+        for path in (layer, config, manifest):
+            archive.add(path, path.name)
+    return image
+
+
+class Cri:
+    def __init__(self, node):
+        self._node = node
+        self._grpcurl = fetched("grpcurl-1.9.3/bin/grpcurl")
+        _start_daemon(node, WITH_CRI)
+        ctr = ["ctr", "--namespace", "k8s.io", "image"]
+        node.run(*ctr, "import", "--snapshotter", "native", _pause_image(node.rootfs()))
+        # Until CRI has noticed the image, and named it by its ID too, it would try to pull it.
+        eventually(lambda: "\nsha256:" in node.run(*ctr, "ls", "--quiet"))
+
+    def _call(self, method, request):
+        return self._node.call(
+            *(self._grpcurl, "-plaintext", "-import-path", Path(__file__).parent, "-proto", "cri.proto"),
+            *("-d", json.dumps(request), "unix:///run/containerd/containerd.sock"),
+            f"runtime.v1.RuntimeService/{method}",
+        )
+
+    def _network_is_ready(self):
+        reply = self._call("Status", {})
+        return (
+            not reply.status
+            and {"type": "NetworkReady", "status": True} in reply.json["status"]["conditions"]
+        )
+
+    def start(self, network):
+        eventually(self._network_is_ready)
+        config = {
+            "metadata": {"name": "web", "uid": "1", "namespace": "shop"},
+            "hostname": "web",
+            "ports": [{"container_port": 80, "host_port": 8080}],
+        }
+        before = set(Path("/run/netns").iterdir())
+        pod = self._call("RunPodSandbox", {"config": config}).ok()
+        (netns,) = set(Path("/run/netns").iterdir()) - before
+        return Workload(
+            pod["id"], str(netns), self._call("PodSandboxStatus", pod).ok()["status"]["network"]["ip"]
+        )
+
+    def stop(self, workload):
+        for method in ("StopPodSandbox", "RemovePodSandbox"):
+            self._call(method, {"id": workload.id}).ok()

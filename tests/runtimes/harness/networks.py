@@ -1,0 +1,31 @@
+"""The networks that the runtimes are given, and what cni-order logs on them."""
+
+import re
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, wrapped
+
+from .node import LOGS
+
+LOG = LOGS / "cni-order.log"
+LOGGED = {"logFile": str(LOG), "logLevel": "info"}
+
+
+def with_aux0(**keys):
+    """The second interface's name sorts before eth0, which is what misleads runtimes."""
+    return wrapped(macvlan(), bridge(ifname="aux0"), **LOGGED | keys)
+
+
+def with_host_link(**keys):
+    return wrapped(macvlan(), PORTMAP, hostLink={}, **LOGGED | keys)
+
+
+def with_everything(**keys):
+    """Leases, masquerade, forwarding rules, port mappings and a host link: much that can leak."""
+    second = (bridge(ifname="aux0"), {**FIREWALL, "ifname": "aux0"})
+    return wrapped(macvlan(), PORTMAP, *second, hostLink={}, **LOGGED | keys)
+
+
+def succeeded(verb, container_id, log=LOG):
+    """How many such calls cni-order has finished."""
+    text = log.read_text() if log.exists() else ""
+    return len(re.findall(rf"{verb} \S*{container_id}\S*: done", text))

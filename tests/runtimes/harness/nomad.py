@@ -1,0 +1,190 @@
+"""A Nomad server and client, which talk to nothing outside the node."""
+
+import json
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+
+from tests.lab.host import HOME
+from tests.lab.tools import fetched
+
+from .node import CONFLISTS, PATIENCE, PLUGINS, Workload, eventually, installed
+
+SERVER_PORT, CLIENT_PORT = 5646, 4646
+COMMON = """
+bind_addr = "127.0.0.1"
+disable_update_check = true
+disable_anonymous_signature = true
+advertise {
+  http = "127.0.0.1"
+  rpc = "127.0.0.1"
+  serf = "127.0.0.1"
+}
+consul {
+  auto_advertise = false
+  server_auto_join = false
+  client_auto_join = false
+}
+"""
+# A process of its own: a restarted client loses its allocations if its server hasn't loaded its keys yet.
+SERVER = f"""
+data_dir = "/var/lib/nomad/server"
+ports {{
+  http = {SERVER_PORT}
+}}
+server {{
+  enabled = true
+  bootstrap_expect = 1
+  heartbeat_grace = "10m" # A busy machine must not look like a lost node.
+}}
+"""
+CLIENT = f"""
+data_dir = "/var/lib/nomad/client"
+client {{
+  enabled = true
+  servers = ["127.0.0.1:4647"]
+  network_interface = "lan0"
+  cpu_total_compute = 4000
+  cni_path = "{PLUGINS}"
+  cni_config_dir = "{CONFLISTS}"
+  gc_disk_usage_threshold = 100
+  options = {{
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "driver.allowlist" = "raw_exec"
+  }}
+}}
+plugin "raw_exec" {{
+  config {{
+    enabled = true
+  }}
+}}
+"""
+
+
+def _job(network, count):
+    task = {
+        "Name": "sleep",
+        "Driver": "raw_exec",
+        "Config": {"command": "/bin/sleep", "args": ["9999"]},
+        "Resources": {"CPU": 20, "MemoryMB": 32},
+        "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
+    }
+    group = {
+        "Name": "group",
+        "Count": count,
+        "Update": {"MaxParallel": 0},
+        "Migrate": {"MaxParallel": count},
+        "RestartPolicy": {"Attempts": 3, "Delay": 10**9},
+        "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
+        "EphemeralDisk": {"SizeMB": 10},
+        "Networks": [{"Mode": f"cni/{network}", "DynamicPorts": [{"Label": "http", "To": 80}]}],
+        "Services": [{"Name": "web", "Provider": "nomad", "PortLabel": "http", "AddressMode": "alloc"}],
+        "Tasks": [task],
+    }
+    return {"ID": "web", "Datacenters": ["dc1"], "TaskGroups": [group]}
+
+
+class Nomad:
+    """It runs one job, `web`, with a service of the same name. The agents start with the first job."""
+
+    def __init__(self, node, version="1.11.3"):
+        self._node = node
+        self._program = fetched(f"nomad-{version}/bin/nomad")
+        self._client = None
+        self._has_keyring = not version.startswith("1.3.")
+
+    def api(self, path, method="GET", body=None, port=CLIENT_PORT):
+        with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+            connection.request(method, f"/v1/{path}", body and json.dumps(body))
+            reply = connection.getresponse()
+            text = reply.read()
+        if reply.status != 200:
+            raise ConnectionError(f"{method} {path}: {reply.status} {text}")
+        return json.loads(text or "null")
+
+    def cli(self, *args):
+        return self._node.run(self._program, *args)
+
+    def _poll(self, path, **keys):
+        """None while the agent can't answer."""
+        try:
+            return self.api(path, **keys)
+        except ConnectionError:
+            return None
+
+    def _spawn(self, name, settings):
+        config = self._node.write(HOME / f"{name}.hcl", COMMON + settings)
+        return self._node.spawn(f"nomad-{name}", self._program, "agent", "-config", config)
+
+    def start_agents(self):
+        self._spawn("server", SERVER)
+        ready = "operator/keyring/keys" if self._has_keyring else "status/leader"
+        eventually(lambda: self._poll(ready, port=SERVER_PORT))
+        self._start_client()
+
+    def _start_client(self):
+        self._client = self._spawn("client", CLIENT)
+        eventually(lambda: [node["Status"] for node in self._poll("nodes") or ()] == ["ready"])
+
+    def restart_client(self):
+        self._node.terminate(self._client)
+        self._start_client()
+
+    def attributes(self):
+        return self.api(f"node/{self.api('nodes')[0]['ID']}")["Attributes"]
+
+    def run_file(self, path):
+        installed("busybox")
+        self.start_agents()
+        self.cli("job", "run", "-detach", path)
+        return self.running(1)
+
+    def start_many(self, network, count):
+        if not self._client:
+            self.start_agents()
+        self.api("jobs", "POST", {"Job": _job(network, count)})
+        return self.running(count)
+
+    def start(self, network):
+        return self.start_many(network, 1)[0]
+
+    def running(self, count):
+        """The job's allocations, once they all run and are registered."""
+
+        def registered():
+            wanted = [one for one in self.api("job/web/allocations") if one["DesiredStatus"] == "run"]
+            assert all(one["ClientStatus"] != "failed" for one in wanted), [
+                one["TaskStates"] for one in wanted
+            ]
+            running = {one["ID"] for one in wanted if one["ClientStatus"] == "running"}
+            services = [one for one in self.api("service/web") if one["AllocID"] in running]
+            return len(services) == count and services
+
+        return [
+            Workload(one["AllocID"], f"/run/netns/{one['AllocID']}", one["Address"])
+            for one in sorted(eventually(registered), key=lambda one: one["AllocID"])
+        ]
+
+    def task(self, workload):
+        (state,) = self.api(f"allocation/{workload.id}")["TaskStates"].values()
+        return state
+
+    def checks(self, workload):
+        return list(self.api(f"client/allocation/{workload.id}/checks").values())
+
+    def wait_for_teardown(self, *workloads):
+        """An allocation is complete before its DEL has run. Collecting it waits for that too."""
+        for workload in workloads:
+            eventually(partial(self._collected, workload))
+
+    def _collected(self, workload):
+        try:
+            if complete := self.api(f"allocation/{workload.id}")["ClientStatus"] == "complete":
+                self.api(f"client/allocation/{workload.id}/gc")
+        except ConnectionError:
+            return False
+        return complete
+
+    def stop(self, *workloads):
+        self.api("job/web", "DELETE")
+        self.wait_for_teardown(*workloads)
