@@ -23,7 +23,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     live = [r for r in context.store.all() if isinstance(r, Record) and _is_live(sight, r)]
     differences = firewall.differences(context.sweeper.firewalls, _links(context, live))
     if differences and not args.dry_run:
-        _restore(context, live)
+        differences = _restore(context, [record for record in live if record.link])
     for tool, change in differences:
         console.line(
             f"{tool.name} {change.table} {' '.join(change.chains)}",
@@ -34,7 +34,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     inventory, missing = Inventory(context, live), False
     for record in live:
         lacking = list(inventory.missing(record))
-        if lacking and _unchanged(context, record):  # Else a DEL removed them while we looked.
+        if lacking and _is_at_rest(context, record):  # Else a DEL removed them while we looked.
             missing = True
             console.line(f"{record.attachment}: {', '.join(lacking)}", "missing")
     if missing:
@@ -56,17 +56,22 @@ def _unchanged(context: Context, record: Record) -> bool:
     return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
 
 
-def _restore(context: Context, records: list[Record]) -> None:
+def _is_at_rest(context: Context, record: Record) -> bool:
+    with context.locks.idle_containers([record.attachment.container_id]) as locked:
+        return bool(locked) and _unchanged(context, record)
+
+
+def _restore(context: Context, records: list[Record]) -> firewall.Changes:
     """Under the containers' locks, or a DEL could finish just before we put its rules back."""
-    linked = [record for record in records if record.link]
-    with context.locks.idle_containers({record.attachment.container_id for record in linked}) as locked:
-        idle = [record for record in linked if record.attachment.container_id in locked]
+
+    def ensure(some: list[Record]) -> firewall.Changes:
         with context.locks.named([firewall.LOCK]):
-            firewall.ensure(
-                context.sweeper.firewalls, _links(context, [r for r in idle if _unchanged(context, r)])
-            )
-    for record in (record for record in linked if record.attachment.container_id not in locked):
-        with context.locks.container(record.attachment.container_id), context.locks.named([firewall.LOCK]):
-            firewall.ensure(
-                context.sweeper.firewalls, _links(context, [record] if _unchanged(context, record) else [])
-            )
+            current = [record for record in some if _unchanged(context, record)]
+            return firewall.ensure(context.sweeper.firewalls, _links(context, current))
+
+    with context.locks.idle_containers({record.attachment.container_id for record in records}) as locked:
+        changes = ensure([record for record in records if record.attachment.container_id in locked])
+    for record in (record for record in records if record.attachment.container_id not in locked):
+        with context.locks.container(record.attachment.container_id):
+            changes += ensure([record])
+    return changes

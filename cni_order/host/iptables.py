@@ -88,8 +88,8 @@ class Iptables:
                 error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details)
             )
 
-    def converge(self, difference: Callable[[bool], list[Change]]) -> None:
-        """Apply a difference, computing it anew while the rules change under us.
+    def converge(self, difference: Callable[[bool], list[Change]]) -> list[Change]:
+        """Apply a difference and return it, computing it anew while the rules change under us.
 
         Its argument says whether to look at whole tables, which is asked for after a refusal.
         """
@@ -97,7 +97,8 @@ class Iptables:
         while True:
             changes = difference(bool(refused))
             try:
-                return self.apply(changes)
+                self.apply(changes)
+                return changes
             except RestoreError:
                 refused.append(restore_input(changes))
                 if refused.count(refused[-1]) == 3 or len(refused) == 10:
@@ -119,7 +120,8 @@ class Iptables:
         return self.backend == "legacy" or nftables.exists(self._host, self._nft_family, table, chain)
 
     def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
-        return self._runner.run([self._program + suffix, *words], stdin, grace=2)
+        program = self._runner.which(os.path.basename(self._program) + suffix) or self._program + suffix
+        return self._runner.run([program, *words], stdin, grace=2)
 
     def _failure(self, what: str, finished: Finished) -> CniError:
         if "xtables lock" in finished.complaint:

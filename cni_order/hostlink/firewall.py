@@ -15,6 +15,7 @@ from .plan import MARK, Names
 
 LOCK = "the host links' shared chains"
 Links = Sequence[tuple[Names, LinkPlan]]
+Changes = list[tuple[Iptables, Change]]
 
 
 def _by_tool(firewalls: Firewalls, links: Links) -> list[tuple[Iptables, Links]]:
@@ -52,17 +53,21 @@ def _difference(tool: Iptables, links: Links, whole: bool = False) -> list[Chang
     return changes
 
 
-def differences(firewalls: Firewalls, links: Links) -> list[tuple[Iptables, Change]]:
+def differences(firewalls: Firewalls, links: Links) -> Changes:
     found = (
         (tool, change) for tool, users in _by_tool(firewalls, links) for change in _difference(tool, users)
     )
     return [(tool, change) for tool, change in found if change]
 
 
-def ensure(firewalls: Firewalls, links: Links) -> None:
-    """One restore for each family, of the difference. Call it under LOCK."""
-    for tool, users in _by_tool(firewalls, links):
-        tool.converge(partial(_difference, tool, users))
+def ensure(firewalls: Firewalls, links: Links) -> Changes:
+    """One restore for each family, of the difference, which is returned. Call it under LOCK."""
+    return [
+        (tool, change)
+        for tool, users in _by_tool(firewalls, links)
+        for change in tool.converge(partial(_difference, tool, users))
+        if change
+    ]
 
 
 def _removal(tool: Iptables, links: Sequence[Names], whole: bool) -> list[Change]:
