@@ -26,8 +26,8 @@ class Names:
         self.container_mac = (b"\x06" + bytes.fromhex(digest[10:20])).hex(":")
         self.input_chain = f"CNI-ORDER-I-{digest[:16]}"
         self.forward_chain = f"CNI-ORDER-F-{digest[:16]}"
-        # The link's alias and its rules' comment. Both hold 255 bytes.
-        self.mark = f"{MARK}{attachment}".encode()[:255].decode(errors="ignore")
+        # The link's alias and its rules' comment. The kernel counts the final NUL against its 255 bytes.
+        self.mark = f"{MARK}{attachment}".encode()[:254].decode(errors="ignore")
 
 
 def of_family(cidrs: Iterable[Cidr], version: int) -> list[Cidr]:

@@ -135,7 +135,8 @@ class Survey:
         self, leaks: list[Leak], leases: Leases, in_use: set[str], doomed: set[Mark]
     ) -> dict[Leak, Failures]:
         context = self._context
-        gone = LiveIds(mark.container_id for mark in doomed)
+        whole = {mark.container_id for mark in doomed if not mark.cut}
+        cut = LiveIds((mark.container_id for mark in doomed if mark.cut), loose=True)
         kept_digests = {mark.digest[:12] for mark in self.marked if mark not in doomed}
         owners = {_owner(leak, kept_digests): leak for leak in leaks}
         owners.update(self._spoof_checks(leaks))
@@ -148,7 +149,7 @@ class Survey:
                 ip
                 for ip in candidates - in_use - {""}
                 if not context.store.claimed_by_another(ip, None)
-                and all(map(gone.keep, leases.holders_anywhere(ip)))
+                and all(map(cut.keep, leases.holders_anywhere(ip) - whole))
             }
             outcome = context.sweeper.sweep(list(owners), free)
             if stale := outcome.udp_targets & free:
