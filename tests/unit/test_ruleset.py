@@ -1,0 +1,130 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cni_order.ruleset import Change, Rule, Table, parse_rule, restore_input
+from cni_order.sweep import marks
+from cni_order.sweep.owner import EVERYTHING, Owner, rule_digest
+from cni_order.sweep.tables import NatSweep
+from tests.lab.product import ROOT
+
+DATA = ROOT / "tests/data"
+ID = "2d711642b726b04401627ca9fbac32f5c8530fb1903cc4db02258717921a4881"
+WORDS = st.text(st.characters(exclude_characters="\n\0", exclude_categories=["Cs"])) | st.text(
+    "\"\\' -jA\t\r", max_size=6
+)
+PIECES = [
+    b"-A ",
+    b"POSTROUTING ",
+    b" -j ",
+    b"CNI-9406c9587ea9cbedfee4178d",
+    b'"',
+    b"\\",
+    b"\n",
+    b":",
+    b"--comment ",
+    b"! ",
+]
+NOISE = st.lists(st.binary(max_size=8) | st.sampled_from(PIECES), max_size=30).map(b"".join)
+
+
+def owner(network="mynet", container_id=ID, ips=(), shared=False):
+    return Owner(
+        network, container_id, "eth0", rule_digest(network, container_id), frozenset(ips), EVERYTHING, shared
+    )
+
+
+def dump(name):
+    return Table("nat", (DATA / name).read_bytes())
+
+
+@given(WORDS, st.lists(WORDS))
+def test_a_rule_survives_being_written_and_parsed(chain, words):
+    rule = Rule(chain, tuple(words))
+
+    assert parse_rule(rule.line()) == rule
+
+
+@given(NOISE)
+def test_arbitrary_bytes_never_raise_and_give_no_rule_to_delete(data):
+    table = Table("nat", data)
+
+    for rule in (rule for chain in table.chains for rule in table.rules(chain) if rule.words):
+        assert parse_rule(rule.line()) == rule
+    marks.collect(table, {})
+    assert NatSweep(table, [owner()]).change.delete == []
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.v[46]")), ids=lambda path: path.name)
+def test_real_listings_round_trip_to_the_letter(path):
+    lines = [line for line in path.read_text().splitlines() if line.startswith("-A")]
+
+    assert [parse_rule(line).line() for line in lines] == lines
+
+
+def test_a_value_is_never_taken_for_an_option_nor_a_negation_for_a_match():
+    rule = parse_rule(
+        '-A X ! -s 10.0.0.2/32 -m comment --comment -j -m comment --comment " -j CNI-1" -j RETURN'
+    )
+
+    assert (rule.target, rule.source_ip, rule.comment) == ("RETURN", "", "-j")
+
+
+def test_a_newline_can_never_reach_restore_input():
+    with pytest.raises(ValueError, match="no way to write"):
+        restore_input([Change("nat", append=[Rule("X", ("a\n-F",))])])
+
+
+def test_no_difference_is_no_input():
+    assert restore_input([NatSweep(dump("1.1.1-nft-full.v4"), [owner("mynet2")]).change]) == b""
+
+
+@pytest.mark.parametrize(
+    ("name", "network"),
+    [("1.1.1-nft-full.v4", "mynet"), ("1.1.1-nft-full.v6", "mynet"), ("1.9.1-nft-longname200.v4", "n" * 200)],
+)
+def test_an_owner_loses_its_three_jumps_and_two_chains(name, network):
+    sweep = NatSweep(dump(name), [owner(network)])
+
+    assert [rule.chain for rule in sweep.change.delete] == [
+        "POSTROUTING",
+        "CNI-HOSTPORT-DNAT",
+        "CNI-HOSTPORT-DNAT",
+    ]
+    assert (len(sweep.change.drop), sweep.left) == (2, [])
+
+
+def test_a_colliding_owner_removes_nothing():
+    assert not NatSweep(dump("1.1.1-nft-full.v4"), [owner("mynet2", ID[1:])]).change
+
+
+def test_of_two_interfaces_that_share_chains_the_last_drops_them():
+    table = dump("1.1.1-nft-two-ifnames-full.v4")
+    first, second = (
+        owner("netfull", "aaaaaaaa-8111-4bbe-520b-d639b1d2a94e", [ip], True)
+        for ip in ("10.88.0.2", "10.89.0.2")
+    )
+
+    alone, both = NatSweep(table, [first]).change, NatSweep(table, [first, second]).change
+
+    assert (len(alone.delete), alone.drop) == (9, [])
+    assert all("8080" in rule.words or rule.source_ip == "10.88.0.2" for rule in alone.delete)
+    assert (len(both.delete), len(both.drop)) == (6, 2)
+
+
+def test_a_line_that_cannot_be_parsed_keeps_its_chain():
+    listing = (
+        DATA / "1.1.1-nft-full.v4"
+    ).read_bytes() + b'-A CNI-9406c9587ea9cbedfee4178d -m comment --comment "two\nlines"\n'
+
+    sweep = NatSweep(Table("nat", listing), [owner()])
+
+    assert sweep.change.drop == ["CNI-DN-9406c9587ea9cbedfee41"]
+    assert len(sweep.left) == 1
+
+
+def test_a_mark_needs_its_comment_and_its_chains_name_to_agree():
+    comment = f'name: "mynet" id: "{ID}"'
+
+    assert marks.iptables_mark(comment, "CNI-9406c9587ea9cbedfee4178d").container_id == ID
+    assert marks.iptables_mark(comment, "CNI-" + "0" * 24) is None
