@@ -96,3 +96,14 @@ def is_refused(servers, netns, address, port, **keys):
         ask(netns, address, port, protocol, message=message, timeout=0.2, **keys) for protocol in _KINDS
     ]
     return answers == [None, None] and message not in servers.heard
+
+
+def pings(netns, address):
+    family, protocol, request = (socket.AF_INET6, 58, 128) if ":" in address else (socket.AF_INET, 1, 8)
+    with inside(netns):
+        with open("/proc/sys/net/ipv4/ping_group_range", "w") as groups:
+            groups.write("0 0")
+        client = socket.socket(family, socket.SOCK_DGRAM, protocol)
+    with client:
+        client.sendto(bytes([request]) + bytes(7), (address, 0))
+        return bool(select.select([client], [], [], 1)[0])

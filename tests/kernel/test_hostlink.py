@@ -1,0 +1,167 @@
+"""The host link's shape, its CHECK and its refusals."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab.conflists import macvlan, scripted, wrapped
+from tests.lab.host import HOME, sh
+from tests.lab.traffic import reaches
+
+CONFLIST = wrapped(
+    macvlan(dual=True),
+    hostLink={"allow": ["53/udp", "icmp", "1-9/tcp"], "routes": ["10.9.0.0/24", "10.8.0.1/32"]},
+)
+
+
+def host_end(container):
+    return container.result["interfaces"][-1]["name"]
+
+
+def host_wide_sysctls():
+    return [
+        line
+        for line in sh("sysctl net", check=False).splitlines()
+        if "cnio-" not in line and "_count" not in line
+    ]
+
+
+def test_both_ends_are_listed_and_the_primary_and_default_route_are_unchanged(lab):
+    plain = lab.attached(wrapped(macvlan(dual=True, mtu=1400)))
+    sysctls = host_wide_sysctls()
+
+    container = lab.attached(wrapped(macvlan(dual=True, mtu=1400), hostLink={}))
+
+    names = [(item["name"], "sandbox" in item) for item in container.result["interfaces"]]
+    assert names == [("eth0", True), ("host0", True), (host_end(container), False)]
+    assert [ip["address"] for ip in container.result["ips"]] == ["192.168.50.101/24", "fd00:50::101/64"]
+    assert container.result["routes"] == plain.result["routes"]
+    assert container.sh("ip route show default") == plain.sh("ip route show default")
+    assert "inet" not in container.sh("ip addr show dev host0")
+    (link,) = json.loads(sh(f"ip -j link show dev {host_end(container)}"))
+    assert re.fullmatch("cnio-[0-9a-f]{10}", link["ifname"])
+    assert (link["ifalias"], link["mtu"]) == (f"cni-order net/{container.id}/eth0", 1400)
+    assert host_wide_sysctls() == sysctls
+
+
+def test_an_ifname_is_text_in_a_rule_and_in_a_path(lab, backend):
+    ifname, conflist = "e\"\\'$(x)é-j", wrapped(macvlan(), hostLink={"ifname": 'h"-j*'})
+    lab.attached(conflist)
+    before, container = lab.state(), lab.container("c" * 300)
+
+    lab.add(conflist, container, ifname=ifname).ok()
+    short = lab.attached(conflist, ifname=ifname)
+
+    for one in (container, short):
+        lab.check(conflist, one, ifname=ifname).ok()
+        lab.delete(conflist, one, ifname=ifname).ok()
+    assert lab.state() == before
+
+
+DAMAGE = {
+    "host0 in the container is missing": ("container", "ip link del host0"),
+    "on the host is down": ("host", "ip link set {end} down"),
+    "has MTU 1300": ("container", "ip link set host0 mtu 1300"),
+    "has alias": ("host", "ip link set {end} alias other"),
+    "lacks the address 169.254.1.1": ("host", "ip addr del 169.254.1.1/32 dev {end}"),
+    "lacks the route to fd00:50::100/128": ("host", "ip route del fd00:50::100"),
+    "lacks the route to 10.9.0.0/24": ("container", "ip route del 10.9.0.0/24"),
+    "lacks the neighbour 192.168.50.100": ("host", "ip neigh del 192.168.50.100 dev {end}"),
+    "lacks the neighbour fd63:6e69:6f72::1": ("container", "ip neigh del fd63:6e69:6f72::1 dev host0"),
+    "lacks accept_ra=0": ("host", "sysctl net.ipv6.conf.{end}.accept_ra=1"),
+    "rules differ in mangle INPUT": ("host", "iptables -t mangle -F INPUT"),
+    "rules differ in filter CNI-ORDER-IN": ("host", "ip6tables -F CNI-ORDER-IN"),
+    "rules differ in mangle CNI-ORDER-TO": ("host", "iptables -t mangle -I CNI-ORDER-TO -j RETURN"),
+    "rules differ in nat CNI-ORDER-NAT": ("host", "iptables -t nat -F CNI-ORDER-NAT"),
+}
+
+
+@pytest.mark.parametrize("complaint", DAMAGE)
+def test_check_says_what_differs(lab, backend, complaint):
+    container = lab.attached(CONFLIST)
+    lab.check(CONFLIST, container).ok()
+    side, command = DAMAGE[complaint]
+
+    sh(command.format(end=host_end(container)), netns=container.netns if side == "container" else None)
+
+    assert complaint in lab.check(CONFLIST, container).error()
+
+
+REFUSALS = {
+    "interface named host0": wrapped(macvlan(start=7), name="other", hostLink={"ifname": "host0"}),
+    "already routes 192.168.50.100": wrapped(
+        macvlan(master="lan1"), name="other", hostLink={"ifname": "host1"}
+    ),
+    "no address to speak from": wrapped(macvlan(ipam={}), name="other", hostLink={"ifname": "host1"}),
+    "needs an IPv6 one": wrapped(
+        macvlan(start=7), name="other", hostLink={"ifname": "host1", "addresses": ["fd00::1"]}
+    ),
+    "take over the default route": wrapped(macvlan(), hostLink={"routes": ["0.0.0.0/1", "128.0.0.0/1"]}),
+    "primary's own subnet": wrapped(macvlan(), hostLink={"ifname": "host1", "routes": ["192.168.50.0/24"]}),
+    "hostLink.allow[1]": wrapped(macvlan(), hostLink={"allow": ["53/udp", "80/tcp -j ACCEPT"]}),
+    "sbr or vrf": wrapped(macvlan(), {"type": "sbr"}, hostLink={"ifname": "host1"}),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_a_refusal_names_its_cause_and_changes_nothing(lab, cause):
+    lab.uplink("lan1")
+    lab.attached(CONFLIST)
+    container = lab.container()
+    container.sh("ip link add host0 type veth peer name peer0")
+    before = lab.state(), sh("ip route"), container.links()
+
+    assert cause in lab.add(REFUSALS[cause], container).error(7)
+    assert (lab.state(), sh("ip route"), container.links()) == before
+    lab.delete(REFUSALS[cause], container).ok()
+    assert (lab.state(), sh("ip route"), container.links()) == before
+
+
+def test_a_second_link_needs_its_own_ifname_and_addresses(lab, servers):
+    servers.listen(None, 8500)
+    lab.uplink("lan1")
+    second = macvlan(master="lan1", ipam={"type": "host-local", "subnet": "10.61.0.0/24"})
+    container = lab.attached(CONFLIST)
+
+    def add(**link):
+        return lab.add(wrapped(second, name="other", hostLink=link), container, ifname="eth1")
+
+    assert "already has host0" in add().error(7)
+    assert "hostLink.addresses" in add(ifname="host1").error(7)
+    add(ifname="host1", addresses=["169.254.1.2"]).ok()
+    assert reaches(container.netns, "169.254.1.2", 8500) == "10.61.0.2"
+
+
+def test_the_rules_are_written_in_one_restore_before_the_link_exists_or_add_fails(lab):
+    """A stand-in for iptables-restore notes which links there are, and then fails if told to."""
+    stand_in = HOME / "path/iptables-nft-restore"
+    stand_in.write_text(
+        "#!/bin/sh\nip -o link | grep -c cnio- >>/run/lab/links\n"
+        '[ -e /run/lab/fail ] && exit 1\nexec /usr/sbin/iptables-nft-restore "$@"\n'
+    )
+    stand_in.chmod(0o755)
+    conflist = wrapped(macvlan(), hostLink={})
+    lab.attached(conflist)
+    assert (HOME / "links").read_text() == "0\n"
+    before, container = lab.state(), lab.container()
+    (HOME / "fail").touch()
+
+    assert "can't change the rules" in lab.add(conflist, container).error()
+    assert (lab.state(), container.links()) == (before, [])
+
+
+def test_del_removes_the_link_after_part_of_its_rules_were_flushed(lab, backend):
+    container = lab.attached(CONFLIST)
+    sh("iptables -t mangle -F")
+    sh("ip6tables -F CNI-ORDER-IN")
+
+    lab.delete(CONFLIST, container).ok()
+
+    assert [item for item in lab.state() if re.search("cnio-[0-9a-f]|CNI-ORDER-[IF]-", item)] == []
+
+
+def test_a_link_needs_a_real_netns(lab):
+    conflist = wrapped(scripted(), hostLink={})
+
+    assert "not a container's netns" in lab.add(conflist, lab.container(), CNI_NETNS="/run/nowhere").error(8)
