@@ -1,0 +1,205 @@
+"""list, show and doctor, and the manners of the command line as a whole."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, bridge, macvlan, stock, wrapped
+from tests.lab.host import DATA_DIR, HOME, sh
+
+CONFLIST = wrapped(macvlan(), bridge(30, ifname="aux0"), hostLink={})
+COMMANDS = [
+    ["list"],
+    ["show", "a"],
+    ["validate", "/nowhere"],
+    ["try", "/nowhere"],
+    ["cleanup"],
+    ["repair"],
+    ["doctor"],
+]
+NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+
+def on_a_terminal(lab, *args, **env):
+    ours, theirs = pty.openpty()
+    child = subprocess.Popen(
+        [lab.executable, *args], env=lab.environment(**env), stdout=theirs, stderr=theirs
+    )
+    os.close(theirs)
+    child.wait(timeout=60)
+    with open(ours, "rb", buffering=0) as screen:
+        return screen.read(1 << 16).decode()
+
+
+def test_list_shows_each_attachments_workload_address_and_state_in_aligned_columns(lab):
+    lab.attached(CONFLIST, "a" * 64, CNI_ARGS="IgnoreUnknown=1;NOMAD_JOB_ID=web;NOMAD_GROUP_NAME=app")
+    lab.attached(
+        CONFLIST, "bb", CNI_ARGS="IgnoreUnknown=1;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0"
+    ).destroy()
+    lab.add(
+        CONFLIST,
+        lab.container("cc"),
+        prefix=["strace", "-o/dev/null", "-einject=vfork,clone,clone3:signal=KILL"],
+    )
+
+    lines = lab.cli("list").ok().splitlines()
+
+    assert [line.split()[:-1] for line in lines[1:]] == [
+        ["net", "a" * 12, "eth0", "web/app", "192.168.50.100", "live"],
+        ["net", "bb", "eth0", "prod/db-0", "192.168.50.101", "dead"],
+        ["net", "cc", "eth0", "-", "-", "partial"],
+    ]
+    assert len({tuple(word.start() for word in re.finditer(r"\S+", line)) for line in lines}) == 1
+    expected = {
+        "network": "net",
+        "containerID": "bb",
+        "ifname": "eth0",
+        "primary": "192.168.50.101",
+        "state": "dead",
+    }
+    assert lab.cli("list", "--json").ok()[1].items() >= expected.items()
+
+
+def test_list_reads_the_given_data_folder_and_makes_none(lab):
+    lab.attached(wrapped(macvlan(), dataDir="/run/elsewhere"))
+
+    assert lab.cli("list", "--json").ok() == []
+    assert len(lab.cli("list", "--json", "--data-dir", "/run/elsewhere").ok()) == 1
+    assert len(lab.cli("--data-dir", "/run/elsewhere", "list", "--json").ok()) == 1
+    assert not DATA_DIR.exists()
+
+
+def test_show_finds_an_attachment_by_any_of_its_names(lab):
+    lab.attached(CONFLIST, "abc1")
+    container = lab.attached(CONFLIST, "abd2")
+    host_ends = [
+        item["name"] for item in container.result["interfaces"] if item["name"].startswith(("veth", "cnio"))
+    ]
+    chains = {rule.split()[-1] for rule in lab.rules() if "abd2" in rule and " -j CNI-" in rule}
+
+    for query in ("ABD", "net/abd2/eth0", "192.168.50.101", "10.30.0.3", *host_ends, *chains):
+        assert lab.cli("show", query, "--json").ok()["containerID"] == "abd2"
+    assert (len(host_ends), len(chains)) == (2, 3)
+
+
+def test_show_gives_omitted_addresses_delegates_rules_and_the_reason(lab):
+    lab.attached(CONFLIST, "abc1")
+
+    text = lab.cli("show", "abc").ok()
+
+    assert re.search(r"aux0 +10\.30\.0\.2/16 +omitted", text)
+    assert "because its interface is CNI_IFNAME" in text
+    assert all(word in text for word in ("macvlan", "net.aux0", "br30", "-j MASQUERADE", "-j DROP"))
+
+
+def test_an_ambiguous_query_lists_the_candidates(lab):
+    for container_id in ("abc1", "abc2", "abc"):
+        lab.attached(wrapped(macvlan()), container_id)
+
+    reply = lab.cli("show", "ab")
+
+    assert (reply.status, [line.split()[1] for line in reply.stdout.splitlines()[1:]]) == (
+        1,
+        ["abc", "abc1", "abc2"],
+    )
+    assert lab.cli("show", "abc", "--json").ok()["containerID"] == "abc"
+    assert lab.cli("show", "zz").status == 1
+
+
+@pytest.mark.parametrize(
+    "args", [["list"], ["list", "--json"], ["show", "a"], ["show", "a", "--json"], ["show", "\x1b[2J"]]
+)
+def test_no_terminal_escape_passes_through(lab, args):
+    name = "\x1b[2J\x9b1m\u202e\n"
+    lab.attached(CONFLIST, "a", CNI_ARGS=f"IgnoreUnknown=1;K8S_POD_NAME={name}")
+
+    reply = lab.cli(*args)
+
+    assert (reply.stdout + reply.stderr).replace("\n", "").isprintable()
+    assert "--json" not in args or json.dumps(name) in json.dumps(reply.json)
+
+
+def test_colour_and_progress_need_a_terminal_and_no_color_turns_colour_off(lab):
+    lab.attached(CONFLIST).destroy()
+
+    assert "\x1b[31mdead\x1b[0m" in on_a_terminal(lab, "list")
+    assert "\x1b" not in on_a_terminal(lab, "list", NO_COLOR="1") + lab.cli("list").stdout
+    assert "cleaning up: 0 of 1" in on_a_terminal(lab, "cleanup")
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+def test_a_closed_pipe_gives_no_traceback(lab, command):
+    lab.attached(CONFLIST, "a")
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    done = subprocess.run(
+        [lab.executable, *command], env=lab.environment(), stdout=writer, stderr=subprocess.PIPE, text=True
+    )
+
+    os.close(writer)
+    assert done.returncode == 1
+    assert not re.search("Traceback|Exception|Broken", done.stderr)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+def test_without_root_each_command_says_what_is_wrong(lab, command):
+    lab.attached(CONFLIST, "a")
+
+    reply = lab.cli(*command, prefix=NOBODY)
+
+    assert reply.status == 1
+    assert re.search("root|No such file", reply.stdout + reply.stderr)
+    assert not re.search("Traceback|internal error", reply.stdout + reply.stderr)
+
+
+def test_help_has_examples_and_a_wrong_call_exits_2(lab):
+    for command in ([], *COMMANDS):
+        assert "examples:\n  cni-order " in lab.cli(*command[:1], "--help").ok()
+    assert re.fullmatch(r"cni-order v\d+\.\d+\.\d+\n", lab.cli("--version").ok())
+    assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [
+        2,
+        2,
+        2,
+    ]
+
+
+def test_doctor_passes_a_healthy_host_and_lists_its_plugins(lab):
+    lab.attached(CONFLIST)
+
+    report = lab.cli("doctor").ok()
+
+    assert re.search(r"/bridge .*spec 0\.1\.0 to 1\.0\.0", report)
+    assert "back end nft" in report
+
+
+AILMENTS = {
+    "is dead\n    Run cni-order cleanup": lambda lab: lab.attached(CONFLIST).destroy(),
+    "cleanup --network old --valid": lambda lab: lab.attached(
+        stock(bridge(), FIREWALL, name="old")
+    ).destroy(),
+    "a mix": lambda lab: sh("iptables-legacy -A INPUT -j ACCEPT"),
+    "others can write": lambda lab: DATA_DIR.chmod(0o777),
+    "can't use the record": lambda lab: lab.records()[0].write_text(""),
+    "Run cni-order repair": lambda lab: sh("iptables -t mangle -F"),
+    "Move it out": lambda lab: (HOME / "plugins/stray").symlink_to("/bin/true"),
+    "ip_forward=1": lambda lab: [
+        lab.attached(wrapped(macvlan(), hostLink={"routes": ["10.9.0.0/24"]})),
+        sh("sysctl net.ipv4.ip_forward=0"),
+    ],
+}
+
+
+@pytest.mark.parametrize("finding", AILMENTS)
+def test_doctor_gives_each_finding_with_its_remedy(lab, finding):
+    lab.attached(CONFLIST)
+    AILMENTS[finding](lab)
+
+    reply = lab.cli("doctor")
+
+    assert reply.status == 1
+    assert finding in reply.stdout

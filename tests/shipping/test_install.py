@@ -1,0 +1,269 @@
+"""install.sh, the bundle and the wheel. Each is judged by running the main job."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.lab.conflists import bridge, macvlan, scripted, wrapped
+from tests.lab.host import SYSTEM_PATH, sh, wait_until
+from tests.lab.namespaces import tmpfs
+from tests.lab.product import ROOT, offline_pip, run_installer
+from tests.lab.tools import missing, pythons
+
+CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
+
+
+def does_the_main_job(lab, executable):
+    lab.executable = executable
+    container = lab.attached(CONFLIST)
+    assert [ip["address"] for ip in container.result["ips"]] == [f"{container.addresses()[0]}/24"]
+    container.destroy()
+    lab.delete(CONFLIST, container).ok()
+    return not any(container.id in item for item in lab.state())
+
+
+def tree(folder):
+    return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+def succeeds(*command, **keys):
+    done = subprocess.run(
+        command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys}
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the checkout, to edit or to commit."""
+    return Path(
+        shutil.copytree(
+            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests")
+        )
+    )
+
+
+@pytest.fixture
+def install(lab, tmp_path):
+    def run(*args, **keys):
+        return run_installer(
+            "--bin-dir", tmp_path / "to/bin", "--lib-dir", tmp_path / "to/lib", *args, **keys
+        )
+
+    run.folder, run.executable = tmp_path / "to", tmp_path / "to/bin/cni-order"
+    return run
+
+
+def next_version(source, number):
+    (source / "cni_order/__init__.py").write_text(f'__version__ = "9.0.{number}"\n')
+
+
+def test_it_writes_one_executable_a_compiled_environment_and_nothing_else(lab, tmp_path):
+    trace, to = tmp_path / "trace", tmp_path / "to"
+    tracing = ["strace", "-f", "-qq", "-z", "-y", "-etrace=openat,mkdir,mkdirat", f"-o{trace}"]
+
+    succeeds(
+        *tracing,
+        ROOT / "install.sh",
+        "--python",
+        sys.executable,
+        "--bin-dir",
+        to / "bin",
+        "--lib-dir",
+        to / "lib",
+    )
+
+    writes = [line for line in trace.read_text().splitlines() if "O_CREAT" in line or "mkdir" in line]
+    assert writes and [line for line in writes if str(to) not in line and "/dev/null" not in line] == []
+    assert os.listdir(to / "bin") == ["cni-order"]
+    assert len(list(to.rglob("*.pyc"))) == len(list(to.rglob("*.py"))) > 100
+    locked = {
+        line.split()[0].replace("==", "-")
+        for line in (ROOT / "requirements.lock").read_text().splitlines()
+        if "==" in line
+    }
+    assert {path.stem for path in to.rglob("*.dist-info")} == locked
+
+
+def test_the_executable_starts_python_directly_and_ignores_its_surroundings(lab, tmp_path):
+    for module in ("orjson.py", "cni_order.py", "sitecustomize.py", "os.py"):
+        (tmp_path / module).write_text("raise SystemExit('hijacked')")
+    hostile = {"PYTHONPATH": str(tmp_path), "PYTHONHOME": "/nowhere", "PYTHONINSPECT": "1", "PATH": None}
+
+    lab.add(wrapped(macvlan()), lab.container(), prefix=["/usr/bin/env", "-C", tmp_path], **hostile).ok()
+
+    interpreter = Path(lab.executable.read_text().split()[0][2:])
+    assert interpreter.read_bytes()[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("how", [shutil.copy, os.symlink])
+def test_it_works_when_copied_or_linked_into_another_folder(lab, tmp_path, how):
+    how(lab.executable, tmp_path / "cni-order")
+
+    assert does_the_main_job(lab, tmp_path / "cni-order")
+
+
+def test_running_it_twice_changes_nothing(install):
+    assert install().returncode == 0
+    before = tree(install.folder)
+
+    assert "up to date" in install().stdout
+    assert tree(install.folder) == before
+
+
+def test_upgrades_fail_no_running_call_and_old_releases_do_not_pile_up(lab, install, source):
+    install(source=source)
+    lab.executable = install.executable
+    # This ADD has yet to import what its rollback needs when its release is replaced, three times over.
+    slow = wrapped(macvlan(), scripted(ADD={"wait_for": "/run/lab/go", "exit": 1, "stdout": {"code": 100}}))
+    adding = lab.start([lab.executable], lab.environment("ADD", lab.container()), lab.netconf(slow))
+    wait_until(lambda: lab.calls("ADD"))
+    done, statuses = threading.Event(), []
+
+    def keep_calling():
+        while not done.wait(0.05):
+            statuses.append(lab.invoke("STATUS", lab.netconf(wrapped(macvlan(), version="1.1.0"))).status)
+
+    caller = threading.Thread(target=keep_calling)
+    caller.start()
+    try:
+        for number in range(3):
+            next_version(source, number)
+            assert install(source=source).returncode == 0
+    finally:
+        done.set()
+        caller.join()
+    Path("/run/lab/go").touch()
+
+    assert "undoing" not in lab.finish(adding).error(100)
+    assert (set(statuses), lab.records()) == ({0}, [])
+    assert lab.cli("--version").ok() == "cni-order v9.0.2\n"
+    next_version(source, 3)
+    install(source=source)
+    assert len(os.listdir(install.folder / "lib/releases")) == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "text"), [("cni_order/sweep/nft.py", "import nowhere"), ("requirements.lock", "orjson==0.0.1")]
+)
+def test_a_failed_install_leaves_the_old_version_working(lab, install, source, file, text):
+    install(source=source)
+    before = set(tree(install.folder))
+    (source / file).write_text(text)
+
+    failed = install(source=source)
+
+    assert (failed.returncode, set(tree(install.folder))) == (1, before)
+    assert failed.stderr.startswith("install.sh: ")
+    assert does_the_main_job(lab, install.executable)
+
+
+def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachments(lab):
+    for folder in ("/opt", "/usr/local/bin"):
+        tmpfs(folder)
+    assert run_installer(python=None).returncode == 0
+    lab.executable = Path("/opt/cni/bin/cni-order")
+    lab.attached(wrapped(macvlan()))
+    Path("/opt/cni/cni-order/not-ours").touch()
+
+    assert len(json.loads(succeeds("cni-order", "list", "--json", env={"PATH": "/usr/local/bin"}))) == 1
+    assert "1 live attachment" in run_installer("--uninstall").stderr
+
+    left = [
+        str(path)
+        for folder in ("/opt", "/usr/local/bin")
+        for path in Path(folder).rglob("*")
+        if not path.is_dir()
+    ]
+    assert (left, len(lab.records())) == (["/opt/cni/cni-order/not-ours"], 1)
+
+
+def test_a_lib_folder_inside_the_plugin_folder_or_a_missing_python_is_refused(install):
+    assert "must not be inside" in install("--lib-dir", install.folder / "bin/lib").stderr
+    assert "/no/python is missing" in install(python="/no/python").stderr
+    assert not install.folder.exists()
+
+
+@pytest.fixture
+def bundle(lab, tmp_path):
+    archive = succeeds(ROOT / "scripts/bundle", "--python", sys.executable, "--output", tmp_path)
+    with tarfile.open(archive) as tar:
+        assert {(member.uid, member.mode & 0o022) for member in tar} == {(0, 0)}
+    succeeds("tar", "-xf", archive, "-C", tmp_path)
+    return next(tmp_path.glob("cni-order-*/install.sh")).parent
+
+
+def test_a_bundle_installs_without_pip_or_a_network(lab, install, bundle):
+    no_source = {"PATH": SYSTEM_PATH, "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
+
+    assert install(source=bundle, env=no_source).returncode == 0
+    assert does_the_main_job(lab, install.executable)
+
+
+def test_a_bundle_refuses_another_architecture_by_name(install, bundle):
+    (bundle / "BUNDLE").write_text((bundle / "BUNDLE").read_text().replace(platform.machine(), "s390x"))
+
+    refusal = install(source=bundle).stderr
+
+    assert "s390x" in refusal and platform.machine() in refusal
+    assert not install.executable.exists()
+
+
+def test_a_bundle_refuses_another_python_by_name(install, bundle):
+    ours = "{}.{}".format(*sys.version_info)
+    versions = {
+        succeeds(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"): python
+        for python in pythons()
+    }
+    if not (others := sorted(versions.keys() - {ours})):
+        missing("a second Python version", "install one with pyenv")
+
+    refusal = install(source=bundle, python=versions[others[0]]).stderr
+
+    assert f"CPython {ours}" in refusal and f"CPython {others[0]}" in refusal
+
+
+@pytest.mark.parametrize("form", ["wheel", "git URL"])
+def test_pip_installs_it_outside_the_checkout(lab, tmp_path, source, form):
+    succeeds(sys.executable, "-m", "venv", tmp_path / "venv")
+    pip = tmp_path / "venv/bin/pip"
+    if form == "wheel":
+        succeeds(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+        succeeds(pip, "install", next(tmp_path.glob("*.whl")))
+    else:
+        for command in (
+            "init",
+            "add .",
+            "-c user.name=test -c user.email=test@example.invalid commit -m test",
+        ):
+            succeeds("git", "-C", source, *command.split())
+        succeeds(pip, "install", f"git+file://{source}")
+    shutil.rmtree(source)
+
+    assert does_the_main_job(lab, tmp_path / "venv/bin/cni-order")
+
+
+def test_the_systemd_units_are_valid_and_their_commands_run(lab):
+    if not shutil.which("systemd-analyze"):
+        missing("systemd-analyze", "install systemd")
+    tmpfs("/opt")
+    Path("/opt/cni").mkdir()
+    Path("/opt/cni/bin").symlink_to(lab.executable.parent)
+    units = sorted((ROOT / "systemd").iterdir())
+    lab.attached(CONFLIST).destroy()
+
+    verdict = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    for line in units[0].read_text().splitlines():
+        if line.startswith("Exec"):
+            sh(line.partition("=")[2])
+
+    assert (verdict.returncode, "cni-order" in verdict.stderr, lab.records()) == (0, False, [])
