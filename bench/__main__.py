@@ -1,0 +1,47 @@
+"""Measure cni-order against its baselines. Variants take turns within one run, so compare ratios only."""
+
+import argparse
+import platform
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench import ratios, scale
+from bench.measure import MeasuringLab
+from tests.lab.host import sh
+from tests.lab.namespaces import throwaway_host
+from tests.lab.product import ROOT, install
+
+PARTS = {"calls": ratios.calls, "leaks": ratios.leaks, "burst": ratios.burst, "scale": scale.run}
+
+
+def main():
+    parser = argparse.ArgumentParser("bench/run", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=40, help="for each variant of a call (default: 40)")
+    parser.add_argument("--leaks", type=int, default=1000, help="(default: 1000)")
+    parser.add_argument(
+        "--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    # On a real disk, unlike the tests: every record is synced, and that must be paid for.
+    with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as scratch:
+        executable = install(Path(scratch))
+
+        @contextmanager
+        def new_lab():
+            with tempfile.TemporaryDirectory(dir=scratch) as state, throwaway_host():
+                sh("mount", "--bind", state, "/var/lib/cni")
+                yield MeasuringLab(executable)
+
+        print(
+            f"Python {platform.python_version()}, Linux {platform.release()}, {sh('iptables-nft --version').strip()}"
+        )
+        for part in options.parts or PARTS:
+            print()
+            PARTS[part](new_lab, options)
+
+
+main()

@@ -1,0 +1,75 @@
+"""Timing the programs that a lab starts, from start to exit, without the lab's own work between them."""
+
+import os
+import resource
+import select
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from tests.lab.host import HOME, Lab
+
+
+@dataclass
+class Cost:
+    wall: float = 0  # All in milliseconds.
+    own: float = 0  # CPU time of the programs themselves.
+    children: float = 0  # CPU time of all that they started.
+
+    @classmethod
+    def median(cls, costs):
+        return cls(*(median(getattr(cost, name) for cost in costs) for name in ("wall", "own", "children")))
+
+
+class MeasuringLab(Lab):
+    cost = None
+
+    def measure(self, action):
+        """`action(prefix=...)` runs programs, one at a time, and returns the last one's reply."""
+        self.cost = cost = Cost()
+        action(prefix=[]).ok()
+        self.cost = None
+        return cost
+
+    def peak_megabytes(self, action):
+        """Of the largest process, children included. A child of ours would inherit our own peak, hence `time`."""
+        report = HOME / "memory"
+        report.write_text("")
+        action(prefix=["/usr/bin/time", "--append", f"--output={report}", "--format=%M"]).ok()
+        return max(map(int, report.read_text().split())) / 1024
+
+    def start(self, *args, **keys):
+        began = time.perf_counter()
+        child = super().start(*args, **keys)
+        child.began = began
+        return child
+
+    def finish(self, child, timeout=3600):
+        if not self.cost:
+            return super().finish(child, timeout)
+        output = {pipe: bytearray() for pipe in (child.stdout, child.stderr)}
+        pipes = list(output)
+        while pipes:
+            for pipe in select.select(pipes, [], [])[0]:
+                data = os.read(pipe.fileno(), 1 << 20)
+                output[pipe] += data
+                if not data:
+                    pipes.remove(pipe)
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        self.cost.wall += (time.perf_counter() - child.began) * 1e3
+        own = int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e6
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        reply = super().finish(child, timeout)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self.cost.own += own
+        self.cost.children += max(
+            0, (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3 - own
+        )
+        reply.stdout, reply.stderr = (data.decode() for data in output.values())
+        return reply
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

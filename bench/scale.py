@@ -1,0 +1,108 @@
+"""Each command beside many other attachments."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+from bench.measure import Cost, print_table
+from bench.ratios import NOMAD, ONE_PORT
+from tests.lab.conflists import wrapped
+from tests.lab.host import DATA_DIR, sh
+
+CONFLIST = wrapped(*NOMAD)
+ROUNDS = 3
+
+
+def populate(lab, count):
+    """Copies of one real attachment's record, lease and rules. All name its netns, so all are live."""
+    model = lab.attached(CONFLIST, runtime=ONE_PORT)
+    (address,), record = model.addresses(), lab.records()[0].read_text()
+    digest = hashlib.sha512(f"net{model.id}".encode()).hexdigest()
+    rules = {
+        table: [
+            line
+            for line in sh(f"iptables-save -t {table}").splitlines()
+            if digest[:21] in line or f"{address}/" in line
+        ]
+        for table in ("nat", "filter")
+    }
+    ids, copies = [model.id], {table: [] for table in rules}
+    for number in range(1, count):
+        own_id = hashlib.sha256(f"other {number}".encode()).hexdigest()
+        own_address, own_digest = (
+            f"10.88.{number // 250 + 100}.{number % 250 + 1}",
+            hashlib.sha512(f"net{own_id}".encode()).hexdigest(),
+        )
+
+        def as_own(
+            text,
+            pairs=(
+                (model.id, own_id),
+                (address, own_address),
+                (digest[:24], own_digest[:24]),
+                (digest[:21], own_digest[:21]),
+            ),
+        ):
+            for old, new in pairs:
+                text = text.replace(old, new)
+            return text
+
+        path = DATA_DIR / f"attachments/{own_id}/net@eth0.json"
+        claim = (
+            DATA_DIR
+            / "addresses"
+            / own_address
+            / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]
+        )
+        for folder in (path.parent, claim.parent):
+            folder.mkdir(0o700)
+        path.write_text(as_own(record))
+        claim.symlink_to(path)
+        Path("/var/lib/cni/networks/net", own_address).write_bytes(f"{own_id}\r\neth0".encode())
+        for table, lines in rules.items():
+            copies[table] += map(as_own, lines)
+        ids.append(own_id)
+    for table, lines in copies.items():
+        sh("iptables-restore --noflush", stdin="\n".join([f"*{table}", *lines, "COMMIT\n"]))
+    sh("sync")
+    return ids
+
+
+def commands(lab, ids, meter):
+    """GC and cleanup each have one dead attachment to find among the live ones."""
+    container = lab.container()
+    yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=ONE_PORT))
+    yield "DEL", meter(partial(lab.delete, CONFLIST, container))
+    yield "list", meter(partial(lab.cli, "list"))
+    valid = [{"containerID": one, "ifname": "eth0"} for one in ids]
+    netconf = {**lab.netconf(CONFLIST), "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid}
+    for name, action in (
+        ("GC", partial(lab.invoke, "GC", netconf)),
+        ("cleanup", partial(lab.cli, "cleanup")),
+    ):
+        lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
+        yield name, meter(action)
+        assert len(lab.records()) == len(ids)
+
+
+def run(new_lab, options):
+    cells = {}
+    for size in options.sizes:
+        with new_lab() as lab:
+            ids = populate(lab, size)
+            peaks = dict(commands(lab, ids, lab.peak_megabytes))
+            rounds = [dict(commands(lab, ids, lab.measure)) for _ in range(ROUNDS)]
+        for name, peak in peaks.items():
+            cost = Cost.median([one[name] for one in rounds])
+            cells.setdefault(name, []).append(
+                (
+                    name,
+                    f"{size:,}",
+                    f"{cost.wall:,.0f}",
+                    f"{cost.own:,.0f}",
+                    f"{cost.children:,.0f}",
+                    f"{peak:.0f}",
+                )
+            )
+    header = ("Work", "Beside", "Wall ms", "Our CPU ms", "iptables' and delegates' CPU ms", "Peak MB")
+    print_table(header, [row for rows in cells.values() for row in rows])
