@@ -1,4 +1,4 @@
-"""containerd, through `ctr --cni` and through CRI. Both use the folder's first conflist, whatever its name."""
+"""containerd, through `ctr --cni` and through CRI. Both use the first conflist in the folder."""
 
 import hashlib
 import json

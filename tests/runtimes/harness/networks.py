@@ -8,6 +8,8 @@ from .node import LOGS
 
 LOG = LOGS / "cni-order.log"
 LOGGED = {"logFile": str(LOG), "logLevel": "info"}
+# When podman asks for an address, it replaces the first plugin's capabilities unless they include `ips`.
+MACVLAN = macvlan(capabilities={"ips": True})
 
 
 def with_aux0(**keys):
@@ -16,13 +18,13 @@ def with_aux0(**keys):
 
 
 def with_host_link(**keys):
-    return wrapped(macvlan(), PORTMAP, hostLink={}, **LOGGED | keys)
+    return wrapped(MACVLAN, PORTMAP, hostLink={}, **LOGGED | keys)
 
 
 def with_everything(**keys):
     """Leases, masquerade, forwarding rules, port mappings and a host link: much that can leak."""
     second = (bridge(ifname="aux0"), {**FIREWALL, "ifname": "aux0"})
-    return wrapped(macvlan(), PORTMAP, *second, hostLink={}, **LOGGED | keys)
+    return wrapped(MACVLAN, PORTMAP, *second, hostLink={}, **LOGGED | keys)
 
 
 def succeeded(verb, container_id, log=LOG):
