@@ -161,6 +161,17 @@ def test_del_removes_the_link_after_part_of_its_rules_were_flushed(lab, backend)
     assert [item for item in lab.state() if re.search("cnio-[0-9a-f]|CNI-ORDER-[IF]-", item)] == []
 
 
+def test_a_service_can_bind_to_the_fixed_address_on_lo_before_any_link_exists(lab, servers):
+    sh("ip address add 169.254.1.1/32 dev lo")
+    servers.listen(None, 53, ["169.254.1.1"])
+    conflist = wrapped(macvlan(), hostLink={"allow": ["53/tcp", "53/udp"]})
+
+    for address in ("192.168.50.100", "192.168.50.101"):
+        container = lab.attached(conflist)
+        assert reaches(container.netns, "169.254.1.1", 53) == address
+        lab.delete(conflist, container).ok()
+
+
 def test_a_link_needs_a_real_netns(lab):
     conflist = wrapped(scripted(), hostLink={})
 
