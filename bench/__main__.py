@@ -20,9 +20,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=40, help="for each variant of a call (default: 40)")
     parser.add_argument("--leaks", type=int, default=1000, help="(default: 1000)")
-    parser.add_argument(
-        "--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)"
-    )
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
@@ -36,9 +34,7 @@ def main():
                 sh("mount", "--bind", state, "/var/lib/cni")
                 yield MeasuringLab(executable)
 
-        print(
-            f"Python {platform.python_version()}, Linux {platform.release()}, {sh('iptables-nft --version').strip()}"
-        )
+        print(f"Python {platform.python_version()}, Linux {platform.release()}, {sh('iptables-nft --version').strip()}")
         for part in options.parts or PARTS:
             print()
             PARTS[part](new_lab, options)

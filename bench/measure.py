@@ -63,9 +63,7 @@ class MeasuringLab(Lab):
         reply = super().finish(child, timeout)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         self.cost.own += own
-        self.cost.children += max(
-            0, (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3 - own
-        )
+        self.cost.children += max(0, (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3 - own)
         reply.stdout, reply.stderr = (data.decode() for data in output.values())
         return reply
 

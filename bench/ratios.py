@@ -50,16 +50,12 @@ def chained_add(lab, meter):
 def interpreter(lab, meter):
     (release,) = lab.executable.parent.parent.glob("lib/releases/*")
     code = f"import sys; sys.path.append({str(release)!r}); import orjson, subprocess"
-    return meter(
-        lambda prefix: lab.finish(lab.start([*prefix, os.path.realpath(sys.executable), "-IS", "-c", code]))
-    )
+    return meter(lambda prefix: lab.finish(lab.start([*prefix, os.path.realpath(sys.executable), "-IS", "-c", code])))
 
 
 def calls(new_lab, options):
     with new_lab() as lab:
-        pair = partial(
-            add_and_del, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")}
-        )
+        pair = partial(add_and_del, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")})
         work = [
             (
                 "ADD in chained mode",
@@ -181,16 +177,10 @@ def burst(new_lab, options):
             containers = [lab.container() for _ in range(100)]
             began = time.perf_counter()
             with ThreadPoolExecutor(16) as pool:
-                list(
-                    pool.map(
-                        lambda container: lab.add(conflist, container, runtime=ONE_PORT).ok(), containers
-                    )
-                )
+                list(pool.map(lambda container: lab.add(conflist, container, runtime=ONE_PORT).ok(), containers))
             return (time.perf_counter() - began) * 1e3
 
-    ours, theirs = map(
-        median, zip(*([turn(wrapped(*NOMAD)), turn(stock(*NOMAD))] for _ in range(3)), strict=True)
-    )
+    ours, theirs = map(median, zip(*([turn(wrapped(*NOMAD)), turn(stock(*NOMAD))] for _ in range(3)), strict=True))
     row = (
         "100 ADDs, 16 at a time",
         "the same plugins, bare",

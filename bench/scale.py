@@ -48,12 +48,7 @@ def populate(lab, count):
             return text
 
         path = DATA_DIR / f"attachments/{own_id}/net@eth0.json"
-        claim = (
-            DATA_DIR
-            / "addresses"
-            / own_address
-            / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]
-        )
+        claim = DATA_DIR / "addresses" / own_address / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]
         for folder in (path.parent, claim.parent):
             folder.mkdir(0o700)
         path.write_text(as_own(record))

@@ -30,10 +30,7 @@ def pools_overlap(*pools: tuple[Cidr, Cidr | None, Cidr | None]) -> bool:
     sets = []
     for subnet, first, last in pools:
         whole = IPNetwork(str(subnet))
-        ends = [
-            IPAddress(end.ip) if end and contains(subnet, end) else whole[i]
-            for i, end in ((0, first), (-1, last))
-        ]
+        ends = [IPAddress(end.ip) if end and contains(subnet, end) else whole[i] for i, end in ((0, first), (-1, last))]
         sets.append(IPSet(IPRange(min(ends), max(ends))))
     return bool(sets[0] & sets[1])
 

@@ -42,18 +42,14 @@ class Delegates:
         if program := find_program(plugin, self._path):
             return program
         remedy = "install it, or add its folder to CNI_PATH"
-        raise MissingPluginError(
-            INVALID_CONFIG, f'{where}: no plugin "{plugin}" in {":".join(self._path)}; {remedy}'
-        )
+        raise MissingPluginError(INVALID_CONFIG, f'{where}: no plugin "{plugin}" in {":".join(self._path)}; {remedy}')
 
     def supported(self, plugin: str, where: str) -> list[str]:
         if plugin not in self._supported:
             label, env = f"{where} ({plugin})", self._environment("VERSION", None, "")
             finished = self._run(self.find(plugin, where), {"cniVersion": versions.LATEST}, env, label)
             listed = get(_answer(finished, label), "supportedVersions")
-            self._supported[plugin] = (
-                [v for v in listed if isinstance(v, str)] if isinstance(listed, list) else []
-            )
+            self._supported[plugin] = [v for v in listed if isinstance(v, str)] if isinstance(listed, list) else []
         return self._supported[plugin]
 
     def negotiate(self, delegate: Delegate) -> Delegate:
@@ -65,9 +61,7 @@ class Delegates:
             return replace(delegate, version=common)
         wanted = f"its cniVersion {delegate.version}" if delegate.pinned else "any version that we speak"
         speaks = ", ".join(theirs) or "none"
-        raise CniError(
-            INCOMPATIBLE_VERSION, f"{delegate.path}: {delegate.type} lacks {wanted}; it speaks {speaks}"
-        )
+        raise CniError(INCOMPATIBLE_VERSION, f"{delegate.path}: {delegate.type} lacks {wanted}; it speaks {speaks}")
 
     def add(self, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Result]:
         """Returns the delegate at the version that it accepted, and its result."""
@@ -76,15 +70,11 @@ class Delegates:
         label = _label(delegate, chain)
         try:
             answer = _answer(finished, label)
-            return delegate, read_result(
-                answer, delegate.version, chain.ifname, netns, f"{label}: its result"
-            )
+            return delegate, read_result(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
         except CniError as error:
             raise CniError(error.code, error.msg, error.details or finished.complaint) from None
 
-    def call(
-        self, verb: str, delegate: Delegate, chain: Chain, netns: str = "", extra: Json | None = None
-    ) -> None:
+    def call(self, verb: str, delegate: Delegate, chain: Chain, netns: str = "", extra: Json | None = None) -> None:
         """A verb without a result. It is skipped if the delegate's version lacks it."""
         if verb in ("STATUS", "GC"):  # Old plugins reject these with an unrelated error, so ask first.
             delegate = self.negotiate(delegate)
@@ -92,14 +82,10 @@ class Delegates:
 
     def release_lease(self, delegate: Delegate, chain: Chain) -> None:
         """Send a delegate's IPAM plugin the DEL that the delegate would have."""
-        ipam = replace(
-            delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type}
-        )
+        ipam = replace(delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type})
         self._exchange("DEL", ipam, chain, "")
 
-    def _exchange(
-        self, verb: str, delegate: Delegate, chain: Chain, netns: str
-    ) -> tuple[Delegate, Finished | None]:
+    def _exchange(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Finished | None]:
         if (theirs := self._supported.get(delegate.type)) and delegate.version not in theirs:
             delegate = self.negotiate(delegate)
         try:
@@ -148,9 +134,7 @@ def _answer(finished: Finished, label: str) -> Json:
         return decode(bytes(finished.stdout), f"{label}: its output")
     except CniError as error:
         shown = finished.stdout[:500].decode(errors="replace")
-        raise CniError(
-            DECODING_FAILURE, error.msg, f"{finished.complaint}\nstdout: {shown}".strip()
-        ) from None
+        raise CniError(DECODING_FAILURE, error.msg, f"{finished.complaint}\nstdout: {shown}".strip()) from None
 
 
 def _failure(finished: Finished, label: str) -> CniError:

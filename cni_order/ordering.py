@@ -82,9 +82,7 @@ def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interfac
     for item in sorted(items, key=lambda item: encode(item.fields)):
         merged[item.key] = _overlay(merged.get(item.key, {}), item.fields)
     # Nomad keys interfaces by name, so a host interface would overwrite its namesake in the sandbox.
-    return {
-        key: Interface(fields) for key, fields in merged.items() if key[1] or (key[0], True) not in merged
-    }
+    return {key: Interface(fields) for key, fields in merged.items() if key[1] or (key[0], True) not in merged}
 
 
 def _overlay(under: Json, over: Json) -> Json:

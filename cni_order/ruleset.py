@@ -13,9 +13,7 @@ _ESCAPE = re.compile(r"\\(.)")
 _PLAIN = re.compile(r"[A-Za-z0-9_.,:/+!\[\]-]+")
 _MENTION = re.compile(r" -[jgsd] (\S+)")
 # The options whose values are read. Their values are never taken for options.
-_FIELDS = frozenset(
-    ("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination")
-)
+_FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,7 @@ def parse_rule(line: str) -> Rule | None:
     if "\0" in line or "\n" in line or not _LINE.fullmatch(line):
         return None
     words = [
-        _ESCAPE.sub(lambda match: match[1], word[1:-1]) if word[0] == '"' else word
-        for word in _WORDS.findall(line)
+        _ESCAPE.sub(lambda match: match[1], word[1:-1]) if word[0] == '"' else word for word in _WORDS.findall(line)
     ]
     return Rule(words[1], tuple(words[2:]))
 

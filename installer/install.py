@@ -29,9 +29,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         "install.sh", description="Install, upgrade or remove cni-order.", allow_abbrev=False
     )
-    parser.add_argument(
-        "--bin-dir", metavar="DIR", type=Path, help=f"the plugin folder (default: {DEFAULT_BIN})"
-    )
+    parser.add_argument("--bin-dir", metavar="DIR", type=Path, help=f"the plugin folder (default: {DEFAULT_BIN})")
     parser.add_argument(
         "--lib-dir", metavar="DIR", type=Path, help="its private files (default: cni-order, beside that)"
     )
@@ -83,9 +81,7 @@ def install(executable: Path, lib: Path, *, on_path: bool) -> None:
                 _prune(lib, previous)
     if on_path and not os.path.lexists(ON_PATH):
         ON_PATH.symlink_to(executable)
-    print(
-        f"{executable} is {'installed' if stale or previous != final.resolve() else 'up to date'}, on {PYTHON}"
-    )
+    print(f"{executable} is {'installed' if stale or previous != final.resolve() else 'up to date'}, on {PYTHON}")
 
 
 def _build(final: Path) -> None:

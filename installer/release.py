@@ -41,9 +41,7 @@ def digest() -> str:
 
 def copy_package(destination: Path) -> None:
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(
-        SOURCE / "cni_order", destination / "cni_order", ignore=ignore, copy_function=shutil.copyfile
-    )
+    shutil.copytree(SOURCE / "cni_order", destination / "cni_order", ignore=ignore, copy_function=shutil.copyfile)
 
 
 def fetch_dependencies(destination: Path) -> None:
@@ -51,9 +49,7 @@ def fetch_dependencies(destination: Path) -> None:
     if (SOURCE / "BUNDLE").exists():
         built_for = (SOURCE / "BUNDLE").read_text().strip()
         if built_for != target():
-            raise InstallError(
-                f"this bundle is for {built_for}, but {PYTHON} is {target()}; build one that matches"
-            )
+            raise InstallError(f"this bundle is for {built_for}, but {PYTHON} is {target()}; build one that matches")
         shutil.copytree(SOURCE / "vendor", destination, copy_function=shutil.copyfile)
         return
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
@@ -64,9 +60,7 @@ def fetch_dependencies(destination: Path) -> None:
         command = [*_pip(Path(scratch), env), "install", *options, *locked, "--target", str(destination)]
         pip = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
     if pip.returncode:
-        raise InstallError(
-            f"pip can't install the dependencies; without a network, use scripts/bundle\n{pip.stderr}"
-        )
+        raise InstallError(f"pip can't install the dependencies; without a network, use scripts/bundle\n{pip.stderr}")
     shutil.rmtree(destination / "bin", ignore_errors=True)
 
 

@@ -29,16 +29,12 @@ _LEAKS_SHOWN = 20
 def run(args: Namespace, context: Context, console: Console) -> int:
     started, valid = time.time(), _read_arguments(args)
     if exposed := context.store.exposure():
-        console.complain(
-            f"refusing to run plugins named in records: others can write {exposed}; make it root's alone"
-        )
+        console.complain(f"refusing to run plugins named in records: others can write {exposed}; make it root's alone")
         return 1
     cleanup = _Cleanup(context, console, args.dry_run)
     cleanup.look(args.network)
     if args.all and cleanup.live and not args.force:
-        console.complain(
-            f"--all: {count(len(cleanup.live), 'attachment')} still live; stop them first, or add --force"
-        )
+        console.complain(f"--all: {count(len(cleanup.live), 'attachment')} still live; stop them first, or add --force")
         return 1
     cleanup.records(valid)
     cleanup.leaks(args.network, valid, started)
@@ -130,9 +126,7 @@ class _Cleanup:
     def shared_chains(self) -> None:
         """A link must never be up without its rules, so any that is left goes first."""
         context, failures = self._context, Failures()
-        links = dict.fromkeys(firewall.marked(context.sweeper.firewalls)) | {
-            a: r for a, r in self.live.items() if r
-        }
+        links = dict.fromkeys(firewall.marked(context.sweeper.firewalls)) | {a: r for a, r in self.live.items() if r}
         outcomes = {one: Failures() for one in links} if self._dry_run else remove_links(context, links)
         self._report((f"the host link of {attachment}", outcome) for attachment, outcome in outcomes.items())
         if any(outcomes.values()):
@@ -164,7 +158,5 @@ class _Cleanup:
 
     def conclude(self) -> int:
         removed = "to remove" if self._dry_run else "removed"
-        self._console.line(
-            f"{self._tally['removed']} {removed}, {self._tally['failed']} failed, {len(self.live)} live"
-        )
+        self._console.line(f"{self._tally['removed']} {removed}, {self._tally['failed']} failed, {len(self.live)} live")
         return 1 if self._tally["failed"] else 0

@@ -55,9 +55,7 @@ def read_conflist(file: str) -> Conflist:
     for key in _repeated_keys(data):
         top.invalid(key, "stands twice in one object, and only the last counts; keep one")
     plugins = _plugins(top, network, version)
-    ours = {
-        p: read_settings(p.config, network, version, IFNAME, p.path) for p in plugins if p.type == OUR_TYPE
-    }
+    ours = {p: read_settings(p.config, network, version, IFNAME, p.path) for p in plugins if p.type == OUR_TYPE}
     for settings in ours.values():
         problems += settings.problems
     return Conflist(file, network, version, plugins, ours, problems, data.startswith(BOM))
@@ -65,11 +63,7 @@ def read_conflist(file: str) -> Conflist:
 
 def _with_best_version(document: Json) -> Json:
     offered = get(document, "cniVersions")
-    best = (
-        versions.highest_common([*offered, get(document, "cniVersion")])
-        if isinstance(offered, list)
-        else None
-    )
+    best = versions.highest_common([*offered, get(document, "cniVersion")]) if isinstance(offered, list) else None
     return {"cniVersion": best} if best else document
 
 
@@ -107,8 +101,6 @@ def _plugins(top: Reader, network: str, version: str) -> list[Delegate]:
             reader.invalid("type", "is missing; name the plugin to run")
         if reader.string("type", is_plugin_name, "must be a plugin's file name, with no path"):
             plugins.append(
-                Delegate(
-                    where, {**without(reader.fields, ("name", "cniVersion")), "name": network}, version, True
-                )
+                Delegate(where, {**without(reader.fields, ("name", "cniVersion")), "name": network}, version, True)
             )
     return plugins

@@ -28,18 +28,12 @@ def count(number: int, noun: str) -> str:
 
 
 def _width(text: str) -> int:
-    return (
-        len(text)
-        if text.isascii()
-        else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
-    )
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
 class Console:
     def __init__(self) -> None:
-        self._colour = (
-            sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        )
+        self._colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._progress_shown = 0.0
 
@@ -64,10 +58,7 @@ class Console:
         cells = [[printable(cell) for cell in row] for row in rows]
         widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
         for row in cells:
-            padded = (
-                self._paint(cell) + " " * (width - _width(cell))
-                for cell, width in zip(row, widths, strict=True)
-            )
+            padded = (self._paint(cell) + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
             print((indent + "  ".join(padded)).rstrip())
 
     def json(self, value: object) -> None:

@@ -98,9 +98,7 @@ def _iptables(context: Context) -> Findings:
     if not default:
         yield "note", "iptables is not installed", "hostLink, ipMasq and portmap need it."
     elif used - {default.backend}:
-        mix = (
-            f"the default back end is {default.backend}, but there are rules in {' and '.join(sorted(used))}"
-        )
+        mix = f"the default back end is {default.backend}, but there are rules in {' and '.join(sorted(used))}"
         yield (
             "warning",
             f"iptables: a mix: {mix}",
@@ -142,9 +140,7 @@ def _attachments(context: Context) -> Findings:
     for found in context.store.all():
         if not isinstance(found, Record):
             remedy = (
-                "Upgrade cni-order."
-                if found.newer
-                else "A DEL, or cleanup --network NAME --valid FILE, removes it."
+                "Upgrade cni-order." if found.newer else "A DEL, or cleanup --network NAME --valid FILE, removes it."
             )
             yield "error", found.msg, remedy
         elif (state := sight.state(found)) != "live":
@@ -176,7 +172,9 @@ def _leaks(context: Context) -> Findings:
     survey = Survey(context)
     networks = Counter(leak.mark.network for leak in survey.leaks())
     for network, number in sorted(networks.items()):
-        remedy = f"Unless they are live and not wrapped, these are leaks: cni-order cleanup --network {network} --valid FILE"
+        remedy = (
+            f"Unless they are live and not wrapped, these are leaks: cni-order cleanup --network {network} --valid FILE"
+        )
         yield "warning", f"{network}: rules of {count(number, 'container')} with no record", remedy
     survey.failures.check()
     if not networks:

@@ -22,11 +22,7 @@ def _rules(context: Context, container_id: str) -> list[str]:
     found = []
     for tool in context.sweeper.firewalls.all:
         for table in filter(None, map(tool.save, ("filter", "nat", "mangle"))):
-            found += [
-                f"{tool.name} -t {table.name} {line}"
-                for line in table.text.split("\n")
-                if _OWNED.search(line)
-            ]
+            found += [f"{tool.name} -t {table.name} {line}" for line in table.text.split("\n") if _OWNED.search(line)]
     if nft := context.runner.which("nft"):
         lines = context.runner.run([nft, "list", "ruleset"]).stdout.decode(errors="replace").split("\n")
         found += [f"nft {line.strip()}" for line in lines if container_id in line and "name: " not in line]

@@ -19,11 +19,9 @@ from ..spec.errors import CniError
 from ..spec.results import Address, Interface, Result
 from .conflist import IFNAME, Conflist
 
-ERROR, WARNING = "error", "warning"
+ERROR, WARNING, NOTE = "error", "warning", "note"
 Findings = Iterator[tuple[str, str]]
-_UNKNOWN_ADDRESS = Cidr.parse(
-    "0.0.0.0/0"
-)  # Stands for whatever dhcp, or an IPAM that we don't know, will give.
+_UNKNOWN_ADDRESS = Cidr.parse("0.0.0.0/0")  # Stands for whatever dhcp, or an IPAM that we don't know, will give.
 
 
 def at(plugin: Delegate, key: str) -> str:
@@ -49,25 +47,20 @@ def structure(conflist: Conflist) -> Findings:
 
 def _declared(plugin: Delegate) -> set[str]:
     capabilities = get(plugin.config, "capabilities")
-    return (
-        {key for key, on in capabilities.items() if on is True} if isinstance(capabilities, dict) else set()
-    )
+    return {key for key, on in capabilities.items() if on is True} if isinstance(capabilities, dict) else set()
 
 
 def _capabilities(wrapper: Delegate, settings: Settings) -> Findings:
     delegates = [delegate for chain in settings.chains for delegate in chain.delegates]
+    ours, where = _declared(wrapper), at(wrapper, "capabilities")
     for delegate in delegates:
-        for name in sorted(_declared(delegate) - _declared(wrapper)):
-            remedy = f'add "{name}": true to {at(wrapper, "capabilities")}'
-            yield (
-                ERROR,
-                f"{at(delegate, 'capabilities')}.{name}: the runtime won't send it, as cni-order doesn't ask; {remedy}",
-            )
-    for name in sorted(_declared(wrapper).difference(*map(_declared, delegates))) if delegates else ():
-        yield (
-            WARNING,
-            f"{at(wrapper, 'capabilities')}.{name}: no delegate gets it; declare it on the one that needs it",
-        )
+        for name in sorted(_declared(delegate) - ours):
+            remedy = f'add "{name}": true to {where}'
+            yield ERROR, f"{at(delegate, 'capabilities')}.{name}: runtimes won't send it; {remedy}"
+    for name in sorted(ours.difference(["ips"], *map(_declared, delegates))) if delegates else ():
+        yield WARNING, f"{where}.{name}: no delegate gets it; declare it on the one that needs it"
+    if delegates and ours and "ips" not in ours:
+        yield NOTE, f'{where}: podman drops these on --ip and network reload; for podman, add "ips": true'
 
 
 def _slips(settings: Settings) -> Findings:
@@ -79,7 +72,7 @@ def _slips(settings: Settings) -> Findings:
         if chain.named and chain.ifname == IFNAME and chain.delegates:
             yield (
                 WARNING,
-                f"{at(chain.delegates[0], 'name')}: its leases will be under {chain.network}; remove it to keep a live network's",
+                f"{at(chain.delegates[0], 'name')}: renames its leases; remove it if the network is in use",
             )
         if settings.host_link and chain.moves_routes and chain.ifname == (settings.primary.ifname or IFNAME):
             yield (
@@ -106,21 +99,14 @@ def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, str, str
             yield other[0], *finding
 
 
-def _overlap(
-    one: tuple[Conflist, Chain, Delegate], other: tuple[Conflist, Chain, Delegate]
-) -> tuple[str, str] | None:
+def _overlap(one: tuple[Conflist, Chain, Delegate], other: tuple[Conflist, Chain, Delegate]) -> tuple[str, str] | None:
     (file, chain, delegate), (other_file, other_chain, other_delegate) = one, other
     pairs = [
-        (a, b)
-        for a in declared_pools(delegate)
-        for b in declared_pools(other_delegate)
-        if cidr.overlap(a[0], b[0])
+        (a, b) for a in declared_pools(delegate) for b in declared_pools(other_delegate) if cidr.overlap(a[0], b[0])
     ]
     if not pairs or (file is other_file and chain.ifname == other_chain.ifname):
         return None
-    what = (
-        f"{at(other_delegate, 'ipam')}: {pairs[0][1][0]} overlaps {pairs[0][0][0]} of {at(delegate, 'ipam')}"
-    )
+    what = f"{at(other_delegate, 'ipam')}: {pairs[0][1][0]} overlaps {pairs[0][0][0]} of {at(delegate, 'ipam')}"
     if file is other_file:
         return ERROR, f"{what}; give each interface a subnet of its own"
     what += f" in {file.file}"
@@ -129,12 +115,9 @@ def _overlap(
         for d in (delegate, other_delegate)
     ]
     stores = [
-        (c.network, get(d.config, "ipam", "dataDir"))
-        for c, d in ((chain, delegate), (other_chain, other_delegate))
+        (c.network, get(d.config, "ipam", "dataDir")) for c, d in ((chain, delegate), (other_chain, other_delegate))
     ]
-    if (stores[0] == stores[1] and wires[0] == wires[1]) or not any(
-        cidr.pools_overlap(a, b) for a, b in pairs
-    ):
+    if (stores[0] == stores[1] and wires[0] == wires[1]) or not any(cidr.pools_overlap(a, b) for a, b in pairs):
         return None
     if wires[0] == wires[1]:
         names = f'as "{other_chain.network}" and "{chain.network}" both will lease the same addresses'
@@ -170,14 +153,13 @@ def forecast(conflist: Conflist) -> Iterator[tuple[str, str]]:
     unknown = settings.chained or any(address.cidr == _UNKNOWN_ADDRESS for address in addresses)
     # An imagined address stands for its whole subnet, so a narrower preference matches it too.
     widened = tuple(
-        next((a.cidr for a in addresses if cidr.overlap(a.cidr, s) and a.cidr.prefix), s)
-        for s in wanted.subnets
+        next((a.cidr for a in addresses if cidr.overlap(a.cidr, s) and a.cidr.prefix), s) for s in wanted.subnets
     )
     try:
         ordered = order(parts, replace(wanted, subnets=widened), IFNAME)
     except CniError as error:
         if unknown and (settings.chained or "subnets" in error.msg):
-            yield "note", "what runtimes will report depends on results that are known only at run time"
+            yield NOTE, "what runtimes will report depends on results that are known only at run time"
         else:
             yield ERROR, f"{at(plugin, error.msg)}; correct it, or remove it"
         return
@@ -203,6 +185,6 @@ def forecast(conflist: Conflist) -> Iterator[tuple[str, str]]:
     if settings.host_link and not names:
         yield ERROR, f"{at(plugin, 'hostLink')}: there is no address to speak from; give the primary an ipam"
     yield (
-        "note",
+        NOTE,
         "the address reported is that of: " + ", ".join(f"{k} {v or 'none'}" for k, v in by_runtime.items()),
     )

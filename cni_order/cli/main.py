@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = _Parser(
         "cni-order",
-        description="Inspect and mend the attachments of the cni-order plugin.\nWith CNI_COMMAND set, this is the plugin.",
+        description="Inspect and mend cni-order's attachments. With CNI_COMMAND set, this is the plugin.",
         epilog=_examples([examples[0] for _, _, examples in _COMMANDS.values()])
         + "\n\nexit status: 0 done, 1 problems remain, 2 wrong call",
         formatter_class=style,
@@ -96,9 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         for name, (_, summary, examples) in _COMMANDS.items()
     }
-    sub["show"].add_argument(
-        "query", metavar="QUERY", help="an ID prefix, address, host interface or chain name"
-    )
+    sub["show"].add_argument("query", metavar="QUERY", help="an ID prefix, address, host interface or chain name")
     sub["validate"].add_argument("files", metavar="FILE", nargs="+")
     sub["try"].add_argument("file", metavar="FILE")
     for name in ("list", "show"):
@@ -113,9 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         help="its live container IDs, one a line, - for stdin: sweep all others' rules",
     )
     cleanup("--all", action="store_true", help="also remove our shared chains, for uninstalling")
-    cleanup(
-        "--force", action="store_true", help="accept an empty --valid list; let --all cut live host links"
-    )
+    cleanup("--force", action="store_true", help="accept an empty --valid list; let --all cut live host links")
     for one in sub.values():
         _add_common(one, defaults=False)
     return parser

@@ -15,9 +15,7 @@ from .console import Console
 
 def run(args: Namespace, context: Context, console: Console) -> int:
     if exposed := context.store.exposure():
-        console.complain(
-            f"refusing to write rules from records: others can write {exposed}; make it root's alone"
-        )
+        console.complain(f"refusing to write rules from records: others can write {exposed}; make it root's alone")
         return 1
     sight = Sight(context.host)
     live = [r for r in context.store.all() if isinstance(r, Record) and _is_live(sight, r)]

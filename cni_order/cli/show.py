@@ -33,9 +33,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
         return 1
     if len(matches) > 1:
-        console.complain(
-            f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}"
-        )
+        console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
         rows = [summary(record, sight) for record in matches]
         console.json(rows) if args.json else print_table(console, rows)
         return 1
@@ -116,12 +114,10 @@ def _print(console: Console, details: Json) -> None:
     )
     sections: dict[str, Sequence[Sequence[str]]] = {
         "Addresses": [
-            (a["ifname"], a["address"], "reported" if a["reported"] else "omitted")
-            for a in details["addresses"]
+            (a["ifname"], a["address"], "reported" if a["reported"] else "omitted") for a in details["addresses"]
         ],
         "Delegates": [
-            (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}")
-            for d in details["delegates"]
+            (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}") for d in details["delegates"]
         ],
         "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
         "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],
@@ -135,8 +131,6 @@ def _print(console: Console, details: Json) -> None:
 
 
 def _host_link_rows(link: Json) -> list[tuple[str, str]]:
-    allow = (
-        "as the host's firewall decides" if link["allow"] is None else " ".join(link["allow"]) or "nothing"
-    )
+    allow = "as the host's firewall decides" if link["allow"] is None else " ".join(link["allow"]) or "nothing"
     hosts = " ".join(address.partition("/")[0] for address in link["fixed"] + link["host"])
     return [("host at", hosts), ("routes", " ".join(link["routes"]) or "-"), ("allow", allow)]

@@ -44,9 +44,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         for obstacle in obstacles:
             console.complain(f"{args.file} can't be tried in throwaway namespaces: {obstacle}")
         return 1
-    sandbox.enter(
-        [*context.path, *sys.path, sys.base_prefix, *os.get_exec_path(), os.path.dirname(entry.__file__)]
-    )
+    sandbox.enter([*context.path, *sys.path, sys.base_prefix, *os.get_exec_path(), os.path.dirname(entry.__file__)])
     context = Context(context.env, context.log, "/run/unused", args.timeout, context.path)
     _furnish(context.host, conflist, console)
     sandbox.create_netns(_NETNS)
@@ -89,9 +87,7 @@ def _furnish(host: Netns, conflist: Conflist, console: Console) -> None:
     netlink.set_up("lo")
     users = [plugin for plugin in _all_plugins(conflist) if plugin.type in _ON_A_MASTER]
     mtu = max([1500, *(n for plugin in users if type(n := get(plugin.config, "mtu")) is int and n <= 65535)])
-    for number, master in enumerate(
-        dict.fromkeys(str(get(plugin.config, "master") or "") for plugin in users)
-    ):
+    for number, master in enumerate(dict.fromkeys(str(get(plugin.config, "master") or "") for plugin in users)):
         name, peer = master or "try-uplink", f"try-peer{number}"
         if not is_ifname(name) or host.index(name):
             continue

@@ -14,7 +14,7 @@ from ..spec.errors import CniError
 from . import lint
 from .conflist import Conflist, read_conflist
 from .console import Console
-from .lint import ERROR, WARNING, at
+from .lint import ERROR, NOTE, WARNING, at
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
@@ -34,15 +34,11 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             *(() if conflist.problems else lint.forecast(conflist)),
         ]
         if conflist.has_bom:
-            console.complain(
-                f"{file} starts with a byte order mark, which we accept and runtimes don't; remove it"
-            )
+            console.complain(f"warning: {file} has a byte order mark; remove it, or runtimes won't load the file")
     for conflist, *finding in lint.overlaps(conflists):
         findings[conflist.file].append((finding[0], finding[1]))
     for file, found in findings.items():
-        for status, text in sorted(
-            dict.fromkeys(found), key=lambda item: (ERROR, WARNING, "note").index(item[0])
-        ):
+        for status, text in sorted(dict.fromkeys(found), key=lambda item: (ERROR, WARNING, NOTE).index(item[0])):
             console.line(f"{file}: {text}", status)
         if all(status != ERROR for status, _ in found):
             console.line(file, "ok")
@@ -72,9 +68,7 @@ def _age(plugin: Delegate, delegates: Delegates, *, wrapped: bool) -> lint.Findi
         )
     # The stock plugins gained both in release 1.6, and older ones ignore the key.
     for key in ("ipMasqBackend", "backend"):
-        if get(plugin.config, key) == "nftables" and "1.1.0" not in delegates.supported(
-            plugin.type, plugin.path
-        ):
+        if get(plugin.config, key) == "nftables" and "1.1.0" not in delegates.supported(plugin.type, plugin.path):
             yield (
                 ERROR,
                 f"{at(plugin, key)}: this {plugin.type} is too old for nftables; upgrade it, or remove the key",

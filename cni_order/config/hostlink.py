@@ -49,9 +49,7 @@ def _addresses(reader: Reader) -> tuple[Cidr, ...]:
         try:
             address = Cidr.host(item)
         except ValueError:
-            reader.invalid(
-                where, f'{describe(item)} must be an address with no prefix, such as "169.254.1.1"'
-            )
+            reader.invalid(where, f'{describe(item)} must be an address with no prefix, such as "169.254.1.1"')
             continue
         if not cidr.is_routable_unicast(address):
             reader.invalid(where, f"{address.ip} must be unicast, and neither loopback nor IPv6 link-local")

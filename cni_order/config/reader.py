@@ -66,9 +66,7 @@ class Reader:
 
     def number(self, key: str, accept: Callable[[float], bool], rule: str) -> float | None:
         value = self.fields.get(key)
-        if value is None or (
-            isinstance(value, (int, float)) and not isinstance(value, bool) and accept(value)
-        ):
+        if value is None or (isinstance(value, (int, float)) and not isinstance(value, bool) and accept(value)):
             return value
         self.invalid(key, f"{describe(value)} {rule}")
         return None

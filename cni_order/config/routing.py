@@ -21,9 +21,7 @@ def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | N
     found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
     for item in ranges:
         with suppress(ValueError):
-            first, last = (
-                Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd")
-            )
+            first, last = (Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd"))
             found.append((Cidr.parse(get(item, "subnet")), first, last))
     for item in objects(ipam, "addresses"):
         with suppress(ValueError):

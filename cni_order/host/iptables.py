@@ -84,9 +84,7 @@ class Iptables:
         finished = self._run("-restore", ["--noflush", *self._wait], restore_input(changes))
         if finished.status != 0:
             error = self._failure("can't change the rules", finished)
-            raise (
-                error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details)
-            )
+            raise (error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details))
 
     def converge(self, difference: Callable[[bool], list[Change]]) -> list[Change]:
         """Apply a difference and return it, computing it anew while the rules change under us.

@@ -53,9 +53,7 @@ class Leases:
         return {holder[0] for holder in found if holder}
 
     def all(self) -> dict[str, tuple[str, str]]:
-        names = (
-            name for name in list_folder(self._folder) if name != "lock" and not name.startswith("last_")
-        )
+        names = (name for name in list_folder(self._folder) if name != "lock" and not name.startswith("last_"))
         return {ip: holder for ip in names if (holder := self.holder(ip))}
 
     def held_by(self, container_id: str) -> dict[str, str]:

@@ -134,8 +134,7 @@ class Netlink:
                 item.get_attr("RTA_GATEWAY"),
             )
             for item in self._dump(_GETROUTE, rtmsg, family, index)
-            if (dst := item.get_attr("RTA_DST"))
-            and (item.get_attr("RTA_OIF"), item["table"]) == (index, _MAIN_TABLE)
+            if (dst := item.get_attr("RTA_DST")) and (item.get_attr("RTA_OIF"), item["table"]) == (index, _MAIN_TABLE)
         }
 
     def neighbours(self, family: int, index: int) -> dict[str, str]:
@@ -161,9 +160,7 @@ class Netlink:
             return None
         return int(route.get_attr("RTA_OIF") or 0) if route["dst_len"] == address.alone.prefix else None
 
-    def _dump(
-        self, verb: int, kind: Any, family: int, index: int | None, skip: bytes | None = None
-    ) -> list[Any]:
+    def _dump(self, verb: int, kind: Any, family: int, index: int | None, skip: bytes | None = None) -> list[Any]:
         # Decoding is what costs, so messages that can't be about the link are passed over first.
         needed = index.to_bytes(4, sys.byteorder) if index else b""
         replies = self._socket.request(verb, DUMP, encode(kind, {}, family=family))

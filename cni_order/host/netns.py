@@ -85,9 +85,7 @@ class Netns:
     def cookie(self) -> int | None:
         """A number that no other namespace has during this boot. None before Linux 5.14."""
         try:
-            return int.from_bytes(
-                self._socket.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder
-            )
+            return int.from_bytes(self._socket.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
         except OSError as error:
             if error.errno != errno.ENOPROTOOPT:
                 raise

@@ -24,9 +24,7 @@ def _by_tool(firewalls: Firewalls, links: Links) -> list[tuple[Iptables, Links]]
         if not (users := [link for link in links if version in policy.versions(link[1])]):
             continue
         if not (tool := firewalls.default(version)):
-            raise CniError(
-                IO_FAILURE, f"hostLink: its IPv{version} rules need iptables, which isn't installed"
-            )
+            raise CniError(IO_FAILURE, f"hostLink: its IPv{version} rules need iptables, which isn't installed")
         found.append((tool, users))
     return found
 
@@ -35,28 +33,20 @@ def _difference(tool: Iptables, links: Links, whole: bool = False) -> list[Chang
     own = [chain for names, _ in links for chain in (names.input_chain, names.forward_chain)]
     changes = []
     for table in policy.TABLES:
-        existing = (
-            tool.existing(table, [policy.IN, policy.FROM, *own]) if table in policy.GUARDED_TABLES else set()
-        )
+        existing = tool.existing(table, [policy.IN, policy.FROM, *own]) if table in policy.GUARDED_TABLES else set()
         chains = {*(hook.chain for hook in policy.hooks(table)), *policy.shared_chains(table)}
-        if existing.intersection(
-            own
-        ):  # Otherwise nothing can jump to them, so the long chains needn't be listed.
+        if existing.intersection(own):  # Otherwise nothing can jump to them, so the long chains needn't be listed.
             chains |= existing
         listed = tool.survey(table, sorted(chains), whole)
         if listed.unreadable:
             chain = min(listed.unreadable)
-            raise CniError(
-                IO_FAILURE, f"hostLink: {tool.name}: a native nft rule makes {table} {chain} unreadable"
-            )
+            raise CniError(IO_FAILURE, f"hostLink: {tool.name}: a native nft rule makes {table} {chain} unreadable")
         changes.append(policy.difference(listed, existing, list(links), tool.version))
     return changes
 
 
 def differences(firewalls: Firewalls, links: Links) -> Changes:
-    found = (
-        (tool, change) for tool, users in _by_tool(firewalls, links) for change in _difference(tool, users)
-    )
+    found = ((tool, change) for tool, users in _by_tool(firewalls, links) for change in _difference(tool, users))
     return [(tool, change) for tool, change in found if change]
 
 
@@ -79,9 +69,7 @@ def _removal(tool: Iptables, links: Sequence[Names], whole: bool) -> list[Change
         if whole and chains:
             listed = tool.survey(table, [policy.IN, policy.FROM], whole)
             found = [jump for chain in chains for jump in listed.jumps_to(chain) if jump == jumps[chain]]
-            held = {
-                jump.target for chain in chains for jump in listed.jumps_to(chain) if jump != jumps[chain]
-            }
+            held = {jump.target for chain in chains for jump in listed.jumps_to(chain) if jump != jumps[chain]}
             changes.append(Change(table, delete=found, drop=[chain for chain in chains if chain not in held]))
         else:
             changes.append(Change(table, delete=found, drop=chains))
@@ -120,9 +108,7 @@ def shared_removal(tool: Iptables, whole: bool = True) -> list[Change]:
     changes = []
     for table in policy.TABLES:
         hooks = policy.hooks(table)
-        listed = tool.survey(
-            table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole
-        )
+        listed = tool.survey(table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole)
         change = Change(table, drop=[chain for chain in listed.chains if policy.is_our_chain(chain)])
         change.delete = [jump for hook in hooks for jump in listed.jumps_to(hook.target) if jump == hook]
         changes.append(change)

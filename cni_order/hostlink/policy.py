@@ -63,12 +63,8 @@ def _allowed(plan: LinkPlan, version: int) -> list[tuple[str, str]]:
 def _granted(plan: LinkPlan, version: int) -> tuple[list[Match], list[Match]]:
     """What the container may send to the host, and through it."""
     allowed = _allowed(plan, version)
-    to_host: list[Match] = [
-        ("-p", p, "-m", p, "--dport", ports) if ports else ("-p", p) for p, ports in allowed
-    ]
-    through: list[Match] = [
-        ("-m", "conntrack", "--ctorigdst", str(cidr)) for cidr in of_family(plan.routes, version)
-    ]
+    to_host: list[Match] = [("-p", p, "-m", p, "--dport", ports) if ports else ("-p", p) for p, ports in allowed]
+    through: list[Match] = [("-m", "conntrack", "--ctorigdst", str(cidr)) for cidr in of_family(plan.routes, version)]
     # A host port that is mapped to a container is forwarded, and still a port of the host.
     through += [
         ("-p", protocol, *_MAPPED, "--ctorigdst", host.ip, "--ctorigdstport", ports)
@@ -85,9 +81,7 @@ def own_chains(names: Names, plan: LinkPlan, table: str, version: int) -> dict[s
     guarding = table == "mangle"
     if guarding and plan.allow is None:  # Not ours to refuse, nor to accept.
         to_host = [()]
-        through += [
-            (*_MAPPED, "--ctorigdst", host.ip) for host in of_family((*plan.fixed, *plan.host), version)
-        ]
+        through += [(*_MAPPED, "--ctorigdst", host.ip) for host in of_family((*plan.fixed, *plan.host), version)]
 
     def chain(name: str, granted: list[Match], refused: list[Match]) -> list[Rule]:
         passes = "RETURN" if guarding else "ACCEPT"
@@ -98,9 +92,7 @@ def own_chains(names: Names, plan: LinkPlan, table: str, version: int) -> dict[s
         return [_rule(name, match, target, names.mark) for match, target in steps]
 
     # route_localnet, which host ports need, would otherwise open the host's loopback services.
-    loopback: list[Match] = (
-        [("-d", "127.0.0.0/8", "-m", "conntrack", "!", "--ctstate", "DNAT")] if version == 4 else []
-    )
+    loopback: list[Match] = [("-d", "127.0.0.0/8", "-m", "conntrack", "!", "--ctstate", "DNAT")] if version == 4 else []
     return {
         names.input_chain: chain(names.input_chain, to_host, loopback),
         names.forward_chain: chain(names.forward_chain, through, []),
@@ -127,9 +119,7 @@ def _once(change: Change, listed: Table, rules: Iterable[Rule], missing: list[Ru
         missing += [] if copies else [rule]
 
 
-def difference(
-    listed: Table, existing: Collection[str], links: list[tuple[Names, LinkPlan]], version: int
-) -> Change:
+def difference(listed: Table, existing: Collection[str], links: list[tuple[Names, LinkPlan]], version: int) -> Change:
     """What makes a table right for these links. `existing` says which of IN and FROM exist."""
     change = Change(listed.name)
     _set_chains(change, listed, shared_chains(listed.name))
@@ -144,6 +134,4 @@ def difference(
 
 
 def is_our_chain(chain: str) -> bool:
-    return chain in (IN, FROM, TO, NAT) or (
-        chain.startswith(("CNI-ORDER-I-", "CNI-ORDER-F-")) and len(chain) == 28
-    )
+    return chain in (IN, FROM, TO, NAT) or (chain.startswith(("CNI-ORDER-I-", "CNI-ORDER-F-")) and len(chain) == 28)

@@ -30,9 +30,7 @@ def make_plan(
     usable = [address for address in addresses if of_family(fixed, address.version)]
     if not usable or not primary:
         families = " or ".join(f"IPv{address.version}" for address in wanted.addresses)
-        raise _refusal(
-            f"the container has no address to speak from; its primary interface needs an {families} one"
-        )
+        raise _refusal(f"the container has no address to speak from; its primary interface needs an {families} one")
     mtu = wanted.mtu or container.mtu(primary) or 1500
     if mtu < 1280 and of_family(fixed, 6):
         raise CniError(INVALID_CONFIG, f"hostLink.mtu: {mtu} is too small for IPv6, which needs 1280")
@@ -44,9 +42,7 @@ def make_plan(
         if netlink.host_route(address):
             raise _already_routed(address)
         if cidr.network(address) in wanted.routes:
-            raise CniError(
-                INVALID_CONFIG, f"hostLink.routes: {cidr.network(address)} is the primary's own subnet"
-            )
+            raise CniError(INVALID_CONFIG, f"hostLink.routes: {cidr.network(address)} is the primary's own subnet")
     return LinkPlan(
         ifname=wanted.ifname,
         mtu=mtu,
@@ -65,8 +61,7 @@ def _refusal(why: str) -> CniError:
 
 def _already_routed(address: Cidr) -> CniError:
     return _refusal(
-        f"the host already routes {address.ip} to another attachment's link; "
-        "networks with a host link must not overlap"
+        f"the host already routes {address.ip} to another attachment's link; networks with a host link must not overlap"
     )
 
 
@@ -86,9 +81,7 @@ class _End:
         routes = planned.host_routes if self.on_host else planned.container_routes
         self.routes: list[PlannedRoute] = [route for fixed in plan.fixed for route in routes(plan, fixed)]
         settings = (planned.host_sysctls if self.on_host else planned.container_sysctls)(plan)
-        self.sysctls = {
-            f"/proc/sys/net/{key.replace('/', f'/conf/{self.name}/')}": v for key, v in settings.items()
-        }
+        self.sysctls = {f"/proc/sys/net/{key.replace('/', f'/conf/{self.name}/')}": v for key, v in settings.items()}
 
     def __str__(self) -> str:
         return f"{self.name} {'on the host' if self.on_host else 'in the container'}"
@@ -165,9 +158,7 @@ def _missing(end: _End, index: int, plan: LinkPlan) -> Iterator[str]:
         if (destination, source.ip, gateway and gateway.ip) not in routes:
             yield f"the route to {destination} from {source.ip}"
     neighbours = {item for family in families for item in end.netlink.neighbours(family, index).items()}
-    yield from (
-        f"the neighbour {one.ip}" for one in end.neighbours if (one.ip, end.peer_mac) not in neighbours
-    )
+    yield from (f"the neighbour {one.ip}" for one in end.neighbours if (one.ip, end.peer_mac) not in neighbours)
     for path, value in end.sysctls.items() if end.on_host else ():
         try:
             with open(path) as file:

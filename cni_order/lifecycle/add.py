@@ -14,6 +14,7 @@ from ..records.model import ATTACHED, Record
 from ..spec import versions
 from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, CniError, Failures, as_cni_error
 from ..spec.results import Result
+from . import podman
 from .admission import admit, config_conflicts
 from .context import Context, Request
 from .identity import new_record
@@ -29,22 +30,21 @@ def add(context: Context, request: Request) -> Result:
     Failures(config_conflicts(settings)).check()
     previous, netns = request.previous(), request.open_netns()
     chains = _chains(request, previous)
+    if request.parameters.from_podman:
+        chains = podman.with_requested_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().find(delegate.type, f"{delegate.path}.type")
     if settings.host_link and (not netns or netns.is_own):
-        raise CniError(
-            INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns"
-        )
+        raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
         adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
         ordered = adding.run()
     if not settings.report_secondaries:
-        return ordered.primary_only
+        result = ordered.primary_only
+        return podman.without_secondaries(result, adding.record) if request.parameters.from_podman else result
     for name in ordered.outranking:
-        context.log.warning(
-            f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address"
-        )
+        context.log.warning(f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address")
     return ordered.full
 
 
@@ -117,9 +117,7 @@ class _Adding:
         self._started[number] += 1
         steps = list(chain.delegates)
         steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
-        if chain.result and not versions.at_least(
-            steps[chain.added].version, "0.3.0"
-        ):  # It can't pass all on.
+        if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
@@ -140,19 +138,14 @@ class _Adding:
 
         wanted = self._request.settings.host_link
         assert wanted and self._netns
-        self.record = replace(
-            self.record, link=linking.plan(self._context, self.record, wanted, ordered, self._netns)
-        )
+        self.record = replace(self.record, link=linking.plan(self._context, self.record, wanted, ordered, self._netns))
         self._save()
         return linking.create(self._context, self.record, ordered, self._netns)
 
     def _finish(self, ordered: Ordered) -> None:
         results = (chain.result for chain in self.record.chains if chain.result)
         on_host = (
-            item.name
-            for result in (*results, ordered.full)
-            for item in result.interfaces
-            if not item.in_sandbox
+            item.name for result in (*results, ordered.full) for item in result.interfaces if not item.in_sandbox
         )
         self.record = replace(
             self.record,
@@ -192,17 +185,11 @@ class _Adding:
             roll_back(self._context, self.record, self._netns)
         if not undoing:
             return cause
-        return CniError(
-            cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details
-        )
+        return CniError(cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details)
 
 
 def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, str]]:
-    return (
-        {name: (index, netns.mac(name) or "") for name in names if (index := netns.index(name))}
-        if netns
-        else {}
-    )
+    return {name: (index, netns.mac(name) or "") for name in names if (index := netns.index(name))} if netns else {}
 
 
 def _preload_host_link() -> None:

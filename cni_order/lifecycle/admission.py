@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..config.chains import Chain
 from ..config.settings import Settings
+from ..host.leases import Leases
 from ..host.netns import Netns
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
@@ -68,9 +69,7 @@ def _refuse_repeat(request: Request, record: Record) -> None:
     if record.state != ATTACHED or not netns or (record.chained and request.settings.chained):
         return
     if not record.inside or any(netns.index(name) == index for name, (index, _) in record.inside.items()):
-        raise CniError(
-            INVALID_CONFIG, f"{record.attachment} is already attached, in {netns.path}; DEL it first"
-        )
+        raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {netns.path}; DEL it first")
 
 
 def _would_share_rules(chain: Chain, other: Chain) -> bool:
@@ -85,9 +84,7 @@ def _sharing(chain: Chain, ifname: str) -> CniError:
     )
 
 
-def _conflict(
-    request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record
-) -> CniError | None:
+def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:
     for ifname in ifnames:
         if ifname in other.ifnames and ifname != "lo":
             return CniError(
@@ -118,19 +115,14 @@ def _refuse_existing(
                 INVALID_CONFIG,
                 f"the container already has an interface named {ifname}; choose another ifname",
             )
-    for chain in chains:
-        if chain.inherited or not chain.names_objects_after_network:
-            continue
-        from ..host.leases import Leases
-        from ..sweep.owner import ifb_name, rule_digest
-
-        container_id = request.attachment.container_id
+    container_id = request.attachment.container_id
+    for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):
         others = set(netns.names()) - {"lo"} if netns else set()
         for ifname in Leases.of(chain).held_by(container_id).values() if others else ():
             if ifname in others:
                 raise _sharing(chain, ifname)
-        ifb = ifb_name(rule_digest(chain.network, container_id))
-        if chain.uses("bandwidth") and context.host.index(ifb):
-            raise CniError(
-                INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it"
-            )
+        if chain.uses("bandwidth"):
+            from ..sweep.owner import ifb_name, rule_digest
+
+            if context.host.index(ifb := ifb_name(rule_digest(chain.network, container_id))):
+                raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

@@ -11,7 +11,6 @@ from ..records.model import ATTACHED, Record
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, Failures
 from .context import Context, Request
 from .identity import is_recorded, new_record
-from .recovery import own_part, require_chains
 
 
 def check(context: Context, request: Request) -> None:
@@ -20,25 +19,29 @@ def check(context: Context, request: Request) -> None:
         found = context.store.load(request.attachment)
         if isinstance(found, Record):
             _check_recorded(context, request, found, netns)
-            return
-        context.log.warning(
-            f"{found.msg if found else 'there is no record'}; checking {request.attachment.ifname} alone"
-        )
-        require_chains(request)
-        previous = request.previous()
-        for chain in request.settings.chains[:1]:
-            if chain.ifname == request.attachment.ifname:
-                own = replace(chain, result=previous and own_part(previous, chain, request))
-                _check_chains(
-                    context, new_record(context, request, (own,), None), request.parameters.netns
-                ).check()
+        else:
+            cause = found.msg if found else "there is no record"
+            context.log.warning(f"{cause}; checking {request.attachment.ifname} alone")
+            _check_unrecorded(context, request)
+
+
+def _check_unrecorded(context: Context, request: Request) -> None:
+    """The container may be older than the wrapping, and Nomad destroys the netns if CHECK fails."""
+    from .recovery import own_part, require_chains
+
+    require_chains(request)
+    previous = request.previous()
+    chains = tuple(
+        replace(chain, result=previous and own_part(previous, chain, request))
+        for chain in request.settings.chains
+        if chain.ifname == request.attachment.ifname
+    )
+    _check_chains(context, new_record(context, request, chains, None), request.parameters.netns).check()
 
 
 def _check_recorded(context: Context, request: Request, record: Record, netns: Netns | None) -> None:
     if record.state != ATTACHED:
-        raise CniError(
-            UNKNOWN_CONTAINER, f"{record.attachment} is not attached: its last ADD or DEL did not finish"
-        )
+        raise CniError(UNKNOWN_CONTAINER, f"{record.attachment} is not attached: its last ADD or DEL did not finish")
     if record.origin.netns and not (netns and is_recorded(record, netns)):
         raise CniError(
             INVALID_NETNS,
@@ -52,9 +55,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
         from .linking import differences
 
         with failures:
-            failures += [
-                CniError(INTERNAL, f"hostLink: {text}") for text in differences(context, record, netns)
-            ]
+            failures += [CniError(INTERNAL, f"hostLink: {text}") for text in differences(context, record, netns)]
     failures.check()
 
 

@@ -36,32 +36,24 @@ class Request:
     settings: Settings
 
     @classmethod
-    def on_behalf_of(
-        cls, attachment: Attachment, netconf: Json, version: str, path: tuple[str, ...]
-    ) -> Request:
+    def on_behalf_of(cls, attachment: Attachment, netconf: Json, version: str, path: tuple[str, ...]) -> Request:
         """The DEL that a runtime would send if the netns were gone."""
         parameters = Parameters("DEL", attachment.container_id, "", attachment.ifname, "", path, False)
         settings = read_settings(netconf, attachment.network, version, attachment.ifname)
         return cls(parameters, attachment, version, netconf, settings)
 
     def previous(self) -> Result | None:
-        return read_previous(
-            self.netconf, self.version, self.attachment.ifname, self.parameters.netns or "gone"
-        )
+        return read_previous(self.netconf, self.version, self.attachment.ifname, self.parameters.netns or "gone")
 
     def open_netns(self) -> Netns | None:
         netns = Netns.open(self.parameters.netns)
         if netns and netns.is_own and not self.parameters.netns_override:
-            raise CniError(
-                INVALID_NETNS, f"CNI_NETNS {netns.path} is the plugin's own netns, not a container's"
-            )
+            raise CniError(INVALID_NETNS, f"CNI_NETNS {netns.path} is the plugin's own netns, not a container's")
         return netns
 
 
 class Context:
-    def __init__(
-        self, env: Mapping[str, str], log: Log, data_dir: str, timeout: float, path: tuple[str, ...]
-    ) -> None:
+    def __init__(self, env: Mapping[str, str], log: Log, data_dir: str, timeout: float, path: tuple[str, ...]) -> None:
         self.env = env
         self.log = log
         self.path = path

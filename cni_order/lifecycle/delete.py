@@ -19,15 +19,11 @@ def delete(context: Context, request: Request) -> None:
         if isinstance(found, Record):
             chained = found.chained
             netns = find_netns(found, request.parameters.netns)
-            job = recorded_job(
-                context, found, netns, followed=bool(netns and netns.path == request.parameters.netns)
-            )
+            job = recorded_job(context, found, netns, followed=bool(netns and netns.path == request.parameters.netns))
             tear_down(context, [job])
             job.failures.check()
         else:
-            context.log.warning(
-                f"{found.msg if found else 'there is no record'}; working from the given config"
-            )
+            context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
             delete_unrecorded(
                 context, request, request.open_netns(), damaged=bool(found), keep=bool(found and found.newer)
             )

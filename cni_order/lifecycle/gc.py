@@ -32,9 +32,7 @@ def gc(context: Context, request: Request) -> None:
         failures += [CniError(e.code, f"{attachment}: {e.msg}", e.details) for e in outcome or ()]
     remove_unfinished_writes(context)
     if valid is not None:
-        for damaged in (
-            record for record in found if isinstance(record, UnusableRecordError) and not record.newer
-        ):
+        for damaged in (record for record in found if isinstance(record, UnusableRecordError) and not record.newer):
             with failures:
                 collect_damaged(context, damaged, request.netconf, request.version)
         # GC has no CNI_IFNAME, and the chains depend on it only where a delegate names that very interface.
@@ -95,9 +93,7 @@ def _list_for(context: Context, chain: Chain, network: str, valid: set[Attachmen
     pairs = {(one.container_id, one.ifname if own else chain.ifname) for one in valid}
     for found in context.store.all():
         if isinstance(found, Record):
-            pairs |= {
-                (found.attachment.container_id, c.ifname) for c in found.chains if c.network == chain.network
-            }
+            pairs |= {(found.attachment.container_id, c.ifname) for c in found.chains if c.network == chain.network}
         elif found.attachment and found.attachment.network == network:
             pairs.add((found.attachment.container_id, found.attachment.ifname if own else chain.ifname))
     listed = [{"containerID": one, "ifname": ifname} for one, ifname in sorted(pairs)]

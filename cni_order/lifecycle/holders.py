@@ -21,9 +21,7 @@ def safe_to_hand_over(context: Context, job: Job, step: Step, ip: str) -> bool:
     if ip not in step.chain.ips:  # It is lo's.
         return True
     leases = Leases.of(step.chain)
-    leased_here = (
-        any(delegate.ipam_type == "host-local" for delegate in step.chain.delegates) and leases.in_use
-    )
+    leased_here = any(delegate.ipam_type == "host-local" for delegate in step.chain.delegates) and leases.in_use
     if leased_here and not leases.holder(ip) and not step.present:
         return False
     return ip in step.owner.ips and not held_by_another(context, job, step, ip)

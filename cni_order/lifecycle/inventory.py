@@ -58,9 +58,7 @@ class Inventory:
 
     @cached_property
     def _filter(self) -> list[tuple[Iptables, Table]]:
-        return [
-            (tool, tool.read("filter", ["FORWARD", FORWARD_CHAIN])) for tool in self._sweeper.firewalls.all
-        ]
+        return [(tool, tool.read("filter", ["FORWARD", FORWARD_CHAIN])) for tool in self._sweeper.firewalls.all]
 
     @cached_property
     def _native(self) -> dict[str, list[Json]]:
@@ -73,24 +71,18 @@ class Inventory:
 
     def rules(self, record: Record) -> Iterator[str]:
         owners = [owner_of(record, chain) for chain in record.chains]
-        forwarded = {
-            ip for chain in record.chains if chain.inherited or chain.uses("firewall") for ip in chain.ips
-        }
+        forwarded = {ip for chain in record.chains if chain.inherited or chain.uses("firewall") for ip in chain.ips}
         for tool, table in self._nat:
             yield from (f"{tool.name} -t nat {rule.line()}" for rule in NatSweep(table, owners).owned)
         for tool, table in self._filter:
-            yield from (
-                f"{tool.name} -t filter {rule.line()}" for rule in find_forward_rules(table, forwarded)
-            )
+            yield from (f"{tool.name} -t filter {rule.line()}" for rule in find_forward_rules(table, forwarded))
         for owner in owners:
             rules = (
                 self._native_masquerades(owner)
                 + self._native_ports(owner)
                 + self._native.get(native.spoof_mark(owner), [])
             )
-            yield from (
-                f"nft {r['family']} {r['table']} {r['chain']} {encode(r.get('expr')).decode()}" for r in rules
-            )
+            yield from (f"nft {r['family']} {r['table']} {r['chain']} {encode(r.get('expr')).decode()}" for r in rules)
         yield from self._link_rules(Names(record.attachment)) if record.link else ()
 
     def _link_rules(self, names: Names) -> Iterator[str]:
@@ -102,9 +94,7 @@ class Inventory:
                     yield f"{tool.name} -t {name} {rule.line()}"
 
     def _native_masquerades(self, owner: Owner) -> list[Json]:
-        return self._native.get(
-            native.masquerade_mark(owner.network, owner.container_id, str(owner.ifname)), []
-        )
+        return self._native.get(native.masquerade_mark(owner.network, owner.container_id, str(owner.ifname)), [])
 
     def _native_ports(self, owner: Owner) -> list[Json]:
         marked = self._native.get(owner.container_id[: native.COMMENT_LIMIT], [])
@@ -129,9 +119,7 @@ class Inventory:
     def _masquerades(self, owner: Owner, ip: str) -> bool:
         chain = owner.masquerade_chain
         return any(
-            jump.source_ip == ip and table.rules(chain)
-            for _, table in self._nat
-            for jump in table.jumps_to(chain)
+            jump.source_ip == ip and table.rules(chain) for _, table in self._nat for jump in table.jumps_to(chain)
         ) or any(ip in native.operands(rule.get("expr")) for rule in self._native_masquerades(owner))
 
     def _forwards(self, ip: str) -> bool:
@@ -143,27 +131,19 @@ class Inventory:
 
     def missing_ports(self, record: Record, chain: Chain) -> Iterator[str]:
         owner = owner_of(record, chain)
-        own = [
-            a.cidr
-            for a in (chain.result.addresses if chain.result else ())
-            if a.interface == (chain.ifname, True)
-        ]
+        own = [a.cidr for a in (chain.result.addresses if chain.result else ()) if a.interface == (chain.ifname, True)]
         targets = {cidr.version: cidr.ip for cidr in reversed(own)}  # portmap takes the first of each family.
         for mapping in chain.port_mappings if chain.uses("portmap") else ():
             protocol, port = str(get(mapping, "protocol")).lower(), str(get(mapping, "hostPort"))
             host_ip = str(get(mapping, "hostIP") or "")
             for version, ip in sorted(targets.items()):
-                if (not host_ip or (":" in host_ip) == (version == 6)) and not self._maps(
-                    owner, protocol, port, ip
-                ):
+                if (not host_ip or (":" in host_ip) == (version == 6)) and not self._maps(owner, protocol, port, ip):
                     yield f"the mapping of host port {port}/{protocol} to {ip}"
 
     def _maps(self, owner: Owner, protocol: str, port: str, ip: str) -> bool:
         for _, table in self._nat:
             jumps = (j for j in table.jumps_to(owner.dnat_chain) if j.value("-p") == protocol)
-            if table.jumps_to(DNAT_ENTRY) and any(
-                port in jump.value("--dports").split(",") for jump in jumps
-            ):
+            if table.jumps_to(DNAT_ENTRY) and any(port in jump.value("--dports").split(",") for jump in jumps):
                 rules = table.rules(owner.dnat_chain)
                 if any((r.value("-p"), r.value("--dport"), r.dnat_ip) == (protocol, port, ip) for r in rules):
                     return True
@@ -172,10 +152,5 @@ class Inventory:
 
 def _forwards_by_iptables(chain: Chain) -> bool:
     """Left to itself, the firewall plugin uses firewalld where that runs."""
-    backends = (
-        get(delegate.config, "backend") for delegate in chain.delegates if delegate.type == "firewall"
-    )
-    return any(
-        backend == "iptables" or (not backend and not os.path.exists("/run/firewalld"))
-        for backend in backends
-    )
+    backends = (get(delegate.config, "backend") for delegate in chain.delegates if delegate.type == "firewall")
+    return any(backend == "iptables" or (not backend and not os.path.exists("/run/firewalld")) for backend in backends)

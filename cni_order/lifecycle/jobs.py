@@ -18,9 +18,9 @@ from ..sweep.owner import Owner, ifb_name, rule_digest
 from .context import Context
 
 # Stock plugins that write no firewall rule, unless with ipMasq, macspoofchk or port mappings.
-_RULELESS = frozenset(
-    ("bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "loopback", "dummy", "tap")
-) | {*("tuning", "bandwidth", "sbr", "vrf", "portmap", "firewall")}
+_RULELESS = frozenset(("bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "loopback", "dummy", "tap")) | {
+    *("tuning", "bandwidth", "sbr", "vrf", "portmap", "firewall")
+}
 _STOCK_VETH = re.compile("veth[0-9a-f]{8}")
 
 
@@ -128,9 +128,7 @@ def make_step(record: Record, chain: Chain, others: list[Chain], evidence: Evide
     )
     present = bool(evidence.netns and evidence.netns.index(chain.ifname))
     spared = present and chain.inherited and evidence.followed
-    return Step(
-        chain, owner, evidence.netns, present, spared, () if spared else _veths(record, chain, successor)
-    )
+    return Step(chain, owner, evidence.netns, present, spared, () if spared else _veths(record, chain, successor))
 
 
 def _possible_kinds(chain: Chain) -> frozenset[str]:

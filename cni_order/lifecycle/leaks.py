@@ -117,13 +117,9 @@ class Survey:
             batch = leaks[start : start + _BATCH]
             with self._context.locks.idle_containers({leak.mark.container_id for leak in batch}) as locked:
                 self._recorded_ids = None
-                idle = [
-                    leak for leak in batch if leak.mark.container_id in locked and not self._is_recorded(leak)
-                ]
+                idle = [leak for leak in batch if leak.mark.container_id in locked and not self._is_recorded(leak)]
                 outcomes = self._sweep_links([leak for leak in idle if leak.link])
-                outcomes |= self._sweep_rules(
-                    [leak for leak in idle if not leak.link], leases, in_use, doomed
-                )
+                outcomes |= self._sweep_rules([leak for leak in idle if not leak.link], leases, in_use, doomed)
             yield from ((leak, outcomes.get(leak)) for leak in batch)
 
     def _sweep_links(self, leaks: list[Leak]) -> dict[Leak, Failures]:
@@ -142,9 +138,7 @@ class Survey:
         owners.update(self._spoof_checks(leaks))
         with context.locks.named(ip for leak in leaks for ip in leak.found.ips):
             # Without leases to ask, only a masquerade rule shows that a live holder would have a mark too.
-            candidates = {
-                ip for leak in leaks for ip in (leak.found.ips if leases.in_use else leak.found.masqueraded)
-            }
+            candidates = {ip for leak in leaks for ip in (leak.found.ips if leases.in_use else leak.found.masqueraded)}
             free = {
                 ip
                 for ip in candidates - in_use - {""}
@@ -185,7 +179,5 @@ class Survey:
 
 def _owner(leak: Leak, kept_digests: set[str]) -> Owner:
     mark = leak.mark
-    kinds = {MASQUERADE, PORTS, FORWARD} | (
-        {IFB} if mark.digest and mark.digest[:12] not in kept_digests else set()
-    )
+    kinds = {MASQUERADE, PORTS, FORWARD} | ({IFB} if mark.digest and mark.digest[:12] not in kept_digests else set())
     return Owner(mark.network, mark.container_id, None, mark.digest, leak.found.ips, frozenset(kinds))

@@ -62,12 +62,7 @@ class Sight:
     @cached_property
     def _by_namespace(self) -> dict[tuple[str, int | None], str]:
         pids = sorted(processes(), key=int, reverse=True)  # The oldest wins, being the least likely to exit.
-        return {
-            (kind, inode): pid
-            for pid in pids
-            for kind in ("mnt", "net")
-            if (inode := namespace_of(kind, pid))
-        }
+        return {(kind, inode): pid for pid in pids for kind in ("mnt", "net") if (inode := namespace_of(kind, pid))}
 
     def _holds(self, record: Record, path: str) -> bool:
         try:

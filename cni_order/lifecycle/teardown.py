@@ -52,17 +52,13 @@ def tear_down(context: Context, jobs: Sequence[Job]) -> None:
 def _undo(context: Context, job: Job, step: Step) -> bool:
     """Says whether the chain needs sweeping afterwards."""
     # A plugin that is yet to run fails if its masquerade chain is gone while the interface is there.
-    before_lease = partial(
-        _sweep, context, [(job, step)], BEFORE_LEASE | ({MASQUERADE} if step.spared else set())
-    )
+    before_lease = partial(_sweep, context, [(job, step)], BEFORE_LEASE | ({MASQUERADE} if step.spared else set()))
     if not step.present:
         remove_veths(context, step)
     if step.chain.delegates:
         succeeded = Undoing(context, job, step).run(before_lease if step.present else lambda: None)
         if not succeeded and not step.spared:
-            _sweep(
-                context, [(job, step)], BEFORE_LEASE
-            )  # A portmap that failed may have made its chain anew.
+            _sweep(context, [(job, step)], BEFORE_LEASE)  # A portmap that failed may have made its chain anew.
     elif step.present:
         before_lease()
         remove_veths(context, step)
@@ -85,9 +81,7 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
                 context.host.index(names.host_end),
                 record and record.outside.get(names.host_end),
             )
-            if index and (
-                context.host.mac(names.host_end) == names.host_mac or (recorded and recorded[0] == index)
-            ):
+            if index and (context.host.mac(names.host_end) == names.host_mac or (recorded and recorded[0] == index)):
                 delete_link(context.host, index)
             unlinked[names] = failures[attachment]
     common = Failures()
@@ -109,14 +103,10 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> None:
     # An ADD claims its address under the same lock before it writes rules, so the answer holds while we act.
     with common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
         free = _free_addresses(context, addressed)
-        outcome = context.sweeper.sweep(
-            list(owners), free, spare_default=any(step.spared for _, step in work)
-        )
+        outcome = context.sweeper.sweep(list(owners), free, spare_default=any(step.spared for _, step in work))
         for owner, (job, _) in owners.items():
             job.failures += outcome.failures[owner]
-        mapped = outcome.udp_targets.union(
-            *(step.owner.ips for job, step in addressed if _maps_udp(job, step))
-        )
+        mapped = outcome.udp_targets.union(*(step.owner.ips for job, step in addressed if _maps_udp(job, step)))
         if stale := mapped & free:
             from ..host.conntrack import forget_mapped_udp
 
@@ -140,9 +130,7 @@ def _free_addresses(context: Context, work: Work) -> set[str]:
 
 def _maps_udp(job: Job, step: Step) -> bool:
     offered = objects(job.record.config, "runtimeConfig", "portMappings") if step.chain.inherited else []
-    return any(
-        str(get(mapping, "protocol")).lower() == "udp" for mapping in step.chain.port_mappings + offered
-    )
+    return any(str(get(mapping, "protocol")).lower() == "udp" for mapping in step.chain.port_mappings + offered)
 
 
 def _conclude(context: Context, job: Job) -> None:

@@ -46,11 +46,7 @@ class Undoing:
         with self._job.failures:
             self._contested = self._context.sweeper.contested(self._step.owner)
         if result := self._chain.result:
-            safe = (
-                a
-                for a in result.addresses
-                if safe_to_hand_over(self._context, self._job, self._step, a.cidr.ip)
-            )
+            safe = (a for a in result.addresses if safe_to_hand_over(self._context, self._job, self._step, a.cidr.ip))
             self._chain = replace(self._chain, result=replace(result, addresses=tuple(safe)))
         last_leasing = max((i for i, delegate in enumerate(delegates) if delegate.ipam_type), default=0)
         for number in reversed(range(len(delegates))):
@@ -60,10 +56,7 @@ class Undoing:
         with self._job.failures:
             remove_veths(self._context, self._step)
         stuck = (
-            bool(self._errors)
-            and self._has_interface()
-            and not self._chain.inherited
-            and self._chain.ifname != "lo"
+            bool(self._errors) and self._has_interface() and not self._chain.inherited and self._chain.ifname != "lo"
         )
         for number, delegate in enumerate(delegates):
             self._settle(number, delegate, stuck)
@@ -78,11 +71,7 @@ class Undoing:
 
     def _call(self, number: int, delegate: Delegate) -> None:
         owner = self._step.owner
-        if (
-            delegate.type == "bandwidth"
-            and IFB not in owner.kinds
-            and self._context.host.index(ifb_name(owner.digest))
-        ):
+        if delegate.type == "bandwidth" and IFB not in owner.kinds and self._context.host.index(ifb_name(owner.digest)):
             return  # All that its DEL does is delete that device, which is another attachment's.
         had_interface, failures = self._has_interface(), Failures()
         for _ in range(2):
@@ -90,10 +79,7 @@ class Undoing:
             with failures:
                 self._delegates.call("DEL", self._disarmed(delegate), self._chain, self._netns_path())
             # bridge 1.1.1 deletes its interface and then fails if its chain is gone. A second DEL succeeds.
-            if (
-                not (failures and had_interface and not self._has_interface())
-                or failures[0].code == TRY_AGAIN_LATER
-            ):
+            if not (failures and had_interface and not self._has_interface()) or failures[0].code == TRY_AGAIN_LATER:
                 break
         if failures:
             self._errors[number] = failures[0]
@@ -111,15 +97,12 @@ class Undoing:
         """Release a lease that the delegate didn't, and report its failure or excuse it."""
         error = self._errors.get(number)
         skipped = not self._netns_path() and delegate.type not in _RELEASE_WITHOUT_NETNS
-        if (
-            delegate.ipam_type and (error or skipped) and not stuck
-        ):  # An interface that is stuck keeps its address.
+        if delegate.ipam_type and (error or skipped) and not stuck:  # An interface that is stuck keeps its address.
             try:
                 self._delegates.release_lease(delegate, self._chain)
             except CniError as failure:
                 still_held = (
-                    self._chain.ifname
-                    in Leases.of(self._chain).held_by(self._step.owner.container_id).values()
+                    self._chain.ifname in Leases.of(self._chain).held_by(self._step.owner.container_id).values()
                 )
                 self._report(failure, excused=number >= self._chain.added and not still_held)
         if error:
@@ -133,9 +116,7 @@ class Undoing:
         if delegate.type in _NEED_THEIR_INTERFACE and not self._step.present:
             return True
         said = error.msg.partition("): ")[2]
-        about_netns = error.code in (INVALID_NETNS, UNKNOWN_CONTAINER) or re.search(
-            _ABOUT_THE_NETNS, said, re.I
-        )
+        about_netns = error.code in (INVALID_NETNS, UNKNOWN_CONTAINER) or re.search(_ABOUT_THE_NETNS, said, re.I)
         return not self._netns_path() and bool(about_netns)
 
     def _report(self, error: CniError, *, excused: bool) -> None:

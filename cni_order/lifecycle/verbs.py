@@ -27,18 +27,12 @@ def perform(
     if env.get(NESTED):
         raise CniError(INVALID_CONFIG, "cni-order can't be nested in itself; move its delegates up")
     single = verb not in ("GC", "STATUS")
-    attachment = Attachment(
-        network, parameters.container_id if single else "", parameters.ifname if single else ""
-    )
+    attachment = Attachment(network, parameters.container_id if single else "", parameters.ifname if single else "")
     settings = read_settings(netconf, network, version, attachment.ifname)
     subject = f"{verb} {attachment if single else network}"
     log = Log(stderr, subject, settings.log_level, settings.log_file)
     data_dir = settings.data_dir
-    if (
-        verb in ("DEL", "CHECK")
-        and not _has_record(data_dir, attachment)
-        and _has_record(DEFAULT_DATA_DIR, attachment)
-    ):
+    if verb in ("DEL", "CHECK") and not _has_record(data_dir, attachment) and _has_record(DEFAULT_DATA_DIR, attachment):
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
     story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
     try:

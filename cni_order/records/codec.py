@@ -65,8 +65,7 @@ def _chain_to_json(chain: Chain) -> Json:
         "named": chain.named,
         "inherited": chain.inherited,
         "delegates": [
-            {"path": d.path, "config": d.config, "cniVersion": d.version, "pinned": d.pinned}
-            for d in chain.delegates
+            {"path": d.path, "config": d.config, "cniVersion": d.version, "pinned": d.pinned} for d in chain.delegates
         ],
         "added": chain.added,
         "result": chain.result and write_result(chain.result),

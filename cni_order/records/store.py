@@ -61,9 +61,7 @@ class Store:
     def of_container(self, container_id: str) -> list[Record | UnusableRecordError]:
         return list(filter(None, map(self._read, self._paths(_fit(container_id)))))
 
-    def all(
-        self, network: str | None = None, but: Iterable[Attachment] = ()
-    ) -> Iterator[Record | UnusableRecordError]:
+    def all(self, network: str | None = None, but: Iterable[Attachment] = ()) -> Iterator[Record | UnusableRecordError]:
         """Records that aren't asked for aren't read."""
         start, unwanted = f"{_fit(network)}@" if network else "", set(map(self.path, but))
         paths = (path for folder in list_folder(self._attachments) for path in self._paths(folder, start))
@@ -116,13 +114,10 @@ class Store:
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
         contents = (
-            (name, list_folder(os.path.join(self._attachments, name)))
-            for name in list_folder(self._attachments)
+            (name, list_folder(os.path.join(self._attachments, name))) for name in list_folder(self._attachments)
         )
         return [
-            name
-            for name, files in contents
-            if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))
+            name for name, files in contents if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))
         ]
 
     def exposure(self) -> str | None:

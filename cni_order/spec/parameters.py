@@ -50,6 +50,12 @@ class Parameters:
     path: tuple[str, ...]
     netns_override: bool
 
+    @property
+    def from_podman(self) -> bool:
+        """Kubernetes runtimes send a pod's name with its namespace. podman sends a name alone."""
+        args = split_args(self.args)
+        return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
+
 
 def is_name(text: str) -> bool:
     """Whether this is a valid network name or container ID."""
@@ -118,9 +124,7 @@ def read_version(netconf: Json, verb: str) -> str:
     if version in (None, ""):
         version = versions.DEFAULT
     if not isinstance(version, str):
-        raise CniError(
-            DECODING_FAILURE, f'cniVersion: must be a string like "1.0.0", not {describe(version)}'
-        )
+        raise CniError(DECODING_FAILURE, f'cniVersion: must be a string like "1.0.0", not {describe(version)}')
     if version not in versions.SUPPORTED:
         known = ", ".join(versions.SUPPORTED)
         raise CniError(INCOMPATIBLE_VERSION, f"cniVersion: {describe(version)} is not one of {known}")

@@ -38,20 +38,14 @@ def spoof_chains(owner: Owner) -> list[str]:
 def operands(node: object) -> set[str]:
     """Every string in a rule's expressions: addresses, interface names and jump targets among them."""
     if isinstance(node, (dict, list)):
-        return {
-            word for item in (node.values() if isinstance(node, dict) else node) for word in operands(item)
-        }
+        return {word for item in (node.values() if isinstance(node, dict) else node) for word in operands(item)}
     return {node} if isinstance(node, str) else set()
 
 
 def matched(rule: Json, field: str) -> str | None:
     """The single value that a rule requires of a field, such as `saddr` or `iifname`."""
     for match in (expression["match"] for expression in rule.get("expr", ()) if "match" in expression):
-        if (
-            match.get("op") == "=="
-            and field in operands(match.get("left"))
-            and isinstance(match.get("right"), str)
-        ):
+        if match.get("op") == "==" and field in operands(match.get("left")) and isinstance(match.get("right"), str):
             return str(match["right"])
     return None
 

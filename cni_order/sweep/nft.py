@@ -13,9 +13,7 @@ from .owner import MASQUERADE, PORTS, SPOOF_CHECK, Owner
 
 def shares_port_marks(nft: Nftables, owner: Owner) -> bool:
     """Whether the container has port mappings on another network, which portmap's DEL would take too."""
-    return any(
-        native.has_container_id(owner, r) and not native.owns_port_rule(owner, r) for r in _port_rules(nft)
-    )
+    return any(native.has_container_id(owner, r) and not native.owns_port_rule(owner, r) for r in _port_rules(nft))
 
 
 def sweep(nft: Nftables, owners: Sequence[Owner], tries: int = 3) -> set[str]:

@@ -56,9 +56,7 @@ class Sweeper:
             found.add(PORTS)
         return found
 
-    def sweep(
-        self, owners: Sequence[Owner], free: Collection[str], *, spare_default: bool = False
-    ) -> Outcome:
+    def sweep(self, owners: Sequence[Owner], free: Collection[str], *, spare_default: bool = False) -> Outcome:
         """Rules that name only an address go if it is in `free`: if nobody else holds it now.
 
         With `spare_default`, masquerade chains are left in the default back end, for their plugin's DEL.
@@ -83,9 +81,7 @@ class Sweeper:
                 self._devices(owner)
         return outcome
 
-    def _iptables(
-        self, tool: Iptables, owners: Sequence[Owner], ips: set[str], spared: bool, outcome: Outcome
-    ) -> None:
+    def _iptables(self, tool: Iptables, owners: Sequence[Owner], ips: set[str], spared: bool, outcome: Outcome) -> None:
         acting = {replace(o, kinds=o.kinds - {MASQUERADE}) if spared else o: o for o in owners}
         wanted = {chain: owner for actor, owner in acting.items() for chain in actor.nat_chains}
         latest: list[Change] = []
@@ -93,17 +89,13 @@ class Sweeper:
 
         def difference(whole: bool) -> list[Change]:
             chains = tool.existing("nat", wanted)
-            entries = {
-                DNAT_ENTRY if chain == wanted[chain].dnat_chain else MASQUERADE_ENTRY for chain in chains
-            }
+            entries = {DNAT_ENTRY if chain == wanted[chain].dnat_chain else MASQUERADE_ENTRY for chain in chains}
             nat = NatSweep(tool.survey("nat", sorted(chains | entries), whole and bool(chains)), acting)
             forward = tool.read("filter", [FORWARD_CHAIN] if ips else [])
             outcome.udp_targets |= nat.udp_targets
             left[:] = [(acting[actor], message) for actor, message in nat.left]
             if FORWARD_CHAIN in forward.unreadable:
-                left.extend(
-                    (o, f"a native nft rule makes {FORWARD_CHAIN} unreadable") for o in owners if o.ips & ips
-                )
+                left.extend((o, f"a native nft rule makes {FORWARD_CHAIN} unreadable") for o in owners if o.ips & ips)
             latest[:] = [Change("filter", delete=find_forward_rules(forward, ips)), nat.change]
             return latest
 
@@ -113,9 +105,7 @@ class Sweeper:
             # A rule that we can't list may jump to one of the chains. Empty them all, and drop what can go.
             tool.apply([replace(change, reset=change.drop, drop=[]) for change in difference(True)])
             stuck = _drop_singly(tool, latest[1].drop)
-            left += [
-                (wanted[chain], f"left {chain}, empty: a rule that isn't ours jumps to it") for chain in stuck
-            ]
+            left += [(wanted[chain], f"left {chain}, empty: a rule that isn't ours jumps to it") for chain in stuck]
         for line in (line for change in latest for line in change.lines() if line[0] != ":"):
             self._log.info(f"{tool.name}: {line}")
         for owner, message in left:

@@ -107,20 +107,12 @@ class NatSweep:
             # The rules inside carry no mark, so tell them apart by address, and the rest by port.
             theirs = [rule for rule in body if rule.target == "DNAT" and rule.dnat_ip not in owner.ips]
             served = {_port(rule) for rule in theirs}
-            body = [
-                r
-                for r in body
-                if r.words and r not in theirs and (r.target == "DNAT" or _port(r) not in served)
-            ]
+            body = [r for r in body if r.words and r not in theirs and (r.target == "DNAT" or _port(r) not in served)]
             if owner.goes_by_address:
                 ours = [
-                    j
-                    for j in ours
-                    if not any((j.value("-p"), p) in served for p in j.value("--dports").split(","))
+                    j for j in ours if not any((j.value("-p"), p) in served for p in j.value("--dports").split(","))
                 ]
-        self.udp_targets |= {
-            rule.dnat_ip for rule in body if rule.target == "DNAT" and _port(rule)[0] == "udp"
-        }
+        self.udp_targets |= {rule.dnat_ip for rule in body if rule.target == "DNAT" and _port(rule)[0] == "udp"}
         self._delete(ours + body)
         self._close(owner, chain, self._remaining(jumps))
 

@@ -64,9 +64,7 @@ def test_a_released_version_1_record_is_torn_down(lab):
     assert (path.exists(), lease.exists()) == (False, False)
 
 
-@pytest.mark.parametrize(
-    "args", [["cleanup"], [*SWEEP, "--force"], ["cleanup", "--all", "--force"], ["repair"]]
-)
+@pytest.mark.parametrize("args", [["cleanup"], [*SWEEP, "--force"], ["cleanup", "--all", "--force"], ["repair"]])
 def test_a_dry_run_changes_nothing_and_the_real_one_does(lab, args):
     lab.attached(LINKED)
     lab.attached(wrapped(*NOMAD)).destroy()
@@ -145,9 +143,7 @@ def test_every_failure_is_listed_and_nothing_hangs(lab):
         reply = lab.cli("cleanup", "--timeout", "1")
 
     assert reply.status == 1
-    assert all(
-        text in reply.stdout for text in ("fails/eth0: delegates[1]", "no answer within 3 s", "xtables lock")
-    )
+    assert all(text in reply.stdout for text in ("fails/eth0: delegates[1]", "no answer within 3 s", "xtables lock"))
     lab.script(DEL={})
     assert lab.cli("cleanup").ok().endswith("3 removed, 0 failed, 0 live\n")
 
@@ -243,9 +239,7 @@ def test_cleanup_and_repair_are_safe_beside_running_adds_and_dels(lab):
     with ThreadPoolExecutor(4) as pool:
         lives = [pool.submit(live, container) for container in containers]
         wait_until(
-            lambda: (
-                [lab.cli(*SWEEP, "--force").ok(), lab.cli("repair").ok()] and all(one.done() for one in lives)
-            ),
+            lambda: [lab.cli(*SWEEP, "--force").ok(), lab.cli("repair").ok()] and all(one.done() for one in lives),
             300,
         )
 

@@ -135,9 +135,7 @@ def test_try_shows_what_the_stock_plugins_leave(lab):
 
     left = [line for line in reply.stdout.splitlines() if line.startswith("left: ")]
     assert reply.status == 1
-    assert all(
-        any(word in line for line in left) for word in ("MASQUERADE", "macspoofchk", "/run/cni/tuning")
-    )
+    assert all(any(word in line for line in left) for word in ("MASQUERADE", "macspoofchk", "/run/cni/tuning"))
 
 
 def test_try_does_not_write_to_a_configs_own_folders(lab, tmp_path):
@@ -146,9 +144,7 @@ def test_try_does_not_write_to_a_configs_own_folders(lab, tmp_path):
 
     lab.cli(
         "try",
-        *files(
-            wrapped(delegate, dataDir=str(tmp_path / "data"), logFile=str(tmp_path / "log"), logLevel="debug")
-        ),
+        *files(wrapped(delegate, dataDir=str(tmp_path / "data"), logFile=str(tmp_path / "log"), logLevel="debug")),
     ).ok()
 
     assert list(tmp_path.iterdir()) == []

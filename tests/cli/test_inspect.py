@@ -26,9 +26,7 @@ NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 def on_a_terminal(lab, *args, **env):
     ours, theirs = pty.openpty()
-    child = subprocess.Popen(
-        [lab.executable, *args], env=lab.environment(**env), stdout=theirs, stderr=theirs
-    )
+    child = subprocess.Popen([lab.executable, *args], env=lab.environment(**env), stdout=theirs, stderr=theirs)
     os.close(theirs)
     child.wait(timeout=60)
     with open(ours, "rb", buffering=0) as screen:
@@ -37,9 +35,7 @@ def on_a_terminal(lab, *args, **env):
 
 def test_list_shows_each_attachments_workload_address_and_state_in_aligned_columns(lab):
     lab.attached(CONFLIST, "a" * 64, CNI_ARGS="IgnoreUnknown=1;NOMAD_JOB_ID=web;NOMAD_GROUP_NAME=app")
-    lab.attached(
-        CONFLIST, "bb", CNI_ARGS="IgnoreUnknown=1;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0"
-    ).destroy()
+    lab.attached(CONFLIST, "bb", CNI_ARGS="IgnoreUnknown=1;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0").destroy()
     lab.add(
         CONFLIST,
         lab.container("cc"),
@@ -76,9 +72,7 @@ def test_list_reads_the_given_data_folder_and_makes_none(lab):
 def test_show_finds_an_attachment_by_any_of_its_names(lab):
     lab.attached(CONFLIST, "abc1")
     container = lab.attached(CONFLIST, "abd2")
-    host_ends = [
-        item["name"] for item in container.result["interfaces"] if item["name"].startswith(("veth", "cnio"))
-    ]
+    host_ends = [item["name"] for item in container.result["interfaces"] if item["name"].startswith(("veth", "cnio"))]
     chains = {rule.split()[-1] for rule in lab.rules() if "abd2" in rule and " -j CNI-" in rule}
 
     for query in ("ABD", "net/abd2/eth0", "192.168.50.101", "10.30.0.3", *host_ends, *chains):
@@ -179,9 +173,7 @@ def test_doctor_passes_a_healthy_host_and_lists_its_plugins(lab):
 
 AILMENTS = {
     "is dead\n    Run cni-order cleanup": lambda lab: lab.attached(CONFLIST).destroy(),
-    "cleanup --network old --valid": lambda lab: lab.attached(
-        stock(bridge(), FIREWALL, name="old")
-    ).destroy(),
+    "cleanup --network old --valid": lambda lab: lab.attached(stock(bridge(), FIREWALL, name="old")).destroy(),
     "a mix": lambda lab: sh("iptables-legacy -A INPUT -j ACCEPT"),
     "others can write": lambda lab: DATA_DIR.chmod(0o777),
     "can't use the record": lambda lab: lab.records()[0].write_text(""),

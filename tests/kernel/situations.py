@@ -158,9 +158,7 @@ def one_plugin_fails(cell):
     if not cell.wrap:
         return []
     # All else has gone already, and the record is kept for a later DEL.
-    assert [
-        item for item in cell.view() if cell.container.id not in item or "/cni-order/" not in item
-    ] == cell.before
+    assert [item for item in cell.view() if cell.container.id not in item or "/cni-order/" not in item] == cell.before
     cell.lab.script()
     return [cell.delete()]
 

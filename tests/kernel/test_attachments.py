@@ -263,10 +263,7 @@ def test_an_add_after_the_netns_was_lost_replaces_the_old_attachment(lab, mode):
 
     state = "\n".join(lab.state())
     assert "10.88.0.3" not in state
-    assert all(
-        rule in state
-        for rule in ("POSTROUTING -s 10.88.0.4/32", "CNI-FORWARD -s 10.88.0.4/32", "10.88.0.4:80")
-    )
+    assert all(rule in state for rule in ("POSTROUTING -s 10.88.0.4/32", "CNI-FORWARD -s 10.88.0.4/32", "10.88.0.4:80"))
     lab.delete(conflist, new).ok()
     assert lab.state() == before
 

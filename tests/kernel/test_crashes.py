@@ -38,9 +38,7 @@ EVERYTHING = wrapped(
 
 
 def start(lab, verb, conflist, container):
-    return lab.start(
-        [lab.executable], lab.environment(verb, container), lab.netconf(conflist, runtime=ports(8081))
-    )
+    return lab.start([lab.executable], lab.environment(verb, container), lab.netconf(conflist, runtime=ports(8081)))
 
 
 def is_running(pid):
@@ -112,9 +110,7 @@ def test_del_waits_for_the_delegate_that_outlived_its_caller(lab):
     victim = start(lab, "ADD", conflist, container)
     wait_until(lambda: lab.calls("ADD"))
     victim.kill()
-    lab.finish(
-        victim, timeout=10
-    )  # A runtime waits for our pipes to close, so the delegate must not hold them.
+    lab.finish(victim, timeout=10)  # A runtime waits for our pipes to close, so the delegate must not hold them.
 
     deleting = start(lab, "DEL", conflist, container)
     time.sleep(1)

@@ -99,9 +99,7 @@ def test_with_no_list_only_what_is_provably_dead_goes(lab):
 def test_a_malformed_list_collects_nothing(lab, listed):
     lab.attached(wrapped(macvlan()))
 
-    assert "cni.dev/valid-attachments" in gc(
-        lab, wrapped(macvlan()), **{"cni.dev/valid-attachments": listed}
-    ).error(7)
+    assert "cni.dev/valid-attachments" in gc(lab, wrapped(macvlan()), **{"cni.dev/valid-attachments": listed}).error(7)
     assert len(lab.records()) == 1
 
 
@@ -117,8 +115,7 @@ def test_gc_is_forwarded_with_each_chains_own_ifname_and_never_under_a_shared_na
     lab.gc(conflist, [container]).ok()
 
     assert [
-        (call["type"], call["stdin"]["name"], call["stdin"]["cni.dev/valid-attachments"])
-        for call in lab.calls("GC")
+        (call["type"], call["stdin"]["name"], call["stdin"]["cni.dev/valid-attachments"]) for call in lab.calls("GC")
     ] == [
         ("scripted", "net", [{"containerID": "c1", "ifname": "eth0"}]),
         ("scripted", "net.aux0", [{"containerID": "c1", "ifname": "aux0"}]),
@@ -130,9 +127,7 @@ def test_gc_goes_on_past_errors_and_reports_them_together(lab):
     stuck = [lab.attached(failing) for _ in range(2)]
     lab.attached(wrapped(macvlan()))
 
-    message = lab.gc(
-        wrapped(scripted(GC={"exit": 1, "stdout": {"code": 100, "msg": "no GC today"}})), []
-    ).error()
+    message = lab.gc(wrapped(scripted(GC={"exit": 1, "stdout": {"code": 100, "msg": "no GC today"}})), []).error()
 
     assert all(text in message for text in (stuck[0].id, stuck[1].id, "no GC today"))
     assert len(lab.records()) == 2
@@ -149,9 +144,7 @@ def test_an_add_in_progress_is_never_collected(lab):
     lab.cli("cleanup", "--network", "net", "--valid", "-", "--force").ok()
 
     assert lab.state() == before
-    assert lab.calls("GC")[0]["stdin"]["cni.dev/valid-attachments"] == [
-        {"containerID": container.id, "ifname": "eth0"}
-    ]
+    assert lab.calls("GC")[0]["stdin"]["cni.dev/valid-attachments"] == [{"containerID": container.id, "ifname": "eth0"}]
     Path("/run/lab/go").touch()
     lab.finish(adding).ok()
 

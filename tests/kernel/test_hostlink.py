@@ -20,11 +20,7 @@ def host_end(container):
 
 
 def host_wide_sysctls():
-    return [
-        line
-        for line in sh("sysctl net", check=False).splitlines()
-        if "cnio-" not in line and "_count" not in line
-    ]
+    return [line for line in sh("sysctl net", check=False).splitlines() if "cnio-" not in line and "_count" not in line]
 
 
 def test_both_ends_are_listed_and_the_primary_and_default_route_are_unchanged(lab):
@@ -90,9 +86,7 @@ def test_check_says_what_differs(lab, backend, complaint):
 
 REFUSALS = {
     "interface named host0": wrapped(macvlan(start=7), name="other", hostLink={"ifname": "host0"}),
-    "already routes 192.168.50.100": wrapped(
-        macvlan(master="lan1"), name="other", hostLink={"ifname": "host1"}
-    ),
+    "already routes 192.168.50.100": wrapped(macvlan(master="lan1"), name="other", hostLink={"ifname": "host1"}),
     "no address to speak from": wrapped(macvlan(ipam={}), name="other", hostLink={"ifname": "host1"}),
     "needs an IPv6 one": wrapped(
         macvlan(start=7), name="other", hostLink={"ifname": "host1", "addresses": ["fd00::1"]}

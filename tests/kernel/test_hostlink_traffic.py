@@ -82,9 +82,7 @@ def test_allow_is_enforced_for_each_container_whatever_the_input_policy(lab, ser
         servers.listen(None, port)
     allowed = ["8500/tcp", "8500/udp", "20000-20002/tcp", "20000-20002/udp", "53/udp", "icmp"]
     some, none = attach(lab, servers, net, allow=allowed), attach(lab, servers, net, allow=[])
-    sh(
-        f"{net.iptables} -I INPUT -p tcp --dport 20003 -j ACCEPT"
-    )  # As an administrator would, ahead of our hook.
+    sh(f"{net.iptables} -I INPUT -p tcp --dport 20003 -j ACCEPT")  # As an administrator would, ahead of our hook.
 
     for port in (8500, 20000, 20002):
         assert reaches(some.netns, net.fixed, port) == some.ip
@@ -203,9 +201,7 @@ def test_other_traffic_meets_a_constant_number_of_our_rules(lab, servers, net):
     assert ours_in_built_in_chains() == with_one
     assert len(with_one) == 2 * 7
     counted = [
-        line
-        for line in sh(f"{net.iptables}-save -c").splitlines()
-        if line.startswith("[") and "cni-order" in line
+        line for line in sh(f"{net.iptables}-save -c").splitlines() if line.startswith("[") and "cni-order" in line
     ]
     assert {line.split()[0] for line in counted} == {"[0:0]"}
 

@@ -114,9 +114,7 @@ def test_duplicates(lab, backend, netns):
     before, container = beside_a_bystander(lab, wrapped(*NOMAD))
     for table in ("nat", "filter"):
         own = [
-            line
-            for line in sh(f"iptables-save -t {table}").splitlines()
-            if container.id in line or "10.88.0.3" in line
+            line for line in sh(f"iptables-save -t {table}").splitlines() if container.id in line or "10.88.0.3" in line
         ]
         sh("iptables-restore --noflush", stdin="\n".join([f"*{table}", *own, *own, "COMMIT\n"]))
 

@@ -29,12 +29,8 @@ def ptp(number=89, dual=False, **keys):
 
 
 def macvlan(dual=False, v4=True, start=100, **keys):
-    ranges = [
-        [{"subnet": "192.168.50.0/24", "rangeStart": f"192.168.50.{start}", "gateway": "192.168.50.254"}]
-    ] * v4
-    ranges += [
-        [{"subnet": "fd00:50::/64", "rangeStart": f"fd00:50::{start}", "gateway": "fd00:50::254"}]
-    ] * dual
+    ranges = [[{"subnet": "192.168.50.0/24", "rangeStart": f"192.168.50.{start}", "gateway": "192.168.50.254"}]] * v4
+    ranges += [[{"subnet": "fd00:50::/64", "rangeStart": f"fd00:50::{start}", "gateway": "fd00:50::254"}]] * dual
     routes = [{"dst": "0.0.0.0/0"}] * v4 + [{"dst": "::/0"}] * dual
     return {
         "type": "macvlan",

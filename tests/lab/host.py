@@ -58,9 +58,7 @@ class Reply:
 
     def error(self, code=None):
         """The message of a well-formed CNI error."""
-        assert self.status == 1 and "Traceback" not in self.stderr and "internal error" not in self.stdout, (
-            self
-        )
+        assert self.status == 1 and "Traceback" not in self.stderr and "internal error" not in self.stdout, self
         assert code in (None, self.json["code"]), self
         return self.json["msg"]
 
@@ -106,8 +104,7 @@ class Lab:
             (HOME / folder).mkdir(parents=True)
         script = HOME / "plugins/scripted"
         script.write_text(
-            f"#!{os.path.realpath(sys.executable)} -IS\n"
-            + Path(__file__).with_name("scripted.py").read_text()
+            f"#!{os.path.realpath(sys.executable)} -IS\n" + Path(__file__).with_name("scripted.py").read_text()
         )
         script.chmod(0o755)
         for version in ("0.2.0", "0.3.1", "1.0.0"):
@@ -116,9 +113,7 @@ class Lab:
         for scope in ("all", "default"):
             sysctl(f"net.ipv6.conf.{scope}.accept_dad", 0)
         sh("ip link set lo up")
-        self.lan = self.uplink(
-            "lan0", ("192.168.50.1/24", "fd00:50::1/64"), ("192.168.50.254/24", "fd00:50::254/64")
-        )
+        self.lan = self.uplink("lan0", ("192.168.50.1/24", "fd00:50::1/64"), ("192.168.50.254/24", "fd00:50::254/64"))
 
     def close(self):
         for child in self._children:
@@ -139,9 +134,7 @@ class Lab:
 
     def use_backend(self, backend):
         """Choose what `iptables` is through PATH. The machine's alternatives stay as they are."""
-        for name in (
-            base + suffix for base in ("iptables", "ip6tables") for suffix in ("", "-save", "-restore")
-        ):
+        for name in (base + suffix for base in ("iptables", "ip6tables") for suffix in ("", "-save", "-restore")):
             (HOME / "path" / name).unlink(missing_ok=True)
             (HOME / "path" / name).symlink_to(f"/usr/sbin/xtables-{backend}-multi")
 
@@ -166,9 +159,7 @@ class Lab:
             source.write(stdin if isinstance(stdin, bytes) else json.dumps(stdin).encode())
             source.seek(0)
             pipe = subprocess.PIPE
-            child = subprocess.Popen(
-                command, env=env or self.environment(), stdin=source, stdout=pipe, stderr=pipe
-            )
+            child = subprocess.Popen(command, env=env or self.environment(), stdin=source, stdout=pipe, stderr=pipe)
         self._children.append(child)
         return child
 
@@ -179,9 +170,7 @@ class Lab:
 
     def invoke(self, verb, netconf, container=None, prefix=(), **env):
         """One call of cni-order, with exactly this on stdin."""
-        return self.finish(
-            self.start([*prefix, self.executable], self.environment(verb, container, **env), netconf)
-        )
+        return self.finish(self.start([*prefix, self.executable], self.environment(verb, container, **env), netconf))
 
     def cli(self, *args, stdin=b"", prefix=(), **env):
         return self.finish(self.start([*prefix, self.executable, *args], self.environment(**env), stdin))
@@ -197,9 +186,7 @@ class Lab:
         """A whole conflist, stopping at the first error. CHECK and DEL get what the ADD had, unless told otherwise."""
         key = (conflist["name"], container.id, ifname)
         cached = self._cache.get(key, (None, None)) if verb != "ADD" else (None, None)
-        runtime, previous = (
-            old if new is ... else new for old, new in zip(cached, (runtime, previous), strict=True)
-        )
+        runtime, previous = (old if new is ... else new for old, new in zip(cached, (runtime, previous), strict=True))
         indexes, logs = range(len(conflist["plugins"])), ""
         for index in reversed(indexes) if verb == "DEL" else indexes:
             netconf = self.netconf(conflist, index, runtime, previous)
@@ -230,9 +217,7 @@ class Lab:
 
     def gc(self, conflist, valid):
         listed = [{"containerID": container.id, "ifname": "eth0"} for container in valid]
-        return self.invoke(
-            "GC", {**self.netconf(conflist), "cniVersion": "1.1.0", "cni.dev/valid-attachments": listed}
-        )
+        return self.invoke("GC", {**self.netconf(conflist), "cniVersion": "1.1.0", "cni.dev/valid-attachments": listed})
 
     def script(self, **actions):
         (HOME / "script.json").write_text(json.dumps(actions))
@@ -245,19 +230,13 @@ class Lab:
     def traced(self, action):
         """The reply of `action(prefix=...)`, and the programs that cni-order itself started, as argument lists."""
         trace = HOME / "trace"
-        reply = action(
-            prefix=["strace", "-f", "-qq", "-s200", "-etrace=execve,clone,clone3,vfork,fork", f"-o{trace}"]
-        )
+        reply = action(prefix=["strace", "-f", "-qq", "-s200", "-etrace=execve,clone,clone3,vfork,fork", f"-o{trace}"])
         lines = [line.split(None, 1) for line in trace.read_text().splitlines()]
         children = {
-            m[1]
-            for pid, rest in lines
-            if pid == lines[0][0] and (m := re.search(r"(?:fork|clone).* = (\d+)$", rest))
+            m[1] for pid, rest in lines if pid == lines[0][0] and (m := re.search(r"(?:fork|clone).* = (\d+)$", rest))
         }
         started = [
-            re.search(r"\[(.*?)\]", rest)[1]
-            for pid, rest in lines
-            if pid in children and rest.startswith("execve")
+            re.search(r"\[(.*?)\]", rest)[1] for pid, rest in lines if pid in children and rest.startswith("execve")
         ]
         return reply, [[os.path.basename(word) for word in re.findall(r'"(.*?)"', argv)] for argv in started]
 
@@ -267,9 +246,7 @@ class Lab:
     def rules(self):
         """Every chain and rule of both iptables back ends, and of the other nftables tables."""
         found, table = [], ""
-        for tool in (
-            f"{base}-{backend}" for base in ("iptables", "ip6tables") for backend in ("nft", "legacy")
-        ):
+        for tool in (f"{base}-{backend}" for base in ("iptables", "ip6tables") for backend in ("nft", "legacy")):
             for line in sh(f"{tool}-save").splitlines():
                 table = line if line.startswith("*") else table
                 if line.startswith("-A") or re.match(r":\S+ - ", line):

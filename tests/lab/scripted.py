@@ -39,9 +39,7 @@ def main():
     config = json.loads(raw)
     with open("/run/lab/calls", "a") as calls:
         calls.write(
-            json.dumps(
-                {"type": name, "verb": verb, "env": dict(os.environ), "stdin": config, "pid": os.getpid()}
-            )
+            json.dumps({"type": name, "verb": verb, "env": dict(os.environ), "stdin": config, "pid": os.getpid()})
             + "\n"
         )
     speaks = VERSIONS[: VERSIONS.index(name.partition("-")[2] or VERSIONS[-1]) + 1]

@@ -25,6 +25,4 @@ def fetched(path):
 
 def pythons():
     """The interpreters that scripts/pythons finds, oldest first."""
-    return subprocess.run(
-        [ROOT / "scripts/pythons"], capture_output=True, text=True, check=True
-    ).stdout.split()
+    return subprocess.run([ROOT / "scripts/pythons"], capture_output=True, text=True, check=True).stdout.split()

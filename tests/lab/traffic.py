@@ -30,9 +30,7 @@ class Servers:
             if ":" in address:
                 one.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
             if protocol == "udp":  # So that a reply can come from the address that was asked.
-                one.setsockopt(
-                    *((socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO) if ":" in address else (0, 8)), 1
-                )
+                one.setsockopt(*((socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO) if ":" in address else (0, 8)), 1)
             one.bind((address, port))
             if protocol == "tcp":
                 one.listen()
@@ -92,9 +90,7 @@ def reaches(netns, address, port, **keys):
 def is_refused(servers, netns, address, port, **keys):
     """Whether neither protocol gets an answer, and not even a one-way datagram arrives."""
     message = f"refused? {len(servers.heard)}".encode()
-    answers = [
-        ask(netns, address, port, protocol, message=message, timeout=0.2, **keys) for protocol in _KINDS
-    ]
+    answers = [ask(netns, address, port, protocol, message=message, timeout=0.2, **keys) for protocol in _KINDS]
     return answers == [None, None] and message not in servers.heard
 
 

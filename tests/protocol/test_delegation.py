@@ -5,6 +5,8 @@ import shutil
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.lab.conflists import scripted, wrapped
 from tests.lab.host import HOME, wait_until
 
@@ -48,9 +50,7 @@ def test_the_cni_ifname_chain_runs_first_and_del_reverses_everything(lab):
     assert sent(lab, "ADD", "stdin", "ifname") == [None] * 4
     own = ("stdin", "prevResult", "ips", 0, "address")
     assert sent(lab, "ADD", *own) == [None, "10.0.0.2/24", None, "10.2.0.2/24"]
-    assert (
-        sent(lab, "CHECK", *own) == sent(lab, "DEL", *own)[::-1] == ["10.0.0.2/24"] * 2 + ["10.2.0.2/24"] * 2
-    )
+    assert sent(lab, "CHECK", *own) == sent(lab, "DEL", *own)[::-1] == ["10.0.0.2/24"] * 2 + ["10.2.0.2/24"] * 2
 
 
 def test_a_delegate_gets_what_it_declares_and_only_the_first_chain_gets_address_requests(lab):
@@ -107,15 +107,11 @@ def test_an_old_delegate_is_called_at_the_highest_common_version_and_spared_verb
 
 
 def test_a_pinned_version_is_not_negotiated(lab):
-    assert "delegates[0]" in lab.add(
-        wrapped(scripted("scripted-0.3.1", cniVersion="0.4.0")), lab.container()
-    ).error(1)
+    assert "delegates[0]" in lab.add(wrapped(scripted("scripted-0.3.1", cniVersion="0.4.0")), lab.container()).error(1)
 
 
 def test_a_failed_add_undoes_the_failed_delegate_and_those_before_it_and_no_other(lab):
-    conflist = wrapped(
-        scripted(n=1), scripted(n=2, ADD={"exit": 1}), scripted(n=3), scripted(n=4, ifname="aux0")
-    )
+    conflist = wrapped(scripted(n=1), scripted(n=2, ADD={"exit": 1}), scripted(n=3), scripted(n=4, ifname="aux0"))
 
     lab.add(conflist, lab.container()).error()
 
@@ -154,6 +150,23 @@ def test_a_gone_netns_is_an_empty_variable_and_only_failures_about_it_are_excuse
 
         assert lab.delete(conflist, container).status == status
     assert sent(lab, "DEL", "env", "CNI_NETNS") == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("args", "names", "granted"),
+    [
+        ("K8S_POD_NAME=web", ["eth0"], {"ips": ["10.0.0.2"]}),
+        ("K8S_POD_NAME=web;K8S_POD_NAMESPACE=prod", ["eth0", "aux0"], None),
+    ],
+    ids=["podman", "Kubernetes"],
+)
+def test_podman_alone_sees_one_interface_and_has_ips_passed_on_undeclared(lab, args, names, granted):
+    conflist = wrapped(making("eth0", "10.0.0.2/24"), making("aux0", "10.2.0.2/24"), capabilities={"ips": True})
+
+    result = lab.add(conflist, lab.container(), runtime={"ips": ["10.0.0.2"]}, CNI_ARGS=args).ok()
+
+    assert [item["name"] for item in result["interfaces"]] == names
+    assert sent(lab, "ADD", "stdin", "runtimeConfig") == [granted, None]
 
 
 def test_a_large_config_reaches_a_delegate_whole(lab):

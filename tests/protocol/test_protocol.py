@@ -20,9 +20,7 @@ CHAINED = {"cniVersion": "1.0.0", "name": "net", "type": "cni-order", "prevResul
 
 def test_the_about_text_starts_with_a_plain_version_and_reads_nothing(lab):
     never_ending, writer = os.pipe()
-    about = subprocess.run(
-        [lab.executable], env={}, stdin=never_ending, capture_output=True, text=True, timeout=30
-    )
+    about = subprocess.run([lab.executable], env={}, stdin=never_ending, capture_output=True, text=True, timeout=30)
     os.close(never_ending), os.close(writer)
 
     assert (about.returncode, about.stdout) == (0, "")

@@ -20,9 +20,7 @@ MIGRATIONS = pytest.mark.parametrize(
 
 
 @MIGRATIONS
-def test_nomad_keeps_allocations_that_are_older_than_the_wrapping_and_stops_them_cleanly(
-    node, nomad, old, new
-):
+def test_nomad_keeps_allocations_that_are_older_than_the_wrapping_and_stops_them_cleanly(node, nomad, old, new):
     node.configure(old)
     before = node.baseline(new)
     workloads = nomad.start_many("net", 2)
@@ -42,9 +40,7 @@ def test_nomad_keeps_allocations_that_are_older_than_the_wrapping_and_stops_them
 
 
 @MIGRATIONS
-def test_podman_runs_containers_from_before_and_after_the_wrapping_side_by_side(
-    node, podman, servers, old, new
-):
+def test_podman_runs_containers_from_before_and_after_the_wrapping_side_by_side(node, podman, servers, old, new):
     node.configure(old)
     before = node.baseline(new)
     older = podman.start("net", "--publish=8080:80")

@@ -39,9 +39,7 @@ def test_without_a_host_link_the_host_cannot_check_the_example_job(node, nomad):
     (workload,) = nomad.run_file(EXAMPLES / "web.nomad.hcl")
 
     url = f"http://{workload.reported}:8080/"
-    eventually(
-        lambda: node.call("nsenter", "--net=/run/netns/far-eth0.50", "busybox", "wget", "-qO-", url).stdout
-    )
+    eventually(lambda: node.call("nsenter", "--net=/run/netns/far-eth0.50", "busybox", "wget", "-qO-", url).stdout)
     (first,) = eventually(lambda: nomad.checks(workload))
     later = eventually(lambda: [c for c in nomad.checks(workload) if c["Timestamp"] > first["Timestamp"]])
     assert later[0]["Status"] == "failure" and url in later[0]["Output"]

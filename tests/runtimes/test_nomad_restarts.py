@@ -35,9 +35,7 @@ def test_after_a_reboot_the_same_allocation_comes_back_with_one_set_of_leases(no
 
     eventually(lambda: succeeded("ADD", old.id) == 2)
     addresses = node.addresses(old)
-    eventually(
-        lambda: [(one.id, [one.reported]) for one in nomad.running(1)] == [(old.id, addresses["eth0"])]
-    )
+    eventually(lambda: [(one.id, [one.reported]) for one in nomad.running(1)] == [(old.id, addresses["eth0"])])
     servers.listen(old.netns, 80)
     assert reaches(None, addresses["eth0"][0], 80)
     leases = [line.split()[1].rpartition("/")[2] for line in node.lab.state() if "/networks/" in line]

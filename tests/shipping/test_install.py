@@ -35,9 +35,7 @@ def tree(folder):
 
 
 def succeeds(*command, **keys):
-    done = subprocess.run(
-        command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys}
-    )
+    done = subprocess.run(command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys})
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -46,18 +44,14 @@ def succeeds(*command, **keys):
 def source(tmp_path):
     """A copy of the checkout, to edit or to commit."""
     return Path(
-        shutil.copytree(
-            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests")
-        )
+        shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests"))
     )
 
 
 @pytest.fixture
 def install(lab, tmp_path):
     def run(*args, **keys):
-        return run_installer(
-            "--bin-dir", tmp_path / "to/bin", "--lib-dir", tmp_path / "to/lib", *args, **keys
-        )
+        return run_installer("--bin-dir", tmp_path / "to/bin", "--lib-dir", tmp_path / "to/lib", *args, **keys)
 
     run.folder, run.executable = tmp_path / "to", tmp_path / "to/bin/cni-order"
     return run
@@ -178,12 +172,7 @@ def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachme
     assert len(json.loads(succeeds("cni-order", "list", "--json", env={"PATH": "/usr/local/bin"}))) == 1
     assert "1 live attachment" in run_installer("--uninstall").stderr
 
-    left = [
-        str(path)
-        for folder in ("/opt", "/usr/local/bin")
-        for path in Path(folder).rglob("*")
-        if not path.is_dir()
-    ]
+    left = [str(path) for folder in ("/opt", "/usr/local/bin") for path in Path(folder).rglob("*") if not path.is_dir()]
     assert (left, len(lab.records())) == (["/opt/cni/cni-order/not-ours"], 1)
 
 
@@ -221,8 +210,7 @@ def test_a_bundle_refuses_another_architecture_by_name(install, bundle):
 def test_a_bundle_refuses_another_python_by_name(install, bundle):
     ours = "{}.{}".format(*sys.version_info)
     versions = {
-        succeeds(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"): python
-        for python in pythons()
+        succeeds(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"): python for python in pythons()
     }
     if not (others := sorted(versions.keys() - {ours})):
         missing("a second Python version", "install one with pyenv")

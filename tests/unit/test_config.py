@@ -111,9 +111,7 @@ def test_keys_that_runtimes_and_people_add_are_tolerated():
     ],
 )
 def test_an_invalid_value_is_error_7_with_its_path(netconf, path):
-    assert [(problem.code, problem.msg.partition(": ")[0]) for problem in read(**netconf).problems] == [
-        (7, path)
-    ]
+    assert [(problem.code, problem.msg.partition(": ")[0]) for problem in read(**netconf).problems] == [(7, path)]
 
 
 KEYS = st.sampled_from(

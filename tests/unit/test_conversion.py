@@ -50,9 +50,7 @@ def test_0_2_0_has_the_first_address_of_each_family_and_gains_an_interface_on_th
 
 @pytest.mark.parametrize("index", [{}, {"interface": -1}, {"interface": None}])
 def test_no_index_means_the_chains_own_interface(index):
-    converted = convert(
-        {"interfaces": [{"name": "eth0"}], "IPs": [{"Address": "10.0.0.2/24", **index}]}, "1.0.0"
-    )
+    converted = convert({"interfaces": [{"name": "eth0"}], "IPs": [{"Address": "10.0.0.2/24", **index}]}, "1.0.0")
 
     assert converted["interfaces"][converted["ips"][0]["interface"]] == ETH0
 

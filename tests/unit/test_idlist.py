@@ -13,9 +13,7 @@ def test_a_list_reads_the_same_however_it_was_saved(encoding, ending):
     assert parse_ids(text.encode(encoding), "it") == ["AB12", "cd34"]
 
 
-@pytest.mark.parametrize(
-    "line", ["CONTAINER ID", '"ab12"', "ab12,cd34", "containerd://ab12", "a\0b\0", "ab12 # web"]
-)
+@pytest.mark.parametrize("line", ["CONTAINER ID", '"ab12"', "ab12,cd34", "containerd://ab12", "a\0b\0", "ab12 # web"])
 def test_a_line_that_is_not_one_bare_id_is_refused_by_number(line):
     with pytest.raises(UsageError, match="line 2"):
         parse_ids(f"ef56\n{line}\n".encode(), "it")

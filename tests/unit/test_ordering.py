@@ -20,9 +20,7 @@ def read(document, ifname="eth0"):
 
 def part(name, *addresses, sandbox=True, **keys):
     interface = {"name": name, **({"sandbox": NETNS} if sandbox else {})}
-    return read(
-        {"interfaces": [interface], "ips": [{"address": a, "interface": 0} for a in addresses], **keys}, name
-    )
+    return read({"interfaces": [interface], "ips": [{"address": a, "interface": 0} for a in addresses], **keys}, name)
 
 
 def primary(ifname=None, subnets=(), family=4):
@@ -84,9 +82,7 @@ def test_one_familys_addresses_keep_their_order_unless_subnets_says_otherwise(wa
 
 
 def test_a_host_interface_with_a_sandbox_ones_name_is_left_out():
-    ordered = order(
-        [part("eth0", "10.9.0.1/24", sandbox=False), part("eth0", "10.0.0.2/24")], primary(), "eth0"
-    )
+    ordered = order([part("eth0", "10.9.0.1/24", sandbox=False), part("eth0", "10.0.0.2/24")], primary(), "eth0")
 
     assert [item.key for item in ordered.full.interfaces] == [("eth0", True)]
     assert listed(ordered.full) == ["10.0.0.2/24"]
@@ -182,9 +178,7 @@ def shuffled(document, random):
     def group(ip):
         return (*ip["of"], ipaddress.ip_interface(ip["address"]).version)
 
-    queues = {
-        group(ip): [one for one in document["ips"] if group(one) == group(ip)] for ip in document["ips"]
-    }
+    queues = {group(ip): [one for one in document["ips"] if group(one) == group(ip)] for ip in document["ips"]}
     ips = [queues[group(ip)].pop(0) for ip in random.sample(document["ips"], len(document["ips"]))]
     return {
         **document,
@@ -202,9 +196,7 @@ def test_any_permutation_gives_the_same_bytes(document, wanted, random):
         "extra": 7,
     }
 
-    assert encode(outputs([other, shuffled(document, random)], wanted)) == encode(
-        outputs([document, other], wanted)
-    )
+    assert encode(outputs([other, shuffled(document, random)], wanted)) == encode(outputs([document, other], wanted))
 
 
 @given(documents(), PREFERENCES)
@@ -224,6 +216,4 @@ def test_indexes_follow_their_interfaces_and_no_address_is_lost(document):
         assert [interface["name"], "sandbox" in interface] == ip["of"]
         found.add((*ip["of"], ip["address"]))
     inside = {item["name"] for item in document["interfaces"] if "sandbox" in item}
-    assert found == {
-        (*ip["of"], ip["address"]) for ip in document["ips"] if ip["of"][1] or ip["of"][0] not in inside
-    }
+    assert found == {(*ip["of"], ip["address"]) for ip in document["ips"] if ip["of"][1] or ip["of"][0] not in inside}

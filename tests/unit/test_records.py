@@ -43,9 +43,7 @@ def test_a_record_with_any_value_replaced_opens_or_is_called_unusable(tmp_path):
 
 def test_names_of_any_length_get_private_files_of_their_own(tmp_path):
     store, record = Store(str(tmp_path / "data")), from_json(VERSION_1)
-    attachments = [
-        replace(record.attachment, network="n" * 900, container_id="c" * 900 + end) for end in "ab"
-    ]
+    attachments = [replace(record.attachment, network="n" * 900, container_id="c" * 900 + end) for end in "ab"]
 
     for attachment in attachments:
         store.save(replace(record, attachment=attachment))
@@ -54,9 +52,7 @@ def test_names_of_any_length_get_private_files_of_their_own(tmp_path):
     assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
 
 
-@pytest.mark.parametrize(
-    ("inode", "same_mac", "expected"), [(5, True, True), (5, False, False), (6, True, False)]
-)
+@pytest.mark.parametrize(("inode", "same_mac", "expected"), [(5, True, True), (5, False, False), (6, True, False)])
 def test_without_a_cookie_a_recorded_mac_must_be_present(inode, same_mac, expected):
     record = from_json(VERSION_1)
     record = replace(record, origin=replace(record.origin, netns=(5, None), boot_id=boot_id()))

@@ -29,9 +29,7 @@ NOISE = st.lists(st.binary(max_size=8) | st.sampled_from(PIECES), max_size=30).m
 
 
 def owner(network="mynet", container_id=ID, ips=(), shared=False):
-    return Owner(
-        network, container_id, "eth0", rule_digest(network, container_id), frozenset(ips), EVERYTHING, shared
-    )
+    return Owner(network, container_id, "eth0", rule_digest(network, container_id), frozenset(ips), EVERYTHING, shared)
 
 
 def dump(name):
@@ -63,9 +61,7 @@ def test_real_listings_round_trip_to_the_letter(path):
 
 
 def test_a_value_is_never_taken_for_an_option_nor_a_negation_for_a_match():
-    rule = parse_rule(
-        '-A X ! -s 10.0.0.2/32 -m comment --comment -j -m comment --comment " -j CNI-1" -j RETURN'
-    )
+    rule = parse_rule('-A X ! -s 10.0.0.2/32 -m comment --comment -j -m comment --comment " -j CNI-1" -j RETURN')
 
     assert (rule.target, rule.source_ip, rule.comment) == ("RETURN", "", "-j")
 
@@ -101,8 +97,7 @@ def test_a_colliding_owner_removes_nothing():
 def test_of_two_interfaces_that_share_chains_the_last_drops_them():
     table = dump("1.1.1-nft-two-ifnames-full.v4")
     first, second = (
-        owner("netfull", "aaaaaaaa-8111-4bbe-520b-d639b1d2a94e", [ip], True)
-        for ip in ("10.88.0.2", "10.89.0.2")
+        owner("netfull", "aaaaaaaa-8111-4bbe-520b-d639b1d2a94e", [ip], True) for ip in ("10.88.0.2", "10.89.0.2")
     )
 
     alone, both = NatSweep(table, [first]).change, NatSweep(table, [first, second]).change

@@ -95,10 +95,7 @@ class Cri:
 
     def _network_is_ready(self):
         reply = self._call("Status", {})
-        return (
-            not reply.status
-            and {"type": "NetworkReady", "status": True} in reply.json["status"]["conditions"]
-        )
+        return not reply.status and {"type": "NetworkReady", "status": True} in reply.json["status"]["conditions"]
 
     def start(self, network):
         eventually(self._network_is_ready)
@@ -110,9 +107,7 @@ class Cri:
         before = set(Path("/run/netns").iterdir())
         pod = self._call("RunPodSandbox", {"config": config}).ok()
         (netns,) = set(Path("/run/netns").iterdir()) - before
-        return Workload(
-            pod["id"], str(netns), self._call("PodSandboxStatus", pod).ok()["status"]["network"]["ip"]
-        )
+        return Workload(pod["id"], str(netns), self._call("PodSandboxStatus", pod).ok()["status"]["network"]["ip"])
 
     def stop(self, workload):
         for method in ("StopPodSandbox", "RemovePodSandbox"):

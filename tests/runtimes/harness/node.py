@@ -136,9 +136,7 @@ class Node:
             for folder in ("bin", "dev", "etc", "proc", "sys", "tmp"):
                 (ROOTFS / folder).mkdir(parents=True)
             shutil.copy(installed("busybox"), ROOTFS / "bin")
-            if subprocess.run(
-                ["chroot", ROOTFS, "/bin/busybox", "true"], env={"PATH": SYSTEM_PATH}
-            ).returncode:
+            if subprocess.run(["chroot", ROOTFS, "/bin/busybox", "true"], env={"PATH": SYSTEM_PATH}).returncode:
                 missing("a static busybox", "run scripts/fetch-runtimes")
             (ROOTFS / "tmp/index.html").write_text("hello\n")
         return ROOTFS

@@ -153,9 +153,7 @@ class Nomad:
 
         def registered():
             wanted = [one for one in self.api("job/web/allocations") if one["DesiredStatus"] == "run"]
-            assert all(one["ClientStatus"] != "failed" for one in wanted), [
-                one["TaskStates"] for one in wanted
-            ]
+            assert all(one["ClientStatus"] != "failed" for one in wanted), [one["TaskStates"] for one in wanted]
             running = {one["ID"] for one in wanted if one["ClientStatus"] == "running"}
             services = [one for one in self.api("service/web") if one["AllocID"] in running]
             return len(services) == count and services

@@ -1,0 +1,87 @@
+"""The programs that each verb starts and the files that it reads, counted and not timed."""
+
+from functools import partial
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, stock, wrapped
+from tests.lab.host import HOME
+
+NOMAD = wrapped(bridge(), FIREWALL, PORTMAP)
+
+
+def started(lab, verb, conflist, container, **keys):
+    reply, programs = lab.traced(partial(lab.call, verb, conflist, container, **keys))
+    reply.ok()
+    return [argv[0] if "-S" not in argv else f"list {argv[-1][:7]}" for argv in programs]
+
+
+def test_a_chained_add_starts_nothing(lab):
+    container = lab.attached(stock(macvlan()))
+
+    assert started(lab, "ADD", chained(), container, previous=container.result) == []
+
+
+def test_a_wrapper_without_rules_starts_its_delegates_and_nothing_else(lab, backend):
+    lab.attached(NOMAD, runtime=ports(8080))
+    conflist, container = wrapped(macvlan(), bridge(30, ifname="aux0", ipMasq=False)), lab.container()
+
+    assert (
+        started(lab, "ADD", conflist, container) == started(lab, "CHECK", conflist, container) == ["macvlan", "bridge"]
+    )
+    assert started(lab, "DEL", conflist, container) == ["bridge", "macvlan"]
+
+
+def test_a_healthy_del_lists_three_chains_and_restores_nothing(lab):
+    container = lab.container()
+
+    assert started(lab, "ADD", NOMAD, container, runtime=ports(8080)) == ["bridge", "firewall", "portmap"]
+    programs = started(lab, "DEL", NOMAD, container)
+
+    assert [name[:9] for name in programs if not name.startswith("list")] == ["portmap", "firewall", "bridge"]
+    assert len(programs) == 3 + 3
+
+
+def test_a_healthy_del_saves_no_table_on_legacy_either(lab):
+    lab.use_backend("legacy")
+
+    programs = started(lab, "DEL", NOMAD, lab.attached(NOMAD, runtime=ports(8080)))
+
+    assert [name for name in programs if not name.startswith("list")] == ["portmap", "firewall", "bridge"]
+
+
+def test_a_del_with_the_netns_gone_restores_once_for_each_family_and_its_repeat_never(lab, backend):
+    conflist = wrapped(bridge(dual=True), FIREWALL, PORTMAP)
+    container = lab.attached(conflist, runtime=ports(8080))
+    container.destroy()
+
+    first, second = ([name for name in started(lab, "DEL", conflist, container) if "restore" in name] for _ in range(2))
+
+    assert (first, second) == ([f"iptables-{backend}-restore", f"ip6tables-{backend}-restore"], [])
+
+
+def test_a_host_link_costs_one_restore_each_way_and_lists_no_other_links_rules(lab):
+    conflist = wrapped(macvlan(), hostLink={})
+    lab.attached(conflist)
+    container = lab.container()
+
+    reply, programs = lab.traced(partial(lab.add, conflist, container))
+
+    assert reply.status == 0
+    assert {argv[-1] for argv in programs[1:-1]} == {"INPUT", "FORWARD", "POSTROUTING", "CNI-ORDER-TO", "CNI-ORDER-NAT"}
+    assert (programs[0], len(programs), programs[-1][0]) == (["macvlan"], 10, "iptables-nft-restore")
+    assert started(lab, "DEL", conflist, container) == ["iptables-nft-restore", "macvlan"]
+
+
+@pytest.mark.parametrize("conflist", [NOMAD, wrapped(macvlan(), hostLink={})], ids=["bridge", "host link"])
+def test_add_and_a_healthy_del_read_no_other_attachments_record_or_lease(lab, conflist):
+    others = [lab.attached(conflist) for _ in range(3)]
+    container, trace = lab.container(), HOME / "files"
+
+    for verb in ("ADD", "DEL"):
+        lab.call(verb, conflist, container, prefix=["strace", "-s300", "-etrace=%file", f"-o{trace}"]).ok()
+
+        touched = trace.read_text()
+        assert container.id in touched
+        assert [name for other in others for name in (other.id, f'/{other.addresses()[0]}"') if name in touched] == []
+        assert '/attachments", O_RDONLY|O_NONBLOCK' not in touched  # That is how a folder is listed.

@@ -1,0 +1,85 @@
+"""What each verb loads. Start-up is most of our cost, so a new import should be a decision."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, stock, wrapped
+
+HEAVY = {"orjson", "subprocess", "netaddr", "pyroute2", "asyncio", "argparse", "difflib"}
+# The standard library's slow modules. pyroute2 and netaddr bring some of them; we must not.
+SLOW = {"typing", "logging", "hashlib", "socket", "ipaddress", "pathlib", "site", "shutil", "tempfile"}
+VERBOSE = [os.path.realpath(sys.executable), "-ISBv"]
+PLAIN = wrapped(macvlan(), bridge(ifname="aux0"), FIREWALL, PORTMAP, version="1.1.0")
+LINKED = wrapped(macvlan(), hostLink={})
+ONE_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}
+
+
+def loaded(reply):
+    assert reply.status == 0, reply.stdout
+    return set(re.findall(r"^import '([\w.]+)'", reply.stderr, re.M))
+
+
+def heavy(modules):
+    return {name.partition(".")[0] for name in modules} & HEAVY
+
+
+def ours(modules):
+    return {name.split(".")[1] for name in modules if name.startswith("cni_order.")}
+
+
+@pytest.mark.parametrize("verb", ["VERSION", None], ids=["VERSION", "about"])
+def test_version_and_the_about_text_load_next_to_nothing(lab, verb):
+    modules = loaded(lab.invoke(verb, b"", prefix=VERBOSE))
+
+    assert (ours(modules), heavy(modules), modules & (SLOW | {"re"})) == ({"__main__", "plugin", "spec"}, set(), set())
+
+
+def test_a_chained_add_loads_neither_subprocess_nor_the_sweep(lab):
+    container = lab.attached(stock(macvlan()))
+
+    modules = loaded(lab.add(chained(), container, previous=container.result, prefix=VERBOSE))
+
+    assert (heavy(modules), modules & SLOW) == ({"orjson"}, set())
+    assert ours(modules).isdisjoint({"sweep", "delegates", "ruleset", "hostlink", "cli"})
+
+
+@pytest.mark.parametrize("netns", ["alive", "destroyed"])
+def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
+    container = lab.container()
+    by_verb = {verb: loaded(lab.call(verb, PLAIN, container, prefix=VERBOSE)) for verb in ("ADD", "CHECK")}
+    if netns == "destroyed":
+        container.destroy()
+    by_verb["DEL"] = loaded(lab.delete(PLAIN, container, prefix=VERBOSE))
+    for verb in ("STATUS", "GC"):
+        by_verb[verb] = loaded(lab.invoke(verb, {**lab.netconf(PLAIN), "cni.dev/attachments": []}, prefix=VERBOSE))
+
+    for verb, modules in by_verb.items():
+        assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson", "subprocess"}, set())
+        assert "cli" not in ours(modules)
+    assert ["sweep" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [False, False, False, True]
+
+
+def test_netaddr_is_loaded_to_match_subnets(lab):
+    conflist = wrapped(macvlan(), primary={"subnets": ["192.168.0.0/16"]})
+
+    assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson", "subprocess", "netaddr"}
+
+
+def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
+    container = lab.container()
+
+    modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
+
+    assert heavy(modules) == {"orjson", "subprocess", "netaddr", "pyroute2"}
+    parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
+    assert parts == {"common", "config", "netlink", "netlink.exceptions", "netlink.rtnl"}
+    assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson", "subprocess"}
+
+
+def test_a_udp_mapping_without_flows_does_not_load_the_conntrack_decoder(lab):
+    container = lab.attached(PLAIN, runtime=ONE_PORT)
+
+    assert heavy(loaded(lab.delete(PLAIN, container, prefix=VERBOSE))) == {"orjson", "subprocess"}
