@@ -74,11 +74,6 @@ def _slips(settings: Settings) -> Findings:
                 WARNING,
                 f"{at(chain.delegates[0], 'name')}: renames its leases; remove it if the network is in use",
             )
-        if settings.host_link and chain.moves_routes and chain.ifname == (settings.primary.ifname or IFNAME):
-            yield (
-                ERROR,
-                f"{chain.delegates[0].path}: sbr or vrf on the primary would route past hostLink; remove one of them",
-            )
 
 
 def _pools(conflist: Conflist) -> list[tuple[Conflist, Chain, Delegate]]:
@@ -182,6 +177,9 @@ def forecast(conflist: Conflist) -> Iterator[tuple[str, str]]:
             WARNING,
             f'{at(plugin, "primary")}: containerd fails without an address on {IFNAME}; use "report" there',
         )
+    for chain in settings.chains if settings.host_link and names else ():
+        if chain.ifname == names[0] and chain.obstacle_to_host_link:
+            yield ERROR, f"{at(plugin, 'hostLink')}: {chain.obstacle_to_host_link}; remove hostLink"
     if settings.host_link and not names:
         yield ERROR, f"{at(plugin, 'hostLink')}: there is no address to speak from; give the primary an ipam"
     yield (

@@ -76,6 +76,14 @@ class Chain:
     def moves_routes(self) -> bool:
         return self.uses("sbr") or self.uses("vrf")
 
+    @property
+    def obstacle_to_host_link(self) -> str | None:
+        """Why a host link can't serve this chain's addresses."""
+        bridges = (delegate.config for delegate in self.delegates if delegate.type == "bridge")
+        if self.uses("ptp") or any(get(c, "isGateway") or get(c, "isDefaultGateway") for c in bridges):
+            return f"the host is already the gateway of {self.ifname}, so traffic would pass beside the link"
+        return f"sbr or vrf on {self.ifname} would route its replies past the link" if self.moves_routes else None
+
     def uses(self, plugin: str) -> bool:
         return any(delegate.type == plugin for delegate in self.delegates)
 
@@ -107,7 +115,9 @@ def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[C
             readers[0].invalid("name", f"is needed, since the default {describe(name)} is not a network name")
         offered = args if own == ifname else _without_address_requests(args)
         delegates = (_delegate(reader, name, version, runtime, offered) for reader in readers)
-        chains.append(Chain(own, name, tuple(filter(None, delegates)), named=name == given != network))
+        chains.append(
+            Chain(own, name, tuple(filter(None, delegates)), named=bool(given) and (given != network or own != ifname))
+        )
     return tuple(chains)
 
 

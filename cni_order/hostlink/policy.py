@@ -60,15 +60,21 @@ def _allowed(plan: LinkPlan, version: int) -> list[tuple[str, str]]:
     return [(protocol if ports else icmp, ports.replace("-", ":")) for ports, _, protocol in entries]
 
 
+def _mapped_ports(plan: LinkPlan, version: int) -> list[Match]:
+    """A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`."""
+    reachable = dict.fromkeys(of_family((*plan.fixed, *plan.host, *plan.routes), version))
+    return [(*_MAPPED, "--ctorigdst", str(cidr)) for cidr in reachable]
+
+
 def _granted(plan: LinkPlan, version: int) -> tuple[list[Match], list[Match]]:
     """What the container may send to the host, and through it."""
     allowed = _allowed(plan, version)
     to_host: list[Match] = [("-p", p, "-m", p, "--dport", ports) if ports else ("-p", p) for p, ports in allowed]
-    through: list[Match] = [("-m", "conntrack", "--ctorigdst", str(cidr)) for cidr in of_family(plan.routes, version)]
-    # A host port that is mapped to a container is forwarded, and still a port of the host.
+    routed = ("-m", "conntrack", "!", "--ctstate", "DNAT")
+    through: list[Match] = [("-d", str(cidr), *routed) for cidr in of_family(plan.routes, version)]
     through += [
-        ("-p", protocol, *_MAPPED, "--ctorigdst", host.ip, "--ctorigdstport", ports)
-        for host in of_family((*plan.fixed, *plan.host), version)
+        ("-p", protocol, *mapped, "--ctorigdstport", ports)
+        for mapped in _mapped_ports(plan, version)
         for protocol, ports in allowed
         if ports
     ]
@@ -81,7 +87,7 @@ def own_chains(names: Names, plan: LinkPlan, table: str, version: int) -> dict[s
     guarding = table == "mangle"
     if guarding and plan.allow is None:  # Not ours to refuse, nor to accept.
         to_host = [()]
-        through += [(*_MAPPED, "--ctorigdst", host.ip) for host in of_family((*plan.fixed, *plan.host), version)]
+        through += _mapped_ports(plan, version)
 
     def chain(name: str, granted: list[Match], refused: list[Match]) -> list[Rule]:
         passes = "RETURN" if guarding else "ACCEPT"

@@ -19,8 +19,9 @@ from .context import Context
 
 def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
     name, in_sandbox = ordered.primary or (None, False)
-    if any(chain.ifname == name and chain.moves_routes for chain in record.chains):
-        raise CniError(INVALID_CONFIG, f"hostLink: sbr or vrf on {name} would route its replies past the link")
+    for chain in record.chains:
+        if chain.ifname == name and chain.obstacle_to_host_link:
+            raise CniError(INVALID_CONFIG, f"hostLink: {chain.obstacle_to_host_link}; remove hostLink")
     addresses = [a.cidr for a in ordered.primary_only.addresses if not (a.cidr.version == 6 and a.cidr.is_link_local)]
     maps_ports = any(chain.port_mappings for chain in record.chains if chain.ifname == name)
     return wire.make_plan(wanted, name if in_sandbox else None, addresses, maps_ports, context.host, netns)

@@ -72,6 +72,7 @@ def test_every_problem_comes_at_once_with_its_path(lab):
         ([wrapped(bridge(ipMasqBackend="nftables"))], "too old"),
         ([wrapped(macvlan(), primary={"ifname": "eth9"})], "plugins[0].primary.ifname"),
         ([wrapped(macvlan(), primary={"subnets": ["10.0.0.0/8"]})], "plugins[0].primary.subnets"),
+        ([wrapped(bridge(), hostLink={})], "already the gateway"),
         ([wrapped(macvlan(ipam={}), hostLink={})], "no address to speak from"),
         ([wrapped(macvlan()), wrapped(bridge())], "is also the name in"),
         (

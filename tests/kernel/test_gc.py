@@ -109,6 +109,7 @@ def test_gc_is_forwarded_with_each_chains_own_ifname_and_never_under_a_shared_na
         scripted("scripted-1.0.0"),
         scripted(ifname="aux0"),
         scripted(ifname="aux1", name="shared"),
+        scripted(ifname="aux2", name="net"),
     )
     container = lab.container("c1")
 

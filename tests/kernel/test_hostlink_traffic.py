@@ -152,10 +152,8 @@ def test_through_the_host_only_mapped_ports_are_reachable_and_from_anywhere(lab,
 
 def test_another_containers_mapped_port_is_a_host_port_under_allow(lab, servers, net):
     attach(lab, servers, net, host_port=8080)
-    allowed, unlisted = (
-        attach(lab, servers, net, allow=["8080/tcp", "8080/udp"]),
-        attach(lab, servers, net, allow=["53/udp"]),
-    )
+    allowed = attach(lab, servers, net, allow=["8080/tcp", "8080/udp"])
+    unlisted = attach(lab, servers, net, allow=["53/udp"], routes=["192.168.0.0/16", "fd00::/16"])
 
     assert reaches(allowed.netns, net.host, 8080) == net.fixed
     assert reaches(attach(lab, servers, net).netns, net.host, 8080) == net.fixed
