@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
+from ..host.iptables import Iptables
 from ..host.leases import Leases
 from ..hostlink import firewall
-from ..lifecycle.collect import collect, collect_damaged, is_abandoned, remove_unfinished_writes
+from ..hostlink.plan import Names
+from ..lifecycle.collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
 from ..lifecycle.context import Context
 from ..lifecycle.leaks import Leak, LiveIds, Survey
 from ..lifecycle.liveness import HIDDEN, Sight
@@ -18,7 +20,7 @@ from ..lifecycle.teardown import remove_links
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
-from ..spec.errors import CniError, Failures
+from ..spec.errors import IO_FAILURE, CniError, Failures
 from ..spec.parameters import NAME_RULE, Attachment, is_name
 from .console import Console, UsageError, count
 from .idlist import read_ids
@@ -32,15 +34,26 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         console.complain(f"refusing to run plugins named in records: others can write {exposed}; make it root's alone")
         return 1
     cleanup = _Cleanup(context, console, args.dry_run)
-    cleanup.look(args.network)
-    if args.all and cleanup.live and not args.force:
-        console.complain(f"--all: {count(len(cleanup.live), 'attachment')} still live; stop them first, or add --force")
+    cleanup.look(args.network, valid, started)
+    if args.all and not args.force and (in_use := cleanup.in_use()):
+        console.complain(
+            f"--all: {count(len(in_use), 'attachment')} may be live, such as {min(in_use)}; stop them, or add --force"
+        )
         return 1
-    cleanup.records(valid)
+    cleanup.records(valid, started)
     cleanup.leaks(args.network, valid, started)
     if args.all:
-        cleanup.shared_chains()
+        cleanup.shared_chains(args.force)
     return cleanup.conclude()
+
+
+def _is_doomed(valid: LiveIds | None, started: float, sight: Sight, record: Record) -> bool:
+    """A list of live IDs also settles what can't be seen, as long as this is the host that the ADD saw."""
+    if is_abandoned(sight, record):
+        return True
+    if not valid or valid.keep(record.attachment.container_id) or ended_since(record, started):
+        return False
+    return sight.netns(record) == HIDDEN and sight.shares_host(record)
 
 
 def _read_arguments(args: Namespace) -> LiveIds | None:
@@ -59,6 +72,15 @@ def _read_arguments(args: Namespace) -> LiveIds | None:
     return LiveIds(ids, loose=True)
 
 
+def _require_no_lease(attachment: Attachment) -> None:
+    """Without its record or its config, we can neither call its delegates nor know its other chains' names."""
+    if networks := Leases(attachment.network).networks_of(attachment.container_id):
+        where = ", ".join(networks)
+        raise CniError(
+            IO_FAILURE, f"its damaged record is removed, but its leases, and perhaps rules, stay under {where}"
+        )
+
+
 class _Cleanup:
     def __init__(self, context: Context, console: Console, dry_run: bool) -> None:
         self._context = context
@@ -69,27 +91,42 @@ class _Cleanup:
         self._unusable: list[UnusableRecordError] = []
         self.live: dict[Attachment, Record | None] = {}  # With its record if it has a host link.
 
-    def look(self, network: str | None) -> None:
+    def look(self, network: str | None, valid: LiveIds | None, started: float) -> None:
         sight, hidden = Sight(self._context.host), 0
         for found in self._context.store.all(network):
             if not isinstance(found, Record):
                 self._unusable.append(found)
-            elif is_abandoned(sight, found):
+            elif _is_doomed(valid, started, sight, found):
                 self._dead.append(found.attachment)
             else:
                 self.live[found.attachment] = found if found.link else None
                 hidden += sight.netns(found) == HIDDEN
         if hidden:
-            remedy = "Run cleanup on the host itself, with the runtime's mounts."
+            remedy = "Run cleanup with the runtime's mounts, or say who is live with --network NAME --valid FILE."
             self._console.finding(
                 "skipped", f"{count(hidden, 'attachment')} whose netns can't be seen from here", remedy
             )
 
-    def records(self, valid: LiveIds | None) -> None:
+    def _busy(self) -> set[Attachment]:
+        """An ADD under way looks half done."""
+        if not self._dead:
+            return set()
+        with self._context.locks.idle_containers({one.container_id for one in self._dead}) as idle:
+            return {one for one in self._dead if one.container_id not in idle}
+
+    def in_use(self) -> list[str]:
+        """A link that is up counts even without a record, which may be damaged or in another data folder."""
+        marked = firewall.marked(self._context.sweeper.firewalls) - set(self._dead)
+        linked = {attachment for attachment in marked if self._context.host.index(Names(attachment).host_end)}
+        unusable = {damaged.attachment or damaged.path for damaged in self._unusable}
+        return list(map(str, {*self.live, *self._busy(), *linked, *unusable}))
+
+    def records(self, valid: LiveIds | None, started: float) -> None:
         if self._dry_run:
-            self._report((attachment, Failures()) for attachment in self._dead)
+            busy = self._busy()
+            self._report((attachment, None if attachment in busy else Failures()) for attachment in self._dead)
         else:
-            self._report(collect(self._context, self._dead, is_abandoned), len(self._dead))
+            self._report(collect(self._context, self._dead, partial(_is_doomed, valid, started)), len(self._dead))
             remove_unfinished_writes(self._context)
         for damaged in self._unusable:
             failures = Failures()
@@ -101,6 +138,7 @@ class _Cleanup:
             elif not self._dry_run:
                 with failures:
                     collect_damaged(self._context, damaged, {}, versions.LATEST)
+                    _require_no_lease(damaged.attachment)
             self._report([(damaged.attachment or damaged.path, failures)])
 
     def leaks(self, network: str | None, valid: LiveIds | None, started: float) -> None:
@@ -123,22 +161,32 @@ class _Cleanup:
                 f"cni-order cleanup --network {network} --valid FILE"
             )
 
-    def shared_chains(self) -> None:
-        """A link must never be up without its rules, so any that is left goes first."""
-        context, failures = self._context, Failures()
+    def shared_chains(self, force: bool) -> None:
+        """A link must never be up without its rules, so the links go first, and one that stays stops us."""
+        context = self._context
         links = dict.fromkeys(firewall.marked(context.sweeper.firewalls)) | {a: r for a, r in self.live.items() if r}
-        outcomes = {one: Failures() for one in links} if self._dry_run else remove_links(context, links)
-        self._report((f"the host link of {attachment}", outcome) for attachment, outcome in outcomes.items())
-        if any(outcomes.values()):
-            return
+        outcomes = {one: Failures() for one in links}
+        if not self._dry_run:
+            with context.locks.idle_containers({one.container_id for one in links}) as idle:
+                up = set() if force else {one for one in links if context.host.index(Names(one).host_end)}
+                outcomes = remove_links(
+                    context, {a: r for a, r in links.items() if a.container_id in idle and a not in up}
+                )
+        self._report((f"the host link of {attachment}", outcomes.get(attachment)) for attachment in links)
         for tool in context.sweeper.firewalls.all:
-            if not any(firewall.shared_removal(tool)):
-                continue
-            if not self._dry_run:
-                with failures, context.locks.named([firewall.LOCK]):
-                    tool.converge(partial(firewall.shared_removal, tool))
-            self._report([(f"our shared chains in {tool.name}", failures)])
-            failures = Failures()
+            if any(firewall.shared_removal(tool)):
+                failures = Failures()
+                with failures:
+                    self._remove_shared(tool)
+                self._report([(f"our shared chains in {tool.name}", failures)])
+
+    def _remove_shared(self, tool: Iptables) -> None:
+        if self._dry_run:
+            return
+        with self._context.locks.named([firewall.LOCK]):
+            if users := firewall.marked(self._context.sweeper.firewalls):
+                raise CniError(IO_FAILURE, f"the host link of {min(map(str, users))} still needs them")
+            tool.converge(partial(firewall.shared_removal, tool))
 
     def _report(self, outcomes: Iterable[tuple[object, Failures | None]], total: int = 0) -> None:
         if total:

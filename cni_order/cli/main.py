@@ -35,6 +35,7 @@ _COMMANDS = {
     "repair": ("repair", "put back the host links' rules", ["repair --dry-run", "repair"]),
     "doctor": ("doctor", "check this host", ["doctor", "doctor --cni-path /usr/lib/cni"]),
 }
+_TIMEOUT = 20
 _NEED_ROOT = ("try", "cleanup", "repair")
 
 
@@ -61,7 +62,7 @@ def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
             path,
             f"plugin folders (default: $CNI_PATH, or {':'.join(DEFAULT_PATH)})",
         ),
-        ("--timeout", _seconds, "SECONDS", 20.0, "the longest wait for a lock or for iptables (default: 20)"),
+        ("--timeout", _seconds, "SECONDS", None, f"the longest wait for a lock or a program (default: {_TIMEOUT})"),
     ):
         parser.add_argument(
             flag, type=kind, metavar=metavar, default=default if defaults else argparse.SUPPRESS, help=text
@@ -141,13 +142,8 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
         console.complain(f"{args.command} needs root; run it with sudo")
         return 1
     try:
-        context = Context(
-            os.environ,
-            Log(console.log),
-            os.path.abspath(args.data_dir),
-            args.timeout,
-            split_path(args.cni_path),
-        )
+        data_dir, path = os.path.abspath(args.data_dir), split_path(args.cni_path)
+        context = Context(os.environ, Log(console.log), data_dir, path, args.timeout, _TIMEOUT)
         return int(import_module(f".{_COMMANDS[args.command][0]}", __package__).run(args, context, console))
     except UsageError as error:
         console.complain(str(error))

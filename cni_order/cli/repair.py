@@ -17,8 +17,11 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     if exposed := context.store.exposure():
         console.complain(f"refusing to write rules from records: others can write {exposed}; make it root's alone")
         return 1
-    sight = Sight(context.host)
-    live = [r for r in context.store.all() if isinstance(r, Record) and _is_live(sight, r)]
+    sight, found = Sight(context.host), list(context.store.all())
+    live = [record for record in found if isinstance(record, Record) and _is_live(sight, record)]
+    unusable = [error for error in found if not isinstance(error, Record)]
+    for error in unusable:
+        console.line(f"{error.msg}; if it has a host link, that may be unguarded: restart the container", "failed")
     differences = firewall.differences(context.sweeper.firewalls, _links(context, live))
     if differences and not args.dry_run:
         differences = _restore(context, [record for record in live if record.link])
@@ -27,7 +30,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             f"{tool.name} {change.table} {' '.join(change.chains)}",
             "would restore" if args.dry_run else "restored",
         )
-    if not differences:
+    if not differences and not unusable:
         console.line("the host links' rules are as recorded", "ok")
     inventory, missing = Inventory(context, live), False
     for record in live:
@@ -37,7 +40,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             console.line(f"{record.attachment}: {', '.join(lacking)}", "missing")
     if missing:
         console.line("Only the stock plugins can write those again: restart these containers.")
-    return 1 if missing else 0
+    return 1 if missing or unusable else 0
 
 
 def _is_live(sight: Sight, record: Record) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import plugin as entry
 from ..config.chains import OUR_TYPE, Chain, Delegate
+from ..config.settings import DEFAULT_TIMEOUT
 from ..delegates import Delegates
 from ..host import sandbox
 from ..host.netlink import Netlink
@@ -45,7 +46,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             console.complain(f"{args.file} can't be tried in throwaway namespaces: {obstacle}")
         return 1
     sandbox.enter([*context.path, *sys.path, sys.base_prefix, *os.get_exec_path(), os.path.dirname(entry.__file__)])
-    context = Context(context.env, context.log, "/run/unused", args.timeout, context.path)
+    context = Context(context.env, context.log, "/run/unused", context.path, args.timeout, DEFAULT_TIMEOUT)
     _furnish(context.host, conflist, console)
     sandbox.create_netns(_NETNS)
     links = set(context.host.names())

@@ -53,7 +53,7 @@ class Settings:
     report_secondaries: bool
     host_link: HostLink | None
     data_dir: str
-    timeout: float
+    timeout: float | None
     log_file: str | None
     log_level: str
     problems: Failures
@@ -73,7 +73,7 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
         report_secondaries=top.choice("secondaryAddresses", ("omit", "report")) == "report",
         host_link=_host_link(top, chained, chains, ifname),
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
-        timeout=timeout or DEFAULT_TIMEOUT,
+        timeout=timeout,
         log_file=top.absolute_path("logFile"),
         log_level=top.choice("logLevel", LEVELS) or "warning",
         problems=top.problems,

@@ -52,21 +52,25 @@ class Leases:
         found = (Leases(network, self._root).holder(ip) for network in list_folder(self._root))
         return {holder[0] for holder in found if holder}
 
+    def networks_of(self, container_id: str) -> list[str]:
+        """Where a container has leases, in this network or one beside it. This reads every lease of them all."""
+        return [network for network in list_folder(self._root) if Leases(network, self._root).held_by(container_id)]
+
     def all(self) -> dict[str, tuple[str, str]]:
-        names = (name for name in list_folder(self._folder) if name != "lock" and not name.startswith("last_"))
+        names = (name for name in list_folder(self._folder) if not name.strip("0123456789abcdef.:"))
         return {ip: holder for ip in names if (holder := self.holder(ip))}
 
     def held_by(self, container_id: str) -> dict[str, str]:
         """A container's addresses, each with its ifname. This reads every lease of the network."""
         return {ip: ifname for ip, (holder, ifname) in self.all().items() if holder == container_id}
 
+    def granted(self, ip: str) -> float:
+        """When, or 0 if it has been released."""
+        try:
+            return os.stat(os.path.join(self._folder, ip)).st_mtime
+        except FileNotFoundError:
+            return 0
+
     def granted_since(self, moment: float) -> set[str]:
         """The IDs of containers that got a lease after a moment."""
-        recent = set()
-        for ip, (holder, _) in self.all().items():
-            try:
-                if os.stat(os.path.join(self._folder, ip)).st_mtime > moment:
-                    recent.add(holder)
-            except FileNotFoundError:
-                continue
-        return recent
+        return {holder for ip, (holder, _) in self.all().items() if self.granted(ip) > moment}

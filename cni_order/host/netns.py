@@ -10,15 +10,16 @@ import errno
 import fcntl
 import os
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from ..spec.errors import INVALID_NETNS, CniError
 from . import syscalls
 
 OWN = "/proc/thread-self/ns/net"
-_NS_GET_NSTYPE = 0xB703
+_NS_GET_NSTYPE, _NS_GET_MNTNS_ID = 0xB703, 0x8008B705
 _SO_NETNS_COOKIE = 71
 _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8921, 0x8927, 0x8933
 
@@ -95,6 +96,11 @@ class Netns:
         with self.entered():
             return [name for _, name in _socket.if_nameindex()]
 
+    def name(self, index: int) -> str | None:
+        with self.entered(), suppress(OSError):
+            return _socket.if_indextoname(index)
+        return None
+
     def index(self, name: str) -> int | None:
         answer = self._ask(_SIOCGIFINDEX, name)
         return int.from_bytes(answer[:4], sys.byteorder) if answer else None
@@ -130,6 +136,22 @@ def namespace_of(kind: str, process: str = "self") -> int | None:
         return os.stat(f"/proc/{process}/ns/{kind}").st_ino
     except OSError:
         return None
+
+
+def mount_namespace(process: str = "self") -> tuple[int, int | None]:
+    """Its inode number, and from Linux 6.11 a cookie that is never reused. Inode 0 is out of our sight."""
+    inode, cookie = 0, None
+    with suppress(OSError), open(f"/proc/{process}/ns/mnt", "rb", buffering=0) as file:
+        inode = os.fstat(file.fileno()).st_ino
+        cookie = int.from_bytes(fcntl.ioctl(file, _NS_GET_MNTNS_ID, bytes(8)), sys.byteorder)
+    return inode, cookie
+
+
+def started_before(process: str, moment: float) -> bool:
+    with suppress(OSError), open(f"/proc/{process}/stat", "rb") as file:
+        since_boot = int(file.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot < moment
+    return False
 
 
 def processes() -> list[str]:

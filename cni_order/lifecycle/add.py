@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
@@ -77,7 +78,6 @@ class _Adding:
         self._request = request
         self._netns = netns
         self._previous = previous
-        self._started = [0] * len(record.chains)
         self._claimed: frozenset[str] = frozenset()
         self.record = record
 
@@ -112,9 +112,9 @@ class _Adding:
     def _run_next(self, delegates: Delegates, number: int) -> None:
         chains = list(self.record.chains)
         chain = chains[number]
-        if chain.ips - self._claimed:  # The next delegate may write rules that name only the address.
+        # A teardown must know what may have run, and which addresses the next delegate may write rules for.
+        if chain.ips or any(one.added for one in chains):
             self._save()
-        self._started[number] += 1
         steps = list(chain.delegates)
         steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
@@ -143,29 +143,30 @@ class _Adding:
         return linking.create(self._context, self.record, ordered, self._netns)
 
     def _finish(self, ordered: Ordered) -> None:
-        results = (chain.result for chain in self.record.chains if chain.result)
-        on_host = (
-            item.name for result in (*results, ordered.full) for item in result.interfaces if not item.in_sandbox
-        )
+        primary = ordered.primary and ordered.primary[0]
         self.record = replace(
             self.record,
             state=ATTACHED,
-            inside=_observe(self._netns, self.record.ifnames),
-            outside=_observe(self._context.host, on_host),
+            finished=time.time(),
             result=ordered.full,
-            primary=ordered.primary and ordered.primary[0],
+            primary=primary,
             reason=ordered.reason,
         )
         self._save()
 
     def _save(self) -> None:
         """An address is claimed only while the record on disk names it, so that no claim can be forgotten."""
+        record = self.record
+        results = filter(None, (record.result, *(chain.result for chain in record.chains)))
+        on_host = (item.name for result in results for item in result.interfaces if not item.in_sandbox)
+        inside, outside = _observe(self._netns, record.ifnames), _observe(self._context.host, on_host)
+        self.record = replace(record, inside=inside, outside=outside)
         self._withdraw_dropped()
-        self._context.store.save(self.record)
-        if new := self.record.ips - self._claimed:
+        self._context.store.save(self.record, lasting=record.state == ATTACHED)
+        if new := record.ips - self._claimed:
             self._claimed |= new
             with self._context.locks.named(new):
-                self._context.store.claim(self.record.attachment, new)
+                self._context.store.claim(record.attachment, new)
 
     def _withdraw_dropped(self) -> None:
         if dropped := self._claimed - self.record.ips:  # A delegate may discard its prevResult.
@@ -176,9 +177,7 @@ class _Adding:
     def _roll_back(self, cause: CniError) -> CniError:
         from .teardown import roll_back
 
-        started = zip(self.record.chains, self._started, strict=True)
-        chains = tuple(replace(chain, delegates=chain.delegates[:count]) for chain, count in started if count)
-        self.record, undoing = replace(self.record, chains=chains), Failures()
+        self.record, undoing = replace(self.record, chains=self.record.started_chains), Failures()
         with undoing:
             self._withdraw_dropped()
         with undoing:

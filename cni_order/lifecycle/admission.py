@@ -50,13 +50,13 @@ def admit(
             _refuse_repeat(request, found)
             stale.append(found)
         elif conflict := _conflict(request, chains, ifnames, found):
-            if find_netns(found):
+            if find_netns(found, request.parameters.netns):
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
     if stale:
         from .teardown import tear_down_stale
 
-        tear_down_stale(context, stale, previous)
+        tear_down_stale(context, stale, request.parameters.netns, previous)
     _refuse_existing(context, request, chains, ifnames, netns)
     if damaged and not previous:
         from .delete import delete_unrecorded
@@ -65,7 +65,7 @@ def admit(
 
 
 def _refuse_repeat(request: Request, record: Record) -> None:
-    netns = find_netns(record)
+    netns = find_netns(record, request.parameters.netns)
     if record.state != ATTACHED or not netns or (record.chained and request.settings.chained):
         return
     if not record.inside or any(netns.index(name) == index for name, (index, _) in record.inside.items()):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 
+from ..host.leases import Leases
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.document import Json
@@ -12,7 +14,7 @@ from ..spec.parameters import Attachment
 from .context import Context, Request
 from .delete import delete_unrecorded
 from .identity import find_netns
-from .jobs import recorded_job
+from .jobs import Job, recorded_job
 from .liveness import ALIVE, GONE, Sight
 from .teardown import tear_down
 
@@ -23,6 +25,10 @@ def is_abandoned(sight: Sight, record: Record) -> bool:
     """Provably dead, or half done. Under its container's lock, nobody is going to finish it."""
     netns = sight.netns(record)
     return netns == GONE or (netns == ALIVE and record.state != ATTACHED)
+
+
+def ended_since(record: Record, moment: float) -> bool:
+    return moment <= (record.finished or 0) <= time.time()  # One from the future is from before a clock was set back.
 
 
 def collect(
@@ -42,8 +48,17 @@ def collect(
                 except CniError as error:
                     outcomes[attachment] = Failures([error])
             tear_down(context, jobs)
+            for job in (job for job in jobs if job.record.chained):
+                _mention_leases(context, job)
         outcomes.update((job.record.attachment, job.failures) for job in jobs)
         yield from ((attachment, outcomes.get(attachment)) for attachment in batch)
+
+
+def _mention_leases(context: Context, job: Job) -> None:
+    for step in job.steps:
+        leases, owner = Leases.of(step.chain), step.owner
+        for ip in sorted(ip for ip in owner.ips if leases.holder(ip) == (owner.container_id, owner.ifname)):
+            context.log.warning(f"{job.record.attachment}: the lease of {ip} stays: chained mode can't release one")
 
 
 def collect_damaged(context: Context, damaged: UnusableRecordError, netconf: Json, version: str) -> None:

@@ -53,13 +53,23 @@ class Request:
 
 
 class Context:
-    def __init__(self, env: Mapping[str, str], log: Log, data_dir: str, timeout: float, path: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        log: Log,
+        data_dir: str,
+        path: tuple[str, ...],
+        timeout: float | None,
+        default: float,
+    ) -> None:
+        """`timeout` is None if the caller states none. Then `default` applies, except to a record's delegates."""
         self.env = env
         self.log = log
         self.path = path
-        self.timeout = timeout
+        self.timeout = timeout or default
+        self._stated_timeout = timeout
         self.store = Store(data_dir)
-        self.locks = Locks(data_dir, timeout)
+        self.locks = Locks(data_dir, self.timeout)
         self.host = Netns.own()
 
     @cached_property
@@ -80,5 +90,5 @@ class Context:
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
-        runner = self.runner.with_timeout(record.timeout)
+        runner = self.runner.with_timeout(max(record.timeout, self._stated_timeout or 0))
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)

@@ -12,7 +12,7 @@ from ..spec import versions
 from ..spec.document import Json, describe, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from .collect import collect, collect_damaged, is_abandoned, remove_unfinished_writes
+from .collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
 from .context import Context, Request
 from .leaks import LiveIds, Survey
 from .recovery import require_chains
@@ -26,8 +26,8 @@ def gc(context: Context, request: Request) -> None:
     failures = Failures()
     found = list(context.store.all(network, but=valid or ()))
     candidates = [record.attachment for record in found if isinstance(record, Record)]
-    # Without a list only what is provably dead goes. No list can know of an ADD that began after we did.
-    doomed = is_abandoned if valid is None else lambda _, record: not started <= record.created <= time.time()
+    # Without a list only what is provably dead goes. No list can know of an ADD that ended after we began.
+    doomed = is_abandoned if valid is None else lambda _, record: not ended_since(record, started)
     for attachment, outcome in collect(context, candidates, doomed):
         failures += [CniError(e.code, f"{attachment}: {e.msg}", e.details) for e in outcome or ()]
     remove_unfinished_writes(context)

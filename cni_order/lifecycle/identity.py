@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from ..config.chains import Chain
-from ..host.netns import Netns, boot_id, namespace_of
+from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
 from ..records.model import ADDING, Origin, Record
 from .context import Context, Request
 
@@ -16,7 +16,7 @@ def new_record(context: Context, request: Request, chains: tuple[Chain, ...], ne
         boot_id=boot_id(),
         netns=(netns.inode, netns.cookie) if netns else None,
         host_netns=(context.host.inode, context.host.cookie),
-        mount_ns=namespace_of("mnt"),
+        mount_ns=mount_namespace(),
         pid_ns=namespace_of("pid"),
     )
     return Record(

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..config.chains import Chain
 from ..host.leases import Leases
 from ..host.netns import Netns, boot_id
 from ..records.model import ATTACHED, Record
+from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
-from ..spec.results import Result
+from ..spec.results import Address, Result
 from ..sweep import owner as kinds
 from ..sweep.owner import Owner, ifb_name, rule_digest
 from .context import Context
 
 # Stock plugins that write no firewall rule, unless with ipMasq, macspoofchk or port mappings.
-_RULELESS = frozenset(("bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "loopback", "dummy", "tap")) | {
-    *("tuning", "bandwidth", "sbr", "vrf", "portmap", "firewall")
-}
+_RULELESS = frozenset(
+    "bridge ptp macvlan ipvlan vlan host-device loopback dummy tap tuning bandwidth sbr vrf portmap firewall".split()  # noqa: SIM905
+)
 _STOCK_VETH = re.compile("veth[0-9a-f]{8}")
 
 
@@ -34,6 +35,7 @@ class Step:
     present: bool  # Its own interface is in there.
     spared: bool  # Its interface stays, for a plugin whose DEL comes after ours.
     veths: tuple[tuple[str, int | None, str], ...]  # Its host ends, each as name, index if known, and MAC.
+    superseded: bool = False  # Its delegates' DEL would undo a later ADD with the same ID and ifname.
 
 
 class Job:
@@ -74,18 +76,36 @@ def recorded_job(
     others = other_chains(context, record.attachment)
     # Reading a network's leases takes a while, and tells a plain DEL nothing that its record doesn't.
     plain = record.state == ATTACHED and netns and set(netns.names()) <= {"lo", *record.ifnames}
+    # After a power loss, the record may be older than the last progress that was saved.
+    chains = record.started_chains if record.origin.boot_id == boot_id() else record.chains
     steps = []
-    for chain in record.chains:
+    for chain in chains:
         index, known = netns and netns.index(chain.ifname), record.inside.get(chain.ifname)
         taken = any(other.ifname == chain.ifname != "lo" for other in others)
         if index and known:
             taken = index != known[0]
-        renewed = successor if successor and chain.inherited else None
-        usable = None if (index and taken) or renewed else netns
         leases = {} if plain else Leases.of(chain).held_by(record.attachment.container_id)
-        evidence = Evidence(usable, not taken, True, followed, leases, renewed)
-        steps.append(make_step(record, chain, others, evidence))
+        later = _later_life(record, chain, leases)
+        renewed = successor if successor and chain.inherited else later
+        usable = None if (index and taken) or renewed else netns
+        step = make_step(record, chain, others, Evidence(usable, not taken, True, followed, leases, renewed))
+        if later and chain.delegates:
+            context.log.warning(
+                f"{record.attachment}: leaving what a later ADD of {chain.ifname} made without this record"
+            )
+        steps.append(replace(step, superseded=bool(later)))
     return Job(record, steps)
+
+
+def _later_life(record: Record, chain: Chain, leases: dict[str, str]) -> Result | None:
+    """What the container has leased under the same names since this ADD ended, as when it restarted unwrapped."""
+    own = (ip for ip, ifname in leases.items() if ifname == chain.ifname)
+    newer = [ip for ip in own if record.finished and Leases.of(chain).granted(ip) > record.finished]
+    return (
+        Result(addresses=tuple(Address(Cidr.host(ip), None, (chain.ifname, True), {}) for ip in newer))
+        if newer
+        else None
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

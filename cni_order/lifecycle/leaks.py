@@ -142,8 +142,7 @@ class Survey:
             free = {
                 ip
                 for ip in candidates - in_use - {""}
-                if not context.store.claimed_by_another(ip, None)
-                and all(map(cut.keep, leases.holders_anywhere(ip) - whole))
+                if not context.store.claimants(ip) and all(map(cut.keep, leases.holders_anywhere(ip) - whole))
             }
             outcome = context.sweeper.sweep(list(owners), free)
             if stale := outcome.udp_targets & free:

@@ -56,6 +56,9 @@ def recovered_job(context: Context, request: Request, netns: Netns | None, *, da
         else:
             context.log.warning(f"leaving {chain.ifname} alone: nothing shows that it is this attachment's")
     record = new_record(context, request, tuple(chain for chain, _ in found), None)
+    for chain, evidence in found:
+        if netns and not evidence.netns and netns.index(chain.ifname):
+            context.log.warning(f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC")
     steps = [make_step(record, chain, others, evidence) for chain, evidence in found]
     if netns:  # A merged result doesn't say which host end is whose, and an unproven one must stay up.
         steps = [replace(step, veths=()) for step in steps]

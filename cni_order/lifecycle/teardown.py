@@ -1,10 +1,9 @@
 """The one teardown, behind DEL, rollback, a stale ADD, GC and `cleanup`. Callers hold the containers' locks.
 
-host link
-each chain, last first:
-    interface gone:   sweep everything, then the delegates' DEL
-    interface there:  DEL of the plugins after IPAM, sweep what names the address, the rest's DEL, sweep
-the record, if nothing failed
+First the host link goes, then each chain, last first, and then the record if nothing failed. For a chain:
+
+- if its interface is gone: sweep everything, then send its delegates DEL;
+- if it is there: DEL the plugins after the one that leases, sweep what names the address, DEL the rest, sweep.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from ..host.netns import Netns
 from ..host.nlsocket import delete_link
@@ -22,11 +20,12 @@ from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..sweep.owner import BEFORE_LEASE, EVERYTHING, FORWARD, MASQUERADE
+from ..sweep.sweeper import ChainLeftError
 from .context import Context
 from .holders import held_by_another
 from .identity import find_netns
 from .jobs import Job, Step, recorded_job
-from .undo import Undoing, remove_veths
+from .undo import Undoing, remove_strays
 
 Work = Sequence[tuple[Job, Step]]
 
@@ -38,31 +37,33 @@ def tear_down(context: Context, jobs: Sequence[Job]) -> None:
     for job in jobs:
         job.failures += unlinking.get(job.record.attachment, ())
     work = [(job, step) for job in jobs for step in reversed(job.steps)]
-    _sweep(context, [(job, step) for job, step in work if not step.present], EVERYTHING)
+    unswept = _sweep(context, [(job, step) for job, step in work if not step.present], EVERYTHING)
     again = []
     for job, step in work:
         with job.failures:
-            if _undo(context, job, step):
-                again.append((job, step))
+            _undo(context, job, step, step in unswept)
+            again += [(job, step)] if step.present and not step.spared else []
     _sweep(context, again, EVERYTHING - BEFORE_LEASE)
     for job in jobs:
         _conclude(context, job)
 
 
-def _undo(context: Context, job: Job, step: Step) -> bool:
-    """Says whether the chain needs sweeping afterwards."""
-    # A plugin that is yet to run fails if its masquerade chain is gone while the interface is there.
-    before_lease = partial(_sweep, context, [(job, step)], BEFORE_LEASE | ({MASQUERADE} if step.spared else set()))
+def _undo(context: Context, job: Job, step: Step, unswept: bool) -> None:
+    def may_release() -> bool:
+        """An address whose rules are still in force must not pass to another container."""
+        # A plugin that is yet to run fails if its masquerade chain is gone while the interface is there.
+        kinds = BEFORE_LEASE | ({MASQUERADE} if step.spared else set())
+        failed = bool(_sweep(context, [(job, step)], kinds)) if step.present else unswept
+        return not (failed and step.owner.ips and step.owner.kinds & BEFORE_LEASE)
+
     if not step.present:
-        remove_veths(context, step)
-    if step.chain.delegates:
-        succeeded = Undoing(context, job, step).run(before_lease if step.present else lambda: None)
-        if not succeeded and not step.spared:
+        remove_strays(context, job, step)
+    if step.chain.delegates and not step.superseded:
+        if not Undoing(context, job, step).run(may_release) and not step.spared:
             _sweep(context, [(job, step)], BEFORE_LEASE)  # A portmap that failed may have made its chain anew.
     elif step.present:
-        before_lease()
-        remove_veths(context, step)
-    return step.present and not step.spared
+        may_release()
+        remove_strays(context, job, step)
 
 
 def remove_links(context: Context, links: Mapping[Attachment, Record | None]) -> dict[Attachment, Failures]:
@@ -77,11 +78,12 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
     for attachment, record in links.items():
         names = Names(attachment)
         with failures[attachment]:
-            index, recorded = (
-                context.host.index(names.host_end),
-                record and record.outside.get(names.host_end),
-            )
-            if index and (context.host.mac(names.host_end) == names.host_mac or (recorded and recorded[0] == index)):
+            index = context.host.index(names.host_end)
+            recorded = record and record.outside.get(names.host_end)
+            if index and not (index == recorded[0] if recorded else context.host.mac(names.host_end) == names.host_mac):
+                context.log.warning(f"leaving {names.host_end} and its rules: it is not the link that the ADD made")
+                continue
+            if index:
                 delete_link(context.host, index)
             unlinked[names] = failures[attachment]
     common = Failures()
@@ -93,10 +95,11 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
     return failures
 
 
-def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> None:
-    """One pass for many chains, so that each back end gets one restore."""
+def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> set[Step]:
+    """One pass for many chains, so that each back end gets one restore. Says whose rules may still be in force."""
+    unswept: set[Step] = set()
     if not work:
-        return
+        return unswept
     owners = {replace(step.owner, kinds=step.owner.kinds & kinds): (job, step) for job, step in work}
     addressed = work if FORWARD in kinds else ()
     common = Failures()
@@ -104,8 +107,10 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> None:
     with common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
         free = _free_addresses(context, addressed)
         outcome = context.sweeper.sweep(list(owners), free, spare_default=any(step.spared for _, step in work))
-        for owner, (job, _) in owners.items():
+        for owner, (job, step) in owners.items():
             job.failures += outcome.failures[owner]
+            if not all(isinstance(error, ChainLeftError) for error in outcome.failures[owner]):
+                unswept.add(step)
         mapped = outcome.udp_targets.union(*(step.owner.ips for job, step in addressed if _maps_udp(job, step)))
         if stale := mapped & free:
             from ..host.conntrack import forget_mapped_udp
@@ -113,6 +118,7 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> None:
             forget_mapped_udp(context.host, stale)
     for job, _ in work:
         job.failures += common
+    return {step for _, step in work} if common else unswept
 
 
 def _free_addresses(context: Context, work: Work) -> set[str]:
@@ -154,11 +160,11 @@ def forget(context: Context, record: Record, ips: Collection[str]) -> None:
         context.log.warning(f"can't remove the record: {error.msg}")
 
 
-def tear_down_stale(context: Context, records: Sequence[Record], successor: Result | None) -> None:
-    """Make way for an ADD, whose prevResult is `successor`."""
+def tear_down_stale(context: Context, records: Sequence[Record], path: str, successor: Result | None) -> None:
+    """Make way for an ADD into the netns at `path`, whose prevResult is `successor`."""
     for record in records:
         context.log.info(f"tearing down {record.attachment}, which an earlier ADD left")
-        job = recorded_job(context, record, find_netns(record), successor=successor)
+        job = recorded_job(context, record, find_netns(record, path), successor=successor)
         tear_down(context, [job])
         job.failures.check()
 

@@ -18,16 +18,23 @@ from .holders import safe_to_hand_over
 from .jobs import Job, Step
 
 _RELEASE_WITHOUT_NETNS = ("bridge", "ptp", "macvlan", "ipvlan", "vlan")
-_NEED_THEIR_INTERFACE = ("sbr", "vrf", "host-device")
+_ON_A_MASTER = ("macvlan", "ipvlan", "vlan")
+# These can fail once their interface is gone, when all that they still have on the host is a lease.
+_NEED_THEIR_INTERFACE = ("sbr", "vrf", "host-device", *_ON_A_MASTER)
 _ABOUT_THE_NETNS = r"netns|namespace|statfs"
 
 
-def remove_veths(context: Context, step: Step) -> None:
-    """A veth outlives its netns path for as long as anything holds the namespace open."""
+def remove_strays(context: Context, job: Job, step: Step) -> None:
+    """Links that the delegates can't find, and that would keep an address whose lease is released."""
+    # A veth outlives its netns path for as long as anything holds the namespace open.
     for name, recorded_index, mac in step.veths:
         index = context.host.index(name)
         if index and (index == recorded_index if recorded_index else context.host.mac(name) == mac):
             delete_link(context.host, index)
+    if step.netns and not step.present and any(map(step.chain.uses, _ON_A_MASTER)):
+        index, mac = job.record.inside.get(step.chain.ifname, (0, ""))
+        if index and (renamed := step.netns.name(index)) and step.netns.mac(renamed) == mac:
+            delete_link(step.netns, index)
 
 
 class Undoing:
@@ -40,8 +47,8 @@ class Undoing:
         self._contested = {MASQUERADE, PORTS}  # Until we have looked.
         self._delegates = context.delegates(job.record)
 
-    def run(self, before_lease: Callable[[], None]) -> bool:
-        """Says whether every delegate succeeded. `before_lease` runs before any address is released."""
+    def run(self, may_release: Callable[[], bool]) -> bool:
+        """Says whether no delegate failed. If `may_release` refuses, the rest is left for a later teardown."""
         delegates = self._step.chain.delegates
         with self._job.failures:
             self._contested = self._context.sweeper.contested(self._step.owner)
@@ -49,17 +56,19 @@ class Undoing:
             safe = (a for a in result.addresses if safe_to_hand_over(self._context, self._job, self._step, a.cidr.ip))
             self._chain = replace(self._chain, result=replace(result, addresses=tuple(safe)))
         last_leasing = max((i for i, delegate in enumerate(delegates) if delegate.ipam_type), default=0)
-        for number in reversed(range(len(delegates))):
-            if number == last_leasing:
-                before_lease()
-            self._call(number, delegates[number])
-        with self._job.failures:
-            remove_veths(self._context, self._step)
-        stuck = (
-            bool(self._errors) and self._has_interface() and not self._chain.inherited and self._chain.ifname != "lo"
-        )
-        for number, delegate in enumerate(delegates):
-            self._settle(number, delegate, stuck)
+        called = []
+        for number, delegate in reversed(list(enumerate(delegates))):
+            if number == last_leasing and not may_release():
+                break
+            self._call(number, delegate)
+            called.append(number)
+        else:
+            with self._job.failures:
+                remove_strays(self._context, self._job, self._step)
+        own = len(called) == len(delegates) and not self._chain.inherited and self._chain.ifname != "lo"
+        stuck = own and bool(self._errors) and self._has_interface()
+        for number in called:
+            self._settle(number, delegates[number], stuck)
         return not self._errors
 
     def _netns_path(self) -> str:
@@ -70,9 +79,8 @@ class Undoing:
         return bool(self._step.netns and self._step.netns.index(self._chain.ifname))
 
     def _call(self, number: int, delegate: Delegate) -> None:
-        owner = self._step.owner
-        if delegate.type == "bandwidth" and IFB not in owner.kinds and self._context.host.index(ifb_name(owner.digest)):
-            return  # All that its DEL does is delete that device, which is another attachment's.
+        if self._would_only_harm(delegate):
+            return
         had_interface, failures = self._has_interface(), Failures()
         for _ in range(2):
             failures.clear()
@@ -83,6 +91,14 @@ class Undoing:
                 break
         if failures:
             self._errors[number] = failures[0]
+
+    def _would_only_harm(self, delegate: Delegate) -> bool:
+        owner, netns = self._step.owner, self._step.netns
+        if delegate.type == "bandwidth":  # Its DEL deletes a device by a name that can be another's.
+            return IFB not in owner.kinds and bool(self._context.host.index(ifb_name(owner.digest)))
+        if delegate.type == "loopback":  # Its DEL takes lo down, under the container's other networks too.
+            return bool(netns and set(netns.names()) - {"lo", *self._job.record.ifnames})
+        return False
 
     def _disarmed(self, delegate: Delegate) -> Delegate:
         """Without the request to remove rules that it would not tell from another's. The sweep can."""
@@ -101,10 +117,8 @@ class Undoing:
             try:
                 self._delegates.release_lease(delegate, self._chain)
             except CniError as failure:
-                still_held = (
-                    self._chain.ifname in Leases.of(self._chain).held_by(self._step.owner.container_id).values()
-                )
-                self._report(failure, excused=number >= self._chain.added and not still_held)
+                held = Leases.of(self._chain).held_by(self._step.owner.container_id).values()
+                self._report(failure, excused=number >= self._chain.added and self._chain.ifname not in held)
         if error:
             self._report(error, excused=not stuck and self._is_expected(number, delegate, error))
 

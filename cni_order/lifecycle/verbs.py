@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from importlib import import_module
 
-from ..config.settings import DEFAULT_DATA_DIR, read_settings
+from ..config.settings import DEFAULT_DATA_DIR, DEFAULT_TIMEOUT, read_settings
 from ..log import Log
 from ..records.store import Store
 from ..spec.conversion import write_result
@@ -36,7 +36,7 @@ def perform(
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
     story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
     try:
-        context = Context(env, log, data_dir, settings.timeout, parameters.path)
+        context = Context(env, log, data_dir, parameters.path, settings.timeout, DEFAULT_TIMEOUT)
         result = story(context, Request(parameters, attachment, version, netconf, settings))
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.

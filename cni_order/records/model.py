@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..config.chains import Chain
 from ..spec.addresses import Cidr
@@ -15,13 +15,13 @@ ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Origin:
-    """The container's netns, and where the ADD saw it from. A netns is known by inode and cookie."""
+    """The container's netns, and where the ADD saw it from. A namespace is known by inode and cookie."""
 
     path: str
     boot_id: str
     netns: tuple[int, int | None] | None
     host_netns: tuple[int, int | None]
-    mount_ns: int | None
+    mount_ns: tuple[int, int | None]
     pid_ns: int | None
 
 
@@ -52,9 +52,10 @@ class Record:
     config: Json
     timeout: float
     chains: tuple[Chain, ...]
-    # When ADD ended, the index and MAC of each interface, by name: in the container, and on the host.
+    # The index and MAC of each interface, by name: in the container, and on the host.
     inside: dict[str, tuple[int, str]]
     outside: dict[str, tuple[int, str]]
+    finished: float | None = None  # When the ADD ended, if it did.
     result: Result | None = None
     primary: str | None = None
     reason: str = ""
@@ -63,6 +64,14 @@ class Record:
     @property
     def chained(self) -> bool:
         return not any(chain.delegates for chain in self.chains)
+
+    @property
+    def started_chains(self) -> tuple[Chain, ...]:
+        """Progress is saved before each delegate, so at most one more than are known to have worked was started."""
+        for number, chain in enumerate(self.chains):
+            if chain.added < len(chain.delegates):
+                return (*self.chains[:number], replace(chain, delegates=chain.delegates[: chain.added + 1]))
+        return self.chains
 
     @property
     def ips(self) -> frozenset[str]:

@@ -86,8 +86,8 @@ class Store:
             return UnusableRecordError(path, f"it describes {record.attachment}", newer=False)
         return record
 
-    def save(self, record: Record) -> None:
-        """After a crash or power loss there is the old record or the new one, whole."""
+    def save(self, record: Record, *, lasting: bool = True) -> None:
+        """After a crash or power loss there is a whole record: this one if `lasting`, else perhaps the one before."""
         path = self.path(record.attachment)
         folder, data = os.path.dirname(path), encode(to_json(record))
         try:
@@ -99,7 +99,7 @@ class Store:
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(path + ".tmp", path)
-            for name in (folder, *map(os.path.dirname, made)):
+            for name in (folder, *map(os.path.dirname, made)) if lasting else ():
                 _sync_folder(name)
         except OSError as error:
             self._tidy(folder)
@@ -157,10 +157,11 @@ class Store:
             with suppress(OSError):
                 os.rmdir(os.path.join(self._addresses, ip))
 
-    def claimed_by_another(self, ip: str, attachment: Attachment | None) -> bool:
-        folder, own = os.path.join(self._addresses, ip), attachment and self._claim(attachment, ip)
+    def claimants(self, ip: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
+        folder, own = os.path.join(self._addresses, ip), but and self._claim(but, ip)
         claims = (os.path.join(folder, name) for name in list_folder(folder))
-        return any(claim != own and os.path.exists(claim) for claim in claims)
+        names = (os.path.realpath(claim).split("/")[-2:] for claim in claims if claim != own)
+        return list(filter(None, (self._read(os.path.join(self._attachments, *name)) for name in names)))
 
     def claims_of(self, attachment: Attachment) -> list[str]:
         """This looks at every address. It is for an attachment whose record can't say."""

@@ -20,6 +20,10 @@ from .owner import FORWARD, IFB, MASQUERADE, PORTS, TUNING, Owner, ifb_name
 from .tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, contested, find_forward_rules
 
 
+class ChainLeftError(CniError):
+    """A chain had to stay, but no rule of its owner's is in force any more."""
+
+
 class Outcome:
     """What a sweep could not remove, by owner, and the addresses whose UDP mappings it did remove."""
 
@@ -35,9 +39,6 @@ class Outcome:
             yield
         for failures in self.failures.values() if common else ():
             failures.extend(common)
-
-    def left(self, owner: Owner, message: str) -> None:
-        self.failures[owner].append(CniError(IO_FAILURE, message))
 
 
 class Sweeper:
@@ -65,14 +66,9 @@ class Sweeper:
         forwarded = {ip for owner in owners if FORWARD in owner.kinds for ip in owner.ips if ip in free}
         for tool in self.firewalls.all:
             spared = spare_default and tool is self.firewalls.default(tool.version)
+            ips = {ip for ip in forwarded if (":" in ip) == (tool.version == 6)}
             with outcome.for_all():
-                self._iptables(
-                    tool,
-                    owners,
-                    {ip for ip in forwarded if (":" in ip) == (tool.version == 6)},
-                    spared,
-                    outcome,
-                )
+                self._iptables(tool, owners, ips, spared, outcome)
         with outcome.for_all():
             acting = [replace(o, kinds=o.kinds - {MASQUERADE}) for o in owners] if spare_default else owners
             outcome.udp_targets |= nft.sweep(self.nft, acting)
@@ -86,6 +82,7 @@ class Sweeper:
         wanted = {chain: owner for actor, owner in acting.items() for chain in actor.nat_chains}
         latest: list[Change] = []
         left: list[tuple[Owner, str]] = []
+        unreadable: list[tuple[Owner, str]] = []
 
         def difference(whole: bool) -> list[Change]:
             chains = tool.existing("nat", wanted)
@@ -94,8 +91,9 @@ class Sweeper:
             forward = tool.read("filter", [FORWARD_CHAIN] if ips else [])
             outcome.udp_targets |= nat.udp_targets
             left[:] = [(acting[actor], message) for actor, message in nat.left]
-            if FORWARD_CHAIN in forward.unreadable:
-                left.extend((o, f"a native nft rule makes {FORWARD_CHAIN} unreadable") for o in owners if o.ips & ips)
+            unreadable[:] = [(acting[actor], message) for actor, message in nat.unreadable]
+            for owner in (owner for owner in owners if forward.unreadable and owner.ips & ips):
+                unreadable.append((owner, f"a native nft rule makes {FORWARD_CHAIN} unreadable"))
             latest[:] = [Change("filter", delete=find_forward_rules(forward, ips)), nat.change]
             return latest
 
@@ -108,8 +106,9 @@ class Sweeper:
             left += [(wanted[chain], f"left {chain}, empty: a rule that isn't ours jumps to it") for chain in stuck]
         for line in (line for change in latest for line in change.lines() if line[0] != ":"):
             self._log.info(f"{tool.name}: {line}")
-        for owner, message in left:
-            outcome.left(owner, f"{tool.name}: {message}")
+        for kind, found in ((CniError, unreadable), (ChainLeftError, left)):
+            for owner, message in found:
+                outcome.failures[owner].append(kind(IO_FAILURE, f"{tool.name}: {message}"))
 
     def _devices(self, owner: Owner) -> None:
         if IFB in owner.kinds and (index := self._host.index(ifb_name(owner.digest))):

@@ -57,7 +57,8 @@ class NatSweep:
         self._table = table
         self._deleted: set[Rule] = set()  # Owners can share a chain: the last one out drops it.
         self.change = Change(table.name)
-        self.left: list[tuple[Owner, str]] = []
+        self.left: list[tuple[Owner, str]] = []  # Chains that stay, without the owner's rules.
+        self.unreadable: list[tuple[Owner, str]] = []
         self.udp_targets: set[str] = set()
         for owner in owners:
             if MASQUERADE in owner.kinds and self._can_sweep(owner, owner.masquerade_chain, MASQUERADE_ENTRY):
@@ -74,7 +75,7 @@ class NatSweep:
             return False
         unreadable = sorted(self._table.unreadable & {chain, entry})
         if unreadable:
-            self.left.append((owner, f"left {chain}: a native nft rule makes {unreadable[0]} unreadable"))
+            self.unreadable.append((owner, f"left {chain}: a native nft rule makes {unreadable[0]} unreadable"))
         return not unreadable
 
     def _remaining(self, rules: list[Rule]) -> list[Rule]:

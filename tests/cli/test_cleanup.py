@@ -1,12 +1,16 @@
 import fcntl
 import json
+import os
+import re
 import shutil
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, macvlan, ports, scripted, stock, wrapped
+from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
 from tests.lab.host import DATA_DIR, sh, wait_until
 from tests.lab.traffic import is_refused, reaches
 
@@ -58,6 +62,7 @@ def test_a_released_version_1_record_is_torn_down(lab):
         folder.mkdir(parents=True)
     path.write_bytes(frozen.read_bytes())
     lease.write_bytes(b"frozen-v1\r\neth0")
+    os.utime(lease, (0, 1))  # As old as the record, or it would be a later ADD's.
 
     lab.cli("cleanup").ok()
 
@@ -155,7 +160,7 @@ def test_a_damaged_record_is_reported_until_a_list_says_its_container_is_gone(la
     lab.records()[0].write_text("{")
 
     assert lab.cli("cleanup").status == 1
-    lab.cli(*SWEEP, stdin=b"live").ok()
+    assert "its leases, and perhaps rules, stay under net" in lab.cli(*SWEEP, stdin=b"live").stdout
 
     assert (lab.rules(), len(lab.records())) == (before, 1)
 
@@ -169,6 +174,42 @@ def test_all_refuses_while_attachments_are_live_and_then_removes_our_chains(lab,
     lab.cli("cleanup", "--all").ok()
 
     assert (lab.rules(), lab.records()) == ([], [])
+
+
+@pytest.mark.parametrize("record", ["in another folder", "damaged", "being added"])
+def test_all_refuses_for_a_link_that_may_be_live_whatever_became_of_its_record(lab, record):
+    if record == "being added":
+        slow = wrapped(macvlan(), scripted(ADD={"sleep": 60}), hostLink={})
+        lab.start([lab.executable], lab.environment("ADD", lab.container()), lab.netconf(slow))
+        sleeper = wait_until(lambda: lab.calls("ADD"))[0]["pid"]
+        assert "would remove" not in lab.cli("cleanup", "--dry-run").ok()
+    else:
+        lab.attached(wrapped(macvlan(), hostLink={}, dataDir=None if record == "damaged" else "/run/elsewhere"))
+    if record == "damaged":
+        lab.records()[0].write_text("")
+        assert "may be unguarded" in lab.cli("repair").stdout
+    before = lab.state()
+
+    assert (lab.cli("cleanup", "--all").status, lab.state()) == (1, before)
+    if record == "being added":
+        os.kill(sleeper, 9)
+
+
+@pytest.mark.parametrize("address", ["10.88.0.2", "10.88.0.9"], ids=["same address", "another address"])
+@pytest.mark.parametrize("first", [wrapped, chained])
+def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, first, address):
+    plugins = (bridge(), FIREWALL, PORTMAP)
+    old = lab.attached(first(*plugins), runtime=ports(8080))
+    old.destroy()
+    Path("/var/lib/cni/networks/net/10.88.0.2").unlink()
+    time.sleep(0.02)  # A file's time is only as fine as the kernel's tick.
+    lab.attached(stock(*plugins), old.id, runtime=ports(8080), CNI_ARGS=f"IgnoreUnknown=1;IP={address}")
+    theirs = [item for item in lab.state() if address in item and "/cni-order/" not in item]
+
+    lab.cli("cleanup").ok()
+
+    assert [item for item in lab.state() if re.search(r"10\.88\.0\.[29]", item)] == theirs
+    assert lab.records() == []
 
 
 def test_all_with_force_cuts_a_live_link_rather_than_leave_it_unguarded(lab):
@@ -197,6 +238,30 @@ def test_what_cannot_be_seen_is_not_taken_for_dead(lab, view, path):
 
     assert "can't be seen from here" in lab.cli("cleanup", prefix=VIEWS[view]).ok()
     assert lab.cli("list", "--json", prefix=VIEWS[view]).ok()[0]["state"] == "live"
+    assert lab.state() == before
+
+
+@pytest.mark.parametrize("cookie", [1, None], ids=["with a cookie", "on an older kernel"])
+def test_a_mount_namespace_that_reuses_the_runtimes_inode_is_not_taken_for_the_runtimes(lab, cookie):
+    lab.attached(wrapped(bridge()))
+    # Inside the new namespace, make the record name its inode, as if the runtime's had ended.
+    forge = (
+        "import json, os, sys; record = json.load(open(sys.argv[1]));"
+        f"record['origin']['mountNamespace'] = dict(inode=os.stat('/proc/self/ns/mnt').st_ino, cookie={cookie});"
+        "record['created'] -= 5; json.dump(record, open(sys.argv[1], 'w')); os.execv(sys.argv[2], sys.argv[2:])"
+    )
+    view = [*VIEWS["private mounts"], sys.executable, "-c", forge, lab.records()[0]]
+
+    assert "can't be seen from here" in lab.cli("cleanup", prefix=view).ok()
+    assert len(lab.records()) == 1
+
+
+def test_a_list_of_live_ids_settles_what_cannot_be_seen(lab):
+    lab.attached(wrapped(bridge()), "live")
+    before = lab.state()
+    lab.attached(wrapped(bridge()), "dead").destroy()
+
+    assert "1 removed" in lab.cli(*SWEEP, stdin=b"live", prefix=VIEWS["a container"]).ok()
     assert lab.state() == before
 
 

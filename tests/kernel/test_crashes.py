@@ -19,7 +19,9 @@ from tests.lab.conflists import (
     bridge,
     macvlan,
     ports,
+    ptp,
     scripted,
+    stock,
     wrapped,
 )
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
@@ -119,6 +121,45 @@ def test_del_waits_for_the_delegate_that_outlived_its_caller(lab):
 
     lab.finish(deleting).ok()
     assert (lab.state(), container.links()) == (before, [])
+
+
+def test_a_chain_that_a_killed_add_never_reached_is_left_alone(lab):
+    conflist, container = (
+        wrapped(scripted(), scripted(ADD={"wait_for": "/run/lab/go"}), ptp(ifname="net1")),
+        lab.container(),
+    )
+    victim = start(lab, "ADD", conflist, container)
+    wait_until(lambda: len(lab.calls("ADD")) == 2)
+    victim.kill()
+    Path("/run/lab/go").touch()
+    lab.add(stock(bridge(), name="other"), container, ifname="net1").ok()
+    lab.script(DEL={"exit": 1, "stdout": {"code": 11}})
+
+    assert "delegates[0]" in lab.delete(conflist, container).error(11)  # Its ADD is known to have worked.
+    lab.script()
+    lab.delete(conflist, container).ok()
+
+    assert (container.links(), lab.records()) == (["net1"], [])
+
+
+def test_a_macvlan_whose_master_is_gone_can_be_torn_down(lab):
+    before = lab.state()
+    lab.uplink("lan1")
+    conflist = wrapped(macvlan(master="lan1"))
+    container = lab.attached(conflist)
+    sh("ip link del lan1")
+
+    lab.delete(conflist, container).ok()
+
+    assert lab.state() == before
+
+
+def test_a_longer_timeout_in_the_conflist_rescues_a_slow_del(lab):
+    slow = scripted(DEL={"sleep": 3})
+    container = lab.attached(wrapped(slow, timeout=2))
+
+    lab.delete(wrapped(slow), container).error(11)
+    lab.delete(wrapped(slow, timeout=60), container).ok()
 
 
 def test_an_orphaned_delegate_that_hangs_is_ended_when_its_time_is_up(lab):
@@ -231,6 +272,7 @@ def test_a_held_xtables_lock_gives_11_and_keeps_the_record(lab):
         assert "xtables lock" in lab.delete(conflist, container).error(11)
 
     assert len(lab.records()) == 2
+    assert Path("/var/lib/cni/networks/net/10.88.0.3").exists()  # Its rules are still in force.
     lab.delete(conflist, container).ok()
     assert lab.state() == before
 

@@ -2,10 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import macvlan, scripted, wrapped
+from tests.lab.conflists import macvlan, ptp, scripted, wrapped
 from tests.lab.host import HOME, sh
 from tests.lab.traffic import reaches
 
@@ -94,6 +95,7 @@ REFUSALS = {
     "take over the default route": wrapped(macvlan(), hostLink={"routes": ["0.0.0.0/1", "128.0.0.0/1"]}),
     "primary's own subnet": wrapped(macvlan(), hostLink={"ifname": "host1", "routes": ["192.168.50.0/24"]}),
     "hostLink.allow[1]": wrapped(macvlan(), hostLink={"allow": ["53/udp", "80/tcp -j ACCEPT"]}),
+    "already the gateway of eth0": wrapped(ptp(ipMasq=False), hostLink={"ifname": "host1"}),
     "sbr or vrf": wrapped(macvlan(), {"type": "sbr"}, hostLink={"ifname": "host1"}),
 }
 
@@ -164,6 +166,18 @@ def test_a_service_can_bind_to_the_fixed_address_on_lo_before_any_link_exists(la
         container = lab.attached(conflist)
         assert reaches(container.netns, "169.254.1.1", 53) == address
         lab.delete(conflist, container).ok()
+
+
+def test_a_dead_record_spares_the_link_of_a_later_life_recorded_elsewhere(lab):
+    old = lab.attached(wrapped(macvlan(), hostLink={}))
+    old.destroy()
+    Path("/var/lib/cni/networks/net/192.168.50.100").unlink()
+    moved = wrapped(macvlan(), hostLink={}, dataDir="/run/elsewhere")
+    new = lab.attached(moved, old.id)
+
+    lab.cli("cleanup").ok()
+
+    lab.check(moved, new).ok()
 
 
 def test_a_link_needs_a_real_netns(lab):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 
@@ -154,12 +155,56 @@ def test_of_two_holders_of_one_address_the_last_takes_the_forwarding_rules(lab):
     assert counts == [2, 0]
 
 
-def test_a_chain_without_the_firewall_plugin_leaves_forwarding_rules_for_its_address(lab):
+def test_a_holder_without_the_firewall_plugin_does_not_keep_anothers_forwarding_rules_alive(lab):
+    lab.uplink("lan1")
+    lab.attached(wrapped(macvlan(master="lan1"), name="other"))
+    conflist = wrapped(macvlan(), FIREWALL)
+
+    stop(lab, conflist, lab.attached(conflist), "destroyed").ok()
+
+    assert [rule for rule in lab.rules() if "192.168.50.100" in rule] == []
+
+
+def test_an_interface_renamed_in_the_container_does_not_keep_its_released_address(lab):
+    container = lab.attached(wrapped(macvlan()))
+    container.sh("ip -batch -", stdin="link set eth0 down\nlink set eth0 name wan0 up")
+
+    lab.delete(wrapped(macvlan()), container).ok()
+
+    assert container.links() == []
+
+
+def test_lo_stays_up_for_the_containers_other_network(lab):
+    one, other = (wrapped({"type": "loopback"}, bridge(number), name=f"n{number}") for number in (70, 71))
+    container = lab.attached(one)
+    lab.add(other, container, ifname="eth1").ok()
+
+    lab.delete(other, container, ifname="eth1").ok()
+
+    assert "UP" in container.sh("ip link show lo")
+
+
+def test_an_attachment_is_live_when_its_netns_arrives_under_another_path(lab):
+    container = lab.attached(wrapped(macvlan()))
+    before = lab.state()
+    with open(container.netns) as held:
+        container.destroy()
+
+        reply = lab.add(
+            wrapped(macvlan(), name="other"), container, CNI_NETNS=f"/proc/{os.getpid()}/fd/{held.fileno()}"
+        )
+
+    assert "already has eth0" in reply.error(7)
+    assert lab.state() == before
+
+
+@pytest.mark.parametrize("mode", [wrapped, chained])
+def test_a_chain_without_the_firewall_plugin_leaves_forwarding_rules_for_its_address(lab, mode):
     lab.uplink("lan1")
     lab.attached(stock(macvlan(master="lan1"), FIREWALL, name="other"))
     before = lab.state()
 
-    stop(lab, wrapped(macvlan()), lab.attached(wrapped(macvlan())), "destroyed").ok()
+    stop(lab, mode(macvlan()), lab.attached(mode(macvlan())), "destroyed").ok()
 
     assert lab.state() == before
 
