@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # Unlike `signal`, it is loaded already.
 import gc
 import os
 import sys
 
 
 def main() -> None:
+    _occupy_standard_descriptors()
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If our parent ignored it, no child's status could be read.
     if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
         from .cli.main import run
 
@@ -17,7 +20,6 @@ def main() -> None:
 
     status = 0
     try:
-        _occupy_standard_descriptors()
         if os.environ.get("CNI_COMMAND"):
             status = serve(os.environ, _read, lambda data: _write(1, data), lambda data: _write(2, data))
         else:

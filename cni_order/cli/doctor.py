@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ..config.chains import OUR_TYPE
 from ..delegates import Delegates
-from ..host.leases import list_folder
+from ..host.folders import list_folder
 from ..host.process import find_program
 from ..hostlink import firewall
 from ..hostlink.plan import Names

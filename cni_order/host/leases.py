@@ -6,17 +6,9 @@ import os
 
 from ..config.chains import Chain
 from ..spec.document import get
+from .folders import list_folder
 
 DEFAULT_ROOT = "/var/lib/cni/networks"
-
-
-def list_folder(path: str) -> list[str]:
-    try:
-        return sorted(os.listdir(path))
-    except OSError as error:
-        if isinstance(error, PermissionError) or os.path.isdir(path):
-            raise
-        return []
 
 
 class Leases:

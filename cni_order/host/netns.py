@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from ..spec.errors import INVALID_NETNS, CniError
 from . import syscalls
@@ -125,6 +125,7 @@ class Netns:
             return None
 
 
+@cache
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()

@@ -1,4 +1,8 @@
-"""Running programs: never through a shell, and bounded in time and output."""
+"""Running programs: never through a shell, and bounded in time and output.
+
+`subprocess` can't bound a child's output, and waits for any daemon that keeps its pipes open. With the
+pipes attended here, what is left of it is `posix_spawn`, which spares every call its import.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +10,22 @@ import copy
 import errno
 import os
 import select
-import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from ..spec.errors import DECODING_FAILURE, IO_FAILURE, TRY_AGAIN_LATER, CniError
 
 # A runtime's PATH may lack these, and the stock plugins need iptables as much as we do.
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _STDERR_KEPT = 16 * 1024
+_SIGKILL = 9
+_IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a child would go on ignoring.
 
 
 class Finished:
     def __init__(self) -> None:
-        self.status = 0
+        self.status = 0  # Negative for a signal.
         self.stdout = bytearray()
         self.stderr = bytearray()
 
@@ -36,12 +40,11 @@ def find_program(name: str, folders: Sequence[str]) -> str | None:
 
 
 class Runner:
-    def __init__(self, env: Mapping[str, str], timeout: float, held: list[int]) -> None:
-        """Children inherit the descriptors in `held`, so that our locks last as long as they do."""
+    def __init__(self, env: Mapping[str, str], timeout: float) -> None:
         given = [folder for folder in env.get("PATH", "").split(":") if folder.startswith("/")]
         self._folders = list(dict.fromkeys((*given, *_SYSTEM_PATH)))
-        self._env = {**env, "PATH": ":".join(self._folders)}
-        self._held = held
+        self._env = {**{key: value for key, value in env.items() if key}, "PATH": ":".join(self._folders)}
+        self._found: dict[str, str | None] = {}
         self.timeout = timeout
         # Work for the time that we would spend waiting for the next child.
         self.meanwhile: list[Callable[[], object]] = []
@@ -52,7 +55,9 @@ class Runner:
         return other
 
     def which(self, name: str) -> str | None:
-        return find_program(name, self._folders)
+        if name not in self._found:
+            self._found[name] = find_program(name, self._folders)
+        return self._found[name]
 
     def run(
         self,
@@ -66,98 +71,106 @@ class Runner:
     ) -> Finished:
         """Run to the end. `grace` extends the timeout, for a program that keeps the timeout itself."""
         label = label or os.path.basename(argv[0])
-        finished = Finished()
-        with self._start(argv, {**self._env, **(env or {"LC_ALL": "C"})}, label) as child:
-            try:
-                self._attend(child, stdin, finished, time.monotonic() + self.timeout + grace, limit)
-            except TimeoutError:
-                message = f"{label}: no answer within {self.timeout:g} s"
-                raise CniError(TRY_AGAIN_LATER, message, finished.complaint) from None
-            except OverflowError:
-                message = f"{label}: printed more than the limit of 4 MiB"
-                raise CniError(DECODING_FAILURE, message, finished.complaint) from None
-            finally:
-                if child.returncode is None:  # Not reaped, so the group's ID can't have been reused.
-                    os.killpg(child.pid, signal.SIGKILL)
-        finished.status = child.returncode
-        return finished
-
-    def _start(self, argv: Sequence[str], env: Mapping[str, str], label: str) -> subprocess.Popen[bytes]:
-        pipe, busy = subprocess.PIPE, 0
-        while True:
-            try:
-                return subprocess.Popen(
-                    argv, 0, None, pipe, pipe, pipe, env=env, pass_fds=self._held, start_new_session=True
-                )
-            except OSError as error:
-                if error.errno != errno.ETXTBSY or busy == 25:
-                    raise CniError(IO_FAILURE, f"{label}: can't run {argv[0]}: {error.strerror}") from None
-                busy += 1  # It is being upgraded in place.
-                time.sleep(0.2)
-
-    def _attend(
-        self,
-        child: subprocess.Popen[bytes],
-        stdin: bytes,
-        finished: Finished,
-        deadline: float,
-        limit: int | None,
-    ) -> None:
-        """Feed and drain the child until it exits. A daemon that it leaves may keep the pipes open."""
-        pipes = _Pipes(child, stdin, finished)
-        with ExitStack() as stack:
-            patience = 0.005
-            with suppress(OSError, AttributeError):  # Before Linux 5.3, look every few milliseconds.
-                pidfd = os.pidfd_open(child.pid)
-                stack.callback(os.close, pidfd)
-                pipes.poller.register(pidfd, select.POLLIN)
-                patience = 60
-            pipes.pump(0)
+        child = _Child(stdin)
+        try:
+            child.start(argv, {**self._env, **(env or {"LC_ALL": "C"})}, label)
+            deadline = time.monotonic() + self.timeout + grace
+            child.pump(0)
             while self.meanwhile:
                 self.meanwhile.pop(0)()
             while True:
-                exited = child.poll() is not None
-                moved = pipes.pump(0 if exited else min(patience, max(0, deadline - time.monotonic())))
-                if limit and len(finished.stdout) > limit:
-                    raise OverflowError
+                exited = child.has_exited()
+                moved = child.pump(0 if exited else deadline - time.monotonic())
                 late = time.monotonic() > deadline
-                if exited and (late or not moved):
-                    return
-                if late and child.poll() is None:
-                    raise TimeoutError
+                if limit and len(child.finished.stdout) > limit:
+                    raise CniError(
+                        DECODING_FAILURE, f"{label}: printed more than the limit of 4 MiB", child.finished.complaint
+                    )
+                if exited and (late or not moved):  # A daemon that it left may keep the pipes open.
+                    return child.finished
+                if late and not child.has_exited():
+                    raise CniError(
+                        TRY_AGAIN_LATER, f"{label}: no answer within {self.timeout:g} s", child.finished.complaint
+                    )
+        finally:
+            child.close()
 
 
-class _Pipes:
-    def __init__(self, child: subprocess.Popen[bytes], stdin: bytes, finished: Finished) -> None:
-        assert child.stdin and child.stdout and child.stderr
-        self._stdin, self._unsent, self._stderr = child.stdin, memoryview(stdin), finished.stderr
-        self._sinks = {child.stdout.fileno(): finished.stdout, child.stderr.fileno(): finished.stderr}
-        self.poller = select.poll()
-        os.set_blocking(child.stdin.fileno(), False)
-        self.poller.register(child.stdin, select.POLLOUT)
-        for fd in self._sinks:
-            self.poller.register(fd, select.POLLIN)
+class _Child:
+    """A process in a group of its own, so that it can be killed with all that it started."""
+
+    def __init__(self, stdin: bytes) -> None:
+        self.finished = Finished()
+        self._unsent = memoryview(stdin)
+        self._pid: int | None = None  # Until it is reaped, after which the number may be another's.
+        self._pidfd: int | None = None
+        self._sinks: dict[int, bytearray | None] = {}  # Our end of each pipe that is open. None is for its stdin.
+        self._poller = select.poll()
+
+    def start(self, argv: Sequence[str], env: Mapping[str, str], label: str) -> None:
+        theirs = []
+        try:
+            for sink in (None, self.finished.stdout, self.finished.stderr):
+                far, near = os.pipe()[:: 1 if sink is None else -1]
+                theirs.append(far)
+                self._sinks[near] = sink
+                os.set_blocking(near, False)
+                self._poller.register(near, select.POLLOUT if sink is None else select.POLLIN)
+            self._pid = _spawn(argv, env, theirs)
+        except (OSError, ValueError) as error:
+            raise CniError(IO_FAILURE, f"{label}: can't run {argv[0]}: {getattr(error, 'strerror', error)}") from None
+        finally:
+            for fd in theirs:
+                os.close(fd)
+        with suppress(OSError, AttributeError):
+            self._pidfd = os.pidfd_open(self._pid)
+            self._poller.register(self._pidfd, select.POLLIN)
+
+    def has_exited(self) -> bool:
+        if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+            self._pid, self.finished.status = None, os.waitstatus_to_exitcode(ended[1])
+        return self._pid is None
 
     def pump(self, seconds: float) -> bool:
-        """Move what can be moved. Says whether anything was read."""
+        """Move what can be moved, waiting for that or for its exit. Says whether anything was read."""
+        patience = 0.005 if self._pidfd is None else 60  # Before Linux 5.3 an exit must be polled for.
         moved = False
-        for fd, _ in self.poller.poll(seconds * 1000):
-            if fd in self._sinks:
-                data = os.read(fd, 1 << 20)
-                self._sinks[fd] += data
-                moved |= bool(data)
-                if not data:
-                    self.poller.unregister(fd)
-            elif not self._stdin.closed and fd == self._stdin.fileno():
-                self._feed(fd)
-        del self._stderr[:-_STDERR_KEPT]
+        for fd, _ in self._poller.poll(max(0, min(seconds, patience)) * 1000):
+            if fd == self._pidfd:
+                continue
+            if (sink := self._sinks[fd]) is None:
+                finished = self._feed(fd)
+            else:
+                sink += (data := os.read(fd, 1 << 16))
+                moved, finished = moved or bool(data), not data
+            if finished:
+                self._poller.unregister(fd)
+                del self._sinks[fd]
+                os.close(fd)
+        del self.finished.stderr[:-_STDERR_KEPT]
         return moved
 
-    def _feed(self, fd: int) -> None:
+    def _feed(self, fd: int) -> bool:
         try:
             self._unsent = self._unsent[os.write(fd, self._unsent) :]
         except BrokenPipeError:
-            self._unsent = self._unsent[:0]
-        if not self._unsent:
-            self.poller.unregister(fd)
-            self._stdin.close()
+            return True
+        return not self._unsent
+
+    def close(self) -> None:
+        if self._pid:
+            os.killpg(self._pid, _SIGKILL)
+            os.waitpid(self._pid, 0)
+        for fd in (*self._sinks, *([] if self._pidfd is None else [self._pidfd])):
+            os.close(fd)
+
+
+def _spawn(argv: Sequence[str], env: Mapping[str, str], streams: list[int], tries: int = 25) -> int:
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
+    try:
+        return os.posix_spawn(argv[0], list(argv), env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON)
+    except OSError as error:
+        if error.errno != errno.ETXTBSY or not tries:
+            raise
+    time.sleep(0.2)  # It is being upgraded in place.
+    return _spawn(argv, env, streams, tries - 1)

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import cache
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 
 
-def _libc(name: str, *args: object) -> None:
+@cache
+def _function(name: str) -> Callable[..., int]:
     import ctypes
 
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) != 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{name}: {os.strerror(number)}")
+    function: Callable[..., int] = getattr(ctypes.CDLL(None, use_errno=True), name)
+    return function
+
+
+def _libc(name: str, *args: object) -> None:
+    if _function(name)(*args) != 0:
+        from ctypes import get_errno
+
+        raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
 
 
 def enter_netns(fd: int) -> None:

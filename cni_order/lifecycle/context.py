@@ -76,7 +76,7 @@ class Context:
     def runner(self) -> Runner:
         from ..host.process import Runner
 
-        return Runner(self.env, self.timeout, self.locks.inherited)
+        return Runner(self.env, self.timeout)
 
     @cached_property
     def sweeper(self) -> Sweeper:

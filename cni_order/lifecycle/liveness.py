@@ -21,12 +21,17 @@ class Sight:
 
     def __init__(self, host: Netns) -> None:
         self._host = host
-        self._boot_id = boot_id()
+        self._last: tuple[Record, str] | None = None
         self._mount_ns, self._pid_ns = mount_namespace(), namespace_of("pid")
 
     def netns(self, record: Record) -> str:
+        if not self._last or self._last[0] is not record:  # Callers ask about one record several times.
+            self._last = record, self._look(record)
+        return self._last[1]
+
+    def _look(self, record: Record) -> str:
         origin = record.origin
-        if origin.boot_id != self._boot_id:
+        if origin.boot_id != boot_id():
             return GONE
         if not origin.netns or not self.shares_host(record):
             return HIDDEN
@@ -43,7 +48,7 @@ class Sight:
     def shares_host(self, record: Record) -> bool:
         """Whether our rules and links are the ones that its ADD saw."""
         here = (self._host.inode, self._host.cookie)
-        return record.origin.boot_id != self._boot_id or record.origin.host_netns == here
+        return record.origin.boot_id != boot_id() or record.origin.host_netns == here
 
     def state(self, record: Record) -> str:
         return "dead" if self.netns(record) == GONE else "live" if record.state == ATTACHED else "partial"

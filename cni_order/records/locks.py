@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from ..host.folders import make_private_folder
 from ..spec.digest import sha512
 from ..spec.errors import TRY_AGAIN_LATER, CniError
 
@@ -23,7 +24,6 @@ class Locks:
     def __init__(self, data_dir: str, timeout: float) -> None:
         self._path = os.path.join(data_dir, "lock")
         self._timeout = timeout
-        self.inherited: list[int] = []  # For children to inherit.
 
     @contextmanager
     def container(self, container_id: str) -> Iterator[None]:
@@ -65,7 +65,7 @@ class Locks:
         """None if there is no lock file and can't be one: then no ADD can run here either."""
         fd = None
         with suppress(OSError):
-            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            make_private_folder(os.path.dirname(self._path))
         for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
             with suppress(OSError):
                 fd = os.open(self._path, flags | os.O_NOFOLLOW, 0o600)
@@ -74,9 +74,7 @@ class Locks:
             if fd is not None:
                 stack.callback(os.close, fd)
                 stack.callback(_release, fd, 0, 0)  # Closing isn't enough: a delegate may have left a daemon.
-                if inherit:
-                    self.inherited.append(fd)
-                    stack.callback(self.inherited.remove, fd)
+                os.set_inheritable(fd, inherit)
             yield fd
 
     def _wait(self, fd: int | None, offset: int) -> bool:

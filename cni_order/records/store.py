@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import orjson
 
-from ..host.leases import list_folder
+from ..host.folders import list_folder, make_private_folder, sync_folder
 from ..spec.digest import sha512
 from ..spec.document import encode
 from ..spec.errors import IO_FAILURE, CniError
@@ -91,7 +91,7 @@ class Store:
         path = self.path(record.attachment)
         folder, data = os.path.dirname(path), encode(to_json(record))
         try:
-            made = [name for name in (self.data_dir, self._attachments, folder) if _make_folder(name)]
+            made = [name for name in (self.data_dir, self._attachments, folder) if make_private_folder(name)]
             with open(
                 os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb"
             ) as file:
@@ -100,7 +100,7 @@ class Store:
                 os.fsync(file.fileno())
             os.replace(path + ".tmp", path)
             for name in (folder, *map(os.path.dirname, made)) if lasting else ():
-                _sync_folder(name)
+                sync_folder(name)
         except OSError as error:
             self._tidy(folder)
             raise CniError(IO_FAILURE, f"can't write the record {path}: {error.strerror}") from None
@@ -144,8 +144,8 @@ class Store:
     def claim(self, attachment: Attachment, ips: Iterable[str]) -> None:
         target = os.path.join("../..", os.path.relpath(self.path(attachment), self.data_dir))
         for ip in ips:
-            _make_folder(self._addresses)
-            _make_folder(os.path.join(self._addresses, ip))
+            make_private_folder(self._addresses)
+            make_private_folder(os.path.join(self._addresses, ip))
             with suppress(FileExistsError):
                 os.symlink(target, self._claim(attachment, ip))
 
@@ -169,18 +169,3 @@ class Store:
 
     def _claim(self, attachment: Attachment, ip: str) -> str:
         return os.path.join(self._addresses, ip, attachment.digest[:32])
-
-
-def _make_folder(path: str) -> bool:
-    if os.path.isdir(path):
-        return False
-    os.makedirs(path, 0o700, exist_ok=True)
-    return True
-
-
-def _sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

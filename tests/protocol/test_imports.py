@@ -37,7 +37,7 @@ def test_version_and_the_about_text_load_next_to_nothing(lab, verb):
     assert (ours(modules), heavy(modules), modules & (SLOW | {"re"})) == ({"__main__", "plugin", "spec"}, set(), set())
 
 
-def test_a_chained_add_loads_neither_subprocess_nor_the_sweep(lab):
+def test_a_chained_add_loads_nothing_that_runs_or_sweeps(lab):
     container = lab.attached(stock(macvlan()))
 
     modules = loaded(lab.add(chained(), container, previous=container.result, prefix=VERBOSE))
@@ -57,7 +57,7 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
         by_verb[verb] = loaded(lab.invoke(verb, {**lab.netconf(PLAIN), "cni.dev/attachments": []}, prefix=VERBOSE))
 
     for verb, modules in by_verb.items():
-        assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson", "subprocess"}, set())
+        assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson"}, set())
         assert "cli" not in ours(modules)
     assert ["sweep" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [False, False, False, True]
 
@@ -65,7 +65,7 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
 def test_netaddr_is_loaded_to_match_subnets(lab):
     conflist = wrapped(macvlan(), primary={"subnets": ["192.168.0.0/16"]})
 
-    assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson", "subprocess", "netaddr"}
+    assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson", "netaddr"}
 
 
 def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
@@ -73,13 +73,13 @@ def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    assert heavy(modules) == {"orjson", "subprocess", "netaddr", "pyroute2"}
+    assert heavy(modules) == {"orjson", "netaddr", "pyroute2"}
     parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
     assert parts == {"common", "config", "netlink", "netlink.exceptions", "netlink.rtnl"}
-    assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson", "subprocess"}
+    assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
 
 
 def test_a_udp_mapping_without_flows_does_not_load_the_conntrack_decoder(lab):
     container = lab.attached(PLAIN, runtime=ONE_PORT)
 
-    assert heavy(loaded(lab.delete(PLAIN, container, prefix=VERBOSE))) == {"orjson", "subprocess"}
+    assert heavy(loaded(lab.delete(PLAIN, container, prefix=VERBOSE))) == {"orjson"}
