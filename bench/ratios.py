@@ -100,14 +100,7 @@ def calls(new_lab, options):
             ours, theirs = map(median, zip(*rounds, strict=True))
             times = f"{ours:.0f} / {theirs:.0f}"
             rows.append(
-                (
-                    title,
-                    against,
-                    times,
-                    f"{ours / theirs:.2f}x",
-                    f"{target}x",
-                    "{:.1f} / {:.1f}".format(*peaks),
-                )
+                (title, against, times, f"{ours / theirs:.2f}x", f"{target}x", "{:.1f} / {:.1f}".format(*peaks))
             )
     print_table(("Work", "Against", "Median ms", "Ratio", "Target", "Peak MB"), rows)
 
@@ -118,10 +111,7 @@ def plant_leaks(count):
     for number in range(count):
         container_id = hashlib.sha256(f"leak {number}".encode()).hexdigest()
         chain = "CNI-" + hashlib.sha512(f"net{container_id}".encode()).hexdigest()[:24]
-        source, comment = (
-            f"10.88.{number // 250 + 1}.{number % 250 + 1}/32",
-            f'name: "net" id: "{container_id}"',
-        )
+        source, comment = (f"10.88.{number // 250 + 1}.{number % 250 + 1}/32", f'name: "net" id: "{container_id}"')
         mark = '-m comment --comment "{}"'.format(comment.replace('"', '\\"'))
         lines += [
             f"-N {chain}",
@@ -140,12 +130,7 @@ def leaks(new_lab, options):
 
         def one_by_one(planted, prefix):
             for jump, chain in planted:
-                for words in (
-                    ["-S", "POSTROUTING"],
-                    ["-D", "POSTROUTING", *jump],
-                    ["-F", chain],
-                    ["-X", chain],
-                ):
+                for words in (["-S", "POSTROUTING"], ["-D", "POSTROUTING", *jump], ["-F", chain], ["-X", chain]):
                     reply = lab.finish(lab.start([*prefix, "iptables", "-t", "nat", *words]))
             return reply
 
@@ -159,11 +144,7 @@ def leaks(new_lab, options):
         ours = [turn(lab.measure, cleanup).wall for _ in range(3)]
         theirs = turn(lab.measure).wall  # Once: it takes minutes.
         ours = median(ours + [turn(lab.measure, cleanup).wall for _ in range(2)])
-    row = (
-        f"cleanup of {options.leaks:,} unrecorded leaks",
-        "four iptables calls each",
-        f"{ours:,.0f} / {theirs:,.0f}",
-    )
+    row = (f"cleanup of {options.leaks:,} unrecorded leaks", "four iptables calls each", f"{ours:,.0f} / {theirs:,.0f}")
     print_table(
         ("Work", "Against", "Median ms", "Faster by", "Target", "Peak MB"),
         [(*row, f"{theirs / ours:.0f}x", "50x", f"{peak:.1f}")],
@@ -181,10 +162,5 @@ def burst(new_lab, options):
             return (time.perf_counter() - began) * 1e3
 
     ours, theirs = map(median, zip(*([turn(wrapped(*NOMAD)), turn(stock(*NOMAD))] for _ in range(3)), strict=True))
-    row = (
-        "100 ADDs, 16 at a time",
-        "the same plugins, bare",
-        f"{ours:,.0f} / {theirs:,.0f}",
-        f"{ours / theirs:.2f}x",
-    )
+    row = ("100 ADDs, 16 at a time", "the same plugins, bare", f"{ours:,.0f} / {theirs:,.0f}", f"{ours / theirs:.2f}x")
     print_table(("Work", "Against", "Median ms", "Ratio"), [row])

@@ -71,10 +71,7 @@ def commands(lab, ids, meter):
     yield "list", meter(partial(lab.cli, "list"))
     valid = [{"containerID": one, "ifname": "eth0"} for one in ids]
     netconf = {**lab.netconf(CONFLIST), "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid}
-    for name, action in (
-        ("GC", partial(lab.invoke, "GC", netconf)),
-        ("cleanup", partial(lab.cli, "cleanup")),
-    ):
+    for name, action in (("GC", partial(lab.invoke, "GC", netconf)), ("cleanup", partial(lab.cli, "cleanup"))):
         lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
         yield name, meter(action)
         assert len(lab.records()) == len(ids)
@@ -90,14 +87,7 @@ def run(new_lab, options):
         for name, peak in peaks.items():
             cost = Cost.median([one[name] for one in rounds])
             cells.setdefault(name, []).append(
-                (
-                    name,
-                    f"{size:,}",
-                    f"{cost.wall:,.0f}",
-                    f"{cost.own:,.0f}",
-                    f"{cost.children:,.0f}",
-                    f"{peak:.0f}",
-                )
+                (name, f"{size:,}", f"{cost.wall:,.0f}", f"{cost.own:,.0f}", f"{cost.children:,.0f}", f"{peak:.0f}")
             )
     header = ("Work", "Beside", "Wall ms", "Our CPU ms", "iptables' and delegates' CPU ms", "Peak MB")
     print_table(header, [row for rows in cells.values() for row in rows])

@@ -24,12 +24,7 @@ class Delegates:
     """The plugins of one plugin path, as called for one attachment. STATUS and GC have none."""
 
     def __init__(
-        self,
-        runner: Runner,
-        log: Log,
-        path: Sequence[str],
-        attachment: Attachment | None = None,
-        args: str = "",
+        self, runner: Runner, log: Log, path: Sequence[str], attachment: Attachment | None = None, args: str = ""
     ) -> None:
         self._runner = runner
         self._log = log

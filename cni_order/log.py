@@ -19,11 +19,7 @@ def printable(text: str) -> str:
 
 class Log:
     def __init__(
-        self,
-        write: Callable[[bytes], object],
-        subject: str = "",
-        level: str = "warning",
-        file: str | None = None,
+        self, write: Callable[[bytes], object], subject: str = "", level: str = "warning", file: str | None = None
     ) -> None:
         self._write = write
         self._subject = f"{subject}: " if subject else ""

@@ -57,12 +57,7 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
         return key != primary, not key[1], key[0]
 
     addresses.sort(
-        key=lambda a: (
-            place(a.interface),
-            preference(a),
-            a.cidr.is_link_local,
-            a.cidr.version != wanted.family,
-        )
+        key=lambda a: (place(a.interface), preference(a), a.cidr.is_link_local, a.cidr.version != wanted.family)
     )
     own = [address for address in addresses if address.interface == primary]
     others = [address for address in addresses if address.interface != primary]

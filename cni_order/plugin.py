@@ -38,10 +38,7 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         answer = b"" if result is None else encode(result) + b"\n"
     except Exception as cause:
         failure, version = as_cni_error(cause), get(netconf, "cniVersion")
-        fields = {
-            "cniVersion": version if version in versions.SUPPORTED else versions.LATEST,
-            "code": failure.code,
-        }
+        fields = {"cniVersion": version if version in versions.SUPPORTED else versions.LATEST, "code": failure.code}
         texts = {"msg": failure.msg, "details": failure.details}
         stdout(encode(fields | {key: _for_runtime(text, env) for key, text in texts.items() if text}) + b"\n")
         return 1

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import tempfile
@@ -33,7 +34,18 @@ def executable():
 
 
 @pytest.fixture
-def lab(executable):
+def turn(request, tmp_path_factory):
+    """A test marked `alone` has the machine to itself, so that its load can't run out another's `timeout`."""
+    shared = tmp_path_factory.getbasetemp().parent
+    with open(shared / "gate", "w") as gate, open(shared / "machine", "w") as machine:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(machine, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+
+
+@pytest.fixture
+def lab(executable, turn):
     with throwaway_host():
         host = Lab(executable)
         yield host

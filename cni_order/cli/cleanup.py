@@ -14,7 +14,8 @@ from ..hostlink import firewall
 from ..hostlink.plan import Names
 from ..lifecycle.collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
 from ..lifecycle.context import Context
-from ..lifecycle.leaks import Leak, LiveIds, Survey
+from ..lifecycle.leaks import Leak, Survey
+from ..lifecycle.liveids import LiveIds
 from ..lifecycle.liveness import HIDDEN, Sight
 from ..lifecycle.teardown import remove_links
 from ..records.model import Record

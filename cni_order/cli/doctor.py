@@ -42,9 +42,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
                 troubled |= status not in ("ok", "note")
         for error in failures:
             console.finding(
-                "error",
-                f"can't check the {topic}: {error.msg}",
-                "" if os.geteuid() == 0 else "Run doctor as root.",
+                "error", f"can't check the {topic}: {error.msg}", "" if os.geteuid() == 0 else "Run doctor as root."
             )
             troubled = True
     return 1 if troubled else 0
@@ -60,11 +58,7 @@ def _plugins(context: Context) -> Findings:
             speaks = delegates.supported(name, "VERSION")
             about = runner.run([program], env={"CNI_COMMAND": ""}, limit=1 << 22)
         except CniError as error:
-            yield (
-                "warning",
-                f"{program}: {error.msg}",
-                "Move it out: Nomad runs every executable in a plugin folder.",
-            )
+            yield "warning", f"{program}: {error.msg}", "Move it out: Nomad runs every executable in a plugin folder."
             continue
         release = re.search(rb"v?\d+\.\d+\.\d+\S*", (about.stderr + about.stdout).partition(b"\n")[0])
         version = release[0].decode(errors="replace") if release else "(release not stated)"
@@ -116,23 +110,11 @@ def _data_folder(context: Context) -> Findings:
     if not os.path.isdir(existing):
         yield "error", f"{existing} is not a folder", "Remove it, or choose another dataDir."
     elif exposed := context.store.exposure():
-        yield (
-            "error",
-            f"others can write {exposed}",
-            "Check the records, then chown it to root and chmod go-w.",
-        )
+        yield "error", f"others can write {exposed}", "Check the records, then chown it to root and chmod go-w."
     elif disk.f_flag & os.ST_RDONLY or disk.f_bfree * disk.f_frsize < 1 << 20:
-        yield (
-            "error",
-            f"{folder} is on a disk that is read-only or full",
-            "Make room: every ADD fails until then.",
-        )
+        yield "error", f"{folder} is on a disk that is read-only or full", "Make room: every ADD fails until then."
     else:
-        yield (
-            "ok",
-            f"data folder {folder}" + ("" if existing == folder else ", to be made by the first ADD"),
-            "",
-        )
+        yield "ok", f"data folder {folder}" + ("" if existing == folder else ", to be made by the first ADD"), ""
 
 
 def _attachments(context: Context) -> Findings:
@@ -146,11 +128,7 @@ def _attachments(context: Context) -> Findings:
         elif (state := sight.state(found)) != "live":
             yield "warning", f"{found.attachment} is {state}", "Run cni-order cleanup."
         elif sight.netns(found) == HIDDEN:
-            yield (
-                "note",
-                f"{found.attachment}: its netns can't be seen from here",
-                "Run doctor on the host itself.",
-            )
+            yield "note", f"{found.attachment}: its netns can't be seen from here", "Run doctor on the host itself."
         else:
             live += 1
             links += [(Names(found.attachment), found.link)] if found.link else []
@@ -161,11 +139,7 @@ def _attachments(context: Context) -> Findings:
         if any((p.maps_ports or p.routes) and any(a.version == version for a in p.fixed) for _, p in links):
             with open("/proc/sys/" + setting.replace(".", "/")) as file:
                 if file.read().strip() == "0":
-                    yield (
-                        "warning",
-                        "host ports and routes of host links need forwarding",
-                        f"Set {setting}=1.",
-                    )
+                    yield "warning", "host ports and routes of host links need forwarding", f"Set {setting}=1."
 
 
 def _leaks(context: Context) -> Findings:

@@ -24,11 +24,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         console.complain(found.msg)
         if found.attachment:
             rows.append(
-                {
-                    **_identity(found.attachment),
-                    **dict.fromkeys(("primary", "workload", "created")),
-                    "state": "partial",
-                }
+                {**_identity(found.attachment), **dict.fromkeys(("primary", "workload", "created")), "state": "partial"}
             )
     rows.sort(key=lambda row: (row["network"], row["containerID"], row["ifname"]))
     if args.json:
@@ -43,11 +39,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
 
 
 def _identity(attachment: Attachment) -> Json:
-    return {
-        "network": attachment.network,
-        "containerID": attachment.container_id,
-        "ifname": attachment.ifname,
-    }
+    return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
 
 
 def summary(record: Record, sight: Sight) -> Json:

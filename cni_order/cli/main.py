@@ -20,11 +20,7 @@ from .console import Console, UsageError
 # Each command's module, summary and examples.
 _COMMANDS = {
     "list": ("listing", "list the attachments", ["list", "list --json"]),
-    "show": (
-        "show",
-        "show one attachment in full",
-        ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
-    ),
+    "show": ("show", "show one attachment in full", ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"]),
     "validate": ("validate", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
     "try": ("trial", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
@@ -55,13 +51,7 @@ def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
     path = os.environ.get("CNI_PATH", "")
     for flag, kind, metavar, default, text in (
         ("--data-dir", str, "DIR", DEFAULT_DATA_DIR, f"where the records are (default: {DEFAULT_DATA_DIR})"),
-        (
-            "--cni-path",
-            str,
-            "DIRS",
-            path,
-            f"plugin folders (default: $CNI_PATH, or {':'.join(DEFAULT_PATH)})",
-        ),
+        ("--cni-path", str, "DIRS", path, f"plugin folders (default: $CNI_PATH, or {':'.join(DEFAULT_PATH)})"),
         ("--timeout", _seconds, "SECONDS", None, f"the longest wait for a lock or a program (default: {_TIMEOUT})"),
     ):
         parser.add_argument(
@@ -106,11 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         sub[name].add_argument("--dry-run", action="store_true", help="say what would be done")
     cleanup = sub["cleanup"].add_argument
     cleanup("--network", metavar="NAME", help="only this network")
-    cleanup(
-        "--valid",
-        metavar="FILE",
-        help="its live container IDs, one a line, - for stdin: sweep all others' rules",
-    )
+    cleanup("--valid", metavar="FILE", help="its live container IDs, one a line, - for stdin: sweep all others' rules")
     cleanup("--all", action="store_true", help="also remove our shared chains, for uninstalling")
     cleanup("--force", action="store_true", help="accept an empty --valid list; let --all cut live host links")
     for one in sub.values():

@@ -27,8 +27,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         differences = _restore(context, [record for record in live if record.link])
     for tool, change in differences:
         console.line(
-            f"{tool.name} {change.table} {' '.join(change.chains)}",
-            "would restore" if args.dry_run else "restored",
+            f"{tool.name} {change.table} {' '.join(change.chains)}", "would restore" if args.dry_run else "restored"
         )
     if not differences and not unusable:
         console.line("the host links' rules are as recorded", "ok")

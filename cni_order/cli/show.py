@@ -86,12 +86,7 @@ def _details(context: Context, record: Record, sight: Sight) -> Json:
             for item in result.interfaces
         ],
         "delegates": [
-            {
-                "type": delegate.type,
-                "ifname": chain.ifname,
-                "network": chain.network,
-                "cniVersion": delegate.version,
-            }
+            {"type": delegate.type, "ifname": chain.ifname, "network": chain.network, "cniVersion": delegate.version}
             for chain in record.chains
             for delegate in chain.delegates
         ],

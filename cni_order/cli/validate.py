@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from argparse import Namespace
 
 from ..config.chains import OUR_TYPE, Delegate
@@ -14,7 +15,9 @@ from ..spec.errors import CniError
 from . import lint
 from .conflist import Conflist, read_conflist
 from .console import Console
+from .forecast import forecast
 from .lint import ERROR, NOTE, WARNING, at
+from .overlaps import overlaps
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
@@ -31,18 +34,25 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             *((ERROR, error.msg) for error in conflist.problems),
             *lint.structure(conflist),
             *_plugins(conflist, delegates),
-            *(() if conflist.problems else lint.forecast(conflist)),
+            *_forecast(conflist),
         ]
         if conflist.has_bom:
             console.complain(f"warning: {file} has a byte order mark; remove it, or runtimes won't load the file")
-    for conflist, *finding in lint.overlaps(conflists):
-        findings[conflist.file].append((finding[0], finding[1]))
+    for conflist, finding in overlaps(conflists):
+        findings[conflist.file].append(finding)
     for file, found in findings.items():
         for status, text in sorted(dict.fromkeys(found), key=lambda item: (ERROR, WARNING, NOTE).index(item[0])):
             console.line(f"{file}: {text}", status)
         if all(status != ERROR for status, _ in found):
             console.line(file, "ok")
     return 1 if any(status == ERROR for found in findings.values() for status, _ in found) else 0
+
+
+def _forecast(conflist: Conflist) -> list[tuple[str, str]]:
+    """An invalid config has no future to tell, but may have more mistakes, as long as its chains are known."""
+    if not conflist.plugins or any(re.search("delegates|type", error.msg) for error in conflist.problems):
+        return []
+    return [finding for finding in forecast(conflist) if finding[0] == ERROR or not conflist.problems]
 
 
 def _plugins(conflist: Conflist, delegates: Delegates) -> lint.Findings:
@@ -62,10 +72,7 @@ def _plugins(conflist: Conflist, delegates: Delegates) -> lint.Findings:
 def _age(plugin: Delegate, delegates: Delegates, *, wrapped: bool) -> lint.Findings:
     version = delegates.negotiate(plugin).version
     if wrapped and versions.has_verb(plugin.version, "CHECK") and not versions.has_verb(version, "CHECK"):
-        yield (
-            WARNING,
-            f"{at(plugin, 'type')}: {plugin.type} stops at {version}, so it is never CHECKed; upgrade it",
-        )
+        yield WARNING, f"{at(plugin, 'type')}: {plugin.type} stops at {version}, so it is never CHECKed; upgrade it"
     # The stock plugins gained both in release 1.6, and older ones ignore the key.
     for key in ("ipMasqBackend", "backend"):
         if get(plugin.config, key) == "nftables" and "1.1.0" not in delegates.supported(plugin.type, plugin.path):

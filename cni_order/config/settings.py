@@ -17,16 +17,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT = 120.0
-OWN_KEYS = (
-    "delegates",
-    "primary",
-    "secondaryAddresses",
-    "hostLink",
-    "dataDir",
-    "timeout",
-    "logFile",
-    "logLevel",
-)
+OWN_KEYS = ("delegates", "primary", "secondaryAddresses", "hostLink", "dataDir", "timeout", "logFile", "logLevel")
 _KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult")
 _STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 

@@ -9,6 +9,7 @@ from ..spec.document import get
 from .folders import list_folder
 
 DEFAULT_ROOT = "/var/lib/cni/networks"
+LeaseIndexes = dict[str, dict[str, dict[str, str]]]
 
 
 class Leases:
@@ -54,7 +55,16 @@ class Leases:
 
     def held_by(self, container_id: str) -> dict[str, str]:
         """A container's addresses, each with its ifname. This reads every lease of the network."""
-        return {ip: ifname for ip, (holder, ifname) in self.all().items() if holder == container_id}
+        return self.index({}).get(container_id, {})
+
+    def index(self, known: LeaseIndexes) -> dict[str, dict[str, str]]:
+        """`held_by` for every container at once. The network is read only if it isn't among those `known`."""
+        if self._folder not in known:
+            index: dict[str, dict[str, str]] = {}
+            for ip, (holder, ifname) in self.all().items():
+                index.setdefault(holder, {})[ip] = ifname
+            known[self._folder] = index
+        return known[self._folder]
 
     def granted(self, ip: str) -> float:
         """When, or 0 if it has been released."""

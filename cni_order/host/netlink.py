@@ -12,16 +12,7 @@ from .netns import Netns
 from .nlsocket import CREATE_NEW, DUMP, ROUTE, NetlinkSocket
 from .pyroute import decode, encode, ifaddrmsg, ifinfmsg, ndmsg, rtmsg
 
-_NEWLINK, _GETLINK, _NEWADDR, _GETADDR, _NEWROUTE, _GETROUTE, _NEWNEIGH, _GETNEIGH = (
-    16,
-    18,
-    20,
-    22,
-    24,
-    26,
-    28,
-    30,
-)
+_NEWLINK, _GETLINK, _NEWADDR, _GETADDR, _NEWROUTE, _GETROUTE, _NEWNEIGH, _GETNEIGH = (16, 18, 20, 22, 24, 26, 28, 30)
 _IFF_UP = 0x1
 _IFA_ADDRESS, _IFA_F_NODAD, _IFA_F_NOPREFIXROUTE = 1, 0x2, 0x200
 _NUD_PERMANENT = 0x80
@@ -48,23 +39,13 @@ class Netlink:
         self._socket = NetlinkSocket(ROUTE, netns)
 
     def add_veth(
-        self,
-        name: str,
-        peer: str,
-        peer_netns: Netns,
-        macs: tuple[str, str] | None = None,
-        mtu: int | None = None,
+        self, name: str, peer: str, peer_netns: Netns, macs: tuple[str, str] | None = None, mtu: int | None = None
     ) -> None:
         ours, theirs = macs or (None, None)
         far = {"IFLA_IFNAME": peer, "IFLA_ADDRESS": theirs, "IFLA_MTU": mtu, "IFLA_NET_NS_FD": peer_netns.fd}
         data = {"attrs": [["VETH_INFO_PEER", {"attrs": [[k, v] for k, v in far.items() if v is not None]}]]}
         info = {"attrs": [["IFLA_INFO_KIND", "veth"], ["IFLA_INFO_DATA", data]]}
-        attrs: dict[str, object] = {
-            "IFLA_IFNAME": name,
-            "IFLA_ADDRESS": ours,
-            "IFLA_MTU": mtu,
-            "IFLA_LINKINFO": info,
-        }
+        attrs: dict[str, object] = {"IFLA_IFNAME": name, "IFLA_ADDRESS": ours, "IFLA_MTU": mtu, "IFLA_LINKINFO": info}
         self._socket.request(_NEWLINK, CREATE_NEW, encode(ifinfmsg, attrs))
 
     def set_up(self, name: str, alias: str | None = None) -> None:
@@ -128,11 +109,7 @@ class Netlink:
     def routes(self, family: int, index: int) -> set[tuple[Cidr, str | None, str | None]]:
         """A link's routes in the main table, each as destination, source and gateway."""
         return {
-            (
-                Cidr.parse(f"{dst}/{item['dst_len']}"),
-                item.get_attr("RTA_PREFSRC"),
-                item.get_attr("RTA_GATEWAY"),
-            )
+            (Cidr.parse(f"{dst}/{item['dst_len']}"), item.get_attr("RTA_PREFSRC"), item.get_attr("RTA_GATEWAY"))
             for item in self._dump(_GETROUTE, rtmsg, family, index)
             if (dst := item.get_attr("RTA_DST")) and (item.get_attr("RTA_OIF"), item["table"]) == (index, _MAIN_TABLE)
         }
@@ -148,11 +125,7 @@ class Netlink:
     def host_route(self, address: Cidr) -> int | None:
         """The index of the link that has a route to this very address, if one has."""
         query = encode(
-            rtmsg,
-            {"RTA_DST": address.ip},
-            family=address.family,
-            dst_len=address.alone.prefix,
-            flags=_RTM_F_FIB_MATCH,
+            rtmsg, {"RTA_DST": address.ip}, family=address.family, dst_len=address.alone.prefix, flags=_RTM_F_FIB_MATCH
         )
         try:
             route = decode(rtmsg, self._socket.request(_GETROUTE, 0, query)[0])

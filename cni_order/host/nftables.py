@@ -16,14 +16,7 @@ from .process import Runner
 _FAMILIES = {"inet": 1, "ip": 2, "bridge": 7, "ip6": 10}
 _GETTABLE, _GETCHAIN = 0xA01, 0xA04
 _TABLE_NAME, _CHAIN_NAME = 1, 3
-_ABSENT = (
-    errno.ENOENT,
-    errno.ERANGE,
-    errno.EPROTONOSUPPORT,
-    errno.EINVAL,
-    errno.EOPNOTSUPP,
-    errno.EAFNOSUPPORT,
-)
+_ABSENT = (errno.ENOENT, errno.ERANGE, errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP, errno.EAFNOSUPPORT)
 
 
 def exists(host: Netns, family: str, table: str, chain: str | None = None) -> bool:

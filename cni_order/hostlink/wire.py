@@ -16,12 +16,7 @@ from .plan import Names, PlannedRoute, of_family
 
 
 def make_plan(
-    wanted: HostLink,
-    primary: str | None,
-    addresses: list[Cidr],
-    maps_ports: bool,
-    host: Netns,
-    container: Netns,
+    wanted: HostLink, primary: str | None, addresses: list[Cidr], maps_ports: bool, host: Netns, container: Netns
 ) -> LinkPlan:
     """`addresses` are those of the container's `primary` interface."""
     from .. import cidr

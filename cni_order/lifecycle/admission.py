@@ -29,11 +29,7 @@ def config_conflicts(settings: Settings) -> Iterator[CniError]:
 
 
 def admit(
-    context: Context,
-    request: Request,
-    chains: tuple[Chain, ...],
-    netns: Netns | None,
-    previous: Result | None,
+    context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None, previous: Result | None
 ) -> None:
     """Call it under the container's lock."""
     link = request.settings.host_link
@@ -88,8 +84,7 @@ def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], o
     for ifname in ifnames:
         if ifname in other.ifnames and ifname != "lo":
             return CniError(
-                INVALID_CONFIG,
-                f"the container already has {ifname}, from {other.attachment}; choose another ifname",
+                INVALID_CONFIG, f"the container already has {ifname}, from {other.attachment}; choose another ifname"
             )
     for chain in chains:
         for theirs in other.chains:
@@ -112,8 +107,7 @@ def _refuse_existing(
     for ifname in ifnames:
         if netns and ifname != "lo" and netns.index(ifname):
             raise CniError(
-                INVALID_CONFIG,
-                f"the container already has an interface named {ifname}; choose another ifname",
+                INVALID_CONFIG, f"the container already has an interface named {ifname}; choose another ifname"
             )
     container_id = request.attachment.container_id
     for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):

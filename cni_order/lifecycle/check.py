@@ -44,8 +44,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
         raise CniError(UNKNOWN_CONTAINER, f"{record.attachment} is not attached: its last ADD or DEL did not finish")
     if record.origin.netns and not (netns and is_recorded(record, netns)):
         raise CniError(
-            INVALID_NETNS,
-            f"{request.parameters.netns} is not the netns that {record.attachment} was added to",
+            INVALID_NETNS, f"{request.parameters.netns} is not the netns that {record.attachment} was added to"
         )
     # The stock plugins compare the path with the one in their result.
     recorded = Netns.open(record.origin.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..host.leases import Leases
+from ..host.leases import LeaseIndexes, Leases
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.document import Json
@@ -38,13 +38,14 @@ def collect(
     for start in range(0, len(candidates), _BATCH):
         batch = candidates[start : start + _BATCH]
         outcomes: dict[Attachment, Failures] = {}
+        indexes: LeaseIndexes = {}
         with context.locks.idle_containers({attachment.container_id for attachment in batch}) as locked:
             sight, jobs = Sight(context.host), []
             for attachment in batch:
                 try:
                     record = context.store.load(attachment) if attachment.container_id in locked else None
                     if isinstance(record, Record) and doomed(sight, record):
-                        jobs.append(recorded_job(context, record, find_netns(record)))
+                        jobs.append(recorded_job(context, record, find_netns(record), indexes=indexes))
                 except CniError as error:
                     outcomes[attachment] = Failures([error])
             tear_down(context, jobs)

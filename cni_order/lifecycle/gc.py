@@ -14,7 +14,8 @@ from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
 from .collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
 from .context import Context, Request
-from .leaks import LiveIds, Survey
+from .leaks import Survey
+from .liveids import LiveIds
 from .recovery import require_chains
 
 _LIST_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")

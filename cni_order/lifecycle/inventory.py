@@ -16,26 +16,14 @@ from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get
 from ..sweep import native
 from ..sweep.owner import EVERYTHING, Owner, rule_digest
-from ..sweep.tables import (
-    DNAT_ENTRY,
-    FORWARD_CHAIN,
-    MASQUERADE_ENTRY,
-    NatSweep,
-    find_forward_rules,
-    forward_rules,
-)
+from ..sweep.tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, find_forward_rules, forward_rules
 from .context import Context
 
 
 def owner_of(record: Record, chain: Chain) -> Owner:
     container_id = record.attachment.container_id
     return Owner(
-        chain.network,
-        container_id,
-        chain.ifname,
-        rule_digest(chain.network, container_id),
-        chain.ips,
-        EVERYTHING,
+        chain.network, container_id, chain.ifname, rule_digest(chain.network, container_id), chain.ips, EVERYTHING
     )
 
 
@@ -48,12 +36,7 @@ class Inventory:
 
     @cached_property
     def _nat(self) -> list[tuple[Iptables, Table]]:
-        chains = [
-            "PREROUTING",
-            MASQUERADE_ENTRY,
-            DNAT_ENTRY,
-            *(c for owner in self._owners for c in owner.nat_chains),
-        ]
+        chains = ["PREROUTING", MASQUERADE_ENTRY, DNAT_ENTRY, *(c for owner in self._owners for c in owner.nat_chains)]
         return [(tool, tool.read("nat", chains)) for tool in self._sweeper.firewalls.all]
 
     @cached_property

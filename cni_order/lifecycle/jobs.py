@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ..config.chains import Chain
-from ..host.leases import Leases
+from ..host.leases import LeaseIndexes, Leases
 from ..host.netns import Netns, boot_id
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
@@ -68,11 +68,15 @@ def recorded_job(
     *,
     followed: bool = False,
     successor: Result | None = None,
+    indexes: LeaseIndexes | None = None,
 ) -> Job:
     """`followed`: the runtime will give this netns to the plugins before us in the conflist.
 
     `successor`: those plugins have just run again for the same attachment, and made this.
+
+    `indexes`: shared by jobs that are planned together, so that each network's leases are read once.
     """
+    indexes = {} if indexes is None else indexes
     others = other_chains(context, record.attachment)
     # Reading a network's leases takes a while, and tells a plain DEL nothing that its record doesn't.
     plain = record.state == ATTACHED and netns and set(netns.names()) <= {"lo", *record.ifnames}
@@ -84,7 +88,7 @@ def recorded_job(
         taken = any(other.ifname == chain.ifname != "lo" for other in others)
         if index and known:
             taken = index != known[0]
-        leases = {} if plain else Leases.of(chain).held_by(record.attachment.container_id)
+        leases = {} if plain else Leases.of(chain).index(indexes).get(record.attachment.container_id, {})
         later = _later_life(record, chain, leases)
         renewed = successor if successor and chain.inherited else later
         usable = None if (index and taken) or renewed else netns

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..host.conntrack import forget_mapped_udp
 from ..host.leases import Leases
@@ -18,26 +17,10 @@ from ..sweep.marks import Mark, Marked
 from ..sweep.owner import FORWARD, IFB, MASQUERADE, PORTS, SPOOF_CHECK, Owner
 from ..sweep.tables import DNAT_ENTRY, MASQUERADE_ENTRY
 from .context import Context
+from .liveids import LiveIds
 from .teardown import remove_links
 
 _BATCH = 2000  # Each costs a listing, and the kernel's list of locks gets slow as it grows.
-
-
-class LiveIds:
-    """Container IDs whose rules must stay. With `loose`, case is ignored and a short ID keeps all that it starts."""
-
-    def __init__(self, ids: Iterable[str], *, loose: bool = False) -> None:
-        self._loose = loose
-        self._ids = {one.lower() if loose else one for one in ids}
-        self._sorted = sorted(self._ids)
-        self._lengths = {len(one) for one in self._ids} if loose else set()
-
-    def keep(self, container_id: str, *, cut: bool = False) -> bool:
-        wanted = container_id.lower() if self._loose else container_id
-        if wanted in self._ids or any(wanted[:length] in self._ids for length in self._lengths):
-            return True
-        position = bisect_left(self._sorted, wanted)
-        return cut and any(one.startswith(wanted) for one in self._sorted[position : position + 1])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +51,7 @@ class Survey:
                 marks.collect(table, self.marked)
                 if table.unreadable:
                     raise CniError(
-                        IO_FAILURE,
-                        f"{tool.name}: a native nft rule makes nat {min(table.unreadable)} unreadable",
+                        IO_FAILURE, f"{tool.name}: a native nft rule makes nat {min(table.unreadable)} unreadable"
                     )
         with self.failures:
             marks.collect_native(sweeper.nft.rules(*native.MASQUERADE_CHAIN), self.marked)
@@ -81,11 +63,7 @@ class Survey:
         leaks = [Leak(mark, found) for mark, found in self.marked.items()]
         for link in sorted(self._links, key=str):
             leaks.append(
-                Leak(
-                    Mark(link.network, link.container_id, "", cut=False),
-                    Marked({Names(link).input_chain}),
-                    link,
-                )
+                Leak(Mark(link.network, link.container_id, "", cut=False), Marked({Names(link).input_chain}), link)
             )
         return [
             leak
@@ -162,18 +140,8 @@ class Survey:
                 continue
             for split in range(2, len(words)):  # Both the ID and the ifname may hold a dash.
                 if leak := by_id.get("-".join(words[1:split])):
-                    mark, ifname = leak.mark, "-".join(words[split:])
-                    yield (
-                        Owner(
-                            mark.network,
-                            mark.container_id,
-                            ifname,
-                            mark.digest,
-                            frozenset(),
-                            frozenset([SPOOF_CHECK]),
-                        ),
-                        leak,
-                    )
+                    ifname = "-".join(words[split:])
+                    yield replace(_owner(leak, set()), ifname=ifname, kinds=frozenset([SPOOF_CHECK])), leak
 
 
 def _owner(leak: Leak, kept_digests: set[str]) -> Owner:

@@ -36,12 +36,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     wire.create(names, record.link, context.host, netns)
     ends = (
         Interface(
-            {
-                "name": record.link.ifname,
-                "mac": names.container_mac,
-                "mtu": record.link.mtu,
-                "sandbox": netns.path,
-            }
+            {"name": record.link.ifname, "mac": names.container_mac, "mtu": record.link.mtu, "sandbox": netns.path}
         ),
         Interface({"name": names.host_end, "mac": names.host_mac, "mtu": record.link.mtu}),
     )

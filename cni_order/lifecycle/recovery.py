@@ -26,11 +26,7 @@ def require_chains(request: Request) -> None:
 def own_part(previous: Result, chain: Chain, request: Request) -> Result:
     """A merged result without what belongs to the config's other interfaces."""
     link = request.settings.host_link
-    names = {
-        request.attachment.ifname,
-        *(c.ifname for c in request.settings.chains),
-        *([link.ifname] if link else []),
-    }
+    names = {request.attachment.ifname, *(c.ifname for c in request.settings.chains), *([link.ifname] if link else [])}
     theirs = {(name, True) for name in names - {chain.ifname}}
     return replace(
         previous,

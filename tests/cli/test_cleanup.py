@@ -274,12 +274,7 @@ def test_private_mounts_do_not_hide_what_the_runtimes_own_view_shows_to_be_dead(
 @pytest.mark.parametrize("command", ["cleanup", "repair"])
 @pytest.mark.parametrize(
     "exposure",
-    [
-        "chmod o+w .",
-        "chmod g+w attachments",
-        "chown 65534 attachments/c",
-        "chmod 666 attachments/c/net@eth0.json",
-    ],
+    ["chmod o+w .", "chmod g+w attachments", "chown 65534 attachments/c", "chmod 666 attachments/c/net@eth0.json"],
 )
 def test_a_data_folder_that_others_can_write_is_refused(lab, command, exposure):
     lab.attached(wrapped(scripted()), "c").destroy()
@@ -304,8 +299,7 @@ def test_cleanup_and_repair_are_safe_beside_running_adds_and_dels(lab):
     with ThreadPoolExecutor(4) as pool:
         lives = [pool.submit(live, container) for container in containers]
         wait_until(
-            lambda: [lab.cli(*SWEEP, "--force").ok(), lab.cli("repair").ok()] and all(one.done() for one in lives),
-            300,
+            lambda: [lab.cli(*SWEEP, "--force").ok(), lab.cli("repair").ok()] and all(one.done() for one in lives), 300
         )
 
     assert [one.result() for one in lives] == [None] * 12

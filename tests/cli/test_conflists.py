@@ -40,6 +40,7 @@ def test_every_problem_comes_at_once_with_its_path(lab):
         scripted(ipam={"type": "nowhere"}),
         capabilities={},
         timeout="soon",
+        primary={"ifname": "eth9"},
         host_link={},
     )
 
@@ -54,6 +55,7 @@ def test_every_problem_comes_at_once_with_its_path(lab):
         "plugins[0].delegates[5]",
         "plugins[0].delegates[6].ipam.type",
         "plugins[0].host_link",
+        "plugins[0].primary.ifname",
         "plugins[0].timeout",
     ]
 
@@ -75,15 +77,9 @@ def test_every_problem_comes_at_once_with_its_path(lab):
         ([wrapped(bridge(), hostLink={})], "already the gateway"),
         ([wrapped(macvlan(ipam={}), hostLink={})], "no address to speak from"),
         ([wrapped(macvlan()), wrapped(bridge())], "is also the name in"),
+        ([wrapped(ptp(1), AUX, name="a"), wrapped(ptp(2), AUX, name="b")], 'as "b.aux0" and "a.aux0" both will lease'),
         (
-            [wrapped(ptp(1), AUX, name="a"), wrapped(ptp(2), AUX, name="b")],
-            'as "b.aux0" and "a.aux0" both will lease',
-        ),
-        (
-            [
-                wrapped(macvlan(), hostLink={}, name="a"),
-                wrapped(macvlan(master="lan1"), hostLink={}, name="b"),
-            ],
+            [wrapped(macvlan(), hostLink={}, name="a"), wrapped(macvlan(master="lan1"), hostLink={}, name="b")],
             "host routes both",
         ),
     ],
@@ -124,11 +120,7 @@ def test_try_runs_an_example_and_leaves_its_callers_host_as_it_was(lab, example)
     report = lab.cli("try", example).ok()
 
     assert all(text in report for text in ('"name": "eth0"', "ok: CHECK", "ok: nothing is left"))
-    assert (
-        lab.state(),
-        sh("sysctl net.ipv4.ip_forward"),
-        Path("/proc/thread-self/mounts").read_text(),
-    ) == before
+    assert (lab.state(), sh("sysctl net.ipv4.ip_forward"), Path("/proc/thread-self/mounts").read_text()) == before
 
 
 def test_try_shows_what_the_stock_plugins_leave(lab):

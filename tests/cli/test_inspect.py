@@ -12,15 +12,7 @@ from tests.lab.conflists import FIREWALL, bridge, macvlan, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh
 
 CONFLIST = wrapped(macvlan(), bridge(30, ifname="aux0"), hostLink={})
-COMMANDS = [
-    ["list"],
-    ["show", "a"],
-    ["validate", "/nowhere"],
-    ["try", "/nowhere"],
-    ["cleanup"],
-    ["repair"],
-    ["doctor"],
-]
+COMMANDS = [["list"], ["show", "a"], ["validate", "/nowhere"], ["try", "/nowhere"], ["cleanup"], ["repair"], ["doctor"]]
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 
@@ -36,11 +28,7 @@ def on_a_terminal(lab, *args, **env):
 def test_list_shows_each_attachments_workload_address_and_state_in_aligned_columns(lab):
     lab.attached(CONFLIST, "a" * 64, CNI_ARGS="IgnoreUnknown=1;NOMAD_JOB_ID=web;NOMAD_GROUP_NAME=app")
     lab.attached(CONFLIST, "bb", CNI_ARGS="IgnoreUnknown=1;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0").destroy()
-    lab.add(
-        CONFLIST,
-        lab.container("cc"),
-        prefix=["strace", "-o/dev/null", "-einject=vfork,clone,clone3:signal=KILL"],
-    )
+    lab.add(CONFLIST, lab.container("cc"), prefix=["strace", "-o/dev/null", "-einject=vfork,clone,clone3:signal=KILL"])
 
     lines = lab.cli("list").ok().splitlines()
 
@@ -50,13 +38,7 @@ def test_list_shows_each_attachments_workload_address_and_state_in_aligned_colum
         ["net", "cc", "eth0", "-", "-", "partial"],
     ]
     assert len({tuple(word.start() for word in re.finditer(r"\S+", line)) for line in lines}) == 1
-    expected = {
-        "network": "net",
-        "containerID": "bb",
-        "ifname": "eth0",
-        "primary": "192.168.50.101",
-        "state": "dead",
-    }
+    expected = {"network": "net", "containerID": "bb", "ifname": "eth0", "primary": "192.168.50.101", "state": "dead"}
     assert lab.cli("list", "--json").ok()[1].items() >= expected.items()
 
 
@@ -96,10 +78,7 @@ def test_an_ambiguous_query_lists_the_candidates(lab):
 
     reply = lab.cli("show", "ab")
 
-    assert (reply.status, [line.split()[1] for line in reply.stdout.splitlines()[1:]]) == (
-        1,
-        ["abc", "abc1", "abc2"],
-    )
+    assert (reply.status, [line.split()[1] for line in reply.stdout.splitlines()[1:]]) == (1, ["abc", "abc1", "abc2"])
     assert lab.cli("show", "abc", "--json").ok()["containerID"] == "abc"
     assert lab.cli("show", "zz").status == 1
 
@@ -155,11 +134,7 @@ def test_help_has_examples_and_a_wrong_call_exits_2(lab):
     for command in ([], *COMMANDS):
         assert "examples:\n  cni-order " in lab.cli(*command[:1], "--help").ok()
     assert re.fullmatch(r"cni-order v\d+\.\d+\.\d+\n", lab.cli("--version").ok())
-    assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [
-        2,
-        2,
-        2,
-    ]
+    assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [2, 2, 2]
 
 
 def test_doctor_passes_a_healthy_host_and_lists_its_plugins(lab):

@@ -178,8 +178,7 @@ def path_gone_but_netns_held_open(cell):
         cell.after = cell.view()
         links = json.loads(
             subprocess.check_output(
-                ["nsenter", f"--net=/proc/self/fd/{held.fileno()}", "ip", "-j", "link"],
-                pass_fds=[held.fileno()],
+                ["nsenter", f"--net=/proc/self/fd/{held.fileno()}", "ip", "-j", "link"], pass_fds=[held.fileno()]
             )
         )
         assert "host0" not in [link["ifname"] for link in links]

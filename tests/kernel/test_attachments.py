@@ -148,11 +148,7 @@ FAULTS = {
     "prints nothing": ({"stdout": ""}, 6, "empty"),
     "prints without end": ({"flood": 10_000}, 6, "4 MiB"),
     "crashes": ({"signal": 9}, 999, "signal 9"),
-    "gives a wild index": (
-        {"stdout": {"ips": [{"address": "10.0.0.1/8", "interface": 7}]}},
-        6,
-        "interface is 7",
-    ),
+    "gives a wild index": ({"stdout": {"ips": [{"address": "10.0.0.1/8", "interface": 7}]}}, 6, "interface is 7"),
 }
 
 
@@ -217,8 +213,7 @@ def test_the_lease_that_host_device_skips_is_released_through_ipam(lab):
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [{"delegates": [ptp()]}, {"delegates": 3, "timeout": "x"}, {"delegates": None}, {"dataDir": "/run/new"}],
+    "edit", [{"delegates": [ptp()]}, {"delegates": 3, "timeout": "x"}, {"delegates": None}, {"dataDir": "/run/new"}]
 )
 def test_del_and_check_act_on_the_record_when_the_conflist_has_changed(lab, edit):
     lab.attached(PAIR)

@@ -54,14 +54,7 @@ def is_running(pid):
 @pytest.mark.parametrize("verb", ["ADD", "DEL"])
 @pytest.mark.parametrize(
     "call",
-    [
-        "vfork,clone3,clone",
-        "fsync",
-        "rename,renameat,renameat2",
-        "sendto",
-        "unlink,unlinkat",
-        "symlink,symlinkat",
-    ],
+    ["vfork,clone3,clone", "fsync", "rename,renameat,renameat2", "sendto", "unlink,unlinkat", "symlink,symlinkat"],
 )
 def test_sigkill_before_any_step_and_then_del_leaves_nothing(lab, call, verb, netns):
     """strace kills the plugin at the Nth such system call, for every N that it reaches."""
@@ -221,11 +214,7 @@ def test_a_bad_disk_fails_add_before_any_change_and_does_not_stop_del(lab, troub
     assert [item for item in lab.state() if str(DATA_DIR) not in item] == before
 
 
-DAMAGE = {
-    "empty": lambda text: "",
-    "cut": lambda text: text[:300],
-    "another shape": lambda text: '{"format": 1}',
-}
+DAMAGE = {"empty": lambda text: "", "cut": lambda text: text[:300], "another shape": lambda text: '{"format": 1}'}
 
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
@@ -337,10 +326,9 @@ def test_a_host_without_iptables_or_nft_has_none_of_their_rules(lab):
 
 
 @pytest.mark.parametrize(
-    "conflist",
-    [NOMAD, wrapped(macvlan(start=2), FIREWALL, PORTMAP, hostLink={})],
-    ids=["bridge", "host link"],
+    "conflist", [NOMAD, wrapped(macvlan(start=2), FIREWALL, PORTMAP, hostLink={})], ids=["bridge", "host link"]
 )
+@pytest.mark.alone
 def test_100_containers_16_at_a_time(lab, backend, conflist):
     lab.attached(conflist, runtime=ports(8080))
     before, containers = lab.state(), [lab.container() for _ in range(100)]

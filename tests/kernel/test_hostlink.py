@@ -11,8 +11,7 @@ from tests.lab.host import HOME, sh
 from tests.lab.traffic import reaches
 
 CONFLIST = wrapped(
-    macvlan(dual=True),
-    hostLink={"allow": ["53/udp", "icmp", "1-9/tcp"], "routes": ["10.9.0.0/24", "10.8.0.1/32"]},
+    macvlan(dual=True), hostLink={"allow": ["53/udp", "icmp", "1-9/tcp"], "routes": ["10.9.0.0/24", "10.8.0.1/32"]}
 )
 
 

@@ -39,12 +39,7 @@ BEHIND = ["10.9.0.0/24", "fd00:9::/64"]
 
 @pytest.fixture(params=FAMILIES)
 def net(request, lab, backend):
-    for key in (
-        "ipv4.ip_forward",
-        "ipv6.conf.all.forwarding",
-        "ipv4.conf.all.rp_filter",
-        "ipv4.conf.all.arp_ignore",
-    ):
+    for key in ("ipv4.ip_forward", "ipv6.conf.all.forwarding", "ipv4.conf.all.rp_filter", "ipv4.conf.all.arp_ignore"):
         sysctl(f"net.{key}", 1)
     lab.behind = lab.uplink("back0", ("10.9.0.1/24", "fd00:9::1/64"), ("10.9.0.2/24", "fd00:9::2/64"))
     for family in FAMILIES.values():

@@ -66,7 +66,7 @@ class Servers:
             one.close()
 
 
-def ask(netns, address, port, protocol="tcp", source=None, message=b"?", timeout=3):
+def ask(netns, address, port, protocol="tcp", source=None, message=b"?", timeout=10):
     """The address that the server saw us come from, or None if there was no answer."""
     with open_socket(netns, address, protocol) as client:
         client.settimeout(timeout)

@@ -12,10 +12,7 @@ from tests.lab.host import HOME, wait_until
 
 
 def making(ifname, address, **keys):
-    result = {
-        "interfaces": [{"name": ifname, "sandbox": "/ns"}],
-        "ips": [{"address": address, "interface": 0}],
-    }
+    result = {"interfaces": [{"name": ifname, "sandbox": "/ns"}], "ips": [{"address": address, "interface": 0}]}
     return scripted(**{"ifname": ifname, "ADD": {"stdout": result}, **keys})
 
 
@@ -80,9 +77,7 @@ def test_what_the_first_chain_drops_from_prev_result_is_merged_back(lab):
     previous = making("net1", "10.1.0.2/24")["ADD"]["stdout"] | {"vendor": 1}
 
     result = lab.add(
-        wrapped(making("eth0", "10.0.0.2/24"), secondaryAddresses="report"),
-        lab.container(),
-        previous=previous,
+        wrapped(making("eth0", "10.0.0.2/24"), secondaryAddresses="report"), lab.container(), previous=previous
     ).ok()
 
     assert sent(lab, "ADD", "stdin", "prevResult", "ips") == [previous["ips"]]
@@ -128,10 +123,7 @@ def test_default_routes_that_only_the_results_reveal_fail_the_add(lab):
 
 
 def test_the_record_is_there_before_the_first_delegate_and_is_private(lab):
-    conflist, container = (
-        wrapped(scripted(ADD={"wait_for": "/run/lab/go"}, password="secret")),
-        lab.container(),
-    )
+    conflist, container = (wrapped(scripted(ADD={"wait_for": "/run/lab/go"}, password="secret")), lab.container())
     adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(conflist))
     wait_until(lambda: lab.calls("ADD"))
 

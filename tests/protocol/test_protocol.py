@@ -67,12 +67,7 @@ def test_version_answers_whatever_it_is_given(lab, stdin, echoed):
         ("DEL", {"CNI_NETNS": "/proc/self/ns/net"}, NETCONF, 8, "own netns"),
         pytest.param("ADD", {}, b" " * (5 * 2**20), 6, "4 MiB", id="too large"),
         pytest.param(
-            "ADD",
-            {},
-            b'{"name":"n","prevResult":{},"x":' + b"[" * 500 + b"]" * 500 + b"}",
-            6,
-            "nested",
-            id="too deep",
+            "ADD", {}, b'{"name":"n","prevResult":{},"x":' + b"[" * 500 + b"]" * 500 + b"}", 6, "nested", id="too deep"
         ),
     ],
 )
@@ -106,10 +101,7 @@ def test_chained_mode_orders_prev_result_and_prints_nothing_else(lab):
 
     answer = lab.invoke("ADD", CHAINED, container).ok()
 
-    assert (answer["interfaces"][0]["name"], answer["ips"]) == (
-        "eth0",
-        [{"address": "10.0.0.2/24", "interface": 0}],
-    )
+    assert (answer["interfaces"][0]["name"], answer["ips"]) == ("eth0", [{"address": "10.0.0.2/24", "interface": 0}])
     assert [lab.invoke(verb, CHAINED, container).ok() for verb in ("CHECK", "DEL")] == ["", ""]
     assert lab.records() == []
 

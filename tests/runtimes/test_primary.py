@@ -24,6 +24,7 @@ def test_a_runtime_reports_the_macvlan_address_and_leaves_nothing(node, runtime,
     assert node.lab.state() == before
 
 
+@pytest.mark.alone
 def test_the_nomad_that_picks_at_random_is_right_20_times_in_20(node):
     node.configure(with_aux0())
 

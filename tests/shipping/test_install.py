@@ -66,14 +66,7 @@ def test_it_writes_one_executable_a_compiled_environment_and_nothing_else(lab, t
     tracing = ["strace", "-f", "-qq", "-z", "-y", "-etrace=openat,mkdir,mkdirat", f"-o{trace}"]
 
     succeeds(
-        *tracing,
-        ROOT / "install.sh",
-        "--python",
-        sys.executable,
-        "--bin-dir",
-        to / "bin",
-        "--lib-dir",
-        to / "lib",
+        *tracing, ROOT / "install.sh", "--python", sys.executable, "--bin-dir", to / "bin", "--lib-dir", to / "lib"
     )
 
     writes = [line for line in trace.read_text().splitlines() if "O_CREAT" in line or "mkdir" in line]
@@ -228,11 +221,7 @@ def test_pip_installs_it_outside_the_checkout(lab, tmp_path, source, form):
         succeeds(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         succeeds(pip, "install", next(tmp_path.glob("*.whl")))
     else:
-        for command in (
-            "init",
-            "add .",
-            "-c user.name=test -c user.email=test@example.invalid commit -m test",
-        ):
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
             succeeds("git", "-C", source, *command.split())
         succeeds(pip, "install", f"git+file://{source}")
     shutil.rmtree(source)

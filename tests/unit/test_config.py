@@ -21,10 +21,7 @@ def test_our_keys_match_in_any_case_and_a_delegates_pass_untouched():
     )
 
     assert (settings.problems, settings.primary.ifname, settings.report_secondaries) == ([], "aux0", True)
-    assert [(chain.ifname, chain.network) for chain in settings.chains] == [
-        ("eth0", "net"),
-        ("aux0", "net.aux0"),
-    ]
+    assert [(chain.ifname, chain.network) for chain in settings.chains] == [("eth0", "net"), ("aux0", "net.aux0")]
     (ptp,) = settings.chains[1].delegates
     assert (ptp.config, ptp.version) == ({"type": "ptp", "IPMasq": True, "name": "net.aux0"}, "0.4.0")
 

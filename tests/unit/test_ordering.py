@@ -38,11 +38,7 @@ PARTS = [part("net1", "10.1.0.2/24"), part("aux0", "10.2.0.2/24"), part("br0", "
     ("parts", "wanted", "expected"),
     [
         ([*PARTS, part("eth0", "10.0.0.2/24")], primary("net1", ["10.2.0.0/16"]), "net1"),
-        (
-            [*PARTS, part("eth0", "10.0.0.2/24")],
-            primary(subnets=["10.9.0.0/16", "10.1.0.0/16", "10.0.0.0/8"]),
-            "net1",
-        ),
+        ([*PARTS, part("eth0", "10.0.0.2/24")], primary(subnets=["10.9.0.0/16", "10.1.0.0/16", "10.0.0.0/8"]), "net1"),
         ([*PARTS, part("eth0", "10.0.0.2/24")], primary(subnets=["10.0.0.0/8"]), "eth0"),
         ([*PARTS, part("eth0", "10.0.0.2/24")], primary(), "eth0"),
         ([*PARTS, part("eth0")], primary(), "aux0"),
@@ -56,8 +52,7 @@ def test_the_primary_is_the_first_rule_that_applies(parts, wanted, expected):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "key"),
-    [(primary("eth9"), "primary.ifname"), (primary(subnets=["fd00::/8"]), "primary.subnets")],
+    ("wanted", "key"), [(primary("eth9"), "primary.ifname"), (primary(subnets=["fd00::/8"]), "primary.subnets")]
 )
 def test_a_preference_that_matches_nothing_is_an_error(wanted, key):
     with pytest.raises(CniError, match=key):
@@ -69,10 +64,7 @@ def test_a_preference_that_matches_nothing_is_an_error(wanted, key):
     [
         (primary(), ["10.0.0.9/24", "10.0.0.1/24", "fd00::2/64", "fe80::1/64"]),
         (primary(family=6), ["fd00::2/64", "10.0.0.9/24", "10.0.0.1/24", "fe80::1/64"]),
-        (
-            primary(subnets=["10.0.0.0/30"], family=6),
-            ["10.0.0.1/24", "fd00::2/64", "10.0.0.9/24", "fe80::1/64"],
-        ),
+        (primary(subnets=["10.0.0.0/30"], family=6), ["10.0.0.1/24", "fd00::2/64", "10.0.0.9/24", "fe80::1/64"]),
     ],
 )
 def test_one_familys_addresses_keep_their_order_unless_subnets_says_otherwise(wanted, expected):
@@ -89,11 +81,7 @@ def test_a_host_interface_with_a_sandbox_ones_name_is_left_out():
 
 
 def test_omit_drops_the_routes_known_to_be_a_secondarys_and_dns_is_the_primarys():
-    routes = [
-        {"dst": "10.8.0.0/16", "gw": "10.2.0.1"},
-        {"dst": "::/0"},
-        {"dst": "0.0.0.0/0", "gw": "10.0.0.1"},
-    ]
+    routes = [{"dst": "10.8.0.0/16", "gw": "10.2.0.1"}, {"dst": "::/0"}, {"dst": "0.0.0.0/0", "gw": "10.0.0.1"}]
     parts = [
         part("aux0", "10.2.0.2/24", routes=[{"dst": "9.0.0.0/8"}], dns={"nameservers": ["10.2.0.1"]}),
         part("eth0", "10.0.0.2/24", routes=routes),
@@ -102,12 +90,7 @@ def test_omit_drops_the_routes_known_to_be_a_secondarys_and_dns_is_the_primarys(
     ordered = order(parts, primary(), "eth0")
 
     assert [str(r.destination) for r in ordered.primary_only.routes] == ["0.0.0.0/0", "::/0"]
-    assert [str(r.destination) for r in ordered.full.routes] == [
-        "0.0.0.0/0",
-        "9.0.0.0/8",
-        "10.8.0.0/16",
-        "::/0",
-    ]
+    assert [str(r.destination) for r in ordered.full.routes] == ["0.0.0.0/0", "9.0.0.0/8", "10.8.0.0/16", "::/0"]
     assert "dns" not in ordered.full.fields
 
 
@@ -116,29 +99,15 @@ def documents(draw):
     """Each address and route carries the name of its interface in a field that the product doesn't know."""
     keys = draw(
         st.lists(
-            st.tuples(st.sampled_from(["eth0", "eth1", "aux0", "br0", "é"]), st.booleans()),
-            min_size=1,
-            max_size=6,
+            st.tuples(st.sampled_from(["eth0", "eth1", "aux0", "br0", "é"]), st.booleans()), min_size=1, max_size=6
         )
     )
     interfaces = [
-        {
-            "name": name,
-            "mac": draw(st.sampled_from(["", "02:01", "02:02"])),
-            **({"sandbox": NETNS} if inside else {}),
-        }
+        {"name": name, "mac": draw(st.sampled_from(["", "02:01", "02:02"])), **({"sandbox": NETNS} if inside else {})}
         for name, inside in keys
     ]
     cidrs = st.sampled_from(
-        [
-            "10.0.0.2/24",
-            "10.0.0.3/24",
-            "10.1.0.2/16",
-            "169.254.0.9/16",
-            "fd00::2/64",
-            "fd01::2/64",
-            "fe80::2/64",
-        ]
+        ["10.0.0.2/24", "10.0.0.3/24", "10.1.0.2/16", "169.254.0.9/16", "fd00::2/64", "fd01::2/64", "fe80::2/64"]
     )
     owned = draw(st.lists(st.tuples(st.integers(0, len(keys) - 1), cidrs), max_size=8))
     route = st.fixed_dictionaries(

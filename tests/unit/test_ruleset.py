@@ -82,11 +82,7 @@ def test_no_difference_is_no_input():
 def test_an_owner_loses_its_three_jumps_and_two_chains(name, network):
     sweep = NatSweep(dump(name), [owner(network)])
 
-    assert [rule.chain for rule in sweep.change.delete] == [
-        "POSTROUTING",
-        "CNI-HOSTPORT-DNAT",
-        "CNI-HOSTPORT-DNAT",
-    ]
+    assert [rule.chain for rule in sweep.change.delete] == ["POSTROUTING", "CNI-HOSTPORT-DNAT", "CNI-HOSTPORT-DNAT"]
     assert (len(sweep.change.drop), sweep.left) == (2, [])
 
 
