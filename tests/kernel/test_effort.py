@@ -22,6 +22,17 @@ def test_a_chained_add_starts_nothing(lab):
     assert started(lab, "ADD", chained(), container, previous=container.result) == []
 
 
+def test_version_starts_nothing_and_status_and_gc_ask_each_old_plugin_once(lab):
+    netconf = lab.netconf(wrapped(macvlan(), macvlan(ifname="net1", start=200), PORTMAP, version="1.1.0"))
+
+    programs = [
+        [argv[0] for argv in lab.traced(partial(lab.invoke, verb, {**netconf, "cni.dev/attachments": []}))[1]]
+        for verb in ("VERSION", "STATUS", "GC")
+    ]
+
+    assert programs == [[], ["macvlan", "portmap"], ["macvlan", "portmap"]]
+
+
 def test_a_wrapper_without_rules_starts_its_delegates_and_nothing_else(lab, backend):
     lab.attached(NOMAD, runtime=ports(8080))
     conflist, container = wrapped(macvlan(), bridge(30, ifname="aux0", ipMasq=False)), lab.container()
