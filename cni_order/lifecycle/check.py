@@ -17,12 +17,23 @@ def check(context: Context, request: Request) -> None:
     netns = request.open_netns()
     with context.locks.container(request.attachment.container_id):
         found = context.store.load(request.attachment)
-        if isinstance(found, Record):
-            _check_recorded(context, request, found, netns)
-        else:
+        if not isinstance(found, Record):
             cause = found.msg if found else "there is no record"
-            context.log.warning(f"{cause}; checking {request.attachment.ifname} alone")
-            _check_unrecorded(context, request)
+        elif _is_superseded(context, found, netns):
+            cause = "the record is from an earlier life of this container"
+        else:
+            _check_recorded(context, request, found, netns)
+            return
+        context.log.warning(f"{cause}; checking {request.attachment.ifname} alone")
+        _check_unrecorded(context, request)
+
+
+def _is_superseded(context: Context, record: Record, netns: Netns | None) -> bool:
+    if not netns or is_recorded(record, netns):
+        return False
+    from .jobs import recorded_job
+
+    return recorded_job(context, record, None).superseded
 
 
 def _check_unrecorded(context: Context, request: Request) -> None:

@@ -22,6 +22,8 @@ def delete(context: Context, request: Request) -> None:
             job = recorded_job(context, found, netns, followed=bool(netns and netns.path == request.parameters.netns))
             tear_down(context, [job])
             job.failures.check()
+            if job.superseded:  # The record was an earlier life's, and this DEL is for the present one.
+                delete_unrecorded(context, request, request.open_netns(), damaged=False)
         else:
             context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
             delete_unrecorded(

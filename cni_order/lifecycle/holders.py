@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from ..config.chains import Chain
 from ..host.leases import Leases
 from ..records.model import Record
 from .context import Context
 from .jobs import Job, Step
 
 
-def held_by_another(context: Context, job: Job, step: Step, ip: str) -> bool:
-    """A holder whose record shows no such rules doesn't count: nobody would be left to remove ours."""
+def held_by_another(context: Context, job: Job, step: Step, ip: str, plugin: str = "firewall") -> bool:
+    """A holder whose record shows that it has no such `plugin` doesn't count: it would never remove what we leave."""
     claimants = context.store.claimants(ip, but=job.record.attachment)
     records = [found for found in claimants if isinstance(found, Record)]
-    if len(records) < len(claimants) or any(_has_address_rules(c) for r in records for c in r.chains if ip in c.ips):
+    chains = (chain for record in records for chain in record.chains if ip in chain.ips)
+    if len(records) < len(claimants) or any(chain.inherited or chain.uses(plugin) for chain in chains):
         return True
     leases, owner = Leases.of(step.chain), step.owner
     if (holder := leases.holder(ip)) and holder[0] == owner.container_id and holder[1] not in (owner.ifname, ""):
         return True
     return bool(leases.holders_anywhere(ip) - {owner.container_id, *(r.attachment.container_id for r in records)})
-
-
-def _has_address_rules(chain: Chain) -> bool:
-    return chain.inherited or chain.uses("firewall") or bool(chain.port_mappings)
 
 
 def safe_to_hand_over(context: Context, job: Job, step: Step, ip: str) -> bool:

@@ -41,11 +41,16 @@ class Step:
 class Job:
     """One attachment to tear down. One without `recorded` was pieced together from stdin."""
 
-    def __init__(self, record: Record, steps: list[Step], *, recorded: bool = True) -> None:
+    def __init__(self, record: Record, steps: list[Step], netns: Netns | None, *, recorded: bool = True) -> None:
         self.record = record
         self.steps = steps
+        self.netns = netns  # Only if it is the recorded one.
         self.recorded = recorded
         self.failures = Failures()
+
+    @property
+    def superseded(self) -> bool:
+        return any(step.superseded for step in self.steps)
 
 
 def other_chains(context: Context, attachment: Attachment) -> list[Chain]:
@@ -79,7 +84,7 @@ def recorded_job(
     indexes = {} if indexes is None else indexes
     others = other_chains(context, record.attachment)
     # Reading a network's leases takes a while, and tells a plain DEL nothing that its record doesn't.
-    plain = record.state == ATTACHED and netns and set(netns.names()) <= {"lo", *record.ifnames}
+    plain = netns and _is_as_added(record, netns)
     # After a power loss, the record may be older than the last progress that was saved.
     chains = record.started_chains if record.origin.boot_id == boot_id() else record.chains
     steps = []
@@ -93,12 +98,14 @@ def recorded_job(
         renewed = successor if successor and chain.inherited else later
         usable = None if (index and taken) or renewed else netns
         step = make_step(record, chain, others, Evidence(usable, not taken, True, followed, leases, renewed))
-        if later and chain.delegates:
-            context.log.warning(
-                f"{record.attachment}: leaving what a later ADD of {chain.ifname} made without this record"
-            )
         steps.append(replace(step, superseded=bool(later)))
-    return Job(record, steps)
+    return Job(record, steps, netns)
+
+
+def _is_as_added(record: Record, netns: Netns) -> bool:
+    """The netns has the interfaces that the ADD made, and no others."""
+    unchanged = all(netns.index(name) == index for name, (index, _) in record.inside.items())
+    return record.state == ATTACHED and unchanged and set(netns.names()) <= {"lo", *record.ifnames}
 
 
 def _later_life(record: Record, chain: Chain, leases: dict[str, str]) -> Result | None:

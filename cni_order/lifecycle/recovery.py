@@ -58,7 +58,7 @@ def recovered_job(context: Context, request: Request, netns: Netns | None, *, da
     steps = [make_step(record, chain, others, evidence) for chain, evidence in found]
     if netns:  # A merged result doesn't say which host end is whose, and an unproven one must stay up.
         steps = [replace(step, veths=()) for step in steps]
-    return Job(record, steps, recorded=False)
+    return Job(record, steps, None, recorded=False)
 
 
 def _chains(context: Context, request: Request, damaged: bool) -> tuple[Chain, ...]:

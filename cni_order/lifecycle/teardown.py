@@ -56,6 +56,8 @@ def _undo(context: Context, job: Job, step: Step, unswept: bool) -> None:
         failed = bool(_sweep(context, [(job, step)], kinds)) if step.present else unswept
         return not (failed and step.owner.ips and step.owner.kinds & BEFORE_LEASE)
 
+    if step.superseded and step.chain.delegates:
+        context.log.warning(f"{job.record.attachment}: a later ADD of {step.chain.ifname} is not this record's to undo")
     if not step.present:
         remove_strays(context, job, step)
     if step.chain.delegates and not step.superseded:
@@ -111,8 +113,14 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> set[Step]:
             job.failures += outcome.failures[owner]
             if not all(isinstance(error, ChainLeftError) for error in outcome.failures[owner]):
                 unswept.add(step)
-        mapped = outcome.udp_targets.union(*(step.owner.ips for job, step in addressed if _maps_udp(job, step)))
-        if stale := mapped & free:
+        stale = {
+            ip
+            for job, step in addressed
+            for ip in step.owner.ips
+            if (ip in outcome.udp_targets or _maps_udp(job, step))
+            and not held_by_another(context, job, step, ip, "portmap")
+        }
+        if stale:
             from ..host.conntrack import forget_mapped_udp
 
             forget_mapped_udp(context.host, stale)

@@ -31,10 +31,11 @@ def remove_strays(context: Context, job: Job, step: Step) -> None:
         index = context.host.index(name)
         if index and (index == recorded_index if recorded_index else context.host.mac(name) == mac):
             delete_link(context.host, index)
-    if step.netns and not step.present and any(map(step.chain.uses, _ON_A_MASTER)):
+    if job.netns and not step.present and any(map(step.chain.uses, _ON_A_MASTER)):
         index, mac = job.record.inside.get(step.chain.ifname, (0, ""))
-        if index and (renamed := step.netns.name(index)) and step.netns.mac(renamed) == mac:
-            delete_link(step.netns, index)
+        renamed = job.netns.name(index) if index else None
+        if renamed and renamed != step.chain.ifname and job.netns.mac(renamed) == mac:
+            delete_link(job.netns, index)
 
 
 class Undoing:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -157,21 +158,51 @@ def test_of_two_holders_of_one_address_the_last_takes_the_forwarding_rules(lab):
 
 def test_a_holder_without_the_firewall_plugin_does_not_keep_anothers_forwarding_rules_alive(lab):
     lab.uplink("lan1")
-    lab.attached(wrapped(macvlan(master="lan1"), name="other"))
+    lab.attached(wrapped(macvlan(master="lan1"), PORTMAP, name="other"), runtime=ports(8080))
     conflist = wrapped(macvlan(), FIREWALL)
 
     stop(lab, conflist, lab.attached(conflist), "destroyed").ok()
 
-    assert [rule for rule in lab.rules() if "192.168.50.100" in rule] == []
+    assert [rule for rule in lab.rules() if "192.168.50.100" in rule and "CNI-FORWARD" in rule] == []
 
 
-def test_an_interface_renamed_in_the_container_does_not_keep_its_released_address(lab):
+@pytest.mark.parametrize("netns", ["the same", "a new one"])
+def test_a_runtimes_check_and_del_serve_the_containers_present_life_when_the_record_is_older(lab, netns):
+    plugins = (bridge(), FIREWALL)
+    lab.attached(wrapped(*plugins))
+    before, container = lab.state(), lab.attached(wrapped(*plugins))
+    lab.delete(stock(*plugins), container).ok()
+    if netns == "a new one":
+        container.destroy()
+        container = lab.container(container.id)
+    lab.add(stock(*plugins), container).ok()
+
+    if netns == "a new one":
+        lab.check(wrapped(*plugins), container).ok()
+    lab.delete(wrapped(*plugins), container).ok()
+
+    assert (lab.state(), container.links()) == (before, [])
+
+
+def test_a_lease_that_was_restored_from_a_backup_is_still_released(lab):
+    before, container = beside_a_bystander(lab, wrapped(*NOMAD))
+    os.utime("/var/lib/cni/networks/net/10.88.0.3", (0, time.time() + 5))
+
+    stop(lab, wrapped(*NOMAD), container, "destroyed").ok()
+
+    assert lab.state() == before
+
+
+@pytest.mark.parametrize("successors", [[], ["eth0", "peer0"]])
+def test_an_interface_renamed_in_the_container_does_not_keep_its_released_address(lab, successors):
     container = lab.attached(wrapped(macvlan()))
     container.sh("ip -batch -", stdin="link set eth0 down\nlink set eth0 name wan0 up")
+    if successors:
+        container.sh("ip link add eth0 type veth peer name peer0")
 
     lab.delete(wrapped(macvlan()), container).ok()
 
-    assert container.links() == []
+    assert sorted(container.links()) == successors
 
 
 def test_lo_stays_up_for_the_containers_other_network(lab):
