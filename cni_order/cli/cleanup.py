@@ -187,7 +187,7 @@ class _Cleanup:
         with self._context.locks.named([firewall.LOCK]):
             if users := firewall.marked(self._context.sweeper.firewalls):
                 raise CniError(IO_FAILURE, f"the host link of {min(map(str, users))} still needs them")
-            tool.converge(partial(firewall.shared_removal, tool))
+            tool.converge(lambda _: firewall.shared_removal(tool))
 
     def _report(self, outcomes: Iterable[tuple[object, Failures | None]], total: int = 0) -> None:
         if total:

@@ -103,12 +103,12 @@ def marked(firewalls: Firewalls) -> set[Attachment]:
     return found
 
 
-def shared_removal(tool: Iptables, whole: bool = True) -> list[Change]:
+def shared_removal(tool: Iptables) -> list[Change]:
     """The change that removes our hooks and every chain of ours, for uninstalling."""
     changes = []
     for table in policy.TABLES:
         hooks = policy.hooks(table)
-        listed = tool.survey(table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole)
+        listed = tool.survey(table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole=True)
         change = Change(table, drop=[chain for chain in listed.chains if policy.is_our_chain(chain)])
         change.delete = [jump for hook in hooks for jump in listed.jumps_to(hook.target) if jump == hook]
         changes.append(change)

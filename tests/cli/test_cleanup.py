@@ -212,6 +212,18 @@ def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, firs
     assert lab.records() == []
 
 
+def test_all_removes_a_links_chains_that_neither_a_record_nor_a_jump_leads_to(lab, backend):
+    lab.attached(LINKED).destroy()
+    shutil.rmtree(DATA_DIR / "attachments")
+    for tool in ("iptables", "ip6tables"):
+        for table in ("mangle", "filter"):
+            sh(f"{tool} -t {table} -F")
+
+    lab.cli("cleanup", "--all").ok()
+
+    assert lab.rules() == []
+
+
 def test_all_with_force_cuts_a_live_link_rather_than_leave_it_unguarded(lab):
     container = lab.attached(LINKED)
 
