@@ -149,7 +149,7 @@ class _Cleanup:
             self._mention(survey.leaks(network))
             return
         leases = Leases(network)
-        leaks = survey.leaks(network, valid, LiveIds(leases.granted_since(started)))
+        leaks = survey.dead_leaks(network, valid, leases, started)
         outcomes = [(leak, Failures()) for leak in leaks] if self._dry_run else survey.sweep(leaks, leases)
         self._report(((f"the rules of {leak}", outcome) for leak, outcome in outcomes), len(leaks))
 

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
-from ..config.chains import OUR_TYPE, Chain, Delegate, is_plugin_name
+from ..config.chains import OUR_TYPE, Chain, Delegate, read_type
 from ..config.reader import Reader
 from ..config.settings import OWN_KEYS, Settings, read_settings
 from ..spec import versions
@@ -97,9 +97,7 @@ def _plugins(top: Reader, network: str, version: str) -> list[Delegate]:
             top.invalid(where, f"must be a plugin's config object, not {describe(item)}")
             continue
         reader = Reader(item, where, ("type",), top.problems)
-        if "type" not in reader.fields:
-            reader.invalid("type", "is missing; name the plugin to run")
-        if reader.string("type", is_plugin_name, "must be a plugin's file name, with no path"):
+        if read_type(reader):
             plugins.append(
                 Delegate(where, {**without(reader.fields, ("name", "cniVersion")), "name": network}, version, True)
             )

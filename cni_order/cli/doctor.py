@@ -18,6 +18,7 @@ from ..lifecycle.context import Context
 from ..lifecycle.leaks import Survey
 from ..lifecycle.liveness import HIDDEN, Sight
 from ..records.model import Record
+from ..spec.document import MAX_BYTES
 from ..spec.errors import CniError, Failures
 from .console import Console, count
 
@@ -56,7 +57,7 @@ def _plugins(context: Context) -> Findings:
     for name, program in programs.items():
         try:
             speaks = delegates.supported(name, "VERSION")
-            about = runner.run([program], env={"CNI_COMMAND": ""}, limit=1 << 22)
+            about = runner.run([program], env={"CNI_COMMAND": ""}, limit=MAX_BYTES)
         except CniError as error:
             yield "warning", f"{program}: {error.msg}", "Move it out: Nomad runs every executable in a plugin folder."
             continue

@@ -59,7 +59,7 @@ def _names(record: Record) -> set[str]:
     names.update(name for chain in record.chains for name in owner_of(record, chain).nat_chains)
     if record.link:
         link = Names(record.attachment)
-        names |= {link.host_end, link.input_chain, link.forward_chain}
+        names |= {link.host_end, *link.chains}
     return names
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import plugin as entry
-from ..config.chains import OUR_TYPE, Chain, Delegate
+from ..config.chains import ON_A_MASTER, OUR_TYPE, Chain, Delegate
 from ..config.settings import DEFAULT_TIMEOUT
 from ..delegates import Delegates
 from ..host import sandbox
@@ -31,7 +31,6 @@ from .leftovers import leftovers
 _NETNS = "/run/netns/cni-order-try"
 _CONTAINER_ID = "cni-order-try-4e1d0c7a"
 _OFFERED = {"portMappings": [{"hostPort": 18080, "containerPort": 80, "protocol": "tcp"}]}
-_ON_A_MASTER = ("macvlan", "ipvlan", "vlan")
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
@@ -86,7 +85,7 @@ def _furnish(host: Netns, conflist: Conflist, console: Console) -> None:
     """A veth stands in for each master. Both its ends are here, so it leads nowhere."""
     netlink = Netlink(host)
     netlink.set_up("lo")
-    users = [plugin for plugin in _all_plugins(conflist) if plugin.type in _ON_A_MASTER]
+    users = [plugin for plugin in _all_plugins(conflist) if plugin.type in ON_A_MASTER]
     mtu = max([1500, *(n for plugin in users if type(n := get(plugin.config, "mtu")) is int and n <= 65535)])
     for number, master in enumerate(dict.fromkeys(str(get(plugin.config, "master") or "") for plugin in users)):
         name, peer = master or "try-uplink", f"try-peer{number}"

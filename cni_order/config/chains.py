@@ -12,6 +12,7 @@ from .reader import Reader
 
 MAX_DELEGATES = 64
 OUR_TYPE = "cni-order"
+ON_A_MASTER = ("macvlan", "ipvlan", "vlan")
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 
@@ -87,9 +88,19 @@ class Chain:
     def uses(self, plugin: str) -> bool:
         return any(delegate.type == plugin for delegate in self.delegates)
 
+    def may_use(self, plugin: str) -> bool:
+        """We don't know which plugins came before us in the conflist."""
+        return self.inherited or self.uses(plugin)
+
 
 def is_plugin_name(text: str) -> bool:
     return text not in ("", ".", "..") and not any(char in "/\\\0" for char in text)
+
+
+def read_type(reader: Reader) -> str | None:
+    if "type" not in reader.fields:
+        reader.invalid("type", "is missing; name the plugin to run")
+    return reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
 
 
 def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[Chain, ...]:
@@ -132,14 +143,12 @@ def _given_name(readers: list[Reader]) -> str | None:
 
 
 def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json) -> Delegate | None:
-    plugin = reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
+    plugin = read_type(reader)
     pinned = reader.choice("cniVersion", versions.SUPPORTED)
     declared = reader.object("capabilities") or {}
     for key, value in declared.items():
         if value is not None and not isinstance(value, bool):
             reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(value)}")
-    if "type" not in reader.fields:
-        reader.invalid("type", "is missing; name the plugin to run")
     if plugin == OUR_TYPE:
         reader.invalid("type", "cni-order can't be nested in itself; move its delegates up")
     config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult")), "name": network}

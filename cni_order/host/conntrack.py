@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ..spec.addresses import Cidr
 from .netns import Netns
-from .nlsocket import DUMP, NETFILTER, NetlinkSocket
+from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 
 _GET, _DELETE = 0x101, 0x102
 _UDP = 17
@@ -43,6 +43,6 @@ def _forget_if_mapped(socket: NetlinkSocket, data: bytes, ips: Collection[str]) 
         and (ends.get_attr("CTA_IP_V4_SRC") or ends.get_attr("CTA_IP_V6_SRC")) in ips
     ):
         try:
-            socket.request(_DELETE, 0, data[16:])  # An entry's own description, with its ID, deletes it.
+            socket.request(_DELETE, 0, data[HEADER.size :])  # An entry's own description, with its ID, deletes it.
         except FileNotFoundError:
             return  # It has just expired.

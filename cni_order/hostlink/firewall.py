@@ -30,7 +30,7 @@ def _by_tool(firewalls: Firewalls, links: Links) -> list[tuple[Iptables, Links]]
 
 
 def _difference(tool: Iptables, links: Links, whole: bool = False) -> list[Change]:
-    own = [chain for names, _ in links for chain in (names.input_chain, names.forward_chain)]
+    own = [chain for names, _ in links for chain in names.chains]
     changes = []
     for table in policy.TABLES:
         existing = tool.existing(table, [policy.IN, policy.FROM, *own]) if table in policy.GUARDED_TABLES else set()
@@ -65,23 +65,23 @@ def _removal(tool: Iptables, links: Sequence[Names], whole: bool) -> list[Change
     changes = []
     for table in policy.GUARDED_TABLES:
         chains = sorted(tool.existing(table, jumps))
-        found = [jumps[chain] for chain in chains]  # As we wrote them. Only a refusal makes us look.
-        if whole and chains:
+        change = Change(table, delete=[jumps[chain] for chain in chains], drop=chains)  # As we wrote them.
+        if whole and chains:  # Only a refusal makes us look.
             listed = tool.survey(table, [policy.IN, policy.FROM], whole)
-            found = [jump for chain in chains for jump in listed.jumps_to(chain) if jump == jumps[chain]]
-            held = {jump.target for chain in chains for jump in listed.jumps_to(chain) if jump != jumps[chain]}
-            changes.append(Change(table, delete=found, drop=[chain for chain in chains if chain not in held]))
-        else:
-            changes.append(Change(table, delete=found, drop=chains))
+            found = [jump for chain in chains for jump in listed.jumps_to(chain)]
+            held = {jump.target for jump in found if jump != jumps[jump.target]}
+            change.delete = [jump for jump in found if jump == jumps[jump.target]]
+            change.drop = [chain for chain in chains if chain not in held]
+        changes.append(change)
     return changes
 
 
 def remove(firewalls: Firewalls, links: Sequence[Names]) -> dict[Names, CniError]:
     """Remove from both back ends. Says whose chains had to be left."""
+    owners = {chain: names for names in links for chain in names.chains}
     left = {}
     for tool in firewalls.all:
         tool.converge(partial(_removal, tool, links))
-        owners = {chain: names for names in links for chain in (names.input_chain, names.forward_chain)}
         for table in policy.GUARDED_TABLES:
             for chain in tool.existing(table, owners):
                 message = f"{tool.name}: left {table} {chain}: a rule that isn't ours jumps to it"

@@ -26,6 +26,7 @@ class Names:
         self.container_mac = (b"\x06" + bytes.fromhex(digest[10:20])).hex(":")
         self.input_chain = f"CNI-ORDER-I-{digest[:16]}"
         self.forward_chain = f"CNI-ORDER-F-{digest[:16]}"
+        self.chains = (self.input_chain, self.forward_chain)
         # The link's alias and its rules' comment. The kernel counts the final NUL against its 255 bytes.
         self.mark = f"{MARK}{attachment}".encode()[:254].decode(errors="ignore")
 

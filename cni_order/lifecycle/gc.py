@@ -64,10 +64,7 @@ def _sweep_unrecorded(context: Context, request: Request, valid: set[Attachment]
     network = request.attachment.network
     own = next((chain for chain in request.settings.chains if chain.network == network), Chain("", network))
     survey, leases = Survey(context), Leases.of(own)
-    leaks = survey.leaks(network, LiveIds(attachment.container_id for attachment in valid))
-    if leaks:  # In chained mode an ADD under way has rules and a lease, but no record or lock as yet.
-        recent = LiveIds(leases.granted_since(started))
-        leaks = [leak for leak in leaks if not recent.keep(leak.mark.container_id, cut=leak.mark.cut)]
+    leaks = survey.dead_leaks(network, LiveIds(one.container_id for one in valid), leases, started)
     return Failures(
         [*survey.failures, *(error for _, outcome in survey.sweep(leaks, leases) for error in outcome or ())]
     )

@@ -13,7 +13,7 @@ def held_by_another(context: Context, job: Job, step: Step, ip: str, plugin: str
     claimants = context.store.claimants(ip, but=job.record.attachment)
     records = [found for found in claimants if isinstance(found, Record)]
     chains = (chain for record in records for chain in record.chains if ip in chain.ips)
-    if len(records) < len(claimants) or any(chain.inherited or chain.uses(plugin) for chain in chains):
+    if len(records) < len(claimants) or any(chain.may_use(plugin) for chain in chains):
         return True
     leases, owner = Leases.of(step.chain), step.owner
     if (holder := leases.holder(ip)) and holder[0] == owner.container_id and holder[1] not in (owner.ifname, ""):

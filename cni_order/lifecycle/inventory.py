@@ -54,7 +54,7 @@ class Inventory:
 
     def rules(self, record: Record) -> Iterator[str]:
         owners = [owner_of(record, chain) for chain in record.chains]
-        forwarded = {ip for chain in record.chains if chain.inherited or chain.uses("firewall") for ip in chain.ips}
+        forwarded = {ip for chain in record.chains if chain.may_use("firewall") for ip in chain.ips}
         for tool, table in self._nat:
             yield from (f"{tool.name} -t nat {rule.line()}" for rule in NatSweep(table, owners).owned)
         for tool, table in self._filter:
@@ -71,9 +71,8 @@ class Inventory:
     def _link_rules(self, names: Names) -> Iterator[str]:
         for tool in self._sweeper.firewalls.all:
             for name in policy.GUARDED_TABLES:
-                chains = (names.input_chain, names.forward_chain)
-                table = tool.read(name, (policy.IN, policy.FROM, *chains))
-                for rule in (rule for chain in chains for rule in table.jumps_to(chain) + table.rules(chain)):
+                table = tool.read(name, (policy.IN, policy.FROM, *names.chains))
+                for rule in (rule for chain in names.chains for rule in table.jumps_to(chain) + table.rules(chain)):
                     yield f"{tool.name} -t {name} {rule.line()}"
 
     def _native_masquerades(self, owner: Owner) -> list[Json]:

@@ -56,9 +56,7 @@ class Job:
 def other_chains(context: Context, attachment: Attachment) -> list[Chain]:
     """The chains of the container's other attachments, their host links included."""
     chains = []
-    for found in context.store.of_container(attachment.container_id):
-        if found.attachment == attachment:
-            continue
+    for found in context.store.of_container(attachment.container_id, but=attachment):
         if isinstance(found, Record):
             chains += [*found.chains, *([Chain(found.link.ifname, "")] if found.link else [])]
         elif found.attachment:

@@ -10,7 +10,7 @@ from ..host.leases import Leases
 from ..hostlink import firewall
 from ..hostlink.plan import Names
 from ..records.model import Record
-from ..spec.errors import IO_FAILURE, CniError, Failures
+from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..sweep import marks, native
 from ..sweep.marks import Mark, Marked
@@ -30,6 +30,9 @@ class Leak:
     mark: Mark
     found: Marked
     link: Attachment | None = None
+
+    def is_among(self, ids: LiveIds) -> bool:
+        return ids.keep(self.mark.container_id, cut=self.mark.cut)
 
     def __str__(self) -> str:
         return f"{self.mark.network}/{self.mark.container_id}{'...' if self.mark.cut else ''}"
@@ -58,8 +61,8 @@ class Survey:
         with self.failures:
             self._links = firewall.marked(sweeper.firewalls)
 
-    def leaks(self, network: str | None = None, *live: LiveIds) -> list[Leak]:
-        """The marks, of one network or all, that neither a record nor one of the lists accounts for."""
+    def leaks(self, network: str | None = None, live: LiveIds | None = None) -> list[Leak]:
+        """The marks, of one network or all, that neither a record nor the list accounts for."""
         leaks = [Leak(mark, found) for mark, found in self.marked.items()]
         for link in sorted(self._links, key=str):
             leaks.append(
@@ -69,9 +72,17 @@ class Survey:
             leak
             for leak in leaks
             if network in (None, leak.mark.network)
-            and not any(ids.keep(leak.mark.container_id, cut=leak.mark.cut) for ids in live)
+            and not (live and leak.is_among(live))
             and not self._is_recorded(leak)
         ]
+
+    def dead_leaks(self, network: str, live: LiveIds, leases: Leases, started: float) -> list[Leak]:
+        """Those of containers known to be gone, given who was live when the caller `started`."""
+        if not (leaks := self.leaks(network, live)):
+            return []
+        # In chained mode an ADD under way has rules and a lease, but no record or lock as yet.
+        recent = LiveIds(leases.granted_since(started))
+        return [leak for leak in leaks if not leak.is_among(recent)]
 
     def _is_recorded(self, leak: Leak) -> bool:
         store = self._context.store
@@ -81,7 +92,7 @@ class Survey:
             self._recorded_ids = self._recorded_ids or LiveIds(
                 r.attachment.container_id for r in store.all() if r.attachment
             )
-            return self._recorded_ids.keep(leak.mark.container_id, cut=True)
+            return leak.is_among(self._recorded_ids)
         return any(
             not isinstance(found, Record) or any(chain.network == leak.mark.network for chain in found.chains)
             for found in store.of_container(leak.mark.container_id)
@@ -124,7 +135,7 @@ class Survey:
             }
             outcome = context.sweeper.sweep(list(owners), free)
             if stale := outcome.udp_targets & free:
-                with outcome.for_all():
+                with charged_to(outcome.failures.values()):
                     forget_mapped_udp(context.host, stale)
         failures = {leak: Failures() for leak in leaks}
         for owner, leak in owners.items():

@@ -16,7 +16,7 @@ from ..host.netns import Netns
 from ..host.nlsocket import delete_link
 from ..records.model import DELETING, Record
 from ..spec.document import get, objects
-from ..spec.errors import CniError, Failures
+from ..spec.errors import CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..sweep.owner import BEFORE_LEASE, EVERYTHING, FORWARD, MASQUERADE
@@ -88,12 +88,9 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
             if index:
                 delete_link(context.host, index)
             unlinked[names] = failures[attachment]
-    common = Failures()
-    with common:
+    with charged_to(unlinked.values()):
         for names, error in firewall.remove(context.sweeper.firewalls, list(unlinked)).items():
             unlinked[names].append(error)
-    for own in unlinked.values():
-        own.extend(common)
     return failures
 
 
@@ -104,9 +101,9 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> set[Step]:
         return unswept
     owners = {replace(step.owner, kinds=step.owner.kinds & kinds): (job, step) for job, step in work}
     addressed = work if FORWARD in kinds else ()
-    common = Failures()
+    accounts = (job.failures for job, _ in work)
     # An ADD claims its address under the same lock before it writes rules, so the answer holds while we act.
-    with common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
+    with charged_to(accounts) as common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
         free = _free_addresses(context, addressed)
         outcome = context.sweeper.sweep(list(owners), free, spare_default=any(step.spared for _, step in work))
         for owner, (job, step) in owners.items():
@@ -124,8 +121,6 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> set[Step]:
             from ..host.conntrack import forget_mapped_udp
 
             forget_mapped_udp(context.host, stale)
-    for job, _ in work:
-        job.failures += common
     return {step for _, step in work} if common else unswept
 
 

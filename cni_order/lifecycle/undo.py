@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..config.chains import Delegate
+from ..config.chains import ON_A_MASTER, Delegate
 from ..delegates import MissingPluginError
 from ..host.leases import Leases
 from ..host.nlsocket import delete_link
@@ -17,10 +17,9 @@ from .context import Context
 from .holders import safe_to_hand_over
 from .jobs import Job, Step
 
-_RELEASE_WITHOUT_NETNS = ("bridge", "ptp", "macvlan", "ipvlan", "vlan")
-_ON_A_MASTER = ("macvlan", "ipvlan", "vlan")
+_RELEASE_WITHOUT_NETNS = ("bridge", "ptp", *ON_A_MASTER)
 # These can fail once their interface is gone, when all that they still have on the host is a lease.
-_NEED_THEIR_INTERFACE = ("sbr", "vrf", "host-device", *_ON_A_MASTER)
+_NEED_THEIR_INTERFACE = ("sbr", "vrf", "host-device", *ON_A_MASTER)
 _ABOUT_THE_NETNS = r"netns|namespace|statfs"
 
 
@@ -31,7 +30,7 @@ def remove_strays(context: Context, job: Job, step: Step) -> None:
         index = context.host.index(name)
         if index and (index == recorded_index if recorded_index else context.host.mac(name) == mac):
             delete_link(context.host, index)
-    if job.netns and not step.present and any(map(step.chain.uses, _ON_A_MASTER)):
+    if job.netns and not step.present and any(map(step.chain.uses, ON_A_MASTER)):
         index, mac = job.record.inside.get(step.chain.ifname, (0, ""))
         renamed = job.netns.name(index) if index else None
         if renamed and renamed != step.chain.ifname and job.netns.mac(renamed) == mac:

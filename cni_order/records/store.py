@@ -58,8 +58,9 @@ class Store:
     def load(self, attachment: Attachment) -> Record | UnusableRecordError | None:
         return self._read(self.path(attachment))
 
-    def of_container(self, container_id: str) -> list[Record | UnusableRecordError]:
-        return list(filter(None, map(self._read, self._paths(_fit(container_id)))))
+    def of_container(self, container_id: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
+        unwanted = but and self.path(but)
+        return list(filter(None, (self._read(path) for path in self._paths(_fit(container_id)) if path != unwanted)))
 
     def all(self, network: str | None = None, but: Iterable[Attachment] = ()) -> Iterator[Record | UnusableRecordError]:
         """Records that aren't asked for aren't read."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 INCOMPATIBLE_VERSION = 1
 UNSUPPORTED_FIELD = 2
 UNKNOWN_CONTAINER = 3
@@ -56,3 +59,13 @@ class Failures(list[CniError]):
             "; ".join(dict.fromkeys(error.msg for error in self)),
             "\n".join(dict.fromkeys(error.details for error in self if error.details)),
         )
+
+
+@contextmanager
+def charged_to(accounts: Iterable[Failures]) -> Iterator[Failures]:
+    """For work done on behalf of many: a failure is noted for each of them, and in the list that is yielded."""
+    common = Failures()
+    with common:
+        yield common
+    for failures in accounts if common else ():
+        failures.extend(common)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ..host.iptables import Firewalls, Iptables, RestoreError
@@ -14,7 +14,7 @@ from ..host.nlsocket import delete_link
 from ..host.process import Runner
 from ..log import Log
 from ..ruleset import Change
-from ..spec.errors import IO_FAILURE, CniError, Failures
+from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from . import nft
 from .owner import FORWARD, IFB, MASQUERADE, PORTS, TUNING, Owner, ifb_name
 from .tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, contested, find_forward_rules
@@ -30,15 +30,6 @@ class Outcome:
     def __init__(self, owners: Sequence[Owner]) -> None:
         self.failures = {owner: Failures() for owner in owners}
         self.udp_targets: set[str] = set()
-
-    @contextmanager
-    def for_all(self) -> Iterator[None]:
-        """A failure here is every owner's, and doesn't stop the sweep."""
-        common = Failures()
-        with common:
-            yield
-        for failures in self.failures.values() if common else ():
-            failures.extend(common)
 
 
 class Sweeper:
@@ -67,9 +58,9 @@ class Sweeper:
         for tool in self.firewalls.all:
             spared = spare_default and tool is self.firewalls.default(tool.version)
             ips = {ip for ip in forwarded if (":" in ip) == (tool.version == 6)}
-            with outcome.for_all():
+            with charged_to(outcome.failures.values()):
                 self._iptables(tool, owners, ips, spared, outcome)
-        with outcome.for_all():
+        with charged_to(outcome.failures.values()):
             acting = [replace(o, kinds=o.kinds - {MASQUERADE}) for o in owners] if spare_default else owners
             outcome.udp_targets |= nft.sweep(self.nft, acting)
         for owner in owners:

@@ -34,11 +34,11 @@ def sysctl(key, value, netns=None):
         Path("/proc/sys", key.replace(".", "/")).write_text(str(value))
 
 
-def wait_until(condition, seconds=20):
+def wait_until(condition, seconds=20, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s: {condition}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

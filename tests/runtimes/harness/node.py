@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 import subprocess
-import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.lab.conflists import ports
-from tests.lab.host import HOME, SYSTEM_PATH, Lab, Reply, sh
+from tests.lab.host import HOME, SYSTEM_PATH, Lab, Reply, sh, wait_until
 from tests.lab.namespaces import throwaway_host, tmpfs
 from tests.lab.tools import missing
 
@@ -30,11 +29,7 @@ def installed(program):
 
 def eventually(condition):
     """Like `wait_until`, but for conditions that cost a process or a request."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {PATIENCE} s: {condition}"
-        time.sleep(0.2)
-    return result
+    return wait_until(condition, PATIENCE, pause=0.2)
 
 
 @dataclass
