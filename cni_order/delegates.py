@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .config.chains import Chain, Delegate, secondary_args
 from .host.process import Finished, Runner, find_program
@@ -14,6 +13,7 @@ from .spec.document import MAX_BYTES, Json, decode, encode, get
 from .spec.errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INTERNAL, INVALID_CONFIG, CniError
 from .spec.parameters import NESTED, Attachment
 from .spec.results import Result
+from .spec.value import replace
 
 
 class MissingPluginError(CniError):

@@ -7,16 +7,16 @@ keep their order: the kernel and portmap use the first, so it must be the one th
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
 
 from .config.settings import Primary
 from .spec.addresses import Cidr
 from .spec.document import Json, encode, without
 from .spec.errors import INVALID_CONFIG, CniError
 from .spec.results import Address, Interface, InterfaceKey, Result, Route
+from .spec.value import replace, value
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Ordered:
     """The merged result with and without the secondaries' addresses, and why the primary is the primary."""
 

@@ -21,10 +21,10 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     if env["CNI_COMMAND"] == "VERSION":
         stdout(_version_answer(read))
         return 0
-    from .lifecycle.verbs import perform
     from .spec.document import MAX_BYTES, decode, encode, get
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
+    from .verbs.dispatch import perform
 
     netconf = {}
     try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import cached_property
+
+from .spec.value import comparable
 
 _WORD = r'"(?:[^"\\]|\\.)*"|[^ \t"]+'
 _WORDS = re.compile(_WORD)
@@ -16,7 +18,7 @@ _MENTION = re.compile(r" -[jgsd] (\S+)")
 _FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
 
 
-@dataclass(frozen=True)
+@comparable
 class Rule:
     """One rule. `words` is empty for a line that couldn't be parsed, which matches nothing."""
 
@@ -121,17 +123,27 @@ class Table:
         return [rule for rule in self.naming(chain) if rule.target == chain]
 
 
-@dataclass
 class Change:
     """The difference to apply to one table, in one transaction."""
 
-    table: str
-    create: list[str] = field(default_factory=list)  # Chains that must not exist yet.
-    reset: list[str] = field(default_factory=list)  # Chains to create or flush.
-    delete: list[Rule] = field(default_factory=list)
-    insert: list[Rule] = field(default_factory=list)
-    append: list[Rule] = field(default_factory=list)
-    drop: list[str] = field(default_factory=list)  # Chains to flush and delete.
+    def __init__(
+        self,
+        table: str,
+        *,
+        create: Iterable[str] = (),
+        reset: Iterable[str] = (),
+        delete: Iterable[Rule] = (),
+        insert: Iterable[Rule] = (),
+        append: Iterable[Rule] = (),
+        drop: Iterable[str] = (),
+    ) -> None:
+        self.table = table
+        self.create = list(create)  # Chains that must not exist yet.
+        self.reset = list(reset)  # Chains to create or flush.
+        self.delete = list(delete)
+        self.insert = list(insert)
+        self.append = list(append)
+        self.drop = list(drop)  # Chains to flush and delete.
 
     def __bool__(self) -> bool:
         return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop))

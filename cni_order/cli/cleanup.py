@@ -8,21 +8,21 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
+from ..context import Context
 from ..host.iptables import Iptables
 from ..host.leases import Leases
 from ..hostlink import firewall
 from ..hostlink.plan import Names
-from ..lifecycle.collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
-from ..lifecycle.context import Context
-from ..lifecycle.leaks import Leak, Survey
-from ..lifecycle.liveids import LiveIds
-from ..lifecycle.liveness import HIDDEN, Sight
-from ..lifecycle.teardown import remove_links
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
 from ..spec.errors import IO_FAILURE, CniError, Failures
 from ..spec.parameters import NAME_RULE, Attachment, is_name
+from ..teardown.collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
+from ..teardown.leaks import Leak, Survey
+from ..teardown.liveids import LiveIds
+from ..teardown.liveness import HIDDEN, Sight
+from ..teardown.teardown import remove_links
 from .console import Console, UsageError, count
 from .idlist import read_ids
 
@@ -117,7 +117,7 @@ class _Cleanup:
 
     def in_use(self) -> list[str]:
         """A link that is up counts even without a record, which may be damaged or in another data folder."""
-        marked = firewall.marked(self._context.sweeper.firewalls) - set(self._dead)
+        marked = firewall.marked(self._context.firewalls) - set(self._dead)
         linked = {attachment for attachment in marked if self._context.host.index(Names(attachment).host_end)}
         unusable = {damaged.attachment or damaged.path for damaged in self._unusable}
         return list(map(str, {*self.live, *self._busy(), *linked, *unusable}))
@@ -165,7 +165,7 @@ class _Cleanup:
     def shared_chains(self, force: bool) -> None:
         """A link must never be up without its rules, so the links go first, and one that stays stops us."""
         context = self._context
-        links = dict.fromkeys(firewall.marked(context.sweeper.firewalls)) | {a: r for a, r in self.live.items() if r}
+        links = dict.fromkeys(firewall.marked(context.firewalls)) | {a: r for a, r in self.live.items() if r}
         outcomes = {one: Failures() for one in links}
         if not self._dry_run:
             with context.locks.idle_containers({one.container_id for one in links}) as idle:
@@ -174,7 +174,7 @@ class _Cleanup:
                     context, {a: r for a, r in links.items() if a.container_id in idle and a not in up}
                 )
         self._report((f"the host link of {attachment}", outcomes.get(attachment)) for attachment in links)
-        for tool in context.sweeper.firewalls.all:
+        for tool in context.firewalls.all:
             if any(firewall.shared_removal(tool)):
                 failures = Failures()
                 with failures:
@@ -185,7 +185,7 @@ class _Cleanup:
         if self._dry_run:
             return
         with self._context.locks.named([firewall.LOCK]):
-            if users := firewall.marked(self._context.sweeper.firewalls):
+            if users := firewall.marked(self._context.firewalls):
                 raise CniError(IO_FAILURE, f"the host link of {min(map(str, users))} still needs them")
             tool.converge(lambda _: firewall.shared_removal(tool))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import dataclass
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, read_type
 from ..config.reader import Reader
@@ -13,12 +12,13 @@ from ..spec import versions
 from ..spec.document import BOM, MAX_BYTES, Json, decode, describe, get, without
 from ..spec.errors import IO_FAILURE, CniError, Failures
 from ..spec.parameters import read_network_name, read_version
+from ..spec.value import value
 
 IFNAME = "eth0"  # What every runtime calls a container's first interface.
 MAX_PLUGINS = 64
 
 
-@dataclass(frozen=True, eq=False)
+@value
 class Conflist:
     """`plugins` has an entry for each usable one, and `ours` the settings of those that are cni-order."""
 

@@ -9,17 +9,17 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..config.chains import OUR_TYPE
+from ..context import Context
 from ..delegates import Delegates
 from ..host.folders import list_folder
 from ..host.process import find_program
 from ..hostlink import firewall
 from ..hostlink.plan import Names
-from ..lifecycle.context import Context
-from ..lifecycle.leaks import Survey
-from ..lifecycle.liveness import HIDDEN, Sight
 from ..records.model import Record
 from ..spec.document import MAX_BYTES
 from ..spec.errors import CniError, Failures
+from ..teardown.leaks import Survey
+from ..teardown.liveness import HIDDEN, Sight
 from .console import Console, count
 
 # A status, what was found, and the remedy.
@@ -80,7 +80,7 @@ def _plugins(context: Context) -> Findings:
 
 
 def _iptables(context: Context) -> Findings:
-    firewalls = context.sweeper.firewalls
+    firewalls = context.firewalls
     default, used = firewalls.default(4), set()
     for tool in firewalls.all:
         for name in ("filter", "nat", "mangle"):
@@ -134,7 +134,7 @@ def _attachments(context: Context) -> Findings:
             live += 1
             links += [(Names(found.attachment), found.link)] if found.link else []
     yield "ok", count(live, "live attachment"), ""
-    if firewall.differences(context.sweeper.firewalls, links):
+    if firewall.differences(context.firewalls, links):
         yield "error", "the host links' rules are not as recorded", "Run cni-order repair."
     for version, setting in ((4, "net.ipv4.ip_forward"), (6, "net.ipv6.conf.all.forwarding")):
         if any((p.maps_ports or p.routes) and any(a.version == version for a in p.fixed) for _, p in links):

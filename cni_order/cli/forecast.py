@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from .. import cidr
 from ..config.chains import Chain, Delegate
 from ..config.routing import declared_pools
@@ -12,6 +10,7 @@ from ..ordering import Ordered, order
 from ..spec.addresses import Cidr
 from ..spec.errors import CniError
 from ..spec.results import Address, Interface, Result
+from ..spec.value import replace
 from .conflist import IFNAME, Conflist
 from .lint import ERROR, NOTE, WARNING, Findings, at
 

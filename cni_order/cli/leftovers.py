@@ -6,8 +6,8 @@ import os
 import re
 import time
 
+from ..context import Context
 from ..host.netlink import Netlink
-from ..lifecycle.context import Context
 
 # Rules that all of a host's containers share name no container, no single address and no hash.
 _OWNED = re.compile(r"CNI-(DN-|ORDER-[IF]-)?[0-9a-f]{16}|^-A CNI-FORWARD -[sd] ")
@@ -20,7 +20,7 @@ def leftovers(context: Context, container_id: str, links_before: set[str]) -> li
 
 def _rules(context: Context, container_id: str) -> list[str]:
     found = []
-    for tool in context.sweeper.firewalls.all:
+    for tool in context.firewalls.all:
         for table in filter(None, map(tool.save, ("filter", "nat", "mangle"))):
             found += [f"{tool.name} -t {table.name} {line}" for line in table.text.split("\n") if _OWNED.search(line)]
     if nft := context.runner.which("nft"):

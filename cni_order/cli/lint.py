@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ..config.chains import Delegate
 from ..config.reader import probably_meant
 from ..config.settings import Settings
-from ..lifecycle.admission import config_conflicts
 from ..spec.document import get
+from ..verbs.admission import config_conflicts
 from .conflist import IFNAME, Conflist
 
 ERROR, WARNING, NOTE = "error", "warning", "note"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from ..lifecycle.context import Context
-from ..lifecycle.liveness import HIDDEN, Sight
+from ..context import Context
 from ..records.model import Record
 from ..spec.document import Json
 from ..spec.parameters import Attachment, split_args
+from ..teardown.liveness import HIDDEN, Sight
 from .console import Console, count
 
 _WORKLOADS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..config.settings import DEFAULT_DATA_DIR
-from ..lifecycle.context import Context
+from ..context import Context
 from ..log import Log, printable
 from ..spec.errors import as_cni_error
 from ..spec.parameters import DEFAULT_PATH, split_path

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import combinations, product
 
 from .. import cidr
 from ..config.chains import Chain, Delegate
 from ..config.routing import declared_pools
 from ..spec.document import get
+from ..spec.value import value
 from .conflist import Conflist
 from .lint import ERROR, WARNING, at
 
 
-@dataclass(frozen=True, eq=False)
+@value
 class _Lessor:
     """A delegate that leases addresses, and where it stands."""
 

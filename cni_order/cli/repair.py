@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from ..context import Context
 from ..hostlink import firewall
 from ..hostlink.plan import Names
-from ..lifecycle.context import Context
-from ..lifecycle.inventory import Inventory
-from ..lifecycle.liveness import GONE, Sight
+from ..objects.inventory import Inventory
 from ..records.model import ATTACHED, Record
+from ..teardown.liveness import GONE, Sight
 from .console import Console
 
 
@@ -22,7 +22,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     unusable = [error for error in found if not isinstance(error, Record)]
     for error in unusable:
         console.line(f"{error.msg}; if it has a host link, that may be unguarded: restart the container", "failed")
-    differences = firewall.differences(context.sweeper.firewalls, _links(context, live))
+    differences = firewall.differences(context.firewalls, _links(context, live))
     if differences and not args.dry_run:
         differences = _restore(context, [record for record in live if record.link])
     for tool, change in differences:
@@ -67,7 +67,7 @@ def _restore(context: Context, records: list[Record]) -> firewall.Changes:
     def ensure(some: list[Record]) -> firewall.Changes:
         with context.locks.named([firewall.LOCK]):
             current = [record for record in some if _unchanged(context, record)]
-            return firewall.ensure(context.sweeper.firewalls, _links(context, current))
+            return firewall.ensure(context.firewalls, _links(context, current))
 
     with context.locks.idle_containers({record.attachment.container_id for record in records}) as locked:
         changes = ensure([record for record in records if record.attachment.container_id in locked])

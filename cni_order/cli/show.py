@@ -6,15 +6,16 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .. import hostlink
+from ..context import Context
 from ..hostlink.plan import Names
-from ..lifecycle.context import Context
-from ..lifecycle.inventory import Inventory, owner_of
-from ..lifecycle.liveness import Sight
-from ..records.codec import link_to_json
+from ..objects.inventory import Inventory, owner_of
+from ..records.link import link_to_json
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get
 from ..spec.errors import Failures
+from ..teardown.liveness import Sight
 from .console import Console, UsageError
 from .listing import age, print_table, summary
 
@@ -40,6 +41,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     details, failures = _details(context, matches[0], sight), Failures()
     with failures:
         details["rules"] = list(Inventory(context, matches).rules(matches[0]))
+        details["rules"] += hostlink.rules(context, matches[0].attachment) if matches[0].link else ()
     console.json(details) if args.json else _print(console, details)
     for error in failures:
         console.complain(f"can't list its rules: {error.msg}")

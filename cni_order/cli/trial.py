@@ -6,17 +6,16 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from .. import plugin as entry
 from ..config.chains import ON_A_MASTER, OUR_TYPE, Chain, Delegate
 from ..config.settings import DEFAULT_TIMEOUT
+from ..context import Context
 from ..delegates import Delegates
 from ..host import sandbox
 from ..host.netlink import Netlink
 from ..host.netns import Netns
-from ..lifecycle.context import Context
 from ..spec import versions
 from ..spec.addresses import Cidr
 from ..spec.conversion import read_result, write_result
@@ -24,6 +23,7 @@ from ..spec.document import Json, decode, encode, get, without
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment, is_ifname
 from ..spec.results import Result
+from ..spec.value import replace
 from .conflist import IFNAME, Conflist, read_conflist
 from .console import Console
 from .leftovers import leftovers

@@ -7,8 +7,8 @@ import re
 from argparse import Namespace
 
 from ..config.chains import OUR_TYPE, Delegate
+from ..context import Context
 from ..delegates import Delegates, MissingPluginError
-from ..lifecycle.context import Context
 from ..spec import versions
 from ..spec.document import get
 from ..spec.errors import CniError

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from ..known import plugins as known
 from ..spec import versions
 from ..spec.document import Json, describe, get, objects, without
 from ..spec.parameters import NAME_RULE, is_name
 from ..spec.results import Result
+from ..spec.value import value
 from .reader import Reader
 
 MAX_DELEGATES = 64
@@ -17,7 +17,7 @@ _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig"
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Delegate:
     """One plugin call. `config` is its stdin, less `cniVersion` and `prevResult`."""
 
@@ -35,6 +35,10 @@ class Delegate:
         name = get(self.config, "ipam", "type")
         return name if isinstance(name, str) and is_plugin_name(name) else None
 
+    def has(self, trait: str) -> bool:
+        """Whether it, or its IPAM plugin, has one of the traits in `known.plugins`."""
+        return known.has(self.type, trait) or known.has(self.ipam_type, trait)
+
     @property
     def masquerades(self) -> bool:
         return get(self.config, "ipMasq") is True
@@ -44,7 +48,7 @@ class Delegate:
         return objects(self.config, "runtimeConfig", "portMappings")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Chain:
     """The delegates that act on one interface, and how far their ADD is known to have come."""
 
@@ -71,19 +75,26 @@ class Chain:
     @property
     def names_objects_after_network(self) -> bool:
         """Whether it makes something whose name comes from network and container alone."""
-        return self.masquerades or bool(self.port_mappings) or self.uses("bandwidth")
+        return self.masquerades or bool(self.port_mappings) or self.has(known.SHAPES)
 
     @property
     def moves_routes(self) -> bool:
-        return self.uses("sbr") or self.uses("vrf")
+        return self.has(known.MOVES_ROUTES)
 
     @property
     def obstacle_to_host_link(self) -> str | None:
         """Why a host link can't serve this chain's addresses."""
-        bridges = (delegate.config for delegate in self.delegates if delegate.type == "bridge")
-        if self.uses("ptp") or any(get(c, "isGateway") or get(c, "isDefaultGateway") for c in bridges):
+        bridges = (delegate.config for delegate in self.delegates if delegate.has(known.ON_A_BRIDGE))
+        if self.has(known.HOST_IS_GATEWAY) or any(get(c, "isGateway") or get(c, "isDefaultGateway") for c in bridges):
             return f"the host is already the gateway of {self.ifname}, so traffic would pass beside the link"
         return f"sbr or vrf on {self.ifname} would route its replies past the link" if self.moves_routes else None
+
+    def has(self, trait: str) -> bool:
+        return any(delegate.has(trait) for delegate in self.delegates)
+
+    def may_have(self, trait: str) -> bool:
+        """We don't know which plugins came before us in the conflist."""
+        return self.inherited or self.has(trait)
 
     def uses(self, plugin: str) -> bool:
         return any(delegate.type == plugin for delegate in self.delegates)
@@ -146,9 +157,9 @@ def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: J
     plugin = read_type(reader)
     pinned = reader.choice("cniVersion", versions.SUPPORTED)
     declared = reader.object("capabilities") or {}
-    for key, value in declared.items():
-        if value is not None and not isinstance(value, bool):
-            reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(value)}")
+    for key, wanted in declared.items():
+        if wanted is not None and not isinstance(wanted, bool):
+            reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(wanted)}")
     if plugin == OUR_TYPE:
         reader.invalid("type", "cni-order can't be nested in itself; move its delegates up")
     config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult")), "name": network}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from ..spec.addresses import Cidr
 from ..spec.document import describe
+from ..spec.value import value
 from .reader import Reader
 
 KEYS = ("ifname", "addresses", "routes", "allow", "mtu")
@@ -14,7 +14,7 @@ DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
 _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?/(tcp|udp)")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class HostLink:
     """`allow` holds entries in their normal spelling, or is None to leave the decision to the host."""
 

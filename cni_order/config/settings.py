@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..log import LEVELS
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.errors import UNSUPPORTED_FIELD, Failures
+from ..spec.value import value
 from .chains import Chain, read_chains
 from .reader import Reader, probably_meant
 
@@ -22,7 +21,7 @@ _KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig
 _STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Primary:
     """How the primary address is chosen."""
 
@@ -31,7 +30,7 @@ class Primary:
     family: int = 4
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Settings:
     """A netconf's meaning. What was invalid has its default here, and an entry in `problems`.
 

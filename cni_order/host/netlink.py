@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from ..spec.addresses import Cidr
+from ..spec.value import value
 from .netns import Netns
 from .nlsocket import CREATE_NEW, DUMP, ROUTE, NetlinkSocket
 from .pyroute import decode, encode, ifaddrmsg, ifinfmsg, ndmsg, rtmsg
@@ -20,7 +20,7 @@ _MAIN_TABLE, _RTPROT_STATIC, _RTN_UNICAST, _SCOPE_LINK = 254, 4, 1, 253
 _RTM_F_FIB_MATCH = 0x2000
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Link:
     """A link, as the kernel describes it."""
 

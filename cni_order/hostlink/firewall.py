@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..host.iptables import Firewalls, Iptables
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..ruleset import Change
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment, is_ifname, is_name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.parameters import Attachment
 

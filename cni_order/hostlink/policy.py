@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..ruleset import Change, Rule, Table
 from .plan import PREFIX, Names, of_family
 

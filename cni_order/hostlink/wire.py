@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ..config.hostlink import HostLink
 from ..host.netlink import Netlink
 from ..host.netns import Netns
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.errors import INVALID_CONFIG, IO_FAILURE, CniError
 from . import plan as planned

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
 from ..config.chains import Chain
-from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.parameters import Attachment
 from ..spec.results import Result
+from ..spec.value import replace, value
+from .link import LinkPlan
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Origin:
     """The container's netns, and where the ADD saw it from. A namespace is known by inode and cookie."""
 
@@ -25,21 +24,7 @@ class Origin:
     pid_ns: int | None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class LinkPlan:
-    """One host link, in full. Its name and MACs follow from the attachment."""
-
-    ifname: str
-    mtu: int
-    container: tuple[Cidr, ...]  # The primary addresses.
-    fixed: tuple[Cidr, ...]  # The host's address on the link, one for each family in use.
-    host: tuple[Cidr, ...]  # The host's own addresses inside the primary's subnets.
-    routes: tuple[Cidr, ...]
-    allow: tuple[str, ...] | None
-    maps_ports: bool
-
-
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Record:
     """Enough to undo an ADD, wherever it stopped, without the conflist."""
 

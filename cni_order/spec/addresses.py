@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from _socket import AF_INET, AF_INET6, inet_ntop, inet_pton  # `socket` takes 8 ms to import.
-from dataclasses import dataclass
+
+from .value import comparable
 
 
-@dataclass(frozen=True, repr=False)
+@comparable
 class Cidr:
     """An address with a prefix length. Host bits are kept."""
 

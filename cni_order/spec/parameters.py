@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from . import versions
 from .digest import sha512
 from .document import Json, describe, get
 from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INVALID_CONFIG, INVALID_ENVIRONMENT, CniError
+from .value import comparable, value
 
 REQUIRED = {
     "ADD": ("CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"),
@@ -22,7 +22,7 @@ NAME_RULE = "must be an ASCII letter or digit, followed by those or _.-"
 IFNAME_RULE = 'must be 1 to 15 bytes, not "." or "..", without "/", ":" or white space'
 
 
-@dataclass(frozen=True)
+@comparable
 class Attachment:
     """What identifies one ADD, and the DEL that undoes it."""
 
@@ -38,7 +38,7 @@ class Attachment:
         return f"{self.network}/{self.container_id}/{self.ifname}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Parameters:
     """The CNI_* variables. An empty one is a missing one."""
 

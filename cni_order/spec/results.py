@@ -6,17 +6,16 @@ JSON object in `fields`, which is how fields that we don't know survive.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from .addresses import Cidr
 from .document import Json
+from .value import value
 
 # An interface's name, and whether it is in the sandbox.
 InterfaceKey = tuple[str, bool]
 MAIN_TABLE = 254
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Interface:
     """One entry of `interfaces`."""
 
@@ -39,7 +38,7 @@ class Interface:
         return self.name, self.in_sandbox
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Address:
     """One entry of `ips`."""
 
@@ -49,7 +48,7 @@ class Address:
     fields: Json
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Route:
     """One entry of `routes`."""
 
@@ -66,14 +65,14 @@ class Route:
         return int(self.fields.get("priority", 0))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Result:
     """What an ADD made. `fields` holds `dns` and any keys that we don't know."""
 
     interfaces: tuple[Interface, ...] = ()
     addresses: tuple[Address, ...] = ()
     routes: tuple[Route, ...] = ()
-    fields: Json = field(default_factory=dict)
+    fields: Json = {}  # noqa: RUF012 (never changed)
 
     @property
     def ips(self) -> frozenset[str]:

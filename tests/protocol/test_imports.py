@@ -44,7 +44,7 @@ def test_a_chained_add_loads_nothing_that_runs_or_sweeps(lab):
     modules = loaded(lab.add(chained(), container, previous=container.result, prefix=VERBOSE))
 
     assert (heavy(modules), modules & SLOW) == ({"orjson"}, set())
-    assert ours(modules).isdisjoint({"sweep", "delegates", "ruleset", "hostlink", "cli"})
+    assert ours(modules).isdisjoint({"objects", "delegates", "ruleset", "hostlink", "cli"})
 
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
@@ -60,7 +60,12 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
     for verb, modules in by_verb.items():
         assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson"}, set())
         assert "cli" not in ours(modules)
-    assert ["sweep" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [False, False, False, True]
+    assert ["objects" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [
+        False,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_netaddr_is_loaded_to_match_subnets(lab):

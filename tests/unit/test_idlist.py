@@ -2,7 +2,7 @@ import pytest
 
 from cni_order.cli.console import UsageError
 from cni_order.cli.idlist import parse_ids
-from cni_order.lifecycle.liveids import LiveIds
+from cni_order.teardown.liveids import LiveIds
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

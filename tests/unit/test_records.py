@@ -1,13 +1,13 @@
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from cni_order.host.netns import boot_id
-from cni_order.lifecycle.identity import is_recorded
 from cni_order.records.codec import from_json, to_json
+from cni_order.records.identity import is_recorded
 from cni_order.records.store import Store, UnusableRecordError
+from cni_order.spec.value import replace
 from tests.lab.product import ROOT
 
 VERSION_1 = json.loads((ROOT / "tests/data/record-v1.json").read_text())

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cni_order.objects import marks
+from cni_order.objects.owner import EVERYTHING, Owner, rule_digest
+from cni_order.objects.tables import NatSweep
 from cni_order.ruleset import Change, Rule, Table, parse_rule, restore_input
-from cni_order.sweep import marks
-from cni_order.sweep.owner import EVERYTHING, Owner, rule_digest
-from cni_order.sweep.tables import NatSweep
 from tests.lab.product import ROOT
 
 DATA = ROOT / "tests/data"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..ruleset import Table
 from ..spec.digest import sha512
 from ..spec.document import Json
+from ..spec.value import comparable
 from . import native
 from .owner import DNAT_PREFIX, MASQUERADE_PREFIX, rule_digest
 from .tables import DNAT_ENTRY, MASQUERADE_ENTRY
@@ -19,7 +20,7 @@ _CUT = re.compile(rf'(?:dnat )?name: "({_NAME})" id: "({_NAME})')
 _NATIVE = re.compile(rf"([0-9a-f]{{16}})-[0-9a-f]{{16}}, net: ({_NAME}), if: (\S+), id: ({_NAME})")
 
 
-@dataclass(frozen=True)
+@comparable
 class Mark:
     """Whom a rule names. If `cut`, `container_id` is only the start of the ID."""
 

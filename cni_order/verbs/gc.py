@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from ..config.chains import Chain
+from ..context import Context, Request
 from ..host.leases import Leases
 from ..records.model import Record
 from ..records.store import UnusableRecordError
@@ -12,11 +13,10 @@ from ..spec import versions
 from ..spec.document import Json, describe, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from .collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
-from .context import Context, Request
-from .leaks import Survey
-from .liveids import LiveIds
-from .recovery import require_chains
+from ..teardown.collect import collect, collect_damaged, ended_since, is_abandoned, remove_unfinished_writes
+from ..teardown.leaks import Survey
+from ..teardown.liveids import LiveIds
+from ..teardown.recovery import require_chains
 
 _LIST_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..context import Context
 from ..host.leases import Leases
 from ..records.model import Record
-from .context import Context
 from .jobs import Job, Step
 
 

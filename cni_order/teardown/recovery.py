@@ -6,16 +6,15 @@ older than the wrapping. So nothing is taken to be ours without evidence.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..config.chains import Chain
+from ..context import Context, Request, new_record
 from ..host.leases import Leases
 from ..host.netns import Netns
 from ..spec.errors import CniError, Failures
 from ..spec.results import Result
-from .context import Context, Request
-from .identity import new_record
+from ..spec.value import replace
 from .jobs import Evidence, Job, make_step, other_chains
+from .teardown import forget, tear_down
 
 
 def require_chains(request: Request) -> None:
@@ -90,3 +89,13 @@ def _piece_together(
     usable = netns if proven or not chain.delegates else None
     owns_ifname = proven or not mac or damaged or chain.ifname in leases.values()
     return chain, Evidence(usable, owns_ifname, ran, True, leases)
+
+
+def delete_unrecorded(
+    context: Context, request: Request, netns: Netns | None, *, damaged: bool, keep: bool = False
+) -> None:
+    job = recovered_job(context, request, netns, damaged=damaged)
+    tear_down(context, [job])
+    job.failures.check()
+    if not keep:
+        forget(context, job.record, context.store.claims_of(request.attachment) if damaged else ())

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
 
 from ..config.chains import Chain
+from ..context import Context
 from ..host.leases import LeaseIndexes, Leases
 from ..host.netns import Netns, boot_id
+from ..objects import owner as kinds
+from ..objects.owner import Owner, ifb_name, rule_digest
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.results import Address, Result
-from ..sweep import owner as kinds
-from ..sweep.owner import Owner, ifb_name, rule_digest
-from .context import Context
+from ..spec.value import replace, value
 
 # Stock plugins that write no firewall rule, unless with ipMasq, macspoofchk or port mappings.
 _RULELESS = frozenset(
@@ -25,7 +25,7 @@ _RULELESS = frozenset(
 _STOCK_VETH = re.compile("veth[0-9a-f]{8}")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Step:
     """One chain to undo."""
 
@@ -117,7 +117,7 @@ def _later_life(record: Record, chain: Chain, leases: dict[str, str]) -> Result 
     )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Evidence:
     """What is known about one chain besides its record."""
 

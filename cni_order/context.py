@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
-from ..config.settings import Settings, read_settings
-from ..host.netns import Netns
-from ..log import Log
-from ..records.locks import Locks
-from ..records.model import Record
-from ..records.store import Store
-from ..spec.conversion import read_previous
-from ..spec.document import Json
-from ..spec.errors import INVALID_NETNS, CniError
-from ..spec.parameters import Attachment, Parameters
-from ..spec.results import Result
+from .config.chains import Chain
+from .config.settings import Settings, read_settings
+from .host.netns import Netns, boot_id, mount_namespace, namespace_of
+from .log import Log
+from .records.locks import Locks
+from .records.model import ADDING, Origin, Record
+from .records.store import Store
+from .spec.conversion import read_previous
+from .spec.document import Json
+from .spec.errors import INVALID_NETNS, CniError
+from .spec.parameters import Attachment, Parameters
+from .spec.results import Result
+from .spec.value import value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..delegates import Delegates
-    from ..host.process import Runner
-    from ..sweep.sweeper import Sweeper
+    from .delegates import Delegates
+    from .host.iptables import Firewalls
+    from .host.nftables import Nftables
+    from .host.process import Runner
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Request:
     """One call from a runtime."""
 
@@ -74,21 +77,51 @@ class Context:
 
     @cached_property
     def runner(self) -> Runner:
-        from ..host.process import Runner
+        from .host.process import Runner
 
         return Runner(self.env, self.timeout)
 
     @cached_property
-    def sweeper(self) -> Sweeper:
-        from ..sweep.sweeper import Sweeper
+    def firewalls(self) -> Firewalls:
+        from .host.iptables import Firewalls
 
-        return Sweeper(self.runner, self.host, self.log)
+        return Firewalls(self.runner, self.host)
+
+    @cached_property
+    def nft(self) -> Nftables:
+        from .host.nftables import Nftables
+
+        return Nftables(self.runner, self.host)
 
     def delegates(self, record: Record | None = None) -> Delegates:
         """Those of a record are looked for where its ADD found them, then on this call's path."""
-        from ..delegates import Delegates
+        from .delegates import Delegates
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
         runner = self.runner.with_timeout(max(record.timeout, self._stated_timeout or 0))
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)
+
+
+def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
+    origin = Origin(
+        path=request.parameters.netns,
+        boot_id=boot_id(),
+        netns=(netns.inode, netns.cookie) if netns else None,
+        host_netns=(context.host.inode, context.host.cookie),
+        mount_ns=mount_namespace(),
+        pid_ns=namespace_of("pid"),
+    )
+    return Record(
+        attachment=request.attachment,
+        state=ADDING,
+        created=time.time(),
+        origin=origin,
+        cni_path=request.parameters.path,
+        cni_args=request.parameters.args,
+        config=request.netconf,
+        timeout=context.timeout,
+        chains=chains,
+        inside={},
+        outside={},
+    )

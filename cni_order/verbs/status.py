@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..context import Context, Request
 from ..spec.errors import LIMITED_CONNECTIVITY, NOT_AVAILABLE, CniError
-from .context import Context, Request
 
 
 def status(context: Context, request: Request) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..spec.digest import sha512
+from ..spec.value import value
 
 # The kinds of object that a sweep may be allowed to remove.
 MASQUERADE, PORTS, FORWARD, SPOOF_CHECK, TUNING, IFB = (
@@ -23,7 +22,7 @@ MASQUERADE_PREFIX, DNAT_PREFIX = "CNI-", "CNI-DN-"
 DEFAULT_TUNING_DIR = "/run/cni/tuning"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Owner:
     """`ifname` is None for an owner known from its marks alone, whose `container_id` may be cut short."""
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from ..config.chains import Chain
 from ..config.settings import Settings
+from ..context import Context, Request
 from ..host.leases import Leases
 from ..host.netns import Netns
+from ..records.identity import find_netns
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Result
-from .context import Context, Request
-from .identity import find_netns
 
 
 def config_conflicts(settings: Settings) -> Iterator[CniError]:
@@ -50,12 +50,12 @@ def admit(
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
     if stale:
-        from .teardown import tear_down_stale
+        from ..teardown.teardown import tear_down_stale
 
         tear_down_stale(context, stale, request.parameters.netns, previous)
     _refuse_existing(context, request, chains, ifnames, netns)
     if damaged and not previous:
-        from .delete import delete_unrecorded
+        from ..teardown.recovery import delete_unrecorded
 
         delete_unrecorded(context, request, netns, damaged=True)
 
@@ -116,7 +116,7 @@ def _refuse_existing(
             if ifname in others:
                 raise _sharing(chain, ifname)
         if chain.uses("bandwidth"):
-            from ..sweep.owner import ifb_name, rule_digest
+            from ..objects.owner import ifb_name, rule_digest
 
             if context.host.index(ifb := ifb_name(rule_digest(chain.network, container_id))):
                 raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

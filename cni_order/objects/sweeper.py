@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ..host.iptables import Firewalls, Iptables, RestoreError
 from ..host.netns import Netns
 from ..host.nftables import Nftables
 from ..host.nlsocket import delete_link
-from ..host.process import Runner
 from ..log import Log
 from ..ruleset import Change
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
+from ..spec.value import replace
 from . import nft
 from .owner import FORWARD, IFB, MASQUERADE, PORTS, TUNING, Owner, ifb_name
 from .tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, contested, find_forward_rules
@@ -33,11 +32,11 @@ class Outcome:
 
 
 class Sweeper:
-    def __init__(self, runner: Runner, host: Netns, log: Log) -> None:
+    def __init__(self, firewalls: Firewalls, nftables: Nftables, host: Netns, log: Log) -> None:
         self._host = host
         self._log = log
-        self.firewalls = Firewalls(runner, host)
-        self.nft = Nftables(runner, host)
+        self.firewalls = firewalls
+        self.nft = nftables
 
     def contested(self, owner: Owner) -> set[str]:
         """The kinds that a stock plugin's DEL must not be asked to remove, as it would take too much."""
@@ -92,7 +91,7 @@ class Sweeper:
             tool.converge(difference)
         except RestoreError:
             # A rule that we can't list may jump to one of the chains. Empty them all, and drop what can go.
-            tool.apply([replace(change, reset=change.drop, drop=[]) for change in difference(True)])
+            tool.apply([Change(change.table, delete=change.delete, reset=change.drop) for change in difference(True)])
             stuck = _drop_singly(tool, latest[1].drop)
             left += [(wanted[chain], f"left {chain}, empty: a rule that isn't ours jumps to it") for chain in stuck]
         for line in (line for change in latest for line in change.lines() if line[0] != ":"):

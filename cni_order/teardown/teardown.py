@@ -10,20 +10,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
+from ..context import Context
 from ..host.netns import Netns
 from ..host.nlsocket import delete_link
+from ..objects.owner import BEFORE_LEASE, EVERYTHING, FORWARD, MASQUERADE
+from ..objects.sweeper import ChainLeftError, Sweeper
+from ..records.identity import find_netns
 from ..records.model import DELETING, Record
 from ..spec.document import get, objects
 from ..spec.errors import CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.results import Result
-from ..sweep.owner import BEFORE_LEASE, EVERYTHING, FORWARD, MASQUERADE
-from ..sweep.sweeper import ChainLeftError
-from .context import Context
+from ..spec.value import replace
 from .holders import held_by_another
-from .identity import find_netns
 from .jobs import Job, Step, recorded_job
 from .undo import Undoing, remove_strays
 
@@ -89,7 +89,7 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
                 delete_link(context.host, index)
             unlinked[names] = failures[attachment]
     with charged_to(unlinked.values()):
-        for names, error in firewall.remove(context.sweeper.firewalls, list(unlinked)).items():
+        for names, error in firewall.remove(context.firewalls, list(unlinked)).items():
             unlinked[names].append(error)
     return failures
 
@@ -105,7 +105,9 @@ def _sweep(context: Context, work: Work, kinds: frozenset[str]) -> set[Step]:
     # An ADD claims its address under the same lock before it writes rules, so the answer holds while we act.
     with charged_to(accounts) as common, context.locks.named(ip for _, step in addressed for ip in step.owner.ips):
         free = _free_addresses(context, addressed)
-        outcome = context.sweeper.sweep(list(owners), free, spare_default=any(step.spared for _, step in work))
+        outcome = Sweeper(context.firewalls, context.nft, context.host, context.log).sweep(
+            list(owners), free, spare_default=any(step.spared for _, step in work)
+        )
         for owner, (job, step) in owners.items():
             job.failures += outcome.failures[owner]
             if not all(isinstance(error, ChainLeftError) for error in outcome.failures[owner]):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..config.chains import Chain
+from ..context import Request
 from ..records.model import Record
 from ..spec.document import get
 from ..spec.results import Result
-from .context import Request
+from ..spec.value import replace
 
 
 def with_requested_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:

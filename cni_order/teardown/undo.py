@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..config.chains import ON_A_MASTER, Delegate
+from ..context import Context
 from ..delegates import MissingPluginError
 from ..host.leases import Leases
 from ..host.nlsocket import delete_link
+from ..objects.owner import IFB, MASQUERADE, PORTS, ifb_name
+from ..objects.sweeper import Sweeper
 from ..spec.document import get, without
 from ..spec.errors import INVALID_NETNS, TRY_AGAIN_LATER, UNKNOWN_CONTAINER, CniError, Failures
-from ..sweep.owner import IFB, MASQUERADE, PORTS, ifb_name
-from .context import Context
+from ..spec.value import replace
 from .holders import safe_to_hand_over
 from .jobs import Job, Step
 
@@ -51,7 +52,9 @@ class Undoing:
         """Says whether no delegate failed. If `may_release` refuses, the rest is left for a later teardown."""
         delegates = self._step.chain.delegates
         with self._job.failures:
-            self._contested = self._context.sweeper.contested(self._step.owner)
+            self._contested = Sweeper(
+                self._context.firewalls, self._context.nft, self._context.host, self._context.log
+            ).contested(self._step.owner)
         if result := self._chain.result:
             safe = (a for a in result.addresses if safe_to_hand_over(self._context, self._job, self._step, a.cidr.ip))
             self._chain = replace(self._chain, result=replace(result, addresses=tuple(safe)))

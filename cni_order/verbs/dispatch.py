@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 
 from ..config.settings import DEFAULT_DATA_DIR, DEFAULT_TIMEOUT, read_settings
+from ..context import Context, Request
 from ..log import Log
 from ..records.store import Store
 from ..spec.conversion import write_result
 from ..spec.document import Json
 from ..spec.errors import INVALID_CONFIG, CniError, as_cni_error
 from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
-from .context import Context, Request
 
 _STORIES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc", "STATUS": "status"}
 

@@ -2,36 +2,8 @@
 
 from __future__ import annotations
 
-import time
-
-from ..config.chains import Chain
-from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
-from ..records.model import ADDING, Origin, Record
-from .context import Context, Request
-
-
-def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
-    origin = Origin(
-        path=request.parameters.netns,
-        boot_id=boot_id(),
-        netns=(netns.inode, netns.cookie) if netns else None,
-        host_netns=(context.host.inode, context.host.cookie),
-        mount_ns=mount_namespace(),
-        pid_ns=namespace_of("pid"),
-    )
-    return Record(
-        attachment=request.attachment,
-        state=ADDING,
-        created=time.time(),
-        origin=origin,
-        cni_path=request.parameters.path,
-        cni_args=request.parameters.args,
-        config=request.netconf,
-        timeout=context.timeout,
-        chains=chains,
-        inside={},
-        outside={},
-    )
+from ..host.netns import Netns, boot_id
+from ..records.model import Record
 
 
 def is_recorded(record: Record, netns: Netns) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..host.netns import Netns
+from ..context import Context, Request
+from ..records.identity import find_netns
 from ..records.model import Record
 from ..spec.errors import Failures
-from .context import Context, Request
-from .identity import find_netns
-from .jobs import recorded_job
-from .teardown import forget, tear_down
+from ..teardown.jobs import recorded_job
+from ..teardown.recovery import delete_unrecorded
+from ..teardown.teardown import tear_down
 
 
 def delete(context: Context, request: Request) -> None:
@@ -34,15 +34,3 @@ def delete(context: Context, request: Request) -> None:
             context.log.error(error.msg)
     else:
         failures.check()
-
-
-def delete_unrecorded(
-    context: Context, request: Request, netns: Netns | None, *, damaged: bool, keep: bool = False
-) -> None:
-    from .recovery import recovered_job
-
-    job = recovered_job(context, request, netns, damaged=damaged)
-    tear_down(context, [job])
-    job.failures.check()
-    if not keep:
-        forget(context, job.record, context.store.claims_of(request.attachment) if damaged else ())

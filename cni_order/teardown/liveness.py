@@ -9,9 +9,9 @@ from __future__ import annotations
 from functools import cached_property
 
 from ..host.netns import Netns, boot_id, mount_namespace, namespace_of, processes, resolve_under, started_before
+from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import CniError
-from .identity import is_recorded
 
 ALIVE, GONE, HIDDEN = "alive", "gone", "hidden"
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from ..config.chains import Chain
+from ..context import Context, Request, new_record
 from ..host.netns import Netns
+from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, Failures
-from .context import Context, Request
-from .identity import is_recorded, new_record
+from ..spec.value import replace
 
 
 def check(context: Context, request: Request) -> None:
@@ -31,14 +31,14 @@ def check(context: Context, request: Request) -> None:
 def _is_superseded(context: Context, record: Record, netns: Netns | None) -> bool:
     if not netns or is_recorded(record, netns):
         return False
-    from .jobs import recorded_job
+    from ..teardown.jobs import recorded_job
 
     return recorded_job(context, record, None).superseded
 
 
 def _check_unrecorded(context: Context, request: Request) -> None:
     """The container may be older than the wrapping, and Nomad destroys the netns if CHECK fails."""
-    from .recovery import own_part, require_chains
+    from ..teardown.recovery import own_part, require_chains
 
     require_chains(request)
     previous = request.previous()
@@ -62,7 +62,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     same = recorded and netns and recorded.inode == netns.inode
     failures = _check_chains(context, record, record.origin.path if same else request.parameters.netns)
     if record.link and netns:
-        from .linking import differences
+        from ..hostlink.linking import differences
 
         with failures:
             failures += [CniError(INTERNAL, f"hostLink: {text}") for text in differences(context, record, netns)]
@@ -87,6 +87,6 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, error: CniEr
     """portmap 1.1.1 looks for each family's rules in both families' tables, so its CHECK always fails."""
     if not re.search(r"\(portmap on .*could not check ipv[46] dnat", error.msg):
         return False
-    from .inventory import Inventory
+    from ..objects.inventory import Inventory
 
     return not any(Inventory(context, [record]).missing_ports(record, chain))

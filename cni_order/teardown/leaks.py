@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 
+from ..context import Context
 from ..host.conntrack import forget_mapped_udp
 from ..host.leases import Leases
 from ..hostlink import firewall
 from ..hostlink.plan import Names
+from ..objects import marks, native
+from ..objects.marks import Mark, Marked
+from ..objects.owner import FORWARD, IFB, MASQUERADE, PORTS, SPOOF_CHECK, Owner
+from ..objects.sweeper import Sweeper
+from ..objects.tables import DNAT_ENTRY, MASQUERADE_ENTRY
 from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
-from ..sweep import marks, native
-from ..sweep.marks import Mark, Marked
-from ..sweep.owner import FORWARD, IFB, MASQUERADE, PORTS, SPOOF_CHECK, Owner
-from ..sweep.tables import DNAT_ENTRY, MASQUERADE_ENTRY
-from .context import Context
+from ..spec.value import replace, value
 from .liveids import LiveIds
 from .teardown import remove_links
 
 _BATCH = 2000  # Each costs a listing, and the kernel's list of locks gets slow as it grows.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@value
 class Leak:
     """The rules under one mark: the stock plugins', or those of a host link."""
 
@@ -47,8 +48,7 @@ class Survey:
         self.marked: dict[Mark, Marked] = {}
         self._links: set[Attachment] = set()
         self._recorded_ids: LiveIds | None = None
-        sweeper = context.sweeper
-        for tool in sweeper.firewalls.all:
+        for tool in context.firewalls.all:
             with self.failures:
                 table = tool.survey("nat", [MASQUERADE_ENTRY, DNAT_ENTRY], whole=True)
                 marks.collect(table, self.marked)
@@ -57,9 +57,9 @@ class Survey:
                         IO_FAILURE, f"{tool.name}: a native nft rule makes nat {min(table.unreadable)} unreadable"
                     )
         with self.failures:
-            marks.collect_native(sweeper.nft.rules(*native.MASQUERADE_CHAIN), self.marked)
+            marks.collect_native(context.nft.rules(*native.MASQUERADE_CHAIN), self.marked)
         with self.failures:
-            self._links = firewall.marked(sweeper.firewalls)
+            self._links = firewall.marked(context.firewalls)
 
     def leaks(self, network: str | None = None, live: LiveIds | None = None) -> list[Leak]:
         """The marks, of one network or all, that neither a record nor the list accounts for."""
@@ -133,7 +133,7 @@ class Survey:
                 for ip in candidates - in_use - {""}
                 if not context.store.claimants(ip) and all(map(cut.keep, leases.holders_anywhere(ip) - whole))
             }
-            outcome = context.sweeper.sweep(list(owners), free)
+            outcome = Sweeper(context.firewalls, context.nft, context.host, context.log).sweep(list(owners), free)
             if stale := outcome.udp_targets & free:
                 with charged_to(outcome.failures.values()):
                     forget_mapped_udp(context.host, stale)
@@ -145,7 +145,7 @@ class Survey:
     def _spoof_checks(self, leaks: list[Leak]) -> Iterator[tuple[Owner, Leak]]:
         """These name no network, so they go only if the veth that they guard is gone."""
         by_id = {leak.mark.container_id: leak for leak in leaks if not leak.mark.cut}
-        for rule in self._context.sweeper.nft.rules(*native.SPOOF_ENTRY) if by_id else ():
+        for rule in self._context.nft.rules(*native.SPOOF_ENTRY) if by_id else ():
             words, veth = native.comment(rule).split("-"), native.matched(rule, "iifname")
             if words[0] != "macspoofchk" or not veth or self._context.host.index(veth):
                 continue

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib import import_module
 
 from ..config.chains import Chain
 from ..config.settings import Primary
+from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..ordering import Ordered, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
 from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, CniError, Failures, as_cni_error
 from ..spec.results import Result
+from ..spec.value import replace
 from . import podman
 from .admission import admit, config_conflicts
-from .context import Context, Request
-from .identity import new_record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -134,7 +133,7 @@ class _Adding:
         return order(parts, self._request.settings.primary, self._request.attachment.ifname)
 
     def _link(self, ordered: Ordered) -> Ordered:
-        from . import linking
+        from ..hostlink import linking
 
         wanted = self._request.settings.host_link
         assert wanted and self._netns
@@ -175,7 +174,7 @@ class _Adding:
             self._claimed -= dropped
 
     def _roll_back(self, cause: CniError) -> CniError:
-        from .teardown import roll_back
+        from ..teardown.teardown import roll_back
 
         self.record, undoing = replace(self.record, chains=self.record.started_chains), Failures()
         with undoing:
@@ -193,5 +192,5 @@ def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, 
 
 def _preload_host_link() -> None:
     """pyroute2 and netaddr load while the first delegate runs."""
-    for module in ("..cidr", ".linking", "..sweep.sweeper"):
+    for module in ("..cidr", "..hostlink.linking", "..host.iptables"):
         import_module(module, __package__)

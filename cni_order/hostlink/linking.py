@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..config.hostlink import HostLink
 from ..config.settings import Primary
+from ..context import Context
 from ..host.netns import Netns
 from ..hostlink import firewall, wire
 from ..hostlink.plan import Names
 from ..ordering import Ordered, order
-from ..records.model import LinkPlan, Record
+from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Interface, Result
-from .context import Context
+from ..spec.value import replace
 
 
 def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
@@ -32,7 +33,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     assert record.link and ordered.primary
     names = Names(record.attachment)
     with context.locks.named([firewall.LOCK]):
-        firewall.ensure(context.sweeper.firewalls, [(names, record.link)])
+        firewall.ensure(context.firewalls, [(names, record.link)])
     wire.create(names, record.link, context.host, netns)
     ends = (
         Interface(
@@ -52,6 +53,6 @@ def differences(context: Context, record: Record, netns: Netns) -> Iterator[str]
     assert record.link
     names = Names(record.attachment)
     yield from wire.differences(names, record.link, context.host, netns)
-    for tool, change in firewall.differences(context.sweeper.firewalls, [(names, record.link)]):
+    for tool, change in firewall.differences(context.firewalls, [(names, record.link)]):
         chains = " ".join(change.chains)
         yield f"{tool.name} rules differ in {change.table} {chains} (cni-order repair restores them)"

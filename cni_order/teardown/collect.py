@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from ..context import Context, Request
 from ..host.leases import LeaseIndexes, Leases
+from ..records.identity import find_netns
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.document import Json
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
-from .context import Context, Request
-from .delete import delete_unrecorded
-from .identity import find_netns
+from ..teardown.recovery import delete_unrecorded
 from .jobs import Job, recorded_job
 from .liveness import ALIVE, GONE, Sight
 from .teardown import tear_down

@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from ..config.chains import Chain
+from ..context import Context
 from ..host.iptables import Iptables
-from ..hostlink import policy
-from ..hostlink.plan import Names
+from ..objects import native
+from ..objects.owner import EVERYTHING, Owner, rule_digest
+from ..objects.tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, find_forward_rules, forward_rules
 from ..records.model import Record
 from ..ruleset import Table
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get
-from ..sweep import native
-from ..sweep.owner import EVERYTHING, Owner, rule_digest
-from ..sweep.tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, find_forward_rules, forward_rules
-from .context import Context
 
 
 def owner_of(record: Record, chain: Chain) -> Owner:
@@ -31,24 +29,24 @@ class Inventory:
     """One listing serves all of the records."""
 
     def __init__(self, context: Context, records: Sequence[Record]) -> None:
-        self._sweeper = context.sweeper
+        self._context = context
         self._owners = [owner_of(record, chain) for record in records for chain in record.chains]
 
     @cached_property
     def _nat(self) -> list[tuple[Iptables, Table]]:
         chains = ["PREROUTING", MASQUERADE_ENTRY, DNAT_ENTRY, *(c for owner in self._owners for c in owner.nat_chains)]
-        return [(tool, tool.read("nat", chains)) for tool in self._sweeper.firewalls.all]
+        return [(tool, tool.read("nat", chains)) for tool in self._context.firewalls.all]
 
     @cached_property
     def _filter(self) -> list[tuple[Iptables, Table]]:
-        return [(tool, tool.read("filter", ["FORWARD", FORWARD_CHAIN])) for tool in self._sweeper.firewalls.all]
+        return [(tool, tool.read("filter", ["FORWARD", FORWARD_CHAIN])) for tool in self._context.firewalls.all]
 
     @cached_property
     def _native(self) -> dict[str, list[Json]]:
         """By the first field of their comments, which is the mark."""
         found: dict[str, list[Json]] = {}
         for chain in (native.MASQUERADE_CHAIN, native.SPOOF_ENTRY, *native.PORT_CHAINS):
-            for rule in self._sweeper.nft.rules(*chain):
+            for rule in self._context.nft.rules(*chain):
                 found.setdefault(native.comment(rule).partition(",")[0], []).append(rule)
         return found
 
@@ -66,14 +64,6 @@ class Inventory:
                 + self._native.get(native.spoof_mark(owner), [])
             )
             yield from (f"nft {r['family']} {r['table']} {r['chain']} {encode(r.get('expr')).decode()}" for r in rules)
-        yield from self._link_rules(Names(record.attachment)) if record.link else ()
-
-    def _link_rules(self, names: Names) -> Iterator[str]:
-        for tool in self._sweeper.firewalls.all:
-            for name in policy.GUARDED_TABLES:
-                table = tool.read(name, (policy.IN, policy.FROM, *names.chains))
-                for rule in (rule for chain in names.chains for rule in table.jumps_to(chain) + table.rules(chain)):
-                    yield f"{tool.name} -t {name} {rule.line()}"
 
     def _native_masquerades(self, owner: Owner) -> list[Json]:
         return self._native.get(native.masquerade_mark(owner.network, owner.container_id, str(owner.ifname)), [])

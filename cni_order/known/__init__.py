@@ -1,0 +1,1 @@
+"""What we know of other programs: the stock plugins and the runtimes. Pure."""

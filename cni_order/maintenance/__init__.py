@@ -1,0 +1,1 @@
+"""Looking after a node, without a runtime. These return findings and print nothing."""

@@ -1,0 +1,58 @@
+"""Immutable values. To a type checker they are frozen dataclasses.
+
+Defining one real dataclass compiles several functions, which takes half a millisecond, and a call defines twenty.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dataclasses import replace
+    from typing import TypeVar
+
+    from typing_extensions import dataclass_transform
+
+    T = TypeVar("T")
+
+    @dataclass_transform(frozen_default=True, eq_default=False)
+    def value(cls: type[T]) -> type[T]: ...
+
+    @dataclass_transform(frozen_default=True)
+    def comparable(cls: type[T]) -> type[T]: ...
+
+else:
+
+    def value(cls):
+        """A class whose annotations are its fields. An instance equals only itself."""
+        names = cls._field_names = tuple(cls.__annotations__)
+        allowed, defaults = frozenset(names), {name: vars(cls)[name] for name in names if name in vars(cls)}
+
+        def __init__(self, *args, **named):
+            fields = vars(self)
+            fields.update(defaults)
+            fields.update(zip(names, args, strict=False), **named)
+            if len(args) > len(names) or fields.keys() != allowed:
+                raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
+
+        cls.__init__, cls.__setattr__ = __init__, _refuse
+        if "__repr__" not in vars(cls):
+            cls.__repr__ = lambda self: f"{cls.__name__}{_contents(self)}"
+        return cls
+
+    def comparable(cls):
+        """A value that equals, and hashes like, any other with the same fields."""
+        cls.__eq__ = lambda self, other: type(other) is cls and _contents(self) == _contents(other)
+        cls.__hash__ = lambda self: hash(_contents(self))
+        return value(cls)
+
+    def replace(one, /, **changes):
+        return type(one)(*_contents(one), **changes)
+
+    def _contents(one):
+        return tuple(map(vars(one).__getitem__, one._field_names))
+
+    def _refuse(one, name, _):
+        raise AttributeError(f"{type(one).__name__}.{name} can't be changed")
+
+
+__all__ = ["comparable", "replace", "value"]

@@ -1,0 +1,1 @@
+"""The one teardown: observe, plan, execute."""

@@ -1,0 +1,1 @@
+"""The verbs of the specification, a file for each."""
