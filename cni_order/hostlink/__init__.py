@@ -1,7 +1,7 @@
 """The built-in host link: a veth pair with no IPAM, and the rules that guard it.
 
-This is what teardown and the commands see of it; `linking` is its part in ADD and CHECK. Nothing here may load
-pyroute2 before it is needed, since DEL does without.
+This is what teardown sees of it; `linking` is its part in ADD and CHECK, and `mending` in `repair` and `doctor`.
+Nothing here may load pyroute2 before it is needed, since DEL does without.
 """
 
 from __future__ import annotations

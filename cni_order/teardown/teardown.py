@@ -73,8 +73,7 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
     failures = {attachment: Failures() for attachment in links}
     if not links:
         return failures
-    from ..hostlink import firewall
-    from ..hostlink.plan import Names
+    from ..hostlink import Names, remove_remains
 
     unlinked = {}
     for attachment, record in links.items():
@@ -87,10 +86,9 @@ def remove_links(context: Context, links: Mapping[Attachment, Record | None]) ->
                 continue
             if index:
                 delete_link(context.host, index)
-            unlinked[names] = failures[attachment]
-    with charged_to(unlinked.values()):
-        for names, error in firewall.remove(context.firewalls, list(unlinked)).items():
-            unlinked[names].append(error)
+            unlinked[attachment] = record.link if record else None
+    for attachment, failed in remove_remains(context, unlinked).items():
+        failures[attachment] += failed
     return failures
 
 
