@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
+
 from .spec.value import comparable
 
 ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
@@ -15,3 +17,24 @@ class Finding:
     severity: str
     message: str
     remedy: str = ""
+
+
+class Report:
+    """`changed` holds a verb and its object, such as `restored` and a rule. A dry run's verbs start with `would`."""
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        self.findings = list(findings)
+        self.changed: list[tuple[str, str]] = []
+
+    def status(self, *, check: bool = False, failing: Container[str] = (ERROR, WARNING)) -> int:
+        """The exit status. With `check`, having something to change is a failure too."""
+        return int(any(one.severity in failing for one in self.findings) or (check and bool(self.changed)))
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "findings": [
+                {"id": one.id, "severity": one.severity, "message": one.message, "remedy": one.remedy}
+                for one in self.findings
+            ],
+            "changed": [f"{verb}: {what}" for verb, what in self.changed],
+        }

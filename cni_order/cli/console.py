@@ -8,6 +8,7 @@ import time
 import unicodedata
 from collections.abc import Sequence
 
+from ..findings import Report
 from ..log import printable
 from ..spec.document import encode
 
@@ -45,6 +46,16 @@ class Console:
         self.line(text, status)
         if remedy:
             self.line(f"    {remedy}")
+
+    def report(self, report: Report, *, as_json: bool) -> None:
+        if as_json:
+            self.end_progress()
+            self.json(report.to_json())
+            return
+        for verb, what in report.changed:
+            self.line(what, verb)
+        for one in report.findings:
+            self.finding(one.severity, one.message, one.remedy)
 
     def complain(self, text: str) -> None:
         self.log(f"cni-order: {printable(text)}\n".encode())

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, stock, wrapped
 
-HEAVY = {"orjson", "netaddr", "pyroute2", "asyncio", "argparse", "difflib"}
+HEAVY = {"orjson", "netaddr", "pyroute2", "prometheus_client", "asyncio", "argparse", "difflib"}
 HEAVY |= {"subprocess"} if sys.version_info >= (3, 11) else set()  # In 3.10 orjson brings it, through `platform`.
 # The standard library's slow modules. pyroute2 and netaddr bring some of them; we must not.
 SLOW = {"typing", "logging", "hashlib", "socket", "ipaddress", "pathlib", "site", "shutil", "tempfile"}
