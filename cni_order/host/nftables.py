@@ -5,9 +5,7 @@ from __future__ import annotations
 import errno
 import struct
 
-import orjson
-
-from ..spec.document import Json, encode
+from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, CniError
 from .netns import Netns
 from .nlsocket import NETFILTER, NetlinkSocket
@@ -56,7 +54,7 @@ class Nftables:
             return []
         listing = self._run(["list", "chain", family, table, chain], b"")
         try:
-            return [item["rule"] for item in orjson.loads(listing)["nftables"] if "rule" in item]
+            return [item["rule"] for item in parse(listing)["nftables"] if "rule" in item]
         except (ValueError, KeyError, TypeError):
             raise CniError(IO_FAILURE, f"nft: can't read its listing of {family} {table} {chain}") from None
 

@@ -14,11 +14,9 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-import orjson
-
 from ..host.folders import list_folder, make_private_folder, sync_folder
 from ..spec.digest import sha512
-from ..spec.document import encode
+from ..spec.document import encode, parse
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from .codec import NewerFormatError, from_json, to_json
@@ -76,7 +74,7 @@ class Store:
     def _read(self, path: str) -> Record | UnusableRecordError | None:
         try:
             with open(path, "rb", buffering=0) as file:
-                record = from_json(orjson.loads(file.readall()))
+                record = from_json(parse(file.readall()))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except PermissionError:

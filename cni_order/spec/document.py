@@ -1,12 +1,17 @@
-"""JSON documents, as bytes and as objects whose keys match in any letter case."""
+"""JSON documents, as bytes and as objects whose keys match in any letter case. The only user of orjson."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-import orjson
-
 from .errors import DECODING_FAILURE, CniError
+from .standins import StandIns
+
+try:
+    with StandIns():
+        import orjson
+except ImportError:  # The node's Python has moved to a version that this release has no orjson for.
+    from . import stdjson as orjson  # type: ignore[no-redef]
 
 TYPE_CHECKING = False  # `typing` takes several milliseconds to import.
 if TYPE_CHECKING:
@@ -16,6 +21,16 @@ Json = dict[str, "Any"]
 
 MAX_BYTES = 4 * 1024 * 1024
 BOM = b"\xef\xbb\xbf"
+
+
+def on_fallback() -> bool:
+    """Whether the standard library is doing orjson's work."""
+    return orjson.__name__ != "orjson"
+
+
+def parse(data: bytes) -> Any:
+    """Read any value that a program wrote, of any size. Raises ValueError."""
+    return orjson.loads(data)
 
 
 def decode(data: bytes, what: str) -> Json:

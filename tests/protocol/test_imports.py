@@ -8,10 +8,10 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, stock, wrapped
 
-HEAVY = {"orjson", "netaddr", "pyroute2", "prometheus_client", "asyncio", "argparse", "difflib"}
-HEAVY |= {"subprocess"} if sys.version_info >= (3, 11) else set()  # In 3.10 orjson brings it, through `platform`.
+HEAVY = {"orjson", "netaddr", "pyroute2", "prometheus_client", "asyncio", "argparse", "difflib", "subprocess"}
 # The standard library's slow modules. pyroute2 and netaddr bring some of them; we must not.
 SLOW = {"typing", "logging", "hashlib", "socket", "ipaddress", "pathlib", "site", "shutil", "tempfile"}
+SLOW |= {"json", "uuid", "datetime"}  # orjson would bring these.
 VERBOSE = [os.path.realpath(sys.executable), "-ISBv"]
 PLAIN = wrapped(macvlan(), bridge(ifname="aux0"), FIREWALL, PORTMAP, version="1.1.0")
 LINKED = wrapped(macvlan(), hostLink={})
@@ -43,7 +43,7 @@ def test_a_chained_add_loads_nothing_that_runs_or_sweeps(lab):
 
     modules = loaded(lab.add(chained(), container, previous=container.result, prefix=VERBOSE))
 
-    assert (heavy(modules), modules & SLOW) == ({"orjson"}, set())
+    assert (heavy(modules), modules & (SLOW | {"dataclasses"})) == ({"orjson"}, set())
     assert ours(modules).isdisjoint({"objects", "delegates", "ruleset", "hostlink", "cli"})
 
 
