@@ -21,12 +21,13 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     if env["CNI_COMMAND"] == "VERSION":
         stdout(_version_answer(read))
         return 0
+    from .host.syslog import SyslogLine
     from .spec.document import MAX_BYTES, decode, encode, get
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
     from .verbs.dispatch import perform
 
-    netconf = {}
+    netconf, line = {}, SyslogLine(env)
     try:
         parameters = read_environment(env)
         try:
@@ -34,14 +35,16 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         except OSError as error:
             raise CniError(IO_FAILURE, f"can't read stdin: {error.strerror}") from None
         netconf = decode(data, "the network config")
-        result = perform(parameters, netconf, env, stderr)
+        result = perform(parameters, netconf, env, stderr, line)
         answer = b"" if result is None else encode(result) + b"\n"
     except Exception as cause:
         failure, version = as_cni_error(cause), get(netconf, "cniVersion")
+        line.send(netconf, failure.code)
         fields = {"cniVersion": version if version in versions.SUPPORTED else versions.LATEST, "code": failure.code}
         texts = {"msg": failure.msg, "details": failure.details}
         stdout(encode(fields | {key: _for_runtime(text, env) for key, text in texts.items() if text}) + b"\n")
         return 1
+    line.send(netconf)
     stdout(answer)
     return 0
 

@@ -8,11 +8,9 @@ from argparse import Namespace
 from ..context import Context
 from ..records.model import Record
 from ..spec.document import Json
-from ..spec.parameters import Attachment, split_args
+from ..spec.parameters import Attachment, workload
 from ..teardown.liveness import HIDDEN, Sight
 from .console import Console, count
-
-_WORKLOADS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
@@ -43,14 +41,12 @@ def _identity(attachment: Attachment) -> Json:
 
 
 def summary(record: Record, sight: Sight) -> Json:
-    args = split_args(record.cni_args)
-    workloads = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOADS)
     return {
         **_identity(record.attachment),
         "primary": record.primary_ip,
         "state": sight.state(record),
         "verified": sight.netns(record) != HIDDEN,
-        "workload": next(filter(None, workloads), None),
+        "workload": workload(record.cni_args),
         "created": int(record.created),
     }
 

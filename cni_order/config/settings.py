@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..log import LEVELS
 from ..spec.addresses import Cidr
-from ..spec.document import Json
+from ..spec.document import Json, describe
 from ..spec.errors import UNSUPPORTED_FIELD, Failures
 from ..spec.value import value
 from .chains import Chain, read_chains
@@ -16,7 +16,17 @@ if TYPE_CHECKING:
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT = 120.0
-OWN_KEYS = ("delegates", "primary", "secondaryAddresses", "hostLink", "dataDir", "timeout", "logFile", "logLevel")
+OWN_KEYS = (
+    "delegates",
+    "primary",
+    "secondaryAddresses",
+    "hostLink",
+    "dataDir",
+    "timeout",
+    "logFile",
+    "logLevel",
+    "syslog",
+)
 _KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult")
 _STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 
@@ -56,6 +66,8 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
     chained = "delegates" not in top.fields
     chains = read_chains(top, network, version, ifname)
     timeout = top.number("timeout", lambda n: 0 < n <= 86400, "must be a number of seconds, over 0, to 86400")
+    if not isinstance(syslog := top.fields.get("syslog", True), bool):
+        top.invalid("syslog", f"must be true or false, not {describe(syslog)}")
     return Settings(
         chained=chained,
         chains=chains,

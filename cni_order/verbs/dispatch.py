@@ -8,7 +8,9 @@ from importlib import import_module
 
 from ..config.settings import DEFAULT_DATA_DIR, DEFAULT_TIMEOUT, read_settings
 from ..context import Context, Request
+from ..host.syslog import SyslogLine
 from ..log import Log
+from ..records.model import Record
 from ..records.store import Store
 from ..spec.conversion import write_result
 from ..spec.document import Json
@@ -19,7 +21,7 @@ _STORIES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc", "STATUS
 
 
 def perform(
-    parameters: Parameters, netconf: Json, env: Mapping[str, str], stderr: Callable[[bytes], object]
+    parameters: Parameters, netconf: Json, env: Mapping[str, str], stderr: Callable[[bytes], object], line: SyslogLine
 ) -> Json | None:
     """Returns the result, for the one verb that has one."""
     verb, network = parameters.verb, read_network_name(netconf)
@@ -37,12 +39,17 @@ def perform(
     story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
     try:
         context = Context(env, log, data_dir, parameters.path, settings.timeout, DEFAULT_TIMEOUT)
+        # A runtime's DEL may name neither the workload nor the address.
+        if verb == "DEL" and isinstance(record := context.store.load(attachment), Record):
+            line.cni_args, line.address = record.cni_args, record.primary_ip
         result = story(context, Request(parameters, attachment, version, netconf, settings))
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.
         Log(lambda _: None, subject, settings.log_level, settings.log_file).error(as_cni_error(error).msg)
         raise
     log.info("done")
+    if result and result.addresses:
+        line.address = result.addresses[0].cidr.ip
     return result and write_result(result, version)
 
 

@@ -26,6 +26,8 @@ def throwaway_host():
     try:
         _call("mount", b"none", b"/", None, ctypes.c_ulong(0x4000 | 0x40000), None)  # Recursively private.
         tmpfs("/run")
+        if os.path.exists("/dev/log"):  # Usually it leads into /run, and is hidden by now.
+            _call("mount", b"/dev/null", b"/dev/log", None, ctypes.c_ulong(0x1000), None)
         tmpfs("/var/lib/cni" if os.path.isdir("/var/lib/cni") else "/var/lib")
         os.makedirs("/var/lib/cni", exist_ok=True)
         yield

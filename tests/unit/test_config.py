@@ -85,6 +85,7 @@ def test_keys_that_runtimes_and_people_add_are_tolerated():
         ({"timeout": "5"}, "timeout"),
         ({"timeout": 0}, "timeout"),
         ({"logLevel": "loud"}, "logLevel"),
+        ({"syslog": "no"}, "syslog"),
         ({"hostLink": {}}, "hostLink"),
         *(
             ({"delegates": [BRIDGE], "hostLink": link}, f"hostLink{path}")
