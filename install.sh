@@ -16,10 +16,8 @@ done
 usable() { "$1" -ISc 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; }
 
 if [ -z "$python" ]; then
-    # The system's Python first: it doesn't vanish with somebody's home folder. A bundle wants its own version.
-    wanted=
-    if [ -f "$here/BUNDLE" ]; then wanted=python$(cut -d ' ' -f 2 "$here/BUNDLE"); fi
-    for candidate in ${wanted:+"/usr/bin/$wanted" "$wanted"} /usr/bin/python3 python3; do
+    # The system's Python first: it doesn't vanish with somebody's home folder. A version only if python3 is too old.
+    for candidate in /usr/bin/python3 python3 /usr/bin/python3.1[0-9] /usr/local/bin/python3.1[0-9]; do
         if usable "$candidate"; then
             python=$candidate
             break

@@ -1,9 +1,9 @@
-"""Build one archive that installs with nothing but a matching python3."""
+"""Build one archive that installs with nothing but python3."""
 
 from __future__ import annotations
 
 import argparse
-import runpy
+import os
 import shutil
 import sys
 import tarfile
@@ -11,24 +11,28 @@ import tempfile
 from pathlib import Path
 
 import release
-from release import SOURCE, InstallError
+import wheels
+from source import SOURCE, VERSION, InstallError
 
-_FILES = ("install.sh", "requirements.lock", "LICENSE", "README.md")
-_FOLDERS = ("installer", "systemd", "docs", "netconf-examples")
+_CONTENTS = (
+    *("install.sh", "requirements.lock", "LICENSE", "README.md"),
+    *("cni_order", "installer", "systemd", "prometheus", "schema", "docs", "netconf-examples"),
+)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/bundle", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--python", metavar="EXE", help="the Python that the nodes have (default: python3)")
+    parser.add_argument("--arch", choices=wheels.MACHINES, help="the nodes' architecture (default: this machine's)")
     parser.add_argument("--output", metavar="DIR", type=Path, default=SOURCE / "dist", help="(default: dist)")
-    output = parser.parse_args().output
-    version = runpy.run_path(str(SOURCE / "cni_order/__init__.py"))["__version__"]
-    archive = output / f"cni-order-{version}-{release.target().lower().replace(' ', '-')}.tar.gz"
+    parser.add_argument("--python", metavar="EXE", help="the Python to build it with; it serves the others too")
+    args = parser.parse_args()
+    target = wheels.Platform(wheels.MACHINES[args.arch]) if args.arch else wheels.HERE
+    archive = args.output / f"cni-order-{VERSION}-{target.machine}-{target.libc}.tar.gz"
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            root = Path(scratch, f"cni-order-{version}")
-            _gather(root)
-            output.mkdir(parents=True, exist_ok=True)
+            root = Path(scratch, f"cni-order-{VERSION}")
+            _gather(root, target)
+            args.output.mkdir(parents=True, exist_ok=True)
             with tarfile.open(archive, "w:gz") as tar:
                 tar.add(root, root.name, filter=_as_root)
     except (InstallError, OSError) as error:
@@ -38,15 +42,14 @@ def main() -> int:
     return 0
 
 
-def _gather(root: Path) -> None:
-    root.mkdir()
-    release.fetch_dependencies(root / "vendor")
-    release.copy_package(root)
-    for name in _FILES:
-        shutil.copy(SOURCE / name, root)
-    for name in _FOLDERS:
-        shutil.copytree(SOURCE / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (root / "BUNDLE").write_text(release.target() + "\n")
+def _gather(root: Path, target: wheels.Platform) -> None:
+    (root / "wheels").mkdir(parents=True)
+    for wheel in wheels.gather(root.parent, target):
+        shutil.copyfile(wheel, root / "wheels" / wheel.name)
+    for name in _CONTENTS:
+        release.copy(name, root)
+    os.chmod(root / "install.sh", 0o755)
+    (root / "BUNDLE").write_text(f"{target}\n")
 
 
 def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

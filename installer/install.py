@@ -1,8 +1,11 @@
 """Install, upgrade or remove cni-order.
 
 BIN/cni-order            a few lines that start the current release
-LIB/current-TAG          a link to the current release for one Python version, replaced atomically
-LIB/releases/DIGEST/     the package and its dependencies, never changed once in place
+LIB/current-cpython-3    a link to the current release, replaced atomically
+LIB/current-cpython-3NN  the same, for the executables that 0.1.0 wrote, of which there may be copies
+LIB/releases/DIGEST/     the package and its dependencies; once in place, it only gains bytecode
+
+0.1.0's installer spares what any current-cpython-* leads to, so copies of our executable outlive a downgrade too.
 """
 
 from __future__ import annotations
@@ -19,7 +22,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import release
-from release import PYTHON, InstallError
+import wheels
+from source import PYTHON, InstallError
 
 DEFAULT_BIN = Path("/opt/cni/bin")
 ON_PATH = Path("/usr/local/bin/cni-order")
@@ -62,37 +66,59 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 
 def install(executable: Path, lib: Path, *, on_path: bool) -> None:
-    if any(char.isspace() for char in PYTHON) or len(PYTHON) > 110:
-        raise InstallError(f"{PYTHON} can't stand in a #! line; name another Python with --python")
-    current = lib / f"current-{sys.implementation.cache_tag}{sys.abiflags}"
-    final = lib / "releases" / release.digest()
-    template = (release.SOURCE / "installer/launcher.txt").read_text()
-    launcher = template.format(python=PYTHON, lib=str(lib), current=str(current)).encode()
-    final.parent.mkdir(parents=True, exist_ok=True)
+    if _is_packaged(executable):
+        raise InstallError(f"{executable} belongs to the cni-order package; upgrade that, or remove it first")
+    current = lib / "current-cpython-3"
+    launcher = release.launcher(PYTHON, current, "its install.sh")
+    (lib / "releases").mkdir(parents=True, exist_ok=True)
     with _locked(lib):
-        previous = current.resolve()
-        if not final.is_dir():
-            _build(final)
+        final = _provide(lib / "releases")
+        previous = {link: link.resolve() for link in (current, *_links(lib))}
+        outdated = [link for link, folder in previous.items() if folder != final.resolve()]
         executable.parent.mkdir(parents=True, exist_ok=True)
         stale = not (os.access(executable, os.X_OK) and executable.read_bytes() == launcher)
         with _replacing(executable, launcher if stale else None):
-            if previous != final.resolve():
-                _point(current, final.relative_to(lib))
-                _prune(lib, previous)
+            for link in outdated:
+                _point(link, final.relative_to(lib))
+            if outdated:
+                _prune(lib, {final.resolve(), *previous.values()})
     if on_path and not os.path.lexists(ON_PATH):
         ON_PATH.symlink_to(executable)
-    print(f"{executable} is {'installed' if stale or previous != final.resolve() else 'up to date'}, on {PYTHON}")
+    print(f"{executable} is {'installed' if stale or outdated else 'up to date'}, on {PYTHON}")
 
 
-def _build(final: Path) -> None:
-    staging = final.with_name(".staging")
+def _is_packaged(executable: Path) -> bool:
+    """A copy of the package's executable in another folder is not the package's."""
+    in_place = executable.parent.resolve() == DEFAULT_BIN.resolve() and executable.is_file()
+    return in_place and release.BY_PACKAGE.encode() in executable.read_bytes()
+
+
+def _provide(releases: Path) -> Path:
+    """This source's release, built if it isn't there, and ready for the running Python."""
+    final, staging = releases / release.digest(wheels.HERE), releases / ".staging"
+    lacking: list[str] = []
     shutil.rmtree(staging, ignore_errors=True)
     try:
-        release.build(staging, final)
-        subprocess.run(["sync", "-f", staging])
-        staging.rename(final)
+        if not final.is_dir():
+            staging.mkdir()
+            found = wheels.gather(staging)
+            lacking = wheels.pythons_without_orjson(found)
+            final = releases / release.digest(wheels.HERE, lacking)
+        if final.is_dir():
+            has_orjson = release.prepare(final)
+        else:
+            release.assemble(staging / "release", found)
+            has_orjson = release.prepare(staging / "release")
+            (staging / "release").rename(final)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    if unserved := lacking + ([] if has_orjson else ["{}.{}".format(*sys.version_info)]):
+        _warn(f"no orjson was found for Python {', '.join(unserved)}; there the standard library will do its work")
+    return final
+
+
+def _warn(text: str) -> None:
+    print(f"install.sh: warning: {text}", file=sys.stderr)
 
 
 @contextmanager
@@ -125,9 +151,12 @@ def _releases(lib: Path) -> list[Path]:
     return list(lib.glob("releases/" + "[0-9a-f]" * 16))
 
 
-def _prune(lib: Path, previous: Path) -> None:
+def _links(lib: Path) -> list[Path]:
+    return list(lib.glob("current-cpython-*"))
+
+
+def _prune(lib: Path, needed: set[Path]) -> None:
     """The previous release stays, for a call that has read the link and not yet taken its lock."""
-    needed = {previous, *(link.resolve() for link in lib.glob("current-cpython-*"))}
     for old in _releases(lib):
         if old.resolve() not in needed:
             with suppress(BlockingIOError), _locked(old, fcntl.LOCK_NB):
@@ -137,21 +166,19 @@ def _prune(lib: Path, previous: Path) -> None:
 
 def uninstall(executable: Path, lib: Path, *, on_path: bool) -> None:
     """Removes only what `install` makes, whatever else the folders hold."""
-    if live := _live_attachments(executable):
-        print(
-            f"install.sh: warning: {live} live attachment(s) will get no DEL until cni-order is installed again",
-            file=sys.stderr,
-        )
+    packaged = _is_packaged(executable)
+    if not packaged and (live := _live_attachments(executable)):
+        _warn(f"{live} live attachment(s) will get no DEL until cni-order is installed again")
     if on_path and ON_PATH.is_symlink() and ON_PATH.readlink() == executable:
         ON_PATH.unlink()
-    for path in (executable, *lib.glob("current-cpython-*")):
+    for path in (*(() if packaged else (executable,)), *_links(lib)):
         path.unlink(missing_ok=True)
     for old in (*_releases(lib), *lib.glob("releases/.staging")):
         shutil.rmtree(old)
     for folder in (lib / "releases", lib):
         with suppress(OSError):
             folder.rmdir()
-    print(f"{executable} is removed")
+    print(f"{executable} stays: it belongs to the cni-order package" if packaged else f"{executable} is removed")
 
 
 def _live_attachments(executable: Path) -> int:

@@ -26,13 +26,15 @@ need_plugins() {
 # need_venv DIR PYTHON: the locked development tools, and in .cache/wheels what an install needs offline.
 need_venv() {
     stamp=$(cat requirements.lock requirements-dev.lock | cksum)
-    if [ -d .cache/wheels ] && [ "$(cat "$1/stamp" 2>/dev/null)" = "$stamp" ]; then return 0; fi
-    echo "Making $1" >&2
-    "$2" -m venv --clear "$1"
-    "$1/bin/pip" install -qq -r requirements-dev.lock
-    "$1/bin/pip" download -qq -d .cache/wheels --require-hashes -r requirements.lock
-    "$1/bin/pip" download -qq -d .cache/wheels 'flit_core>=3.11,<4'
-    echo "$stamp" >"$1/stamp"
+    if [ "$(cat "$1/stamp" 2>/dev/null)" != "$stamp" ]; then
+        echo "Making $1" >&2
+        "$2" -m venv --clear "$1"
+        "$1/bin/pip" install -qq -r requirements-dev.lock
+        echo "$stamp" >"$1/stamp"
+    fi
+    "$1/bin/python" -B installer/wheels.py
+    set -- "$1" .cache/wheels/flit_core-*
+    [ -e "$2" ] || "$1/bin/pip" download -qq -d .cache/wheels 'flit_core>=3.11,<4'
 }
 
 # isolated COMMAND...: run as root, in network and mount namespaces with no link to the machine's network.

@@ -1,12 +1,14 @@
 """Installing the product as a user would."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".cache/wheels"
+RELEASED = "de29c3d"
 STOCK_PLUGINS = "/usr/lib/cni"
 
 
@@ -25,3 +27,19 @@ def install(folder):
     done = run_installer("--bin-dir", folder / "bin", "--lib-dir", folder / "lib")
     assert done.returncode == 0, done.stderr
     return folder / "bin/cni-order"
+
+
+def copy_source(folder):
+    """A copy of the checkout, to edit or to commit."""
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests"))
+    (folder / ".cache").mkdir()
+    (folder / ".cache/wheels").symlink_to(WHEELS)
+    return folder
+
+
+def released_source(folder):
+    """The source of 0.1.0, from the history."""
+    folder.mkdir()
+    git = ["git", "-c", "safe.directory=*", "-C", ROOT, "archive", RELEASED]
+    subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
+    return folder

@@ -12,61 +12,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import bridge, macvlan, scripted, wrapped
+from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import SYSTEM_PATH, sh, wait_until
 from tests.lab.namespaces import tmpfs
-from tests.lab.product import ROOT, offline_pip, run_installer
+from tests.lab.product import ROOT, WHEELS, offline_pip, run_installer
 from tests.lab.tools import missing, pythons
-
-CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
-
-
-def does_the_main_job(lab, executable):
-    lab.executable = executable
-    container = lab.attached(CONFLIST)
-    assert [ip["address"] for ip in container.result["ips"]] == [f"{container.addresses()[0]}/24"]
-    container.destroy()
-    lab.delete(CONFLIST, container).ok()
-    return not any(container.id in item for item in lab.state())
-
-
-def tree(folder):
-    return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in folder.rglob("*")}
-
-
-def succeeds(*command, **keys):
-    done = subprocess.run(command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys})
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
-
-
-@pytest.fixture
-def source(tmp_path):
-    """A copy of the checkout, to edit or to commit."""
-    return Path(
-        shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests"))
-    )
-
-
-@pytest.fixture
-def install(lab, tmp_path):
-    def run(*args, **keys):
-        return run_installer("--bin-dir", tmp_path / "to/bin", "--lib-dir", tmp_path / "to/lib", *args, **keys)
-
-    run.folder, run.executable = tmp_path / "to", tmp_path / "to/bin/cni-order"
-    return run
+from tests.shipping.checks import CONFLIST, does_the_main_job, succeeds, tree
 
 
 def next_version(source, number):
     (source / "cni_order/__init__.py").write_text(f'__version__ = "9.0.{number}"\n')
 
 
-def test_it_writes_one_executable_a_compiled_environment_and_nothing_else(lab, tmp_path):
+def test_it_writes_one_executable_a_compiled_environment_and_nothing_else(lab, tmp_path, source):
+    (source / ".cache/wheels").unlink()  # So that it runs pip.
     trace, to = tmp_path / "trace", tmp_path / "to"
-    tracing = ["strace", "-f", "-qq", "-z", "-y", "-etrace=openat,mkdir,mkdirat", f"-o{trace}"]
+    tracing = ["strace", "-f", "--seccomp-bpf", "-qq", "-z", "-y", "-etrace=openat,mkdir,mkdirat", f"-o{trace}"]
 
     succeeds(
-        *tracing, ROOT / "install.sh", "--python", sys.executable, "--bin-dir", to / "bin", "--lib-dir", to / "lib"
+        *tracing, source / "install.sh", "--python", sys.executable, "--bin-dir", to / "bin", "--lib-dir", to / "lib"
     )
 
     writes = [line for line in trace.read_text().splitlines() if "O_CREAT" in line or "mkdir" in line]
@@ -74,7 +38,7 @@ def test_it_writes_one_executable_a_compiled_environment_and_nothing_else(lab, t
     assert os.listdir(to / "bin") == ["cni-order"]
     assert len(list(to.rglob("*.pyc"))) == len(list(to.rglob("*.py"))) > 100
     locked = {
-        line.split()[0].replace("==", "-")
+        line.split()[0].replace("-", "_").replace("==", "-")
         for line in (ROOT / "requirements.lock").read_text().splitlines()
         if "==" in line
     }
@@ -140,7 +104,7 @@ def test_upgrades_fail_no_running_call_and_old_releases_do_not_pile_up(lab, inst
 
 
 @pytest.mark.parametrize(
-    ("file", "text"), [("cni_order/sweep/nft.py", "import nowhere"), ("requirements.lock", "orjson==0.0.1")]
+    ("file", "text"), [("cni_order/cidr.py", "import nowhere"), ("requirements.lock", "orjson==0.0.1")]
 )
 def test_a_failed_install_leaves_the_old_version_working(lab, install, source, file, text):
     install(source=source)
@@ -184,14 +148,20 @@ def bundle(lab, tmp_path):
     return next(tmp_path.glob("cni-order-*/install.sh")).parent
 
 
-def test_a_bundle_installs_without_pip_or_a_network(lab, install, bundle):
+def test_one_bundle_installs_on_every_python_without_pip_or_a_network(lab, install, bundle):
     no_source = {"PATH": SYSTEM_PATH, "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
 
-    assert install(source=bundle, env=no_source).returncode == 0
-    assert does_the_main_job(lab, install.executable)
+    for python in (pythons()[0], pythons()[-1]):
+        done = install(source=bundle, python=python, env=no_source)
+
+        assert (done.returncode, done.stderr) == (0, "")
+        assert does_the_main_job(lab, install.executable)
+    assert len(list(install.folder.rglob("orjson.cpython-31[0-4]-*.so"))) == 5
 
 
-def test_a_bundle_refuses_another_architecture_by_name(install, bundle):
+def test_a_bundle_that_is_damaged_or_for_another_architecture_is_refused(install, bundle):
+    next(bundle.glob("wheels/netaddr-*")).write_bytes(b"cut short")
+    assert "unpack it again" in install(source=bundle).stderr
     (bundle / "BUNDLE").write_text((bundle / "BUNDLE").read_text().replace(platform.machine(), "s390x"))
 
     refusal = install(source=bundle).stderr
@@ -200,17 +170,14 @@ def test_a_bundle_refuses_another_architecture_by_name(install, bundle):
     assert not install.executable.exists()
 
 
-def test_a_bundle_refuses_another_python_by_name(install, bundle):
-    ours = "{}.{}".format(*sys.version_info)
-    versions = {
-        succeeds(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])"): python for python in pythons()
-    }
-    if not (others := sorted(versions.keys() - {ours})):
-        missing("a second Python version", "install one with pyenv")
+def test_an_index_that_lacks_another_pythons_orjson_is_a_warning_and_a_later_run_adds_it(install, source, tmp_path):
+    (source / ".cache/wheels").unlink()
+    shutil.copytree(WHEELS, tmp_path / "index", ignore=shutil.ignore_patterns("*-cp312-*"))
+    python, lacking = pythons()[0], {**offline_pip(), "PIP_FIND_LINKS": str(tmp_path / "index")}
 
-    refusal = install(source=bundle, python=versions[others[0]]).stderr
-
-    assert f"CPython {ours}" in refusal and f"CPython {others[0]}" in refusal
+    assert "no orjson was found for Python 3.12;" in install(source=source, python=python, env=lacking).stderr
+    assert install(python=python).stderr == ""
+    assert len(list(install.folder.glob("lib/current-cpython-3/orjson/*-312-*.so"))) == 1
 
 
 @pytest.mark.parametrize("form", ["wheel", "git URL"])
@@ -221,7 +188,11 @@ def test_pip_installs_it_outside_the_checkout(lab, tmp_path, source, form):
         succeeds(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         succeeds(pip, "install", next(tmp_path.glob("*.whl")))
     else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+        for command in (
+            "init",
+            "add --all -- :!.cache",
+            "-c user.name=test -c user.email=test@example.invalid commit -m test",
+        ):
             succeeds("git", "-C", source, *command.split())
         succeeds(pip, "install", f"git+file://{source}")
     shutil.rmtree(source)

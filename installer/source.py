@@ -1,0 +1,29 @@
+"""The checkout or bundle that this folder is in, and the Python that runs it."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parent.parent
+LOCK = SOURCE / "requirements.lock"
+BUNDLE = SOURCE / "BUNDLE"
+VERSION: str = runpy.run_path(str(SOURCE / "cni_order/__init__.py"))["__version__"]
+
+
+class InstallError(Exception):
+    pass
+
+
+def _lasting_name() -> str:
+    """Past any shim or virtual environment, but not past `python3`, which outlives the version that it links to."""
+    if sys.prefix == sys.base_prefix:
+        return sys.executable
+    real = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+    unversioned = real.with_name("python3")
+    return str(unversioned if "." not in Path(sys.executable).name and unversioned.resolve() == real else real)
+
+
+PYTHON = _lasting_name()

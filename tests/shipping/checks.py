@@ -1,0 +1,35 @@
+"""What every way of installing is judged by."""
+
+import subprocess
+
+from tests.lab.conflists import bridge, macvlan, wrapped
+from tests.lab.product import offline_pip
+
+CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
+
+
+def attach(lab):
+    container = lab.attached(CONFLIST)
+    assert [ip["address"] for ip in container.result["ips"]] == [f"{container.addresses()[0]}/24"]
+    return container
+
+
+def leaves_nothing(lab, container):
+    container.destroy()
+    lab.delete(CONFLIST, container).ok()
+    return not any(container.id in item for item in lab.state())
+
+
+def does_the_main_job(lab, executable):
+    lab.executable = executable
+    return leaves_nothing(lab, attach(lab))
+
+
+def succeeds(*command, **keys):
+    done = subprocess.run(command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys})
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def tree(folder):
+    return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in folder.rglob("*")}
