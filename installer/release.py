@@ -14,6 +14,7 @@ from wheels import Platform
 
 BY_PACKAGE = "its system package"
 _BYTECODE = SOURCE / "installer/bytecode.py"
+_UNUSED = ("netaddr/eui/oui.", "netaddr/eui/iab.")  # The names of hardware vendors: half of all the bytes.
 _PROBE = """
 import importlib, pkgutil, sys; sys.path.append(sys.argv[1]); import cni_order
 for module in pkgutil.walk_packages(cni_order.__path__, 'cni_order.'): importlib.import_module(module.name)
@@ -50,7 +51,7 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
     """orjson's wheels differ only in one compiled file, whose name says which Python it is for."""
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(destination)
+            archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
     copy("cni_order", destination)
     shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
 

@@ -63,7 +63,7 @@ def _examples(lines: list[str]) -> str:
     return "examples:\n" + "\n".join(f"  cni-order {line}" for line in lines)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = _Parser(
         "cni-order",
@@ -113,7 +113,7 @@ def run(argv: list[str]) -> int:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         try:
-            return _dispatch(_parser().parse_args(argv), Console())
+            return _dispatch(build_parser().parse_args(argv), Console())
         finally:
             sys.stdout.flush()
     except OSError:  # The reader has left, or the disk is full. Keep the interpreter's last flush quiet too.

@@ -1,0 +1,50 @@
+# The files are ready-made, perhaps for another architecture, so nothing is stripped, compiled or scanned.
+%global __os_install_post %{nil}
+%global debug_package %{nil}
+%global _build_id_links none
+%global _binary_payload w6.gzdio
+%global _binary_filedigest_algorithm 8
+
+Name: cni-order
+Version: @@version
+Release: 1
+Summary: CNI plugin that reports one stable address and leaves nothing behind
+License: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MPL-2.0
+Packager: @@maintainer
+AutoReqProv: no
+Requires: @@rpm_python
+Requires(post): @@rpm_python
+Requires(preun): findutils, /usr/bin/flock
+Recommends: containernetworking-plugins, (iptables or nftables)
+
+%description
+cni-order wraps other CNI plugins. A container with several interfaces always
+reports the same address, and its firewall rules, leases and links are removed
+even if its network namespace is already gone.
+
+%install
+cp -a %{_topdir}/root/. %{buildroot}
+
+%post
+@@hooks
+installed
+
+%preun
+@@hooks
+if [ "$1" = 0 ]; then removing; else replaced; fi
+
+%postun
+@@hooks
+if [ "$1" = 0 ]; then removed; fi
+
+%files
+/opt/cni/bin/cni-order
+/usr/bin/cni-order
+/usr/lib/cni-order
+/usr/lib/systemd/system/*
+/usr/share/bash-completion/completions/cni-order
+/usr/share/cni-order
+/usr/share/zsh/site-functions/_cni-order
+%doc /usr/share/doc/cni-order
+%doc /usr/share/man/man8/cni-order.8.gz
+%license /usr/share/licenses/cni-order
