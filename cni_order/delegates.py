@@ -8,15 +8,16 @@ from .config.chains import Chain, Delegate, secondary_args
 from .host.process import Finished, Runner, find_program
 from .log import Log
 from .spec import versions
-from .spec.conversion import read_result, write_result
+from .spec.conversion import read_bounded, write_result
 from .spec.document import MAX_BYTES, Json, decode, encode, get
-from .spec.errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INTERNAL, INVALID_CONFIG, CniError
+from .spec.errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INTERNAL, CniError, ConfigError, DelegateError
+from .spec.limits import is_too_deep
 from .spec.parameters import NESTED, Attachment
 from .spec.results import Result
 from .spec.value import replace
 
 
-class MissingPluginError(CniError):
+class MissingPluginError(ConfigError):
     pass
 
 
@@ -37,7 +38,7 @@ class Delegates:
         if program := find_program(plugin, self._path):
             return program
         remedy = "install it, or add its folder to CNI_PATH"
-        raise MissingPluginError(INVALID_CONFIG, f'{where}: no plugin "{plugin}" in {":".join(self._path)}; {remedy}')
+        raise MissingPluginError(where, f'no plugin "{plugin}" in {":".join(self._path)}', remedy)
 
     def supported(self, plugin: str, where: str) -> list[str]:
         if plugin not in self._supported:
@@ -65,7 +66,7 @@ class Delegates:
         label = _label(delegate, chain)
         try:
             answer = _answer(finished, label)
-            return delegate, read_result(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
+            return delegate, read_bounded(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
         except CniError as error:
             raise CniError(error.code, error.msg, error.details or finished.complaint) from None
 
@@ -98,7 +99,7 @@ class Delegates:
             return None
         request = {**delegate.config, "cniVersion": delegate.version}
         if chain.result:
-            request["prevResult"] = write_result(chain.result, delegate.version)
+            request["prevResult"] = write_result(chain.result.stated, delegate.version)
         label = _label(delegate, chain)
         self._log.debug(f"{verb} {label} at {delegate.version}")
         program = self.find(delegate.type, delegate.path)
@@ -132,16 +133,17 @@ def _answer(finished: Finished, label: str) -> Json:
         raise CniError(DECODING_FAILURE, error.msg, f"{finished.complaint}\nstdout: {shown}".strip()) from None
 
 
-def _failure(finished: Finished, label: str) -> CniError:
+def _failure(finished: Finished, label: str) -> DelegateError:
     """A delegate's own error, with its code."""
     ended = f"exit {finished.status}" if finished.status > 0 else f"signal {-finished.status}"
     try:
         answer = _answer(finished, label)
     except CniError as error:
-        return CniError(INTERNAL, f"{label}: ended by {ended} without a CNI error", error.details)
-    code, msg, details = (get(answer, key) for key in ("code", "msg", "details"))
-    return CniError(
+        return DelegateError(INTERNAL, f"{label}: ended by {ended} without a CNI error", error.details, "")
+    code, msg, details = (None if is_too_deep(item := get(answer, key)) else item for key in ("code", "msg", "details"))
+    return DelegateError(
         code if type(code) is int and code > 0 else INTERNAL,
         f"{label}: {msg or 'ended by ' + ended}",
         "\n".join(str(text) for text in (details, finished.complaint) if text),
+        str(msg or ""),
     )

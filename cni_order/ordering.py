@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from .config.settings import Primary
 from .spec.addresses import Cidr
 from .spec.document import Json, encode, without
-from .spec.errors import INVALID_CONFIG, CniError
+from .spec.errors import ConfigError
 from .spec.results import Address, Interface, InterfaceKey, Result, Route
 from .spec.value import replace, value
 
@@ -34,7 +34,7 @@ class Ordered:
 
 def carried_over(previous: Result, result: Result) -> Result:
     """A prevResult as a part to merge back: where the chain describes an interface anew, the chain wins."""
-    newer = {item.key: item for item in result.interfaces}
+    newer = {item.key: item for item in result.stated.interfaces}
     updated = {(a.interface, a.cidr): a for a in result.addresses}
     return Result(
         tuple(newer.get(item.key, item) for item in previous.interfaces),
@@ -73,11 +73,12 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
 
 
 def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interface]:
-    merged: dict[InterfaceKey, Json] = {}
+    merged: dict[InterfaceKey, Interface] = {}
     for item in sorted(items, key=lambda item: encode(item.fields)):
-        merged[item.key] = _overlay(merged.get(item.key, {}), item.fields)
+        known = merged.get(item.key, item)
+        merged[item.key] = Interface(_overlay(known.fields, item.fields), known.implied and item.implied)
     # Nomad keys interfaces by name, so a host interface would overwrite its namesake in the sandbox.
-    return {key: Interface(fields) for key, fields in merged.items() if key[1] or (key[0], True) not in merged}
+    return {key: item for key, item in merged.items() if key[1] or (key[0], True) not in merged}
 
 
 def _overlay(under: Json, over: Json) -> Json:
@@ -107,13 +108,13 @@ def _choose(
     best = min(addresses, key=lambda a: (preference(a), fallback(a.interface)), default=None)
     if wanted.subnets and (best is None or preference(best) == len(wanted.subnets)):
         have = ", ".join(sorted(str(address.cidr) for address in addresses)) or "none"
-        raise CniError(INVALID_CONFIG, f"primary.subnets: matches none of the addresses ({have})")
+        raise ConfigError("primary.subnets", f"matches none of the addresses ({have})")
     if wanted.ifname:
         for key in ((wanted.ifname, True), (wanted.ifname, False)):
             if key in interfaces:
                 return key, "primary.ifname names its interface"
         have = ", ".join(sorted(name for name, _ in interfaces)) or "none"
-        raise CniError(INVALID_CONFIG, f"primary.ifname: {wanted.ifname} is none of the interfaces ({have})")
+        raise ConfigError("primary.ifname", f"{wanted.ifname} is none of the interfaces ({have})")
     if best is None:
         return (ifname, True) if (ifname, True) in interfaces else None, "no interface has an address"
     if wanted.subnets:

@@ -50,8 +50,10 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
 
 
 def _for_runtime(text: str, env: Mapping[str, str]) -> str:
-    if env["CNI_COMMAND"] == "DEL":  # go-cni takes a DEL whose error has these words for a success.
-        text = text.replace("not found", "not-found")
+    from .known.runtimes import as_del_error
+
+    if env["CNI_COMMAND"] == "DEL":
+        text = as_del_error(text)
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -6,9 +6,10 @@ import time
 from argparse import Namespace
 
 from ..context import Context
+from ..known.runtimes import workload
 from ..records.model import Record
 from ..spec.document import Json
-from ..spec.parameters import Attachment, workload
+from ..spec.parameters import Attachment
 from ..teardown.liveness import HIDDEN, Sight
 from .console import Console, count
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..known import plugins as known
-from ..spec import versions
+from ..known.runtimes import DEVICE_KEYS
+from ..spec import limits, versions
 from ..spec.document import Json, describe, get, objects, without
 from ..spec.parameters import NAME_RULE, is_name
 from ..spec.results import Result
@@ -38,6 +39,19 @@ class Delegate:
     def has(self, trait: str) -> bool:
         """Whether it, or its IPAM plugin, has one of the traits in `known.plugins`."""
         return known.has(self.type, trait) or known.has(self.ipam_type, trait)
+
+    @property
+    def is_stock(self) -> bool:
+        return known.is_stock(self.type)
+
+    @property
+    def bridge(self) -> str | None:
+        """The name of the bridge that it plugs into."""
+        return str(get(self.config, "bridge") or known.DEFAULT_BRIDGE) if self.has(known.ON_A_BRIDGE) else None
+
+    @property
+    def is_bridge_gateway(self) -> bool:
+        return bool(self.bridge and (get(self.config, "isGateway") or get(self.config, "isDefaultGateway")))
 
     @property
     def masquerades(self) -> bool:
@@ -84,10 +98,10 @@ class Chain:
     @property
     def obstacle_to_host_link(self) -> str | None:
         """Why a host link can't serve this chain's addresses."""
-        bridges = (delegate.config for delegate in self.delegates if delegate.has(known.ON_A_BRIDGE))
-        if self.has(known.HOST_IS_GATEWAY) or any(get(c, "isGateway") or get(c, "isDefaultGateway") for c in bridges):
+        if self.has(known.HOST_IS_GATEWAY) or any(delegate.is_bridge_gateway for delegate in self.delegates):
             return f"the host is already the gateway of {self.ifname}, so traffic would pass beside the link"
-        return f"sbr or vrf on {self.ifname} would route its replies past the link" if self.moves_routes else None
+        mover = next((delegate.type for delegate in self.delegates if delegate.has(known.MOVES_ROUTES)), None)
+        return mover and f"{mover} on {self.ifname} would route its replies past the link"
 
     def has(self, trait: str) -> bool:
         return any(delegate.has(trait) for delegate in self.delegates)
@@ -110,7 +124,7 @@ def is_plugin_name(text: str) -> bool:
 
 def read_type(reader: Reader) -> str | None:
     if "type" not in reader.fields:
-        reader.invalid("type", "is missing; name the plugin to run")
+        reader.invalid("type", "is missing", "name the plugin to run")
     return reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
 
 
@@ -118,7 +132,7 @@ def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[C
     """The chains in the order in which they run. There are none in chained mode."""
     items = top.items("delegates", MAX_DELEGATES)
     if items == []:
-        top.invalid("delegates", "is empty; list a plugin, or remove the key for chained mode")
+        top.invalid("delegates", "is empty", "list a plugin, or remove the key for chained mode")
     groups: dict[str, list[Reader]] = {ifname: []}
     for where, item in items or ():
         if isinstance(item, dict):
@@ -127,6 +141,7 @@ def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[C
         else:
             top.invalid(where, f"must be a plugin's config object, not {describe(item)}")
     runtime, args = top.object("runtimeConfig") or {}, top.object("args") or {}
+    device = {key: top.fields[key] for key in DEVICE_KEYS if top.fields.get(key)}
     chains = []
     for own, readers in groups.items():
         if not readers:
@@ -136,7 +151,8 @@ def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[C
         if not is_name(name):
             readers[0].invalid("name", f"is needed, since the default {describe(name)} is not a network name")
         offered = args if own == ifname else _without_address_requests(args)
-        delegates = (_delegate(reader, name, version, runtime, offered) for reader in readers)
+        given_device = device if own == ifname else {}
+        delegates = (_delegate(reader, name, version, runtime, offered, given_device) for reader in readers)
         chains.append(
             Chain(own, name, tuple(filter(None, delegates)), named=bool(given) and (given != network or own != ifname))
         )
@@ -148,12 +164,12 @@ def _given_name(readers: list[Reader]) -> str | None:
     for reader in readers:
         name = reader.string("name", is_name, NAME_RULE)
         if name and first and name != first:
-            reader.invalid("name", f'"{name}" differs from "{first}", given for the same interface; use one')
+            reader.invalid("name", f'"{name}" differs from "{first}", given for the same interface', "use one")
         first = first or name
     return first
 
 
-def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json) -> Delegate | None:
+def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json, device: Json) -> Delegate | None:
     plugin = read_type(reader)
     pinned = reader.choice("cniVersion", versions.SUPPORTED)
     declared = reader.object("capabilities") or {}
@@ -161,8 +177,12 @@ def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: J
         if wanted is not None and not isinstance(wanted, bool):
             reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(wanted)}")
     if plugin == OUR_TYPE:
-        reader.invalid("type", "cni-order can't be nested in itself; move its delegates up")
-    config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult")), "name": network}
+        reader.invalid("type", "cni-order can't be nested in itself", "move its delegates up")
+    for key, kind in (("addresses", "ips"), ("ranges", "ips"), ("routes", "routes")):
+        if too_many := limits.excess(get(reader.fields, "ipam", key), kind):
+            reader.invalid(f"ipam.{key}", too_many)
+    lacking = {key: value for key, value in device.items() if not get(reader.fields, key)}
+    config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult", *lacking)), **lacking, "name": network}
     granted = {key: value for key, value in runtime.items() if get(declared, key) is True}
     if merged := {**without(reader.object("runtimeConfig") or {}, granted), **granted}:
         config["runtimeConfig"] = merged

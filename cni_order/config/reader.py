@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe, respell
-from ..spec.errors import INVALID_CONFIG, UNSUPPORTED_FIELD, CniError, Failures
+from ..spec.errors import INVALID_CONFIG, UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.parameters import IFNAME_RULE, is_ifname
 
 MAX_LIST = 256
@@ -31,13 +31,13 @@ class Reader:
         for key in keys:
             spellings = [name for name in source if name.lower() == key.lower()]
             if len(spellings) > 1:
-                self.invalid(key, f"is given twice, as {' and '.join(spellings)}; keep one")
+                self.invalid(key, f"is given twice, as {' and '.join(spellings)}", "keep one")
 
     def where(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key
 
-    def invalid(self, key: str, why: str, code: int = INVALID_CONFIG) -> None:
-        self.problems.append(CniError(code, f"{self.where(key)}: {why}"))
+    def invalid(self, key: str, why: str, remedy: str = "", *, code: int = INVALID_CONFIG) -> None:
+        self.problems.append(ConfigError(self.where(key), why, remedy, code))
 
     def unknown_keys(self) -> list[str]:
         return [key for key in self.fields if key not in self.keys][:MAX_LIST]
@@ -46,7 +46,7 @@ class Reader:
         for key in self.unknown_keys():
             meant = probably_meant(key, self.keys)
             remedy = f'did you mean "{meant}"?' if meant else f"the keys are {', '.join(self.keys)}"
-            self.invalid(key, f"unknown key; {remedy}", UNSUPPORTED_FIELD)
+            self.invalid(key, "unknown key", remedy, code=UNSUPPORTED_FIELD)
 
     def string(self, key: str, accept: Callable[[str], bool], rule: str) -> str | None:
         value = self.fields.get(key)

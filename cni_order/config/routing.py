@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.conversion import read_result
 from ..spec.document import get, objects
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.errors import CniError, ConfigError
 from ..spec.results import MAIN_TABLE, Route
 from .chains import Chain, Delegate
 
@@ -43,14 +44,15 @@ def _default_routes(chain: Chain) -> set[tuple[int, int, int]]:
     return found | {(r.destination.version, r.table, r.priority) for r in routes if r.destination.prefix == 0}
 
 
-def default_route_conflicts(chains: Iterable[Chain]) -> Iterator[CniError]:
+def default_route_conflicts(chains: Iterable[Chain]) -> Iterator[ConfigError]:
     setters: dict[tuple[int, int, int], Chain] = {}
     for chain in chains:
         for route in sorted(_default_routes(chain)) if chain.delegates and not chain.moves_routes else ():
             first = setters.setdefault(route, chain)
             if first is not chain:
-                yield CniError(
-                    INVALID_CONFIG,
-                    f"{chain.delegates[0].path}: {first.ifname} and {chain.ifname} both set an IPv{route[0]} "
-                    "default route; remove one, give it another priority, or add sbr to its chain",
+                yield ConfigError(
+                    chain.delegates[0].path,
+                    f"{first.ifname} and {chain.ifname} both set an IPv{route[0]} default route",
+                    f'remove one, or add {{"type": "{known.SOURCE_ROUTER}", "ifname": "{chain.ifname}"}} '
+                    "at the end of delegates",
                 )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ..known.runtimes import DEVICE_KEYS
 from ..log import LEVELS
+from ..spec import limits
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
-from ..spec.errors import UNSUPPORTED_FIELD, Failures
+from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.value import value
 from .chains import Chain, read_chains
 from .reader import Reader, probably_meant
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from .hostlink import HostLink
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
-DEFAULT_TIMEOUT = 120.0
+DEFAULT_TIMEOUT, MAX_TIMEOUT = 120.0, 86400.0
 OWN_KEYS = (
     "delegates",
     "primary",
@@ -27,7 +29,7 @@ OWN_KEYS = (
     "logLevel",
     "syslog",
 )
-_KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult")
+_KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", *DEVICE_KEYS)
 _STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 
 
@@ -44,7 +46,8 @@ class Primary:
 class Settings:
     """A netconf's meaning. What was invalid has its default here, and an entry in `problems`.
 
-    ADD refuses any problem. DEL and CHECK must outlive a broken conflist, and use what is left.
+    ADD refuses any problem. DEL and CHECK must outlive a broken conflist, and use what is left. They can't
+    tell which delegates to call if there are `delegate_problems`, which are among the `problems`.
     """
 
     chained: bool
@@ -57,15 +60,25 @@ class Settings:
     log_file: str | None
     log_level: str
     problems: Failures
+    delegate_problems: Failures
+
+    @property
+    def default_timeout(self) -> float:
+        """portmap starts iptables several times for each mapping, and each start is slower the more there are."""
+        mappings = sum(len(chain.port_mappings) for chain in self.chains)
+        return min(DEFAULT_TIMEOUT + mappings * max(1, mappings / 1000), MAX_TIMEOUT)
 
 
 def read_settings(netconf: Json, network: str, version: str, ifname: str, path: str = "") -> Settings:
     """`path` is where the netconf stands in its file, for the messages."""
     top = Reader(netconf, path, _KEYS, Failures())
-    _refuse_near_misses(top)
+    misspelled = _refuse_near_misses(top)
+    if limits.is_too_deep(list(top.fields.values())):
+        for key in (key for key in top.fields if key != "prevResult" and limits.is_too_deep(top.fields[key])):
+            top.invalid(key, limits.TOO_DEEP, code=DECODING_FAILURE)
     chained = "delegates" not in top.fields
     chains = read_chains(top, network, version, ifname)
-    timeout = top.number("timeout", lambda n: 0 < n <= 86400, "must be a number of seconds, over 0, to 86400")
+    timeout = top.number("timeout", lambda n: 0 < n <= MAX_TIMEOUT, "must be a number of seconds, over 0, to 86400")
     if not isinstance(syslog := top.fields.get("syslog", True), bool):
         top.invalid("syslog", f"must be true or false, not {describe(syslog)}")
     return Settings(
@@ -79,10 +92,17 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
         log_file=top.absolute_path("logFile"),
         log_level=top.choice("logLevel", LEVELS) or "warning",
         problems=top.problems,
+        delegate_problems=Failures(
+            problem
+            for problem in top.problems
+            if isinstance(problem, ConfigError) and problem.path.startswith((top.where("delegates"), *misspelled))
+        ),
     )
 
 
-def _refuse_near_misses(top: Reader) -> None:
+def _refuse_near_misses(top: Reader) -> list[str]:
+    """Returns the paths of those that were meant to be `delegates`."""
+    misspelled = []
     for key in top.unknown_keys():
         if key.lower() in _STANDARD_KEYS:
             continue
@@ -90,7 +110,9 @@ def _refuse_near_misses(top: Reader) -> None:
         # One letter's difference in a four-letter key, as in "names", is another word and not a slip.
         if meant and (len(meant) > 4 or key.strip().lower() == meant):
             meant = "delegates" if meant == "plugins" else meant
-            top.invalid(key, f'unknown key; did you mean "{meant}"?', UNSUPPORTED_FIELD)
+            top.invalid(key, "unknown key", f'did you mean "{meant}"?', code=UNSUPPORTED_FIELD)
+            misspelled += [top.where(key)] if meant == "delegates" else []
+    return misspelled
 
 
 def _primary(top: Reader) -> Primary:
@@ -109,7 +131,7 @@ def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: st
         return None
     link = read_host_link(reader)
     if chained:
-        top.invalid("hostLink", 'needs "delegates"; move the other plugins of the conflist there')
+        top.invalid("hostLink", 'needs "delegates"', "move the other plugins of the conflist there")
     elif link.ifname in (ifname, "lo", *(chain.ifname for chain in chains)):
-        reader.invalid("ifname", f"{link.ifname} is another interface of this container; choose another name")
+        reader.invalid("ifname", f"{link.ifname} is another interface of this container", "choose another name")
     return link

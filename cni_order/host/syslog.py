@@ -8,9 +8,10 @@ import os
 import time
 from collections.abc import Mapping
 
+from ..known.runtimes import workload
 from ..log import printable
 from ..spec.document import Json, get
-from ..spec.parameters import is_name, workload
+from ..spec.parameters import is_name
 
 _SOCKET = "/dev/log"
 _DAEMON_INFO, _DAEMON_ERROR = 30, 27

@@ -22,27 +22,49 @@ NEEDS_DAEMON = "needs its daemon, and the interface"
 # How its DEL behaves.
 RELEASES_WITHOUT_NETNS = "releases its lease even if the netns is gone"
 NEEDS_INTERFACE = "can fail once its interface is gone, with nothing left on the host but a lease"
+# What it asks of the plugins around it.
+MAKES_INTERFACE = "makes the interface that CNI_IFNAME names"
+NEEDS_PREVIOUS = "fails unless a plugin has run before it"
+NEEDS_MASTER_NAMED = "doesn't fall back on the default route's interface as its master"
+LOSES_ROUTES = "may drop the routes that it should move"
+
+DEFAULT_BRIDGE = "cni0"
+SOURCE_ROUTER = "sbr"
 
 _STOCK = {
-    "bridge": {MAKES_VETH, ON_A_BRIDGE, RELEASES_WITHOUT_NETNS},
-    "ptp": {MAKES_VETH, HOST_IS_GATEWAY, RELEASES_WITHOUT_NETNS},
-    "macvlan": {ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "ipvlan": {ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "vlan": {ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "host-device": {TAKES_A_DEVICE, NEEDS_INTERFACE},
-    "dummy": set(),
-    "tap": set(),
+    "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, RELEASES_WITHOUT_NETNS},
+    "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, RELEASES_WITHOUT_NETNS},
+    "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "vlan": {MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "host-device": {MAKES_INTERFACE, TAKES_A_DEVICE, NEEDS_INTERFACE},
+    "dummy": {MAKES_INTERFACE},
+    "tap": {MAKES_INTERFACE},
     "loopback": {SETS_LO},
-    "portmap": {MAPS_PORTS},
-    "firewall": {FORWARDS},
+    "portmap": {MAPS_PORTS, NEEDS_PREVIOUS},
+    "firewall": {FORWARDS, NEEDS_PREVIOUS},
     "bandwidth": {SHAPES},
-    "tuning": {TUNES},
-    "sbr": {MOVES_ROUTES, NEEDS_INTERFACE},
-    "vrf": {MOVES_ROUTES, NEEDS_INTERFACE},
+    "tuning": {TUNES, NEEDS_PREVIOUS},
+    "sbr": {MOVES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
+    "vrf": {MOVES_ROUTES, LOSES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "host-local": {LEASES_IN_FILES},
     "static": {FIXED_ADDRESSES},
     "dhcp": {NEEDS_DAEMON},
 }
+
+# What a delegate's error can mean, and the phrases that say so, in lower case.
+PORTS_UNCHECKED = "looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does"
+ROUTE_NOT_IN_MAIN = "didn't find a route in the main table, which is the only one that it looks in"
+
+_PHRASES = {
+    PORTS_UNCHECKED: ("could not check ipv4 dnat", "could not check ipv6 dnat"),
+    ROUTE_NOT_IN_MAIN: ("failed to find gateway", "not found in routing table"),
+}
+
+
+def means(said: str, meaning: str) -> bool:
+    """Whether a delegate's own words have one of the meanings above."""
+    return any(phrase in said.lower() for phrase in _PHRASES[meaning])
 
 
 def is_stock(plugin: str | None) -> bool:

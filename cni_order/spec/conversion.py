@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import versions
+from . import limits, versions
 from .addresses import Cidr
 from .document import Json, describe, get, respell, without
 from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, CniError
@@ -11,6 +11,16 @@ from .results import Address, Interface, InterfaceKey, Result, Route
 _STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
 _SINCE_1_0 = ("mtu", "socketPath", "pciID")
 _KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
+
+
+def read_bounded(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
+    """`read_result` for what another program sent. One that is past a limit is refused unread."""
+    if limits.is_too_deep(value):
+        raise CniError(DECODING_FAILURE, f"{source} {limits.TOO_DEEP}")
+    for path in (("interfaces",), ("ips",), ("routes",), ("ip4", "routes"), ("ip6", "routes")):
+        if too_many := limits.excess(get(value, *path), path[-1]):
+            raise CniError(DECODING_FAILURE, f"{source} is too large: {'.'.join(path)} {too_many}")
+    return read_result(value, version, ifname, netns, source)
 
 
 def read_result(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
@@ -23,7 +33,7 @@ def read_result(value: object, version: str, ifname: str, netns: str, source: st
         stated = document.get("cniVersion") or version
         if stated not in versions.SUPPORTED:
             raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
-        return _read(document, Interface({"name": ifname, "sandbox": netns}))
+        return _read(document, Interface({"name": ifname, "sandbox": netns}, implied=True))
     except ValueError as error:
         raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
 
@@ -86,7 +96,7 @@ def _target(fields: Json, path: str, cidr: str, gateway: str) -> tuple[Cidr, Cid
 
 def read_previous(netconf: Json, version: str, ifname: str, netns: str) -> Result | None:
     previous = get(netconf, "prevResult")
-    return None if previous is None else read_result(previous, version, ifname, netns, "prevResult")
+    return None if previous is None else read_bounded(previous, version, ifname, netns, "prevResult")
 
 
 def write_result(result: Result, version: str = versions.LATEST) -> Json:
@@ -99,13 +109,15 @@ def _modern(result: Result, version: str) -> Json:
     index = {item.key: i for i, item in reversed(list(enumerate(result.interfaces)))}
     lists = {
         "interfaces": [without(item.fields, _SINCE_1_0 if old else ()) for item in result.interfaces],
-        "ips": [
-            {**a.fields, "interface": index[a.interface], **({"version": str(a.cidr.version)} if old else {})}
-            for a in result.addresses
-        ],
+        "ips": [_address_json(address, index.get(address.interface), old) for address in result.addresses],
         "routes": [route.fields for route in result.routes],
     }
     return {key: items for key, items in lists.items() if items}
+
+
+def _address_json(address: Address, index: int | None, old: bool) -> Json:
+    added = {"interface": index, "version": str(address.cidr.version) if old else None}
+    return {**address.fields, **{key: value for key, value in added.items() if value is not None}}
 
 
 def _one_per_family(result: Result) -> Json:

@@ -29,6 +29,24 @@ class CniError(Exception):
         self.details = details
 
 
+class ConfigError(CniError):
+    """What is wrong with the key at `path`, such as `delegates[1].type`."""
+
+    def __init__(self, path: str, problem: str, remedy: str = "", code: int = INVALID_CONFIG) -> None:
+        super().__init__(code, f"{path}: {problem}" + (f"; {remedy}" if remedy else ""))
+        self.path = path
+        self.problem = problem
+        self.remedy = remedy
+
+
+class DelegateError(CniError):
+    """A delegate ran and failed. `said` is the `msg` of its own error, with nothing of ours."""
+
+    def __init__(self, code: int, msg: str, details: str, said: str) -> None:
+        super().__init__(code, msg, details)
+        self.said = said
+
+
 def as_cni_error(error: Exception) -> CniError:
     if isinstance(error, CniError):
         return error

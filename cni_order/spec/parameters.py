@@ -20,7 +20,6 @@ NESTED = "CNI_ORDER_DELEGATE"  # Set for delegates, so that a copy of us under a
 DEFAULT_PATH = ("/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni")
 NAME_RULE = "must be an ASCII letter or digit, followed by those or _.-"
 IFNAME_RULE = 'must be 1 to 15 bytes, not "." or "..", without "/", ":" or white space'
-_WORKLOADS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
 
 
 @comparable
@@ -51,12 +50,6 @@ class Parameters:
     path: tuple[str, ...]
     netns_override: bool
 
-    @property
-    def from_podman(self) -> bool:
-        """Kubernetes runtimes send a pod's name with its namespace. podman sends a name alone."""
-        args = split_args(self.args)
-        return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
-
 
 def is_name(text: str) -> bool:
     """Whether this is a valid network name or container ID."""
@@ -83,13 +76,6 @@ def split_path(text: str) -> tuple[str, ...]:
 
 def split_args(text: str) -> dict[str, str]:
     return {key: value for key, _, value in (pair.partition("=") for pair in text.split(";")) if key}
-
-
-def workload(cni_args: str) -> str | None:
-    """Nomad's job and group, or a pod's namespace and name."""
-    args = split_args(cni_args)
-    names = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOADS)
-    return next(filter(None, names), None)
 
 
 def read_environment(env: Mapping[str, str]) -> Parameters:

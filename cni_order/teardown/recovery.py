@@ -10,7 +10,7 @@ from ..config.chains import Chain
 from ..context import Context, Request, new_record
 from ..host.leases import Leases
 from ..host.netns import Netns
-from ..spec.errors import CniError, Failures
+from ..spec.errors import CniError
 from ..spec.results import Result
 from ..spec.value import replace
 from .jobs import Evidence, Job, make_step, other_chains
@@ -19,7 +19,7 @@ from .teardown import forget, tear_down
 
 def require_chains(request: Request) -> None:
     """Refuse a config whose delegates can't be told. A mistake in any other key doesn't matter here."""
-    Failures(error for error in request.settings.problems if "delegates" in error.msg).check()
+    request.settings.delegate_problems.check()
 
 
 def own_part(previous: Result, chain: Chain, request: Request) -> Result:

@@ -10,6 +10,7 @@ from ..config.chains import Chain
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
+from ..known.runtimes import is_podman
 from ..ordering import Ordered, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
@@ -30,7 +31,8 @@ def add(context: Context, request: Request) -> Result:
     Failures(config_conflicts(settings)).check()
     previous, netns = request.previous(), request.open_netns()
     chains = _chains(request, previous)
-    if request.parameters.from_podman:
+    from_podman = is_podman(request.parameters.args)
+    if from_podman:
         chains = podman.with_requested_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().find(delegate.type, f"{delegate.path}.type")
@@ -40,12 +42,13 @@ def add(context: Context, request: Request) -> Result:
         admit(context, request, chains, netns, previous)
         adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
         ordered = adding.run()
+    result = ordered.full if settings.report_secondaries else ordered.primary_only
+    result = result.confirmed(lambda name: netns.mac(name) if netns else None)
     if not settings.report_secondaries:
-        result = ordered.primary_only
-        return podman.without_secondaries(result, adding.record) if request.parameters.from_podman else result
+        return podman.without_secondaries(result, adding.record) if from_podman else result
     for name in ordered.outranking:
         context.log.warning(f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address")
-    return ordered.full
+    return result
 
 
 def _chains(request: Request, previous: Result | None) -> tuple[Chain, ...]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 from ..config.chains import Chain
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
+from ..known import plugins as known
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
-from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, Failures
+from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
 from ..spec.value import replace
 
 
@@ -38,9 +37,9 @@ def _is_superseded(context: Context, record: Record, netns: Netns | None) -> boo
 
 def _check_unrecorded(context: Context, request: Request) -> None:
     """The container may be older than the wrapping, and Nomad destroys the netns if CHECK fails."""
-    from ..teardown.recovery import own_part, require_chains
+    from ..teardown.recovery import own_part
 
-    require_chains(request)
+    request.settings.delegate_problems.check()
     previous = request.previous()
     chains = tuple(
         replace(chain, result=previous and own_part(previous, chain, request))
@@ -85,7 +84,7 @@ def _check_chains(context: Context, record: Record, path: str) -> Failures:
 
 def _is_false_alarm(context: Context, record: Record, chain: Chain, error: CniError) -> bool:
     """portmap 1.1.1 looks for each family's rules in both families' tables, so its CHECK always fails."""
-    if not re.search(r"\(portmap on .*could not check ipv[46] dnat", error.msg):
+    if not (isinstance(error, DelegateError) and known.means(error.said, known.PORTS_UNCHECKED)):
         return False
     from ..objects.inventory import Inventory
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from importlib import import_module
 
-from ..config.settings import DEFAULT_DATA_DIR, DEFAULT_TIMEOUT, read_settings
+from ..config.settings import DEFAULT_DATA_DIR, read_settings
 from ..context import Context, Request
 from ..host.syslog import SyslogLine
 from ..log import Log
@@ -38,7 +38,7 @@ def perform(
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
     story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
     try:
-        context = Context(env, log, data_dir, parameters.path, settings.timeout, DEFAULT_TIMEOUT)
+        context = Context(env, log, data_dir, parameters.path, settings.timeout, settings.default_timeout)
         # A runtime's DEL may name neither the workload nor the address.
         if verb == "DEL" and isinstance(record := context.store.load(attachment), Record):
             line.cni_args, line.address = record.cni_args, record.primary_ip

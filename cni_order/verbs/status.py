@@ -1,4 +1,4 @@
-"""STATUS. It fails only when ADD is known to be impossible, because Nomad skips DEL if it fails."""
+"""STATUS. It fails when a delegate's does, or ADD is impossible, and no oftener: Nomad skips DEL if it fails."""
 
 from __future__ import annotations
 
@@ -13,11 +13,7 @@ def status(context: Context, request: Request) -> None:
         for delegate in chain.delegates:
             try:
                 delegates.find(delegate.type, f"{delegate.path}.type")
-            except CniError as error:
-                raise CniError(NOT_AVAILABLE, error.msg) from None
-            try:
                 delegates.call("STATUS", delegate, chain)
             except CniError as error:
-                if error.code in (NOT_AVAILABLE, LIMITED_CONNECTIVITY):
-                    raise
-                context.log.warning(error.msg)
+                code = LIMITED_CONNECTIVITY if error.code == LIMITED_CONNECTIVITY else NOT_AVAILABLE
+                raise CniError(code, error.msg, error.details) from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import scripted, wrapped
+from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import HOME, wait_until
 
 
@@ -177,3 +177,18 @@ def test_a_delegate_that_is_being_overwritten_is_tried_again(lab):
         time.sleep(0.5)
 
     assert lab.finish(adding).ok()["interfaces"][0]["name"] == "lo"
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_an_address_that_names_no_interface_gets_one_only_with_its_real_mac(lab, exists):
+    ips = [{"address": "10.0.0.2/24"}]
+    maker = [macvlan(mac="02:00:00:00:00:07")] * exists
+    container = lab.container()
+
+    result = lab.add(wrapped(*maker, scripted(ADD={"stdout": {"ips": ips}}), scripted()), container).ok()
+
+    assert sent(lab, "ADD", "stdin", "prevResult")[1] == {"cniVersion": "1.0.0", "ips": ips}
+    listed = [{"name": "eth0", "mac": "02:00:00:00:00:07", "sandbox": container.netns}]
+    assert result == {"cniVersion": "1.0.0"} | (
+        {"interfaces": listed, "ips": [{**ips[0], "interface": 0}]} if exists else {"ips": ips}
+    )

@@ -118,14 +118,16 @@ def test_check_fails_in_another_netns_than_the_recorded_one(lab):
     [
         (scripted(), None),
         (scripted("scripted-1.0.0", STATUS={"exit": 1}), None),
-        (scripted(STATUS={"exit": 1, "stdout": {"code": 999}}), None),
+        (scripted(STATUS={"exit": 1, "stdout": {"code": 999, "msg": "not ready"}}), 50),
+        (scripted(STATUS={"signal": 9}), 50),
+        (scripted("scripted-0.3.1", cniVersion="1.0.0"), 50),
         (scripted(STATUS={"exit": 1, "stdout": {"code": 50}}), 50),
         (scripted(STATUS={"exit": 1, "stdout": {"code": 51}}), 51),
         ({"type": "absent"}, 50),
         (scripted(ifname="a b"), 7),
     ],
 )
-def test_status_fails_only_when_add_is_known_to_be_impossible(lab, delegate, code):
+def test_status_fails_when_a_delegates_does_or_add_is_impossible(lab, delegate, code):
     reply = lab.invoke("STATUS", {**NETCONF, "delegates": [delegate]})
 
     assert (reply.json["code"] if reply.status else reply.stdout) == (code or "")
@@ -138,9 +140,10 @@ def test_a_copy_of_the_plugin_under_another_name_cannot_be_nested(lab):
 
 
 def test_a_failed_del_avoids_the_words_that_go_cni_takes_for_success(lab):
-    conflist = wrapped(scripted(DEL={"exit": 1, "stdout": {"code": 100, "msg": "pool not found"}}))
+    words = "pool not found: no such file or directory"
+    conflist = wrapped(scripted(DEL={"exit": 1, "stdout": {"code": 100, "msg": words}}))
 
-    assert "pool not-found" in lab.delete(conflist, lab.attached(conflist)).error(100)
+    assert "pool not-found: no-such-file-or-directory" in lab.delete(conflist, lab.attached(conflist)).error(100)
 
 
 def test_logs_go_to_stderr_and_the_file_as_plain_text(lab):

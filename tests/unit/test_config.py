@@ -166,3 +166,32 @@ def test_a_bom_and_crlf_are_accepted():
 def test_bad_json_is_refused_with_its_cause(data, cause):
     with pytest.raises(CniError, match=cause):
         decode(data, "it")
+
+
+@pytest.mark.parametrize(
+    ("netconf", "concerns_delegates"),
+    [
+        ({"delegates": [{}]}, True),
+        ({"delegate": [BRIDGE]}, True),
+        ({"plugins": [BRIDGE]}, True),
+        ({"delegates": [BRIDGE], "logLevel": "delegates"}, False),
+        ({"hostLink": {}}, False),
+    ],
+)
+def test_problems_with_the_delegates_are_told_from_others_by_their_path(netconf, concerns_delegates):
+    settings = read_settings(netconf, "net", "1.0.0", "eth0", "plugins[0]")
+
+    (problem,) = settings.problems
+    assert settings.delegate_problems == [problem] * concerns_delegates
+
+
+def test_the_device_that_multus_adds_goes_to_each_delegate_of_the_first_chain_that_has_none():
+    delegates = [{"type": "sriov", "DeviceID": ""}, {"type": "tuning", "pcibusid": "own"}, {**BRIDGE, "ifname": "aux0"}]
+
+    settings = read(delegates=delegates, deviceID="0000:03:02.0", pciBusID="0000:03:02.0")
+
+    assert [delegate.config for chain in settings.chains for delegate in chain.delegates] == [
+        {"type": "sriov", "name": "net", "deviceID": "0000:03:02.0", "pciBusID": "0000:03:02.0"},
+        {"type": "tuning", "name": "net", "deviceID": "0000:03:02.0", "pcibusid": "own"},
+        {"type": "bridge", "name": "net.aux0"},
+    ]

@@ -1,0 +1,52 @@
+"""The runtimes' quirks. No other code names a runtime's folder, argument or habit."""
+
+from __future__ import annotations
+
+from ..spec.parameters import split_args
+
+FIRST_IFNAME = "eth0"  # What every runtime calls a container's first interface.
+
+# Where they look for conflists unless told otherwise.
+CONFLIST_FOLDERS = (
+    "/etc/cni/net.d",  # containerd, CRI-O, nerdctl, podman, cnitool
+    "/opt/cni/config",  # Nomad
+    "/var/lib/rancher/k3s/agent/etc/cni/net.d",
+)
+# libcni goes by a file's suffix, whatever is in it.
+LIST_SUFFIX = ".conflist"
+PLUGIN_SUFFIXES = (".conf", ".json")
+
+# host-local's `dataDir`. Each holds one folder for each network.
+LEASE_FOLDERS = (
+    "/var/lib/cni/networks",  # The default.
+    "/run/cni/nomad",  # Nomad's own `mode = "bridge"`.
+    "/run/cni-ipam-state",  # kind
+)
+
+# Multus writes these into each plugin of a list.
+DEVICE_KEYS = ("deviceID", "pciBusID")
+
+# The CNI_ARGS that name a workload: Nomad's, then Kubernetes'.
+_WORKLOAD_ARGS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
+# go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
+_SWALLOWED_IN_DEL = ("not found", "no such file or directory")
+
+
+def is_podman(cni_args: str) -> bool:
+    """Kubernetes runtimes send a pod's name with its namespace. podman sends a name alone."""
+    args = split_args(cni_args)
+    return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
+
+
+def workload(cni_args: str) -> str | None:
+    """Nomad's job and group, or a pod's namespace and name."""
+    args = split_args(cni_args)
+    names = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOAD_ARGS)
+    return next(filter(None, names), None)
+
+
+def as_del_error(text: str) -> str:
+    """The text of a failed DEL, spelled so that no runtime takes it for a success."""
+    for phrase in _SWALLOWED_IN_DEL:
+        text = text.replace(phrase, phrase.replace(" ", "-"))
+    return text
