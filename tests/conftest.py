@@ -2,6 +2,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,30 @@ from tests.lab.traffic import Servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
+
+QUICK_SAMPLE = 5
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the unit tests, and a sample of each file on the kernel")
+
+
+def pytest_collection_modifyitems(config, items):
+    # Before each `alone` test all workers stand idle until the slowest is done. At the end that happens only once.
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+    if config.getoption("quick"):
+        chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = chosen
+
+
+def sample(items):
+    """What --quick takes of one file's tests: a few, evenly spread, that need no more than scripts/test installs."""
+    folder = items[0].path.parent.name
+    if folder == "unit":
+        return items
+    light = [item for item in items if folder not in ("runtimes", "shipping") and not item.get_closest_marker("alone")]
+    return light[:: len(light) // QUICK_SAMPLE + 1]
 
 
 @pytest.fixture(scope="session")
