@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,7 +156,7 @@ class Lab:
 
     def start(self, command, env=None, stdin=b""):
         """A child that ends with the lab at the latest."""
-        with open(os.memfd_create("stdin"), "w+b") as source:
+        with tempfile.TemporaryFile() as source:
             source.write(stdin if isinstance(stdin, bytes) else json.dumps(stdin).encode())
             source.seek(0)
             pipe = subprocess.PIPE
