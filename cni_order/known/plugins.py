@@ -29,12 +29,20 @@ NEEDS_PREVIOUS = "fails unless a plugin has run before it"
 NEEDS_MASTER_NAMED = "doesn't fall back on the default route's interface as its master"
 LOSES_ROUTES = "may drop the routes that it should move"
 
+# Features that change the rules which a plugin writes. Each is text that only executables with the feature hold.
+IN_EVERY_BUILD = "CNI_CONTAINERID"
+SPOOF_CHECK, INGRESS_POLICY = "macspoofchk", "ingressPolicy"  # From 1.1.
+MASQ_ALL = "masqAll"  # From 1.2.
+NATIVE_MASQUERADE, NATIVE_PORTS = "cni_plugins_masquerade", "cni_hostport"  # From 1.6.
+ISOLATED = "same-bridge|isolated"  # From 1.7.
+ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
+
 DEFAULT_BRIDGE = "cni0"
 SOURCE_ROUTER = "sbr"
 
 _STOCK = {
-    "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, RELEASES_WITHOUT_NETNS},
-    "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, RELEASES_WITHOUT_NETNS},
+    "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},
+    "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, MASQUERADES, RELEASES_WITHOUT_NETNS},
     "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "vlan": {MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
