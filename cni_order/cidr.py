@@ -40,6 +40,11 @@ def network(cidr: Cidr) -> Cidr:
     return Cidr.parse(str(IPNetwork(str(cidr)).cidr))
 
 
+def first_host(subnet: Cidr) -> Cidr:
+    whole = IPNetwork(str(subnet))
+    return Cidr.host(str(whole[min(1, whole.size - 1)]))
+
+
 def covers_internet(cidrs: Iterable[Cidr]) -> bool:
     """Whether these routes together leave a default route, of either family, nothing public to carry."""
     routed = IPSet(str(cidr) for cidr in cidrs)

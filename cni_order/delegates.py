@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .config.chains import Chain, Delegate, secondary_args
 from .host.process import Finished, Runner, find_program
+from .known.plugins import MAKES_INTERFACE
 from .log import Log
 from .spec import versions
 from .spec.conversion import read_bounded, write_result
@@ -40,6 +41,12 @@ class Delegates:
         remedy = "install it, or add its folder to CNI_PATH"
         raise MissingPluginError(where, f'no plugin "{plugin}" in {":".join(self._path)}', remedy)
 
+    def require(self, delegate: Delegate) -> None:
+        """Refuse one that is not installed, or that is known to run an IPAM plugin which is not."""
+        self.find(delegate.type, f"{delegate.path}.type".lstrip("."))
+        if delegate.ipam_type and delegate.has(MAKES_INTERFACE):
+            self.find(delegate.ipam_type, f"{delegate.path}.ipam.type".lstrip("."))
+
     def supported(self, plugin: str, where: str) -> list[str]:
         if plugin not in self._supported:
             label, env = f"{where} ({plugin})", self._environment("VERSION", None, "")
@@ -57,7 +64,9 @@ class Delegates:
             return replace(delegate, version=common)
         wanted = f"its cniVersion {delegate.version}" if delegate.pinned else "any version that we speak"
         speaks = ", ".join(theirs) or "none"
-        raise CniError(INCOMPATIBLE_VERSION, f"{delegate.path}: {delegate.type} lacks {wanted}; it speaks {speaks}")
+        raise ConfigError(
+            delegate.path, f"{delegate.type} lacks {wanted}; it speaks {speaks}", code=INCOMPATIBLE_VERSION
+        )
 
     def add(self, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Result]:
         """Returns the delegate at the version that it accepted, and its result."""

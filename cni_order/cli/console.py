@@ -73,7 +73,10 @@ class Console:
             print((indent + "  ".join(padded)).rstrip())
 
     def json(self, value: object) -> None:
-        for line in encode(value, indent=True).decode().split("\n"):
+        self.json_text(encode(value, indent=True).decode())
+
+    def json_text(self, text: str) -> None:
+        for line in text.split("\n"):
             print(line if line.isprintable() else "".join(map(_json_safe, line)))
 
     def progress(self, done: int, total: int, what: str) -> None:
@@ -93,7 +96,7 @@ class Console:
 
 def _json_safe(char: str) -> str:
     """JSON lets C1 controls through, and a terminal obeys them."""
-    if char.isprintable():
+    if char.isprintable() or char == "\t":  # A tab can only be indentation.
         return char
     units = char.encode("utf-16-be").hex()
     return "".join(f"\\u{units[i : i + 4]}" for i in range(0, len(units), 4))

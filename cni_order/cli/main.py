@@ -14,13 +14,14 @@ from ..config.settings import DEFAULT_DATA_DIR
 from ..context import Context
 from ..log import Log, printable
 from ..spec.errors import as_cni_error
-from ..spec.parameters import DEFAULT_PATH, split_path
+from ..spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
 from .console import Console, UsageError
 
 # Each command's module, summary and examples.
 _COMMANDS = {
     "list": ("listing", "list the attachments", ["list", "list --json"]),
     "show": ("show", "show one attachment in full", ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"]),
+    "wrap": ("wrap", "print a conflist with cni-order in it", ["wrap 10-lan.conflist", "wrap --host-link lan.conf"]),
     "validate": ("validate", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
     "try": ("trial", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
@@ -44,6 +45,12 @@ def _seconds(text: str) -> float:
     if not text.isascii() or not text.replace(".", "", 1).isdigit() or not 0 < float(text) <= 86400:
         raise argparse.ArgumentTypeError("must be a number of seconds, over 0, to 86400")
     return float(text)
+
+
+def _network(text: str) -> str:
+    if not is_name(text):
+        raise argparse.ArgumentTypeError(NAME_RULE)
+    return text
 
 
 def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
@@ -89,7 +96,14 @@ def build_parser() -> argparse.ArgumentParser:
     }
     sub["show"].add_argument("query", metavar="QUERY", help="an ID prefix, address, host interface or chain name")
     sub["validate"].add_argument("files", metavar="FILE", nargs="+")
+    sub["validate"].add_argument("--json", action="store_true", help="print JSON")
     sub["try"].add_argument("file", metavar="FILE")
+    for name in ("validate", "try"):
+        sub[name].add_argument("--name", type=_network, help="the network's name, if the file leaves it to Multus")
+    sub["wrap"].add_argument("file", metavar="FILE")
+    form = sub["wrap"].add_mutually_exclusive_group().add_argument
+    form("--host-link", action="store_true", help="add a link between the container and the host")
+    form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
     for name in ("list", "show"):
         sub[name].add_argument("--json", action="store_true", help="print JSON")
     for name in ("cleanup", "repair"):

@@ -50,6 +50,17 @@ class Delegate:
         return str(get(self.config, "bridge") or known.DEFAULT_BRIDGE) if self.has(known.ON_A_BRIDGE) else None
 
     @property
+    def master(self) -> str | None:
+        """The host's interface that it builds on, if its config names one."""
+        on_host = self.has(known.ON_A_MASTER) and not get(self.config, "linkInContainer")
+        return str(name) if on_host and (name := get(self.config, "master")) else None
+
+    @property
+    def capabilities(self) -> list[str]:
+        declared = get(self.config, "capabilities")
+        return [name for name, on in declared.items() if on is True] if isinstance(declared, dict) else []
+
+    @property
     def is_bridge_gateway(self) -> bool:
         return bool(self.bridge and (get(self.config, "isGateway") or get(self.config, "isDefaultGateway")))
 
@@ -128,6 +139,14 @@ def read_type(reader: Reader) -> str | None:
     return reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
 
 
+def read_capabilities(reader: Reader) -> Json:
+    declared = reader.object("capabilities") or {}
+    for key, wanted in declared.items():
+        if wanted is not None and not isinstance(wanted, bool):
+            reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(wanted)}")
+    return declared
+
+
 def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[Chain, ...]:
     """The chains in the order in which they run. There are none in chained mode."""
     items = top.items("delegates", MAX_DELEGATES)
@@ -172,10 +191,7 @@ def _given_name(readers: list[Reader]) -> str | None:
 def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json, device: Json) -> Delegate | None:
     plugin = read_type(reader)
     pinned = reader.choice("cniVersion", versions.SUPPORTED)
-    declared = reader.object("capabilities") or {}
-    for key, wanted in declared.items():
-        if wanted is not None and not isinstance(wanted, bool):
-            reader.invalid(f"capabilities.{key}", f"must be true or false, not {describe(wanted)}")
+    declared = read_capabilities(reader)
     if plugin == OUR_TYPE:
         reader.invalid("type", "cni-order can't be nested in itself", "move its delegates up")
     for key, kind in (("addresses", "ips"), ("ranges", "ips"), ("routes", "routes")):

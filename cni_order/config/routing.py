@@ -8,23 +8,40 @@ from contextlib import suppress
 from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.conversion import read_result
-from ..spec.document import get, objects
+from ..spec.document import Json, get, objects
 from ..spec.errors import CniError, ConfigError
 from ..spec.results import MAIN_TABLE, Route
 from .chains import Chain, Delegate
 
 
-def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
-    """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
+def lease_ranges(delegate: Delegate) -> list[Json]:
+    """host-local's ranges, in either of its two notations."""
     ipam = get(delegate.config, "ipam")
     sets = get(ipam, "ranges")
-    ranges = [ipam, *(item for one in (sets if isinstance(sets, list) else ()) for item in objects(one))]
+    listed = [item for one in (sets if isinstance(sets, list) else ()) for item in objects(one)]
+    return [ipam, *listed] if get(ipam, "subnet") is not None else listed
+
+
+def declared_gateways(delegate: Delegate) -> list[Cidr]:
+    """Each with its subnet's prefix length. Where none is given, the plugins take the subnet's first address."""
+    from ..cidr import first_host
+
+    found = []
+    for item in (*lease_ranges(delegate), *objects(delegate.config, "ipam", "addresses")):
+        with suppress(ValueError):
+            subnet, given = Cidr.parse(get(item, "subnet") or get(item, "address")), get(item, "gateway")
+            found.append(Cidr((Cidr.host(given) if given else first_host(subnet)).packed, subnet.prefix))
+    return found
+
+
+def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
+    """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
     found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
-    for item in ranges:
+    for item in lease_ranges(delegate):
         with suppress(ValueError):
             first, last = (Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd"))
             found.append((Cidr.parse(get(item, "subnet")), first, last))
-    for item in objects(ipam, "addresses"):
+    for item in objects(delegate.config, "ipam", "addresses"):
         with suppress(ValueError):
             address = Cidr.parse(get(item, "address"))
             found.append((address, address.alone, address.alone))

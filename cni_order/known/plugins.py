@@ -39,6 +39,15 @@ ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 
 DEFAULT_BRIDGE = "cni0"
 SOURCE_ROUTER = "sbr"
+# A plugin may print no release, so its age is told by the specification versions that it speaks. These are settings
+# that older ones ignore or refuse: the key, its value, a version that shows it may be new enough, and the release.
+NEWER_SETTINGS = (
+    ("ingressPolicy", "same-bridge", "1.0.0", "1.1"),
+    ("ingressPolicy", "isolated", "1.1.0", "1.7"),
+    ("ipMasqBackend", "nftables", "1.1.0", "1.6"),
+    ("backend", "nftables", "1.1.0", "1.6"),
+)
+ROUTE_OPTIONS_SINCE = "1.1.0"  # A route's `priority` and `table`.
 
 _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},

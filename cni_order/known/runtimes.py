@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..spec.document import Json, get, objects
 from ..spec.parameters import split_args
 
 FIRST_IFNAME = "eth0"  # What every runtime calls a container's first interface.
@@ -15,6 +16,7 @@ CONFLIST_FOLDERS = (
 # libcni goes by a file's suffix, whatever is in it.
 LIST_SUFFIX = ".conflist"
 PLUGIN_SUFFIXES = (".conf", ".json")
+DROP_IN_SUFFIX = ".conf"
 
 # host-local's `dataDir`. Each holds one folder for each network.
 LEASE_FOLDERS = (
@@ -23,13 +25,15 @@ LEASE_FOLDERS = (
     "/run/cni-ipam-state",  # kind
 )
 
-# Multus writes these into each plugin of a list.
+MULTUS = "multus"  # A plugin that acts as a runtime. It writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")
 
 # The CNI_ARGS that name a workload: Nomad's, then Kubernetes'.
 _WORKLOAD_ARGS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
 # go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
 _SWALLOWED_IN_DEL = ("not found", "no such file or directory")
+# The runtimes that make networks themselves, and words that they put into their files' names, keys and bridges.
+_MANAGERS = {"podman": ("podman", "dnsname"), "nerdctl": ("nerdctl",)}
 
 
 def is_podman(cni_args: str) -> bool:
@@ -43,6 +47,25 @@ def workload(cni_args: str) -> str | None:
     args = split_args(cni_args)
     names = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOAD_ARGS)
     return next(filter(None, names), None)
+
+
+def reported_interfaces(addresses: list[tuple[str, int]]) -> dict[str, str | None]:
+    """Whose address each runtime takes from a result. `addresses` has each one's interface and IP version."""
+    names = [name for name, _ in addresses]
+    return {
+        "Nomad": min(names, default=None),
+        "podman": min((name for name, version in addresses if version == 4), default=None),
+        "containerd": FIRST_IFNAME if FIRST_IFNAME in names else None,
+        "CRI-O": next(iter(names), None),
+    }
+
+
+def manager_of(file: str, document: Json) -> str | None:
+    """The runtime that seems to have written a conflist, and reads subnet and bridge back from its first plugin."""
+    args = get(document, "args")
+    signs = [file.rpartition("/")[2], get(document, "name"), *document, *(args if isinstance(args, dict) else ())]
+    signs += [get(plugin, key) for plugin in objects(document, "plugins") for key in ("type", "bridge")]
+    return next((name for name, words in _MANAGERS.items() if any(w in str(s) for w in words for s in signs)), None)
 
 
 def as_del_error(text: str) -> str:

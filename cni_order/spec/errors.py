@@ -33,10 +33,10 @@ class ConfigError(CniError):
     """What is wrong with the key at `path`, such as `delegates[1].type`."""
 
     def __init__(self, path: str, problem: str, remedy: str = "", code: int = INVALID_CONFIG) -> None:
-        super().__init__(code, f"{path}: {problem}" + (f"; {remedy}" if remedy else ""))
         self.path = path
-        self.problem = problem
+        self.fault = f"{path}: {problem}" if path else problem
         self.remedy = remedy
+        super().__init__(code, f"{self.fault}; {remedy}" if remedy else self.fault)
 
 
 class DelegateError(CniError):

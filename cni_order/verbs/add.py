@@ -35,7 +35,7 @@ def add(context: Context, request: Request) -> Result:
     if from_podman:
         chains = podman.with_requested_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
-        context.delegates().find(delegate.type, f"{delegate.path}.type")
+        context.delegates().require(delegate)
     if settings.host_link and (not netns or netns.is_own):
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):

@@ -13,7 +13,7 @@ from ..spec.value import replace
 def with_requested_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:
     """For `--ip` with `--ip6`, podman gives the first plugin the capability `ips` unasked. That is us now."""
     ips = get(request.netconf, "runtimeConfig", "ips")
-    declared = any(get(d.config, "capabilities", "ips") for chain in chains for d in chain.delegates)
+    declared = any("ips" in d.capabilities for chain in chains for d in chain.delegates)
     if not ips or declared or not chains[0].delegates or chains[0].ifname != request.attachment.ifname:
         return chains
     first, *rest = chains[0].delegates

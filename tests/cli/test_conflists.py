@@ -1,6 +1,7 @@
 """validate and try."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ def files(*conflists):
 
 
 def test_the_examples_are_valid_together_and_nothing_is_changed(lab):
+    for master in {name for path in EXAMPLES for name in re.findall(r'"master": "(.*?)"', path.read_text())}:
+        sh(f"ip link add {master} type veth")
     before = lab.state()
 
     report = lab.cli("validate", *EXAMPLES).ok()

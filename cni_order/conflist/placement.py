@@ -1,0 +1,61 @@
+"""Where cni-order stands in its list, and what that does to the plugins before and after it. Pure."""
+
+from __future__ import annotations
+
+from ..config.chains import Delegate
+from ..config.settings import Settings
+from ..findings import ERROR, NOTE, WARNING, Finding
+from ..known import plugins as known
+from ..known.runtimes import FIRST_IFNAME
+from ..spec.document import get
+from .forecast import reported_ifnames
+from .lint import Findings
+from .loading import Conflist, at
+
+_MOVE = "move it inside, into the delegates of cni-order"
+
+
+def placement(conflist: Conflist) -> Findings:
+    if not conflist.ours:
+        text = "plugins: none of them is cni-order"
+        yield from [Finding("not-wrapped", NOTE, text, "cni-order wrap prints it wrapped")] if conflist.plugins else []
+        return
+    (wrapper, settings), *others = conflist.ours.items()
+    for other, _ in others:
+        text = f"{at(other, 'type')}: cni-order stands twice, and both would use one record"
+        yield Finding("misplaced", ERROR, text, "keep one")
+    index = conflist.plugins.index(wrapper)
+    before, after = conflist.plugins[:index], conflist.plugins[index + 1 :]
+    if settings.chained and not before:
+        text = f"{at(wrapper, 'type')}: there is nothing to order"
+        yield Finding("misplaced", ERROR, text, 'add "delegates", or put other plugins before it')
+    elif settings.chained and set(after) - set(conflist.drop_ins):
+        text = f'{at(wrapper, "type")}: without "delegates", cni-order must be the last plugin'
+        yield Finding("misplaced", ERROR, text, "move it there")
+    reported = reported_ifnames(conflist)
+    for plugin in after:
+        yield from _after(plugin, settings, reported)
+    for plugin in before:
+        if plugin.has(known.MAKES_INTERFACE) and conflist.is_checked and reported - {FIRST_IFNAME}:
+            text = f"{plugin.path}: {plugin.type} will fail CHECK, as the result has other interfaces' addresses"
+            yield Finding("outside-wrapper", WARNING, text, _MOVE)
+
+
+def _after(plugin: Delegate, settings: Settings, reported: set[str]) -> Findings:
+    what = f"{plugin.path}: {plugin.type} after cni-order"
+    uses_addresses = any(map(plugin.has, (known.MAPS_PORTS, known.FORWARDS, known.MOVES_ROUTES)))
+    if plugin.has(known.FORWARDS) and get(plugin.config, "ingressPolicy") not in (None, "", "open"):
+        text = f"{at(plugin, 'ingressPolicy')}: isolates nothing, as it takes an ordered result's first interface for "
+        remedy = "move it before cni-order" if settings.chained else _MOVE
+        yield Finding("outside-wrapper", ERROR, text + "the bridge", remedy)
+    elif plugin.has(known.MOVES_ROUTES) and settings.host_link:
+        text = f"{what} would route replies past the host link"
+        yield Finding("outside-wrapper", ERROR, text, "remove it, or hostLink")
+    elif uses_addresses and reported and FIRST_IFNAME not in reported:
+        yield Finding("outside-wrapper", ERROR, f"{what} isn't told the address of {FIRST_IFNAME}", _MOVE)
+    elif plugin.has(known.MAPS_PORTS) and settings.host_link:
+        yield Finding("outside-wrapper", WARNING, f"{what} maps ports that the host link doesn't know of", _MOVE)
+    elif plugin.has(known.MAKES_INTERFACE):
+        yield Finding("outside-wrapper", WARNING, f"{what} replaces the ordered result with its own", _MOVE)
+    elif plugin.has(known.MAPS_PORTS) or plugin.has(known.FORWARDS):
+        yield Finding("outside-wrapper", NOTE, f"{what} writes rules that are in no record", _MOVE)

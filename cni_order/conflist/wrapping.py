@@ -1,0 +1,89 @@
+"""`wrap`: the same network, with cni-order in it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+
+from ..config.chains import OUR_TYPE, Delegate
+from ..findings import ERROR
+from ..known import runtimes
+from ..spec.document import BOM, Json, get, respell, without
+from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
+from ..spec.value import value
+from .forecast import forecast
+from .loading import LIST_KEYS, Conflist, at, interpret, load
+
+_NAMELESS = "unnamed"  # Multus names such a network itself.
+_OVERWRITTEN = ("name", "cniVersion")  # libcni replaces a plugin's own with the list's. A delegate's would count.
+
+
+@value
+class Wrapped:
+    """The new file, and what its reader should know."""
+
+    text: str
+    advice: list[str]
+
+
+def wrap(file: str, *, host_link: bool, chained: bool) -> Wrapped:
+    conflist = load(file, _NAMELESS)
+    if conflist.ours:
+        text = conflist.data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
+        return Wrapped(text, ["it has cni-order already, so this is the file as it is"])
+    conflist.problems.check()
+    document = _as_list(conflist)
+    if chained:
+        document["plugins"] = [*document["plugins"], {"type": OUR_TYPE}]
+    else:
+        document["plugins"] = [_wrapper(conflist, document["plugins"], host_link)]
+    text = json.dumps(document, indent=2, ensure_ascii=False)
+    _refuse_unless_it_works(text)
+    return Wrapped(text, list(_advice(conflist, chained)))
+
+
+def _as_list(conflist: Conflist) -> Json:
+    document = respell(conflist.document, LIST_KEYS)
+    if not conflist.is_list:
+        shared = {key: value for key, value in document.items() if key in _OVERWRITTEN}
+        return {**shared, "plugins": [without(document, _OVERWRITTEN)]}
+    if "plugins" not in document:
+        raise ConfigError("plugins", "is missing", f"move the plugins of {conflist.network}/ into it first")
+    return document
+
+
+def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
+    plugins: list[Delegate] = conflist.plugins[: len(entries)]
+    for plugin in (plugin for plugin in plugins if get(plugin.config, "ifname") is not None):
+        raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
+    wrapper: Json = {"type": OUR_TYPE}
+    if capabilities := [name for plugin in plugins for name in plugin.capabilities]:
+        # Without `ips`, podman replaces the first plugin's capabilities on --ip, and published ports are lost.
+        wrapper["capabilities"] = dict.fromkeys((*capabilities, "ips"), True)
+    if host_link:
+        wrapper["hostLink"] = {}
+    return {**wrapper, "delegates": [without(entry, _OVERWRITTEN) for entry in entries]}
+
+
+def _refuse_unless_it_works(text: str) -> None:
+    wrapped = interpret(os.devnull, text.encode(), _NAMELESS)
+    faults = [error.msg for settings in wrapped.ours.values() for error in settings.problems]
+    faults += [finding.message for finding in forecast(wrapped) if finding.severity == ERROR]
+    if faults:
+        raise CniError(INVALID_CONFIG, f"wrapped like that, it would not work: {faults[0]}")
+
+
+def _advice(conflist: Conflist, chained: bool) -> Iterator[str]:
+    if not chained and (manager := runtimes.manager_of(conflist.file, conflist.document)):
+        yield (
+            f"this looks like a network of {manager}, which can't see a wrapped network's subnet and bridge and may "
+            "give them to a new one; --chained is safer, unless you need a host link or a second interface"
+        )
+    if not chained and any(plugin.type == runtimes.MULTUS for plugin in conflist.plugins):
+        yield "cni-order can't run inside itself, so wrap either Multus or the networks that it calls, not both"
+    if conflist.drop_ins:
+        names = ", ".join(plugin.path for plugin in conflist.drop_ins)
+        yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"
+    if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES):
+        yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
