@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
+from .. import hostlink
 from ..context import Context
-from ..host.iptables import Iptables
 from ..host.leases import Leases
-from ..hostlink import firewall
-from ..hostlink.plan import Names
+from ..hostlink import Names
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
@@ -117,7 +116,7 @@ class _Cleanup:
 
     def in_use(self) -> list[str]:
         """A link that is up counts even without a record, which may be damaged or in another data folder."""
-        marked = firewall.marked(self._context.firewalls) - set(self._dead)
+        marked = hostlink.marked(self._context) - set(self._dead)
         linked = {attachment for attachment in marked if self._context.host.index(Names(attachment).host_end)}
         unusable = {damaged.attachment or damaged.path for damaged in self._unusable}
         return list(map(str, {*self.live, *self._busy(), *linked, *unusable}))
@@ -165,7 +164,7 @@ class _Cleanup:
     def shared_chains(self, force: bool) -> None:
         """A link must never be up without its rules, so the links go first, and one that stays stops us."""
         context = self._context
-        links = dict.fromkeys(firewall.marked(context.firewalls)) | {a: r for a, r in self.live.items() if r}
+        links = dict.fromkeys(hostlink.marked(context)) | {a: r for a, r in self.live.items() if r}
         outcomes = {one: Failures() for one in links}
         if not self._dry_run:
             with context.locks.idle_containers({one.container_id for one in links}) as idle:
@@ -174,20 +173,12 @@ class _Cleanup:
                     context, {a: r for a, r in links.items() if a.container_id in idle and a not in up}
                 )
         self._report((f"the host link of {attachment}", outcomes.get(attachment)) for attachment in links)
-        for tool in context.firewalls.all:
-            if any(firewall.shared_removal(tool)):
-                failures = Failures()
-                with failures:
-                    self._remove_shared(tool)
-                self._report([(f"our shared chains in {tool.name}", failures)])
-
-    def _remove_shared(self, tool: Iptables) -> None:
-        if self._dry_run:
-            return
-        with self._context.locks.named([firewall.LOCK]):
-            if users := firewall.marked(self._context.firewalls):
-                raise CniError(IO_FAILURE, f"the host link of {min(map(str, users))} still needs them")
-            tool.converge(lambda _: firewall.shared_removal(tool))
+        if shared := hostlink.shared(context):
+            failures = Failures()
+            with failures:
+                if not self._dry_run:
+                    hostlink.remove_shared(context)
+            self._report((what, failures) for what in shared)
 
     def _report(self, outcomes: Iterable[tuple[object, Failures | None]], total: int = 0) -> None:
         if total:

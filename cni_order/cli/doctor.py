@@ -13,8 +13,8 @@ from ..context import Context
 from ..delegates import Delegates
 from ..host.folders import list_folder
 from ..host.process import find_program
-from ..hostlink import firewall
-from ..hostlink.plan import Names
+from ..hostlink import mending
+from ..records.identity import find_netns
 from ..records.model import Record
 from ..spec.document import MAX_BYTES
 from ..spec.errors import CniError, Failures
@@ -132,15 +132,11 @@ def _attachments(context: Context) -> Findings:
             yield "note", f"{found.attachment}: its netns can't be seen from here", "Run doctor on the host itself."
         else:
             live += 1
-            links += [(Names(found.attachment), found.link)] if found.link else []
+            links += [(found, netns)] if found.link and (netns := find_netns(found)) else []
     yield "ok", count(live, "live attachment"), ""
-    if firewall.differences(context.firewalls, links):
+    if mending.differences(context, links):
         yield "error", "the host links' rules are not as recorded", "Run cni-order repair."
-    for version, setting in ((4, "net.ipv4.ip_forward"), (6, "net.ipv6.conf.all.forwarding")):
-        if any((p.maps_ports or p.routes) and any(a.version == version for a in p.fixed) for _, p in links):
-            with open("/proc/sys/" + setting.replace(".", "/")) as file:
-                if file.read().strip() == "0":
-                    yield "warning", "host ports and routes of host links need forwarding", f"Set {setting}=1."
+    yield from ((one.severity, one.message, one.remedy) for one in mending.findings(context, links))
 
 
 def _leaks(context: Context) -> Findings:

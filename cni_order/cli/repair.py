@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from ..context import Context
-from ..hostlink import firewall
-from ..hostlink.plan import Names
+from ..hostlink import mending
 from ..objects.inventory import Inventory
+from ..records.identity import find_netns
 from ..records.model import ATTACHED, Record
 from ..teardown.liveness import GONE, Sight
 from .console import Console
@@ -22,13 +22,11 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     unusable = [error for error in found if not isinstance(error, Record)]
     for error in unusable:
         console.line(f"{error.msg}; if it has a host link, that may be unguarded: restart the container", "failed")
-    differences = firewall.differences(context.firewalls, _links(context, live))
+    differences = mending.differences(context, _links(live))
     if differences and not args.dry_run:
         differences = _restore(context, [record for record in live if record.link])
-    for tool, change in differences:
-        console.line(
-            f"{tool.name} {change.table} {' '.join(change.chains)}", "would restore" if args.dry_run else "restored"
-        )
+    for difference in differences:
+        console.line(difference.text, "would restore" if args.dry_run else "restored")
     if not differences and not unusable:
         console.line("the host links' rules are as recorded", "ok")
     inventory, missing = Inventory(context, live), False
@@ -46,9 +44,8 @@ def _is_live(sight: Sight, record: Record) -> bool:
     return record.state == ATTACHED and sight.shares_host(record) and sight.netns(record) != GONE
 
 
-def _links(context: Context, records: list[Record]) -> firewall.Links:
-    links = ((Names(record.attachment), record.link) for record in records if record.link)
-    return [(names, plan) for names, plan in links if context.host.index(names.host_end)]
+def _links(records: list[Record]) -> mending.Live:
+    return [(record, netns) for record in records if record.link and (netns := find_netns(record))]
 
 
 def _unchanged(context: Context, record: Record) -> bool:
@@ -61,13 +58,11 @@ def _is_at_rest(context: Context, record: Record) -> bool:
         return bool(locked) and _unchanged(context, record)
 
 
-def _restore(context: Context, records: list[Record]) -> firewall.Changes:
+def _restore(context: Context, records: list[Record]) -> list[mending.Difference]:
     """Under the containers' locks, or a DEL could finish just before we put its rules back."""
 
-    def ensure(some: list[Record]) -> firewall.Changes:
-        with context.locks.named([firewall.LOCK]):
-            current = [record for record in some if _unchanged(context, record)]
-            return firewall.ensure(context.firewalls, _links(context, current))
+    def ensure(some: list[Record]) -> list[mending.Difference]:
+        return mending.restore(context, _links([record for record in some if _unchanged(context, record)]))
 
     with context.locks.idle_containers({record.attachment.container_id for record in records}) as locked:
         changes = ensure([record for record in records if record.attachment.container_id in locked])

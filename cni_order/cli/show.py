@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from .. import hostlink
 from ..context import Context
-from ..hostlink.plan import Names
+from ..hostlink import Names
 from ..objects.inventory import Inventory, owner_of
 from ..records.link import link_to_json
 from ..records.model import Record

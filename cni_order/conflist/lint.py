@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ..config.chains import Delegate
+from ..config.hostlink import misplaced_keys
 from ..config.reader import probably_meant
 from ..config.settings import Settings
 from ..findings import ERROR, NOTE, WARNING, Finding
@@ -68,6 +69,9 @@ def our_entry(conflist: Conflist) -> Findings:
             yield Finding("chains-conflict", ERROR, *explained(error))
         yield from _capabilities(plugin, settings)
         yield from _slips(settings)
+        for key, fault in misplaced_keys(plugin.config).items():
+            severity = ERROR if key == "allow" else WARNING
+            yield Finding("link-key-misplaced", severity, f"{at(plugin, key)}: {fault}", "move it into hostLink")
 
 
 def _capabilities(wrapper: Delegate, settings: Settings) -> Findings:

@@ -1,4 +1,4 @@
-"""nf_tables: whether a chain exists, and the plugins' native tables through `nft`'s JSON."""
+"""nf_tables: quick questions to the kernel, and everything else through `nft`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import struct
 from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, CniError
 from .netns import Netns
-from .nlsocket import NETFILTER, NetlinkSocket
+from .nlattr import attribute, attributes, text
+from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 from .process import Runner
 
 _FAMILIES = {"inet": 1, "ip": 2, "bridge": 7, "ip6": 10}
-_GETTABLE, _GETCHAIN = 0xA01, 0xA04
-_TABLE_NAME, _CHAIN_NAME = 1, 3
+_GETTABLE, _GETCHAIN, _GETRULE, _GETELEMENT = 0xA01, 0xA04, 0xA07, 0xA0D
+_TABLE_NAME, _TABLE_FLAGS, _CHAIN_NAME, _RULE_CHAIN, _RULE_NOTES, _SET_NAME = 1, 2, 3, 2, 7, 2
+_DORMANT = 1
 _ABSENT = (errno.ENOENT, errno.ERANGE, errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP, errno.EAFNOSUPPORT)
 
 
@@ -22,21 +24,42 @@ def exists(host: Netns, family: str, table: str, chain: str | None = None) -> bo
 
     iptables-nft 1.8.9 can't be asked: it calls a missing chain "incompatible", just like one that it can't read.
     """
-    payload = struct.pack("=B3x", _FAMILIES[family]) + _attribute(_TABLE_NAME, table)
     if chain:
-        payload += _attribute(_CHAIN_NAME, chain[:256])
+        return bool(_ask(host, _GETCHAIN, 0, family, table, attribute(_CHAIN_NAME, chain[:256])))
+    return bool(_ask(host, _GETTABLE, 0, family, table))
+
+
+def is_dormant(host: Netns, family: str, table: str) -> bool:
+    return any(found[_TABLE_FLAGS][-1] & _DORMANT for found in _ask(host, _GETTABLE, 0, family, table))
+
+
+def comments(host: Netns, family: str, table: str) -> dict[str, list[str]]:
+    """A table's chains, each with the comments of its rules."""
+    if not exists(host, family, table):
+        return {}
+    chains = (found for found in _ask(host, _GETCHAIN, DUMP, family, table) if text(found[_TABLE_NAME]) == table)
+    listed: dict[str, list[str]] = {text(found[_CHAIN_NAME]): [] for found in chains}
+    for rule in _ask(host, _GETRULE, DUMP, family, table):
+        listed.setdefault(text(rule[_RULE_CHAIN]), []).append(text(rule.get(_RULE_NOTES, b"")[2:]))
+    return listed
+
+
+def elements(host: Netns, family: str, table: str, name: str) -> bytes:
+    """A map's elements, undecoded: the name of each chain that it leads to is in there."""
+    replies = _ask(host, _GETELEMENT, DUMP, family, table, attribute(_SET_NAME, name))
+    return b"".join(value for found in replies for value in found.values())
+
+
+def _ask(host: Netns, verb: int, flags: int, family: str, table: str, more: bytes = b"") -> list[dict[int, bytes]]:
+    payload = struct.pack("=B3x", _FAMILIES[family]) + attribute(_TABLE_NAME, table) + more
     try:
-        NetlinkSocket(NETFILTER, host).request(_GETCHAIN if chain else _GETTABLE, 0, payload)
+        return [
+            attributes(data, HEADER.size + 4) for data in NetlinkSocket(NETFILTER, host).request(verb, flags, payload)
+        ]
     except OSError as error:
         if error.errno in _ABSENT:
-            return False
+            return []
         raise CniError(IO_FAILURE, f"can't read the nftables ruleset: {error.strerror}") from None
-    return True
-
-
-def _attribute(kind: int, text: str) -> bytes:
-    value = text.encode() + b"\0"
-    return struct.pack("=HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
 class Nftables:
@@ -62,8 +85,19 @@ class Nftables:
         """One transaction. As JSON, no name can be read as a command."""
         self._run(["-f", "-"], encode({"nftables": commands}))
 
-    def _run(self, words: list[str], stdin: bytes) -> bytes:
-        finished = self._runner.run([str(self._program), "-j", *words], stdin)
+    def load(self, lines: list[str]) -> None:
+        """One transaction in nft's own language, for lines that hold only our names, numbers and addresses."""
+        self._run(["-f", "-"], "".join(line + "\n" for line in lines).encode(), json=False)
+
+    def describe(self, family: str, table: str, chain: str) -> list[str]:
+        """A chain's rules, as an operator would see them."""
+        listing = self._run(["list", "chain", family, table, chain], b"", json=False).decode()
+        return [" ".join(line.split()) for line in listing.replace(",\n", ",").splitlines()[2:-2]]
+
+    def _run(self, words: list[str], stdin: bytes, *, json: bool = True) -> bytes:
+        if not self._program:
+            raise CniError(IO_FAILURE, "nft isn't installed")
+        finished = self._runner.run([self._program, *["-j"] * json, *words], stdin)
         if finished.status != 0:
             reason = finished.complaint.partition("\n")[0]
             raise CniError(IO_FAILURE, f"nft {' '.join(words)}: {reason}", finished.complaint)

@@ -16,6 +16,7 @@ if "pyroute2" not in sys.modules and (_spec := PathFinder.find_spec("pyroute2"))
 
 from typing import Any
 
+from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
@@ -23,7 +24,7 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from .nlsocket import HEADER
 
-__all__ = ["decode", "encode", "ifaddrmsg", "ifinfmsg", "ndmsg", "nfct_msg", "rtmsg"]
+__all__ = ["decode", "encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "nfct_msg", "rtmsg"]
 
 
 def nfct_msg() -> Any:

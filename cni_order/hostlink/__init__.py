@@ -1,56 +1,143 @@
-"""The built-in host link: a veth pair with no IPAM, and the rules that guard it.
+"""The built-in host link: a veth pair with no IPAM, and the routes, guard and rules that go with it.
 
 This is what teardown sees of it; `linking` is its part in ADD and CHECK, and `mending` in `repair` and `doctor`.
-Nothing here may load pyroute2 before it is needed, since DEL does without.
+Nothing here may load pyroute2, since DEL does without.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ..context import Context
+from ..host.rtnetlink import Rtnetlink
+from ..records.identity import find_netns
 from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
-from . import firewall, policy
-from .plan import Names
+from ..spec.value import replace
+from . import backends, policy
+from .names import PREFIX, Names, attachment_of
 
-__all__ = ["Names", "marked", "remove_remains", "remove_shared", "rules", "shared"]
+__all__ = ["Names", "marked", "remove_remains", "remove_shared", "remove_unused", "rules", "shared", "unused"]
+
+# Held from writing a policy's rules until a link is in its group, and from finding that none is until they are gone.
+LOCK = "the host links' shared chains"
 
 
 def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]) -> dict[Attachment, Failures]:
     """Remove all that links leave once their host ends are deleted. The plan is None where no record has it."""
-    failures = {Names(attachment): Failures() for attachment in links}
-    with charged_to(failures.values()):
-        for names, error in firewall.remove(context.firewalls, list(failures)).items():
-            failures[names].append(error)
-    return dict(zip(links, failures.values(), strict=True))
+    failures = {attachment: Failures() for attachment in links}
+    if older := {Names(one): failures[one] for one, plan in links.items() if not plan or plan.has_own_chains}:
+        from .backends import released
+
+        with charged_to(older.values()):
+            for names, error in released.remove(context, list(older)).items():
+                older[names].append(error)
+    for attachment, plan in links.items():
+        if plan and plan.keeps_client:
+            with failures[attachment]:
+                _clear_container(context, attachment, plan)
+    if links:
+        with charged_to(failures.values()), context.locks.named([LOCK]):
+            _remove_unused(
+                context, {policy.number(plan): plan.backend for plan in links.values() if plan and plan.backend}
+            )
+    return failures
+
+
+def _clear_container(context: Context, attachment: Attachment, plan: LinkPlan) -> None:
+    """Its netns may live on, as when podman disconnects one network."""
+    record = context.store.load(attachment)
+    if isinstance(record, Record) and plan.backend and (netns := find_netns(record)):
+        backends.named(plan.backend).sync_container(context, netns, replace(plan, keeps_client=False), True)
+        _delete_routing_rules(Rtnetlink(netns), [policy.inner_number(plan)])
+
+
+def _delete_routing_rules(netlink: Rtnetlink, tables: Collection[int]) -> None:
+    for rule, description in netlink.routing_rules():
+        if policy.is_ours(rule) and rule.table in tables:
+            netlink.delete_routing_rule(description)
+
+
+def _without_links(netlink: Rtnetlink, suspects: Collection[int]) -> set[int]:
+    """Those of these policies, and of all that have routing rules, that no link uses.
+
+    Routing rules are made first and removed last, so they show every policy that a killed call left.
+    """
+    numbers = {*suspects, *(rule.table for rule, _ in netlink.routing_rules() if policy.is_ours(rule))}
+    empty = netlink.empty_groups(numbers) if numbers else set()
+    # A list of links that change meanwhile can miss one, so the policy's routing table must agree.
+    return {number for number in empty if not netlink.routes(4, number) and not netlink.routes(6, number)}
+
+
+def _remove_unused(context: Context, suspects: Mapping[int, str]) -> None:
+    """`suspects` are numbers, each with its back end."""
+    netlink = Rtnetlink(context.host)
+    doomed = _without_links(netlink, suspects)
+    for name in backends.NAMES:
+        if numbers := [number for number in doomed if suspects.get(number, name) == name]:
+            backends.named(name).remove(context, numbers)
+    _delete_routing_rules(netlink, doomed)
+
+
+def _with_rules(context: Context) -> dict[int, str]:
+    return {number: name for name in backends.NAMES for number in backends.named(name).numbers(context)}
+
+
+def unused(context: Context) -> list[str]:
+    """The rules whose last link has gone with no DEL, in words."""
+    suspects = _with_rules(context)
+    with context.locks.named([LOCK]):
+        numbers = _without_links(Rtnetlink(context.host), suspects)
+    return [f"the rules of host link group {number:#x}, which has no link" for number in sorted(numbers)]
+
+
+def remove_unused(context: Context) -> None:
+    with context.locks.named([LOCK]):
+        _remove_unused(context, _with_rules(context))
 
 
 def marked(context: Context) -> set[Attachment]:
-    """The attachments that have a link's rules, whether or not they have a record."""
-    return firewall.marked(context.firewalls)
+    """The attachments that have a link, or rules of their own for one, whether or not they have a record."""
+    from .backends import released
+
+    links = ((link, attachment_of(link.alias)) for link in Rtnetlink(context.host).links(PREFIX))
+    return released.marked(context) | {one for link, one in links if one and Names(one).host_end == link.name}
 
 
 def shared(context: Context) -> list[str]:
     """What all links share, and outlives them, in words."""
-    return [f"our shared chains in {tool.name}" for tool in context.firewalls.all if any(firewall.shared_removal(tool))]
+    from .backends import released
+
+    found = [text for name in backends.NAMES for text in backends.named(name).shared(context)]
+    routed = any(policy.is_ours(rule) for rule, _ in Rtnetlink(context.host).routing_rules())
+    return list(dict.fromkeys((*found, *released.shared(context), *["our routing rules"] * routed)))
 
 
 def remove_shared(context: Context) -> None:
     """For uninstalling. A link must never be up without its rules, so one that remains stops this."""
-    with context.locks.named([firewall.LOCK]):
-        if users := marked(context):
-            raise CniError(IO_FAILURE, f"the host link of {min(map(str, users))} still needs them")
-        for tool in context.firewalls.all:
-            tool.converge(lambda _, tool=tool: firewall.shared_removal(tool))  # type: ignore[misc]
+    from .backends import released
+
+    with context.locks.named([LOCK]):
+        links = [link.name for link in Rtnetlink(context.host).links(PREFIX) if link.group]
+        if users := sorted(map(str, marked(context))) or links:
+            raise CniError(IO_FAILURE, f"the host link of {users[0]} still needs them")
+        _remove_unused(context, {})
+        for name in backends.NAMES:
+            backends.named(name).remove_shared(context)
+        released.remove_shared(context)
 
 
 def rules(context: Context, attachment: Attachment) -> Iterator[str]:
-    """One link's own rules, for showing."""
-    names = Names(attachment)
-    for tool in context.firewalls.all:
-        for name in policy.GUARDED_TABLES:
-            table = tool.read(name, (policy.IN, policy.FROM, *names.chains))
-            for rule in (rule for chain in names.chains for rule in table.jumps_to(chain) + table.rules(chain)):
-                yield f"{tool.name} -t {name} {rule.line()}"
+    """The rules that one link's packets meet, for showing."""
+    from .backends import released
+
+    names, netlink = Names(attachment), Rtnetlink(context.host)
+    yield from released.describe(context, names)
+    if (link := netlink.link(names.host_end)) and link.group:
+        for name in backends.NAMES:
+            yield from backends.named(name).describe(context, link.group)
+        for rule, _ in netlink.routing_rules():
+            if rule.table == link.group:
+                yield f"ip -{rule.version} rule {rule.priority}: {rule}"

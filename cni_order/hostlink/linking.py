@@ -4,42 +4,59 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..config.hostlink import HostLink
+from ..config.hostlink import HostLink, misplaced_keys
 from ..config.settings import Primary
 from ..context import Context
 from ..host.netns import Netns
-from ..hostlink import firewall, wire
-from ..hostlink.plan import Names
+from ..host.rtnetlink import Rtnetlink
 from ..ordering import Ordered, order
 from ..records.link import LinkPlan
 from ..records.model import Record
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.addresses import Cidr
 from ..spec.results import Interface, Result
 from ..spec.value import replace
+from . import LOCK, backends, mending
+from .plan import make_plan, refusal
+from .wire import View, Wire
+
+
+def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
+    cidrs = (address.cidr for address in result.addresses if address.interface == (ifname, True))
+    return [cidr for cidr in cidrs if not (cidr.version == 6 and cidr.is_link_local)]
 
 
 def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
-    name, in_sandbox = ordered.primary or (None, False)
-    for chain in record.chains:
-        if chain.ifname == name and chain.obstacle_to_host_link:
-            raise CniError(INVALID_CONFIG, f"hostLink: {chain.obstacle_to_host_link}; remove hostLink")
-    addresses = [a.cidr for a in ordered.primary_only.addresses if not (a.cidr.version == 6 and a.cidr.is_link_local)]
-    maps_ports = any(chain.port_mappings for chain in record.chains if chain.ifname == name)
-    return wire.make_plan(wanted, name if in_sandbox else None, addresses, maps_ports, context.host, netns)
+    for key, fault in misplaced_keys(record.config).items():
+        context.log.warning(f"{key}: {fault}; move it into hostLink")
+    name = ordered.primary[0] if ordered.primary else ""
+    chains = [chain for chain in record.chains if chain.ifname == name]
+    for chain in chains:
+        if chain.obstacle_to_host_link:
+            raise refusal(f"{chain.obstacle_to_host_link}; remove hostLink")
+    return make_plan(
+        wanted,
+        backends.choose(context, wanted.backend),
+        primary_addresses(ordered.full, name),
+        netns.mtu(name) or 1500,
+        maps_ports=any(chain.port_mappings for chain in chains),
+        of_host=[address for _, address in Rtnetlink(context.host).addresses(but=wanted.addresses)],
+    )
 
 
 def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> Ordered:
     """Rules first: the link is never up without them. Returns the result with both ends in it."""
-    assert record.link and ordered.primary
-    names = Names(record.attachment)
-    with context.locks.named([firewall.LOCK]):
-        firewall.ensure(context.firewalls, [(names, record.link)])
-    wire.create(names, record.link, context.host, netns)
+    assert ordered.primary
+    wire, host, container = Wire(record, netns), View(context.host, blank=True), View(netns, blank=True)
+    if wire.plan.keeps_client:
+        mending.sync_container(context, wire, write=True)
+    with context.locks.named([LOCK]):
+        mending.sync_rules(context, host, [wire], write=True)
+        for stage in (wire.pair, wire.devices, wire.paths):
+            for flaw in stage(host, container):
+                flaw.mend()
     ends = (
-        Interface(
-            {"name": record.link.ifname, "mac": names.container_mac, "mtu": record.link.mtu, "sandbox": netns.path}
-        ),
-        Interface({"name": names.host_end, "mac": names.host_mac, "mtu": record.link.mtu}),
+        Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
+        Interface({"name": wire.outer.name, "mac": wire.outer.mac, "mtu": wire.plan.mtu}),
     )
     interfaces = order([ordered.full, Result(ends)], Primary(ordered.primary[0]), "").full.interfaces
     return replace(
@@ -50,9 +67,5 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
 
 
 def differences(context: Context, record: Record, netns: Netns) -> Iterator[str]:
-    assert record.link
-    names = Names(record.attachment)
-    yield from wire.differences(names, record.link, context.host, netns)
-    for tool, change in firewall.differences(context.firewalls, [(names, record.link)]):
-        chains = " ".join(change.chains)
-        yield f"{tool.name} rules differ in {change.table} {chains} (cni-order repair restores them)"
+    for difference in mending.differences(context, [(record, netns)]):
+        yield difference.text + " (cni-order repair restores that)" * difference.restorable

@@ -1,20 +1,25 @@
-"""Live links against their records, for `repair` and `doctor`. Each function takes many links at once."""
+"""Live links against their records, for `repair`, `apply` and `doctor`. Each function takes many links at once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ..context import Context
-from ..findings import WARNING, Finding
 from ..host.netns import Netns
 from ..records.model import Record
+from ..spec.errors import as_cni_error
 from ..spec.parameters import Attachment
-from ..spec.value import comparable
-from . import firewall, wire
-from .plan import Names, of_family
+from ..spec.value import comparable, replace
+from . import LOCK, backends, policy
+from .wire import View, Wire, routing_rule_flaws
 
-# Attached records, each with its open netns. Those without a link are passed over.
-Live = Sequence[tuple[Record, Netns]]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..findings import Finding
+
+# Attached records, each with its open netns if that can be seen. Those without a link are passed over.
+Live = Sequence[tuple[Record, Netns | None]]
 
 
 @comparable
@@ -26,45 +31,86 @@ class Difference:
     restorable: bool = True  # If not, it takes a restart of the container.
 
 
-def _links(live: Live) -> firewall.Links:
-    return [(Names(record.attachment), record.link) for record, _ in live if record.link]
+def _wires(live: Live) -> list[Wire]:
+    return [Wire(record, netns) for record, netns in live if record.link]
 
 
-def _of_rules(changes: firewall.Changes) -> list[Difference]:
-    return [
-        Difference(None, f"{tool.name} rules differ in {change.table} {' '.join(change.chains)}")
-        for tool, change in changes
-    ]
+def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bool) -> list[str]:
+    """The host's routing and firewall rules for these links. Write them only under LOCK."""
+    policies = {wire.outer.group: wire.plan for wire in wires if wire.plan.backend}
+    wanted = [rule for number, plan in policies.items() for rule in policy.routing_rules(number, plan)]
+    flaws = list(routing_rule_flaws(host.netlink, wanted, "host"))
+    for flaw in flaws if write else ():
+        flaw.mend()
+    found = [flaw.text for flaw in flaws]
+    for name in backends.NAMES:
+        if some := {number: plan for number, plan in policies.items() if plan.backend == name}:
+            found += backends.named(name).sync(context, some, write)
+    older = [(wire.names, wire.plan) for wire in wires if not wire.plan.backend]
+    hindered = any(plan.clients or plan.keeps_client for plan in policies.values())
+    if older or hindered:
+        from .backends import released
+
+        found += released.sync(context, older, write)
+        found += released.exempt_newer_links(context, write) if hindered else []
+    return found
 
 
-def _of_wiring(context: Context, live: Live) -> list[Difference]:
-    return [
-        Difference(record.attachment, text, restorable=False)
-        for record, netns in live
-        if record.link
-        for text in wire.differences(Names(record.attachment), record.link, context.host, netns)
+def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
+    if not wire.plan.backend or not wire.netns:
+        return []
+    found = backends.named(wire.plan.backend).sync_container(context, wire.netns, wire.plan, write)
+    return [f"in the container, {text}" for text in found]
+
+
+def _of_link(context: Context, host: View, wire: Wire) -> list[Difference]:
+    container = wire.look_inside()
+    flaws = list(wire.pair(host, container)) or [*wire.devices(host, container), *wire.paths(host, container)]
+    texts = sync_container(context, wire, write=False) if wire.plan.keeps_client else []
+    attachment = wire.record.attachment
+    return [Difference(attachment, flaw.text, bool(flaw.remedy)) for flaw in flaws] + [
+        Difference(attachment, text) for text in texts
     ]
 
 
 def differences(context: Context, live: Live) -> list[Difference]:
     """Changes nothing, and needs no lock."""
-    return _of_rules(firewall.differences(context.firewalls, _links(live))) + _of_wiring(context, live)
+    wires, host = _wires(live), View(context.host)
+    found = [Difference(None, text) for text in sync_rules(context, host, wires, write=False)]
+    return found + [difference for wire in wires for difference in _of_link(context, host, wire)]
 
 
 def restore(context: Context, live: Live) -> list[Difference]:
     """Returns what differed: all that is `restorable` has been restored. Hold the containers' locks."""
-    linked = [(names, plan) for names, plan in _links(live) if context.host.index(names.host_end)]
-    with context.locks.named([firewall.LOCK]):
-        return _of_rules(firewall.ensure(context.firewalls, linked)) + _of_wiring(context, live)
+    wires, host = _wires(live), View(context.host)
+    with context.locks.named([LOCK]):
+        shared = [Difference(None, text) for text in sync_rules(context, host, wires, write=True)]
+        found = {wire: own for wire in wires if (own := _of_link(context, host, wire))}
+
+        @contextmanager
+        def mending(wire: Wire) -> Iterator[None]:
+            """One link's trouble must not stop the others."""
+            try:
+                yield
+            except Exception as error:
+                cause = as_cni_error(error).msg.removeprefix("hostLink: ")
+                found[wire] = [Difference(wire.record.attachment, cause, restorable=False)]
+
+        for stage in (Wire.pair, Wire.devices, Wire.paths):
+            host = View(context.host)
+            for wire in (wire for wire, own in list(found.items()) if all(one.restorable for one in own)):
+                with mending(wire):
+                    for flaw in stage(wire, host, wire.look_inside()):
+                        flaw.mend()
+                    if stage is Wire.paths:
+                        sync_container(context, wire, write=True)
+    return shared + [
+        replace(one, restorable=all(other.restorable for other in own)) for own in found.values() for one in own
+    ]
 
 
 def findings(context: Context, live: Live) -> list[Finding]:
     """What is wrong around the links, and is not ours to restore."""
-    found = []
-    for version, setting in ((4, "net.ipv4.ip_forward"), (6, "net.ipv6.conf.all.forwarding")):
-        if any((plan.maps_ports or plan.routes) and of_family(plan.fixed, version) for _, plan in _links(live)):
-            with open("/proc/sys/" + setting.replace(".", "/")) as file:
-                if file.read().strip() == "0":
-                    message = "host ports and routes of host links need forwarding"
-                    found.append(Finding("link-forwarding-off", WARNING, message, f"Set {setting}=1."))
-    return found
+    from .surroundings import examine
+
+    return list(examine(context, _wires(live)))

@@ -1,60 +1,124 @@
-"""What a host link consists of: its names, and the routes of each end. Pure."""
+"""A host link's plan, from its settings and what the kernel has, and from that what each end needs. Pure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
+from ..config.hostlink import HostLink
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
-from ..spec.parameters import Attachment
-
-PREFIX = "cnio-"
-MARK = "cni-order "
-
-# Destination, source and gateway.
-PlannedRoute = tuple[Cidr, Cidr, Cidr | None]
-
-
-class Names:
-    """Everything here follows from the attachment, so a link can be removed even if its record is lost."""
-
-    def __init__(self, attachment: Attachment) -> None:
-        digest = attachment.digest
-        self.host_end = PREFIX + digest[:10]
-        # Explicit, because systemd rewrites generated MACs, which would break the permanent neighbours.
-        self.host_mac = (b"\x02" + bytes.fromhex(digest[10:20])).hex(":")
-        self.container_mac = (b"\x06" + bytes.fromhex(digest[10:20])).hex(":")
-        self.input_chain = f"CNI-ORDER-I-{digest[:16]}"
-        self.forward_chain = f"CNI-ORDER-F-{digest[:16]}"
-        self.chains = (self.input_chain, self.forward_chain)
-        # The link's alias and its rules' comment. The kernel counts the final NUL against its 255 bytes.
-        self.mark = f"{MARK}{attachment}".encode()[:254].decode(errors="ignore")
+from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.routes import MAIN_TABLE, Route
+from ..spec.value import replace, value
+from . import policy
+from .names import Names
+from .policy import of_family
 
 
-def of_family(cidrs: Iterable[Cidr], version: int) -> list[Cidr]:
-    return [cidr for cidr in cidrs if cidr.version == version]
+def refusal(why: str, key: str = "") -> CniError:
+    return CniError(INVALID_CONFIG, f"hostLink{key and '.'}{key}: {why}")
 
 
-def host_routes(plan: LinkPlan, fixed: Cidr) -> list[PlannedRoute]:
-    return [(address, fixed, None) for address in of_family(plan.container, fixed.version)]
+def make_plan(
+    wanted: HostLink, backend: str, primary: list[Cidr], mtu: int, maps_ports: bool, of_host: list[Cidr]
+) -> LinkPlan:
+    """`primary` are the addresses of the container's primary interface, and `mtu` is its MTU."""
+    fixed = [address for address in wanted.addresses if of_family(primary, address.version)]
+    usable = [address for address in primary if of_family(fixed, address.version)]
+    if not usable:
+        families = " or ".join(f"IPv{address.version}" for address in wanted.addresses)
+        raise refusal(f"the container's primary interface has no {families} address")
+    mtu = wanted.mtu or mtu
+    if mtu < 1280 and of_family(fixed, 6):
+        raise refusal(f"{mtu} is too small for IPv6, which needs 1280", "mtu")
+    for address in usable:
+        if address.alone in (*of_host, *fixed):
+            raise refusal(f"the primary address {address.ip} is an address of the host")
+    container = tuple(dict.fromkeys(address.alone for address in usable))
+    subnets = {_subnet(address, address.prefix) for address in usable}
+    near = (one for one in of_host if any(_subnet(one, prefix) in subnets for _, _, prefix in subnets))
+    plan = LinkPlan(
+        wanted.ifname, mtu, container, tuple(fixed), tuple(dict.fromkeys(near)), (), None, maps_ports, backend
+    )
+    return with_settings(plan, wanted, primary)
 
 
-def container_routes(plan: LinkPlan, fixed: Cidr) -> list[PlannedRoute]:
-    source = of_family(plan.container, fixed.version)[0]
-    beyond = dict.fromkeys(of_family((*plan.host, *plan.routes), fixed.version))
-    return [(fixed, source, None), *((cidr, source, fixed) for cidr in beyond if cidr != fixed)]
+def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> LinkPlan:
+    """The plan with those settings that can change under a running container."""
+    used = policy.versions(plan)
+    routes = tuple(route for route in wanted.routes if route.version in used)
+    subnets = {_subnet(address, address.prefix) for address in primary}
+    for route in routes:
+        if _subnet(route, route.prefix) in subnets:
+            raise refusal(f"{route} is the primary's own subnet", "routes")
+    for service in wanted.services:
+        if (version := service.target.version) not in used:
+            why = f"{service.offered} goes to an IPv{version} address, and the container's primary interface has none"
+            raise refusal(why, "services")
+    clients = tuple(cidr for cidr in wanted.clients if cidr.version in used)
+    services = tuple(sorted(wanted.services, key=lambda service: (service.port, service.protocol)))
+    return replace(
+        plan, routes=routes, allow=wanted.allow, services=services, clients=clients, keeps_client=wanted.keeps_client
+    )
 
 
-def host_sysctls(plan: LinkPlan) -> dict[str, str]:
-    """Settings of the host end alone, by family and name."""
-    settings = {"ipv6/addr_gen_mode": "1", "ipv6/accept_ra": "0"}
+def _subnet(address: Cidr, prefix: int) -> tuple[int, int, int]:
+    """Every ADD of a link comes here, and loading netaddr for it would take longer than the rest of the link."""
+    spare = max(0, len(address.packed) * 8 - prefix)
+    return address.version, int.from_bytes(address.packed, "big") >> spare, prefix
+
+
+@value
+class End:
+    """What one end of a link should have. Sysctls are its own alone, by family and name."""
+
+    on_host: bool
+    name: str
+    mac: str
+    peer_mac: str
+    group: int
+    sysctls: dict[str, str]
+    addresses: tuple[Cidr, ...]
+    neighbours: tuple[Cidr, ...]
+    routes: list[Route]
+
+    def __str__(self) -> str:
+        return f"{self.name} {'on the host' if self.on_host else 'in the container'}"
+
+
+def host_end(names: Names, plan: LinkPlan) -> End:
+    group = policy.number(plan)
     # Without an IPv6 primary we write no IPv6 rules, so the link must not carry it.
-    settings["ipv6/disable_ipv6"] = "0" if of_family(plan.fixed, 6) else "1"
-    if plan.maps_ports:  # So that a host port answers on 127.0.0.1 too.
-        settings["ipv4/route_localnet"] = "1"
-    return settings
+    sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
+    loopback = plan.maps_ports or any(service.on_loopback for service in plan.services)
+    if loopback or plan.backend:  # A host port answers on 127.0.0.1 too.
+        sysctls["ipv4/route_localnet"] = str(int(loopback))
+    routes = [
+        Route(address, fixed, table=group or MAIN_TABLE)
+        for fixed in plan.fixed
+        for address in of_family(plan.container, fixed.version)
+    ]
+    return End(
+        True, names.host_end, names.host_mac, names.container_mac, group, sysctls, plan.fixed, plan.container, routes
+    )
 
 
-def container_sysctls(plan: LinkPlan) -> dict[str, str]:
-    settings = {"ipv6/addr_gen_mode": "1", "ipv6/accept_ra": "0"}
-    return {**settings, "ipv6/disable_ipv6": "0"} if of_family(plan.fixed, 6) else settings
+def container_end(names: Names, plan: LinkPlan) -> End:
+    group, routes = policy.inner_number(plan) if plan.keeps_client else 0, []
+    for fixed in plan.fixed:
+        source = next(address for address in plan.container if address.version == fixed.version)
+        beyond = (cidr for cidr in policy.reachable(plan, fixed.version) if cidr != fixed)
+        routes += [Route(fixed, source), *(Route(cidr, source, fixed) for cidr in beyond)]
+        routes += [Route(Cidr(bytes(len(fixed.packed)), 0), source, fixed, group)] if group else []
+    # Without an address here, the container's own REDIRECT rules and reverse-path filter drop what arrives.
+    copies = plan.container if plan.backend else ()
+    return End(
+        False, plan.ifname, names.container_mac, names.host_mac, group, _sysctls(plan), copies, plan.fixed, routes
+    )
+
+
+def _sysctls(plan: LinkPlan) -> dict[str, str]:
+    sysctls = {"ipv6/addr_gen_mode": "1", "ipv6/accept_ra": "0"}
+    if 6 in policy.versions(plan):
+        sysctls["ipv6/disable_ipv6"] = "0"
+    if plan.backend:  # The reverse-path filter must go by the marks that the replies will.
+        sysctls["ipv4/src_valid_mark"] = "1"
+    return sysctls

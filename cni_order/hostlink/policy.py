@@ -1,143 +1,104 @@
-"""The host link's iptables rules, and their difference from a listing. Pure.
+"""What links with the same settings share: a number, a routing table and the rules that lead to it. Pure.
 
-What is refused is dropped in the mangle table, where no ACCEPT that somebody later puts at the top of a
-filter chain can get ahead of it. What is granted is accepted in the filter table, so that it also passes
-a DROP policy. Rules are written as iptables prints them, so that they can be compared.
+The number is a hash of the settings. It is the device group of their host ends, by which a packet finds its
+firewall rules, and it names their routing table. So a further link of a network adds no rule of either kind.
+
+The host's routes to containers are in those tables and not in `main`, where they would capture every packet for a
+container, such as the replies to one that came through a router.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from ..config.hostlink import port_range
 from ..records.link import LinkPlan
-from ..ruleset import Change, Rule, Table
-from .plan import PREFIX, Names, of_family
+from ..spec.addresses import Cidr
+from ..spec.digest import sha512
+from ..spec.routes import RoutingRule
 
-IN, FROM, TO, NAT = "CNI-ORDER-IN", "CNI-ORDER-FROM", "CNI-ORDER-TO", "CNI-ORDER-NAT"
-GUARDED_TABLES = ("mangle", "filter")
-TABLES = (*GUARDED_TABLES, "nat")
-_ANY_LINK = PREFIX + "+"
-_REPLY = ("-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
-_MAPPED = ("-m", "conntrack", "--ctstate", "DNAT")
+NUMBERS, NUMBERS_MASK = 0x40000000, 0xC0000000
+BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
 
-Match = tuple[str, ...]
+# Bits of a packet's mark.
+TO_LINK = 0x01000000  # Its connection belongs on a link.
+ADMITTED = 0x02000000  # Before routing: its source is in a `from`. After: our rules grant it.
+ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse-path filter needs to know.
+# Bits of a connection's mark, set once a packet of it from a link has passed our rules.
+DIALLED, ANSWERED = 0x01000000, 0x02000000
+# In a container that keeps its clients' addresses: the bits of both marks that hold the link's `inner_number`.
+INNER_MASK = 0x7FFF0000
 
-
-def _rule(chain: str, match: Match, target: str, mark: str = "cni-order") -> Rule:
-    return Rule(chain, (*match, "-m", "comment", "--comment", mark, "-j", target))
-
-
-def hooks(table: str) -> list[Rule]:
-    """All that a packet of no host link passes, however many there are."""
-    if table == "nat":
-        return [_rule("POSTROUTING", ("-o", _ANY_LINK), NAT)]
-    ways = (("INPUT", "-i", IN), ("FORWARD", "-i", FROM), ("FORWARD", "-o", TO))
-    return [_rule(chain, (direction, _ANY_LINK), target) for chain, direction, target in ways]
+LOOPBACK = Cidr.parse("127.0.0.0/8")
+Policies = dict[int, LinkPlan]  # By number, the plan of any link that has it.
 
 
-def shared_chains(table: str) -> dict[str, list[Rule]]:
-    """The shared chains whose rules are the same for every link."""
-    if table == "nat":  # A mapped port's replies would otherwise leave by the primary interface.
-        return {NAT: [_rule(NAT, _MAPPED, "MASQUERADE")]}
-    passing = [_rule(TO, match, "RETURN" if table == "mangle" else "ACCEPT") for match in (_REPLY, _MAPPED)]
-    return {TO: [*passing, _rule(TO, (), "DROP")] if table == "mangle" else passing}
+def number(plan: LinkPlan) -> int:
+    """This must never change for a recorded plan. Zero, the default group, for a link of release 0.1."""
+    if not plan.backend:
+        return 0
+    services = (f"{service.offered}={service.destination}" for service in plan.services)
+    lists = (plan.fixed, plan.host, plan.routes, plan.clients, services, ("any",) if plan.allow is None else plan.allow)
+    settings = [plan.backend, "keep" * plan.keeps_client, *(",".join(sorted(map(str, one))) for one in lists)]
+    return NUMBERS | int(sha512(" ".join(settings))[:8], 16) & ~NUMBERS_MASK
 
 
-def dispatch(names: Names) -> list[Rule]:
-    chains = ((IN, names.input_chain), (FROM, names.forward_chain))
-    return [_rule(chain, ("-i", names.host_end), target, names.mark) for chain, target in chains]
+def inner_number(plan: LinkPlan) -> int:
+    """The container end's device group, and the mark and routing table of the replies that leave by it."""
+    return NUMBERS | int(sha512(plan.ifname)[:8], 16) & INNER_MASK
+
+
+def is_ours(rule: RoutingRule) -> bool:
+    return rule.priority in (BEFORE_MAIN, AFTER_MAIN) and rule.table & NUMBERS_MASK == NUMBERS
+
+
+def of_family(cidrs: Iterable[Cidr], version: int) -> list[Cidr]:
+    """Sorted, so that links with one number have the very same rules."""
+    return sorted({cidr for cidr in cidrs if cidr.version == version}, key=lambda cidr: cidr.sort_key)
 
 
 def versions(plan: LinkPlan) -> list[int]:
-    """IPv4 can't be turned off on a link, so it is guarded even where only IPv6 is used."""
-    return [4, 6] if of_family(plan.fixed, 6) else [4]
+    return sorted(fixed.version for fixed in plan.fixed)
 
 
-def _allowed(plan: LinkPlan, version: int) -> list[tuple[str, str]]:
-    """Each entry of `allow` as a protocol and its ports."""
-    entries = (entry.rpartition("/") for entry in plan.allow or ())
-    icmp = "icmp" if version == 4 else "ipv6-icmp"
-    return [(protocol if ports else icmp, ports.replace("-", ":")) for ports, _, protocol in entries]
+def reachable(plan: LinkPlan, version: int) -> list[Cidr]:
+    """What the container may dial over the link."""
+    return of_family((*plan.fixed, *plan.host, *plan.routes), version)
 
 
-def _mapped_ports(plan: LinkPlan, version: int) -> list[Match]:
-    """A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`."""
-    reachable = dict.fromkeys(of_family((*plan.fixed, *plan.host, *plan.routes), version))
-    return [(*_MAPPED, "--ctorigdst", str(cidr)) for cidr in reachable]
+def allowed_ports(plan: LinkPlan, protocol: str) -> list[tuple[int, int]]:
+    """First and last ports, in order, with no two ranges touching."""
+    merged: list[tuple[int, int]] = []
+    for kind, first, last in sorted(filter(None, map(port_range, plan.allow or ()))):
+        if kind == protocol and merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(last, merged[-1][1])
+        elif kind == protocol:
+            merged.append((first, last))
+    return merged
 
 
-def _granted(plan: LinkPlan, version: int) -> tuple[list[Match], list[Match]]:
-    """What the container may send to the host, and through it."""
-    allowed = _allowed(plan, version)
-    to_host: list[Match] = [("-p", p, "-m", p, "--dport", ports) if ports else ("-p", p) for p, ports in allowed]
-    routed = ("-m", "conntrack", "!", "--ctstate", "DNAT")
-    through: list[Match] = [("-d", str(cidr), *routed) for cidr in of_family(plan.routes, version)]
-    through += [
-        ("-p", protocol, *mapped, "--ctorigdstport", ports)
-        for mapped in _mapped_ports(plan, version)
-        for protocol, ports in allowed
-        if ports
-    ]
-    return to_host, through
+def routing_rules(table: int, plan: LinkPlan) -> list[RoutingRule]:
+    """The host's. Each leads only to the links with this number."""
+    rules = []
+    for version in versions(plan):
+        # The host's own packets: from an address that the container dials over the link, or with none chosen yet.
+        sources = reachable(plan, version) + ([Cidr.host("0.0.0.0"), LOOPBACK] if version == 4 else [])
+        for source in dict.fromkeys(sources):
+            finds_source = version == 6 and source in plan.fixed
+            rules.append(RoutingRule(version, BEFORE_MAIN, table, source, local=True, finds_source=finds_source))
+        marked: list[tuple[Cidr | None, int]] = [(None, TO_LINK)]
+        marked += [(cidr if cidr.prefix else None, ADMITTED) for cidr in of_family(plan.clients, version)]
+        marked += [(cidr, ROUTED) for cidr in of_family(plan.routes, version) if version == 4]
+        rules += [RoutingRule(version, BEFORE_MAIN, table, source, mark=(bit, bit)) for source, bit in marked]
+        # A reply is routed once before it can be marked, so it needs some route.
+        rules.append(RoutingRule(version, AFTER_MAIN, table, local=True))
+    return rules
 
 
-def own_chains(names: Names, plan: LinkPlan, table: str, version: int) -> dict[str, list[Rule]]:
-    sources = [("-s", str(address)) for address in of_family(plan.container, version)]
-    to_host, through = _granted(plan, version)
-    guarding = table == "mangle"
-    if guarding and plan.allow is None:  # Not ours to refuse, nor to accept.
-        to_host = [()]
-        through += _mapped_ports(plan, version)
-
-    def chain(name: str, granted: list[Match], refused: list[Match]) -> list[Rule]:
-        passes = "RETURN" if guarding else "ACCEPT"
-        steps: list[tuple[Match, str]] = [((*source, *_REPLY), passes) for source in sources]
-        steps += [(match, "DROP") for match in refused if guarding]
-        steps += [((*source, *match), passes) for source in sources for match in granted]
-        steps += [((), "DROP")] if guarding else []
-        return [_rule(name, match, target, names.mark) for match, target in steps]
-
-    # route_localnet, which host ports need, would otherwise open the host's loopback services.
-    loopback: list[Match] = [("-d", "127.0.0.0/8", "-m", "conntrack", "!", "--ctstate", "DNAT")] if version == 4 else []
-    return {
-        names.input_chain: chain(names.input_chain, to_host, loopback),
-        names.forward_chain: chain(names.forward_chain, through, []),
-    }
-
-
-def _spelling(rule: Rule) -> tuple[str, ...]:
-    """iptables versions differ in how they print a single address, and ICMPv6."""
-    synonyms = {"icmpv6": "ipv6-icmp", "58": "ipv6-icmp"} if rule.value("-p") in ("icmpv6", "58") else {}
-    return tuple(synonyms.get(w, w).removesuffix("/128" if ":" in w else "/32") for w in rule.words)
-
-
-def _set_chains(change: Change, listed: Table, chains: dict[str, list[Rule]]) -> None:
-    for chain, rules in chains.items():
-        if chain not in listed or list(map(_spelling, listed.rules(chain))) != list(map(_spelling, rules)):
-            change.reset.append(chain)
-            change.append += rules
-
-
-def _once(change: Change, listed: Table, rules: Iterable[Rule], missing: list[Rule]) -> None:
-    for rule in rules:
-        copies = [jump for jump in listed.jumps_to(rule.target) if jump == rule]
-        change.delete += copies[1:]
-        missing += [] if copies else [rule]
-
-
-def difference(listed: Table, existing: Collection[str], links: list[tuple[Names, LinkPlan]], version: int) -> Change:
-    """What makes a table right for these links. `existing` says which of IN and FROM exist."""
-    change = Change(listed.name)
-    _set_chains(change, listed, shared_chains(listed.name))
-    _once(change, listed, hooks(listed.name), change.insert)
-    if listed.name in GUARDED_TABLES:
-        # These hold the other links' jumps. Creating fails if one exists by now; resetting would flush it.
-        change.create += [chain for chain in (IN, FROM) if chain not in existing]
-        for names, plan in links:
-            _set_chains(change, listed, own_chains(names, plan, listed.name, version))
-            _once(change, listed, dispatch(names), change.append)
-    return change
-
-
-def is_our_chain(chain: str) -> bool:
-    return chain in (IN, FROM, TO, NAT) or (chain.startswith(("CNI-ORDER-I-", "CNI-ORDER-F-")) and len(chain) == 28)
+def inner_routing_rules(plan: LinkPlan) -> list[RoutingRule]:
+    """The container's, if it sees its real clients: replies leave by the link even where there is no other route."""
+    if not plan.keeps_client:
+        return []
+    table = inner_number(plan)
+    marked = [RoutingRule(v, BEFORE_MAIN, table, local=True, mark=(table, INNER_MASK)) for v in versions(plan)]
+    return marked + [RoutingRule(own.version, AFTER_MAIN, table, own, local=True) for own in plan.container]

@@ -1,163 +1,244 @@
-"""Planning a host link from the kernel's state, making it, and comparing it with its plan."""
+"""One link's veth pair against its plan. The same list of flaws makes it, checks it and mends it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 
-from ..config.hostlink import HostLink
+from ..host import tc
 from ..host.netlink import Netlink
 from ..host.netns import Netns
-from ..records.link import LinkPlan
+from ..host.rtnetlink import PROTOCOL_KERNEL, PROTOCOL_STATIC, Link
+from ..records.model import Record
 from ..spec.addresses import Cidr
-from ..spec.errors import INVALID_CONFIG, IO_FAILURE, CniError
-from . import plan as planned
-from .plan import Names, PlannedRoute, of_family
+from ..spec.errors import IO_FAILURE, CniError
+from ..spec.routes import MAIN_TABLE, Route, RoutingRule
+from ..spec.value import value
+from . import guard, policy
+from .names import Names
+from .plan import End, container_end, host_end, refusal
 
 
-def make_plan(
-    wanted: HostLink, primary: str | None, addresses: list[Cidr], maps_ports: bool, host: Netns, container: Netns
-) -> LinkPlan:
-    """`addresses` are those of the container's `primary` interface."""
-    from .. import cidr
+@value
+class Flaw:
+    text: str
+    remedy: Callable[[], object] | None  # None if it can't be mended.
 
-    fixed = [address for address in wanted.addresses if of_family(addresses, address.version)]
-    usable = [address for address in addresses if of_family(fixed, address.version)]
-    if not usable or not primary:
-        families = " or ".join(f"IPv{address.version}" for address in wanted.addresses)
-        raise _refusal(f"the container has no address to speak from; its primary interface needs an {families} one")
-    mtu = wanted.mtu or container.mtu(primary) or 1500
-    if mtu < 1280 and of_family(fixed, 6):
-        raise CniError(INVALID_CONFIG, f"hostLink.mtu: {mtu} is too small for IPv6, which needs 1280")
-    netlink = Netlink(host)
-    own = [address for one in fixed for address in netlink.addresses(one.family, but=one)]
-    for address in usable:
-        if address.alone in (*own, *fixed):
-            raise _refusal(f"the primary address {address.ip} is an address of the host")
-        if netlink.host_route(address):
-            raise _already_routed(address)
-        if cidr.network(address) in wanted.routes:
-            raise CniError(INVALID_CONFIG, f"hostLink.routes: {cidr.network(address)} is the primary's own subnet")
-    return LinkPlan(
-        ifname=wanted.ifname,
-        mtu=mtu,
-        container=tuple(dict.fromkeys(address.alone for address in usable)),
-        fixed=tuple(fixed),
-        host=tuple(dict.fromkeys(one for one in own if any(cidr.contains(subnet, one) for subnet in usable))),
-        routes=tuple(route for route in wanted.routes if of_family(fixed, route.version)),
-        allow=wanted.allow,
-        maps_ports=maps_ports,
-    )
+    def mend(self) -> None:
+        if not self.remedy:
+            raise CniError(IO_FAILURE, f"hostLink: {self.text}")
+        try:
+            self.remedy()
+        except OSError as error:
+            raise CniError(IO_FAILURE, f"hostLink: {self.text}, and that can't be changed: {error.strerror}") from None
 
 
-def _refusal(why: str) -> CniError:
-    return CniError(INVALID_CONFIG, f"hostLink: {why}")
+class View:
+    """What a namespace has. Each list is read once, however many links ask. A `blank` one is for a new link."""
+
+    def __init__(self, netns: Netns, *, blank: bool = False) -> None:
+        self.netlink = Netlink(netns)
+        self._blank = blank
+        self._routes: dict[tuple[int, int], dict[int, dict[Route, int]]] = {}
+
+    @cached_property
+    def addresses(self) -> set[tuple[int, Cidr]]:
+        return set() if self._blank else set(self.netlink.addresses())
+
+    @cached_property
+    def neighbours(self) -> set[tuple[int, Cidr, str]]:
+        return set() if self._blank else self.netlink.neighbours()
+
+    def routes(self, version: int, table: int) -> dict[int, dict[Route, int]]:
+        if (version, table) not in self._routes:
+            self._routes[version, table] = {} if self._blank else self.netlink.routes(version, table)
+        return self._routes[version, table]
+
+
+def routing_rule_flaws(
+    netlink: Netlink, wanted: list[RoutingRule], where: str, owned_table: int | None = None
+) -> Iterator[Flaw]:
+    """Any other rule of ours that leads to `owned_table` is one too many."""
+    present = {rule: description for rule, description in netlink.routing_rules() if policy.is_ours(rule)}
+    for rule in wanted:
+        if rule not in present:
+            text = f"the {where} lacks the IPv{rule.version} routing rule {rule}"
+            yield Flaw(text, partial(netlink.add_routing_rule, rule))
+    for rule, description in present.items():
+        if rule.table == owned_table and rule not in wanted:
+            text = f"the {where} still has the IPv{rule.version} routing rule {rule}"
+            yield Flaw(text, partial(netlink.delete_routing_rule, description))
+
+
+class Wire:
+    """Mend `pair`, `devices` and `paths` in turn, looking anew each time: a link that is down has lost its routes.
+
+    Where the container's netns is out of our sight, only the host's side is compared.
+    """
+
+    def __init__(self, record: Record, netns: Netns | None) -> None:
+        assert record.link
+        self.record, self.netns, self.plan = record, netns, record.link
+        self.names = Names(record.attachment)
+        self.outer, self.inner = host_end(self.names, self.plan), container_end(self.names, self.plan)
+
+    def pair(self, host: View, container: View | None) -> Iterator[Flaw]:
+        """Whether both ends are there, and ours."""
+        sides = [(self.outer, host), *([(self.inner, container)] if container else [])]
+        links = [view.netlink.link(end.name) for end, view in sides]
+        if container and not any(links):
+            text = f"{self.outer} is missing, and {self.inner} is missing"
+            yield Flaw(text, partial(self._add_pair, host, container.netlink.netns))
+            return
+        for (end, _), link, index in zip(sides, links, self._indexes, strict=False):
+            if not link:
+                yield Flaw(f"{end} is missing", None)
+            elif link.kind != "veth" or (link.index != index and link.mac != end.mac):
+                yield Flaw(f"{end} is not the link that the ADD made", None)
+
+    @property
+    def _indexes(self) -> tuple[int, int]:
+        outside, inside = self.record.outside.get(self.outer.name), self.record.inside.get(self.inner.name)
+        return outside[0] if outside else 0, inside[0] if inside else 0
+
+    def _add_pair(self, host: View, netns: Netns) -> None:
+        """With the recorded indexes, if any, by which a teardown knows the ends."""
+        for address in self.plan.container:
+            if host.netlink.has_host_route(address):
+                raise _already_routed(address)
+        macs = self.outer.mac, self.inner.mac
+        host.netlink.add_veth(self.outer.name, self.inner.name, netns, macs, self.plan.mtu, self._indexes)
+
+    def look_inside(self) -> View | None:
+        return View(self.netns) if self.netns else None
+
+    def _ends(self, host: View, container: View | None) -> Iterator[tuple[End, View, Link]]:
+        for end, view in ((self.inner, container), (self.outer, host)):
+            if view and (link := view.netlink.link(end.name)):
+                yield end, view, link
+
+    def devices(self, host: View, container: View | None) -> Iterator[Flaw]:
+        """The guard comes before the host end is up."""
+        for end, view, link in self._ends(host, container):
+            change = partial(view.netlink.set_link, link.index)
+            if link.mac != end.mac:
+                yield Flaw(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, "IFLA_ADDRESS", end.mac))
+            if link.mtu != (mtu := self.plan.mtu):
+                yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, "IFLA_MTU", mtu))
+            if end.on_host and link.alias != self.names.unguarded_mark:
+                if link.alias != (mark := self.names.mark):
+                    yield Flaw(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, "IFLA_IFALIAS", mark))
+                yield from self._guard(view.netlink, link.index) if self.plan.backend else ()
+            if end.on_host:  # Those in the container are its own to change.
+                yield from _sysctl_flaws(end, view.netlink.netns)
+            if not link.up:
+                yield Flaw(f"{end} is down", partial(_set_up, end, view.netlink))
+
+    def _guard(self, netlink: Netlink, index: int) -> Iterator[Flaw]:
+        programs = {tc.EGRESS: guard.egress(self.plan), tc.INGRESS: guard.ingress(self.plan)}
+
+        def attach() -> None:
+            try:
+                for side, program in programs.items():
+                    tc.attach(netlink.socket, index, side, program)
+            except tc.UnsupportedError:
+                self.check_needs_no_guard()
+                netlink.set_link(index, "IFLA_IFALIAS", self.names.unguarded_mark)
+
+        if not all(tc.is_attached(netlink.socket, index, side, program) for side, program in programs.items()):
+            yield Flaw(f"{self.outer} lacks its guard", attach)
+
+    def check_needs_no_guard(self) -> None:
+        for service in self.plan.services:
+            if service.on_loopback:
+                why = "a firewall reload would open the host's loopback, as this kernel lacks sch_ingress or cls_bpf"
+                raise refusal(f"{service.offered} can't go to {service.target.ip}: {why}", "services")
+
+    def paths(self, host: View, container: View | None) -> Iterator[Flaw]:
+        for end, view, link in self._ends(host, container):
+            netlink, index = view.netlink, link.index
+            for address in end.addresses:
+                if (index, address) not in view.addresses:
+                    yield Flaw(f"{end} lacks the address {address.ip}", partial(netlink.add_address, index, address))
+            for address in end.neighbours:
+                if (index, address, end.peer_mac) not in view.neighbours:
+                    remedy = partial(netlink.add_neighbour, index, address, end.peer_mac)
+                    yield Flaw(f"{end} lacks the neighbour {address.ip}", remedy)
+            yield from self._routes(end, view, link)
+            if link.group != end.group and (end.on_host or end.group):
+                yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(self._regroup, end, view, link))
+        inner_rules, table = policy.inner_routing_rules(self.plan), policy.inner_number(self.plan)
+        yield from routing_rule_flaws(container.netlink, inner_rules, "container", table) if container else ()
+
+    def _routes(self, end: End, view: View, link: Link) -> Iterator[Flaw]:
+        tables = {route.table for route in end.routes}
+        present = {
+            route: protocol
+            for version in policy.versions(self.plan)
+            for table in tables
+            for route, protocol in view.routes(version, table).get(link.index, {}).items()
+        }
+        wanted = set(end.routes)
+        places = {(route.destination, route.table) for route in wanted}
+        for route, protocol in present.items():  # What `routes` no longer lists, or is in the way of our own.
+            ours = route.gateway in self.plan.fixed and protocol in (PROTOCOL_KERNEL, PROTOCOL_STATIC)
+            if route not in wanted and (ours or (route.destination, route.table) in places):
+                remedy = partial(view.netlink.delete_route, link.index, route)
+                yield Flaw(f"{end} has a stray route to {route.destination}", remedy)
+        for route in end.routes:
+            if route not in present:
+                remedy = partial(_add_route, end, view.netlink, link.index, route)
+                yield Flaw(f"{end} lacks the route to {route.destination}", remedy)
+
+    def _regroup(self, end: End, view: View, link: Link) -> None:
+        """The routes in the new group's table are there by now, so nothing is interrupted."""
+        if end.on_host:
+            for address in self.plan.container:
+                view.netlink.delete_route(link.index, Route(address, None, table=link.group or MAIN_TABLE))
+        else:
+            _write_sysctls(end, view.netlink.netns)
+        view.netlink.set_link(link.index, "IFLA_GROUP", end.group)
 
 
 def _already_routed(address: Cidr) -> CniError:
-    return _refusal(
+    return refusal(
         f"the host already routes {address.ip} to another attachment's link; networks with a host link must not overlap"
     )
 
 
-class _End:
-    """One end of the link, and what it should have."""
-
-    def __init__(self, netns: Netns, names: Names, plan: LinkPlan) -> None:
-        self.on_host = netns.is_own
-        self.netns = netns
-        self.netlink = Netlink(netns)
-        self.name = names.host_end if self.on_host else plan.ifname
-        macs = (names.host_mac, names.container_mac)
-        self.mac, self.peer_mac = macs if self.on_host else macs[::-1]
-        self.alias = names.mark if self.on_host else None
-        self.addresses = plan.fixed if self.on_host else ()
-        self.neighbours = plan.container if self.on_host else plan.fixed
-        routes = planned.host_routes if self.on_host else planned.container_routes
-        self.routes: list[PlannedRoute] = [route for fixed in plan.fixed for route in routes(plan, fixed)]
-        settings = (planned.host_sysctls if self.on_host else planned.container_sysctls)(plan)
-        self.sysctls = {f"/proc/sys/net/{key.replace('/', f'/conf/{self.name}/')}": v for key, v in settings.items()}
-
-    def __str__(self) -> str:
-        return f"{self.name} {'on the host' if self.on_host else 'in the container'}"
-
-
-@contextmanager
-def _doing(what: str) -> Iterator[None]:
+def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:
     try:
-        yield
-    except OSError as error:
-        raise CniError(IO_FAILURE, f"hostLink: can't {what}: {error.strerror}") from None
+        netlink.add_route(index, route.destination, route.source, route.gateway, route.table)
+    except FileExistsError:
+        if end.on_host:
+            raise _already_routed(route.destination) from None
+        raise refusal(f"the container already has a route to {route.destination}") from None
 
 
-def create(names: Names, plan: LinkPlan, host: Netns, container: Netns) -> None:
-    outer, inner = _End(host, names, plan), _End(container, names, plan)
-    with _doing(f"make {outer}"):
-        outer.netlink.add_veth(outer.name, inner.name, container, (outer.mac, inner.mac), plan.mtu)
-    for end in (inner, outer):
-        with _doing(f"set up {end}"):
-            _write_sysctls(end)
-            end.netlink.set_up(end.name, end.alias)
-    for end in (outer, inner):
-        index = end.netns.index(end.name) or 0
-        with _doing(f"configure {end}"):
-            for address in end.addresses:
-                end.netlink.add_address(index, address)
-            for address in end.neighbours:
-                end.netlink.add_neighbour(index, address, end.peer_mac)
-        for route in end.routes:
-            _add_route(end, index, route)
+def _set_up(end: End, netlink: Netlink) -> None:
+    if not end.on_host:
+        _write_sysctls(end, netlink.netns)
+    netlink.set_up(end.name)
 
 
-def _write_sysctls(end: _End) -> None:
-    with end.netns.entered():
-        for path, value in end.sysctls.items():
-            try:
-                with open(path, "r+b", buffering=0) as file:
-                    file.write(value.encode())
-            except FileNotFoundError:
-                continue  # There is no IPv6 here, in the kernel or at this MTU.
+def _path(end: End, key: str) -> str:
+    return "/proc/sys/net/" + key.replace("/", f"/conf/{end.name}/")
 
 
-def _add_route(end: _End, index: int, route: PlannedRoute) -> None:
-    with _doing(f"route {route[0]} to {end}"):
-        try:
-            end.netlink.add_route(index, *route)
-        except FileExistsError:
-            if end.on_host:
-                raise _already_routed(route[0]) from None
-            raise _refusal(f"the container already has a route to {route[0]}") from None
+def _write_sysctls(end: End, netns: Netns) -> None:
+    with netns.entered():
+        for key, setting in end.sysctls.items():
+            # A file is missing where there is no IPv6, in the kernel or at this MTU.
+            with suppress(FileNotFoundError), open(_path(end, key), "r+b", buffering=0) as file:
+                file.write(setting.encode())
 
 
-def differences(names: Names, plan: LinkPlan, host: Netns, container: Netns) -> Iterator[str]:
-    for end in (_End(host, names, plan), _End(container, names, plan)):
-        link = end.netlink.link(end.name)
-        if not link:
-            yield f"{end} is missing"
-            continue
-        facts = (("kind", link.kind, "veth"), ("MAC", link.mac, end.mac), ("MTU", link.mtu, plan.mtu))
-        for what, actual, expected in (*facts, ("alias", link.alias, end.alias or link.alias)):
-            if actual != expected:
-                yield f"{end} has {what} {actual!r}, not {expected!r}"
-        if not link.up:
-            yield f"{end} is down"
-        yield from (f"{end} lacks {what}" for what in _missing(end, link.index, plan))
-
-
-def _missing(end: _End, index: int, plan: LinkPlan) -> Iterator[str]:
-    families = [fixed.family for fixed in plan.fixed]
-    addresses = [address for family in families for address in end.netlink.addresses(family, index=index)]
-    yield from (f"the address {address.ip}" for address in end.addresses if address not in addresses)
-    routes = {route for family in families for route in end.netlink.routes(family, index)}
-    for destination, source, gateway in end.routes:
-        if (destination, source.ip, gateway and gateway.ip) not in routes:
-            yield f"the route to {destination} from {source.ip}"
-    neighbours = {item for family in families for item in end.netlink.neighbours(family, index).items()}
-    yield from (f"the neighbour {one.ip}" for one in end.neighbours if (one.ip, end.peer_mac) not in neighbours)
-    for path, value in end.sysctls.items() if end.on_host else ():
-        try:
-            with open(path) as file:
-                if file.read().strip() != value:
-                    yield f"{path.rpartition('/')[2]}={value}"
-        except FileNotFoundError:
-            continue
+def _sysctl_flaws(end: End, netns: Netns) -> Iterator[Flaw]:
+    wrong = []
+    for key, setting in end.sysctls.items():
+        with suppress(FileNotFoundError), open(_path(end, key), "rb", buffering=0) as file:
+            if file.read(16).strip() != setting.encode():
+                wrong.append(f"{key.partition('/')[2]}={setting}")
+    if wrong:
+        yield Flaw(f"{end} lacks {', '.join(wrong)}", partial(_write_sysctls, end, netns))

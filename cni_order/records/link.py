@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from ..spec.addresses import Cidr
 from ..spec.document import Json
-from ..spec.value import value
+from ..spec.value import replace, value
 from . import fields
 from .fields import require, strings, take
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..config.hostlink import Service
 
 
 @value
@@ -21,9 +25,26 @@ class LinkPlan:
     routes: tuple[Cidr, ...]
     allow: tuple[str, ...] | None
     maps_ports: bool
+    backend: str | None = None  # None for a link of release 0.1, which is wired and filtered in its own way.
+    services: tuple[Service, ...] = ()
+    clients: tuple[Cidr, ...] = ()  # The key `from`.
+    keeps_client: bool = False
+    converted: bool = False  # By `apply`, from a link of release 0.1.
+
+    @property
+    def has_own_chains(self) -> bool:
+        """Or may have, if `apply` was killed."""
+        return self.converted or not self.backend
 
 
 def link_to_json(link: LinkPlan) -> Json:
+    optional = {
+        "backend": link.backend,
+        "services": {service.offered: service.destination for service in link.services},
+        "from": [str(cidr) for cidr in link.clients],
+        "clientAddress": "keep" if link.keeps_client else "masquerade",
+        **({"converted": True} if link.converted else {}),
+    }
     return {
         "ifname": link.ifname,
         "mtu": link.mtu,
@@ -33,11 +54,12 @@ def link_to_json(link: LinkPlan) -> Json:
         "routes": [str(cidr) for cidr in link.routes],
         "allow": None if link.allow is None else list(link.allow),
         "mapsPorts": link.maps_ports,
+        **(optional if link.backend else {}),
     }
 
 
 def link_from_json(data: Json) -> LinkPlan:
-    from ..config.hostlink import normal_allow_entry
+    from ..config.hostlink import IPTABLES, NFTABLES, normal_allow_entry, read_service
 
     allow = None if data.get("allow") is None else strings(data, "allow")
     require(all(normal_allow_entry(entry) == entry for entry in allow or ()), "allow")
@@ -45,4 +67,14 @@ def link_from_json(data: Json) -> LinkPlan:
         tuple(map(Cidr.parse, strings(data, key))) for key in ("container", "fixed", "host", "routes")
     )
     mtu, maps_ports = take(data, "mtu", int), take(data, "mapsPorts", bool)
-    return LinkPlan(fields.ifname(data), mtu, container, fixed, host, routes, allow, maps_ports)
+    plan = LinkPlan(fields.ifname(data), mtu, container, fixed, host, routes, allow, maps_ports)
+    if "backend" not in data:
+        return plan
+    return replace(
+        plan,
+        backend=fields.one_of(data, "backend", (IPTABLES, NFTABLES)),
+        services=tuple(read_service(*item) for item in take(data, "services", dict).items()),
+        clients=tuple(map(Cidr.parse, strings(data, "from"))),
+        keeps_client=fields.one_of(data, "clientAddress", ("masquerade", "keep")) == "keep",
+        converted=data.get("converted") is True,
+    )

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..context import Context
 from ..host.conntrack import forget_mapped_udp
 from ..host.leases import Leases
-from ..hostlink import firewall
-from ..hostlink.plan import Names
+from ..hostlink import Names, marked
 from ..objects import marks, native
 from ..objects.marks import Mark, Marked
 from ..objects.owner import FORWARD, IFB, MASQUERADE, PORTS, SPOOF_CHECK, Owner
@@ -59,7 +58,7 @@ class Survey:
         with self.failures:
             marks.collect_native(context.nft.rules(*native.MASQUERADE_CHAIN), self.marked)
         with self.failures:
-            self._links = firewall.marked(context.firewalls)
+            self._links = marked(context)
 
     def leaks(self, network: str | None = None, live: LiveIds | None = None) -> list[Leak]:
         """The marks, of one network or all, that neither a record nor the list accounts for."""

@@ -195,5 +195,5 @@ def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, 
 
 def _preload_host_link() -> None:
     """pyroute2 and netaddr load while the first delegate runs."""
-    for module in ("..cidr", "..hostlink.linking", "..host.iptables"):
+    for module in ("..hostlink.linking",):
         import_module(module, __package__)

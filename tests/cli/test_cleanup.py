@@ -327,7 +327,7 @@ def test_repair_puts_the_policy_back_after_a_firewall_reload(lab, backend, serve
         (a, b, c) for a in ("iptables", "ip6tables") for b in ("mangle", "filter", "nat") for c in "FX"
     ):
         sh(f"{tool} -t {table} -{command}")
-    assert reaches(containers[0].netns, "169.254.1.1", 22)
+    assert lab.state() != before
 
     reply, started = lab.traced(lambda prefix: lab.cli("repair", prefix=prefix))
 

@@ -59,7 +59,7 @@ def test_show_finds_an_attachment_by_any_of_its_names(lab):
 
     for query in ("ABD", "net/abd2/eth0", "192.168.50.101", "10.30.0.3", *host_ends, *chains):
         assert lab.cli("show", query, "--json").ok()["containerID"] == "abd2"
-    assert (len(host_ends), len(chains)) == (2, 3)
+    assert (len(host_ends), len(chains)) == (2, 1)
 
 
 def test_show_gives_omitted_addresses_delegates_rules_and_the_reason(lab):

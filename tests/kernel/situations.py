@@ -29,6 +29,15 @@ CHAINS = {
     "full": (bridge(dual=True, macspoofchk=True), TUNING, PORTMAP, FIREWALL, BANDWIDTH),
     "macvlan": (macvlan(dual=True), TUNING),
     "hostlink": (macvlan(dual=True), PORTMAP, FIREWALL),
+    "hostlink-full": (macvlan(dual=True), PORTMAP),
+    "hostlink-nftables": (macvlan(dual=True), PORTMAP),
+}
+_FULL_LINK = {"services": {"53/udp": "127.0.0.1:8600"}, "from": ["10.88.0.0/16"], "clientAddress": "keep"}
+# The host links of the container and of the others. Where they differ, the container's rules are its own.
+LINKS = {
+    "hostlink": ({"allow": ["53/udp"]}, {"allow": ["53/udp"]}),
+    "hostlink-full": (_FULL_LINK, {}),
+    "hostlink-nftables": ({**_FULL_LINK, "backend": "nftables"}, {"backend": "nftables"}),
 }
 SITUATIONS = {}
 
@@ -46,10 +55,11 @@ class Cell:
         self.backend = backend
         self.wrap = wrap
         sysctl("net.netfilter.nf_conntrack_udp_timeout", 600)
-        keys = {"hostLink": {"allow": ["53/udp"]}} if chain == "hostlink" else {}
         plugins = (*CHAINS[chain], scripted())
-        self.conflist = wrapped(*plugins, **keys) if wrap else stock(*plugins)
-        self.bystanders = [lab.attached(self.conflist, runtime=ports(8080))]
+        self.conflist = self.of_others = wrapped(*plugins) if wrap else stock(*plugins)
+        if chain in LINKS:
+            self.conflist, self.of_others = (wrapped(*plugins, hostLink=link) for link in LINKS[chain])
+        self.bystanders = [lab.attached(self.of_others, runtime=ports(8080))]
         self.before = self.view()
         self.container = lab.container()
 
@@ -76,7 +86,7 @@ class Cell:
     def admit(self, newcomer, **keys):
         """Another container arrives, and from then on must be unharmed too."""
         earlier = self.view()
-        self.lab.add(self.conflist, newcomer, runtime=ports(8082), **keys).ok()
+        self.lab.add(self.of_others, newcomer, runtime=ports(8082), **keys).ok()
         self.bystanders.append(newcomer)
         arrived = self.view()
         for item in earlier:

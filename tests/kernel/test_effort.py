@@ -71,17 +71,18 @@ def test_a_del_with_the_netns_gone_restores_once_for_each_family_and_its_repeat_
     assert (first, second) == ([f"iptables-{backend}-restore", f"ip6tables-{backend}-restore"], [])
 
 
-def test_a_host_link_costs_one_restore_each_way_and_lists_no_other_links_rules(lab):
-    conflist = wrapped(macvlan(), hostLink={})
-    lab.attached(conflist)
-    container = lab.container()
+@pytest.mark.parametrize(
+    ("kind", "reads", "write"),
+    [("iptables", ["iptables-nft-save"] * 3, "iptables-nft-restore"), ("nftables", [], "nft")],
+)
+def test_only_the_first_and_the_last_of_a_networks_host_links_write_rules(lab, kind, reads, write):
+    lab.attached(wrapped(macvlan(), hostLink={"backend": kind, "services": {"53/udp": "127.0.0.1:8600"}}))
+    conflist, first, second = wrapped(macvlan(), hostLink={"backend": kind}), lab.container(), lab.container()
 
-    reply, programs = lab.traced(partial(lab.add, conflist, container))
-
-    assert reply.status == 0
-    assert {argv[-1] for argv in programs[1:-1]} == {"INPUT", "FORWARD", "POSTROUTING", "CNI-ORDER-TO", "CNI-ORDER-NAT"}
-    assert (programs[0], len(programs), programs[-1][0]) == (["macvlan"], 10, "iptables-nft-restore")
-    assert started(lab, "DEL", conflist, container) == ["iptables-nft-restore", "macvlan"]
+    assert started(lab, "ADD", conflist, first) == ["macvlan", *reads, write]
+    assert started(lab, "ADD", conflist, second) == ["macvlan", *reads]
+    assert started(lab, "DEL", conflist, first) == ["macvlan"]
+    assert sorted(started(lab, "DEL", conflist, second)) == sorted([write, "macvlan"])
 
 
 @pytest.mark.parametrize("conflist", [NOMAD, wrapped(macvlan(), hostLink={})], ids=["bridge", "host link"])

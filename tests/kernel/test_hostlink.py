@@ -34,7 +34,8 @@ def test_both_ends_are_listed_and_the_primary_and_default_route_are_unchanged(la
     assert [ip["address"] for ip in container.result["ips"]] == ["192.168.50.101/24", "fd00:50::101/64"]
     assert container.result["routes"] == plain.result["routes"]
     assert container.sh("ip route show default") == plain.sh("ip route show default")
-    assert "inet" not in container.sh("ip addr show dev host0")
+    assert container.addresses("host0") == container.addresses("eth0")
+    assert "192.168.50.101" not in sh("ip route") and "fd00:50::101" not in sh("ip -6 route")
     (link,) = json.loads(sh(f"ip -j link show dev {host_end(container)}"))
     assert re.fullmatch("cnio-[0-9a-f]{10}", link["ifname"])
     assert (link["ifalias"], link["mtu"]) == (f"cni-order net/{container.id}/eth0", 1400)
@@ -55,47 +56,18 @@ def test_an_ifname_is_text_in_a_rule_and_in_a_path(lab, backend):
     assert lab.state() == before
 
 
-DAMAGE = {
-    "host0 in the container is missing": ("container", "ip link del host0"),
-    "on the host is down": ("host", "ip link set {end} down"),
-    "has MTU 1300": ("container", "ip link set host0 mtu 1300"),
-    "has alias": ("host", "ip link set {end} alias other"),
-    "lacks the address 169.254.1.1": ("host", "ip addr del 169.254.1.1/32 dev {end}"),
-    "lacks the route to fd00:50::100/128": ("host", "ip route del fd00:50::100"),
-    "lacks the route to 10.9.0.0/24": ("container", "ip route del 10.9.0.0/24"),
-    "lacks the neighbour 192.168.50.100": ("host", "ip neigh del 192.168.50.100 dev {end}"),
-    "lacks the neighbour fd63:6e69:6f72::1": ("container", "ip neigh del fd63:6e69:6f72::1 dev host0"),
-    "lacks accept_ra=0": ("host", "sysctl net.ipv6.conf.{end}.accept_ra=1"),
-    "rules differ in mangle INPUT": ("host", "iptables -t mangle -F INPUT"),
-    "rules differ in filter CNI-ORDER-IN": ("host", "ip6tables -F CNI-ORDER-IN"),
-    "rules differ in mangle CNI-ORDER-TO": ("host", "iptables -t mangle -I CNI-ORDER-TO -j RETURN"),
-    "rules differ in nat CNI-ORDER-NAT": ("host", "iptables -t nat -F CNI-ORDER-NAT"),
-}
-
-
-@pytest.mark.parametrize("complaint", DAMAGE)
-def test_check_says_what_differs(lab, backend, complaint):
-    container = lab.attached(CONFLIST)
-    lab.check(CONFLIST, container).ok()
-    side, command = DAMAGE[complaint]
-
-    sh(command.format(end=host_end(container)), netns=container.netns if side == "container" else None)
-
-    assert complaint in lab.check(CONFLIST, container).error()
-
-
 REFUSALS = {
     "interface named host0": wrapped(macvlan(start=7), name="other", hostLink={"ifname": "host0"}),
     "already routes 192.168.50.100": wrapped(macvlan(master="lan1"), name="other", hostLink={"ifname": "host1"}),
-    "no address to speak from": wrapped(macvlan(ipam={}), name="other", hostLink={"ifname": "host1"}),
-    "needs an IPv6 one": wrapped(
+    "has no IPv4 or IPv6 address": wrapped(macvlan(ipam={}), name="other", hostLink={"ifname": "host1"}),
+    "has no IPv6 address": wrapped(
         macvlan(start=7), name="other", hostLink={"ifname": "host1", "addresses": ["fd00::1"]}
     ),
     "take over the default route": wrapped(macvlan(), hostLink={"routes": ["0.0.0.0/1", "128.0.0.0/1"]}),
     "primary's own subnet": wrapped(macvlan(), hostLink={"ifname": "host1", "routes": ["192.168.50.0/24"]}),
     "hostLink.allow[1]": wrapped(macvlan(), hostLink={"allow": ["53/udp", "80/tcp -j ACCEPT"]}),
     "already the gateway of eth0": wrapped(ptp(ipMasq=False), hostLink={"ifname": "host1"}),
-    "sbr or vrf": wrapped(macvlan(), {"type": "sbr"}, hostLink={"ifname": "host1"}),
+    "sbr on eth0": wrapped(macvlan(), {"type": "sbr"}, hostLink={"ifname": "host1"}),
 }
 
 
@@ -142,18 +114,34 @@ def test_the_rules_are_written_in_one_restore_before_the_link_exists_or_add_fail
     before, container = lab.state(), lab.container()
     (HOME / "fail").touch()
 
-    assert "can't change the rules" in lab.add(conflist, container).error()
+    assert "can't change the rules" in lab.add(wrapped(macvlan(), hostLink={"allow": []}), container).error()
     assert (lab.state(), container.links()) == (before, [])
 
 
-def test_del_removes_the_link_after_part_of_its_rules_were_flushed(lab, backend):
-    container = lab.attached(CONFLIST)
-    sh("iptables -t mangle -F")
-    sh("ip6tables -F CNI-ORDER-IN")
+@pytest.mark.parametrize("kind", ["iptables", "nftables"])
+@pytest.mark.parametrize("lost", ["some rules", "routing rules", "record"])
+def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
+    lab.attached(wrapped(macvlan(dual=True), hostLink={"backend": kind}))
+    before, link = lab.state(), {"backend": kind, "from": ["10.88.0.0/16"], "services": {"53/udp": "127.0.0.1:8600"}}
+    conflist = wrapped(macvlan(dual=True), hostLink=link)
+    container = lab.attached(conflist)
+    group = json.loads(sh(f"ip -j link show {host_end(container)}"))[0]["group"]
+    if lost == "record":
+        next(path for path in lab.records() if container.id in path.parts).unlink()
+    elif lost == "routing rules":
+        for family in ("-4", "-6"):
+            sh(f"ip {family} rule flush table {group}")
+    elif kind == "iptables":
+        number = f"{int(group):#x}"
+        (way,) = (line for line in sh("iptables -t mangle -S CNI-ORDER-HOST").splitlines() if number in line)
+        sh("iptables-restore -n", stdin=f"*mangle\n-D{way[2:]}\nCOMMIT\n")
+        sh(f"ip6tables -t mangle -F CNI-ORDER-THRU-{number[2:]}")
+    else:
+        sh(f"nft delete element inet cni_order to_host {{ {group} }}")
 
-    lab.delete(CONFLIST, container).ok()
+    lab.delete(conflist, container).ok()
 
-    assert [item for item in lab.state() if re.search("cnio-[0-9a-f]|CNI-ORDER-[IF]-", item)] == []
+    assert lab.state() == before
 
 
 def test_a_service_can_bind_to_the_fixed_address_on_lo_before_any_link_exists(lab, servers):

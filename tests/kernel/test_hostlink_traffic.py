@@ -1,238 +1,383 @@
-"""What passes the host link and what doesn't, shown with real TCP and UDP under strict reverse-path filtering."""
+"""What passes the host link and what doesn't: real TCP and UDP, in both families, on each back end."""
 
-import re
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, macvlan, ports, wrapped
+from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import sh, sysctl
-from tests.lab.traffic import ask, is_refused, open_socket, pings, reaches
+from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, V6, Flow, Site, batch, both
+from tests.lab.tools import fetched
+from tests.lab.traffic import ask, open_socket, pings
 
-# `behind` is a network that only the host is on. `remote` is a client on the LAN's far side.
-FAMILIES = {
-    "ipv4": SimpleNamespace(
-        index=0,
-        bits=32,
-        iptables="iptables",
-        fixed="169.254.1.1",
-        host="192.168.50.1",
-        lan="192.168.50.254",
-        behind="10.9.0.2",
-        remote="172.20.0.9",
-        spoofed="192.168.50.77",
-    ),
-    "ipv6": SimpleNamespace(
-        index=1,
-        bits=128,
-        iptables="ip6tables",
-        fixed="fd63:6e69:6f72::1",
-        host="fd00:50::1",
-        lan="fd00:50::254",
-        behind="fd00:9::2",
-        remote="fd00:20::9",
-        spoofed="fd00:50::77",
-    ),
-}
-BEHIND = ["10.9.0.0/24", "fd00:9::/64"]
+TCP, UDP = {"protocols": ("tcp",)}, {"protocols": ("udp",)}
+either_filter = pytest.mark.parametrize("strict", [True, False], ids=["strict", "lax"])
 
 
-@pytest.fixture(params=FAMILIES)
-def net(request, lab, backend):
-    for key in ("ipv4.ip_forward", "ipv6.conf.all.forwarding", "ipv4.conf.all.rp_filter", "ipv4.conf.all.arp_ignore"):
-        sysctl(f"net.{key}", 1)
-    lab.behind = lab.uplink("back0", ("10.9.0.1/24", "fd00:9::1/64"), ("10.9.0.2/24", "fd00:9::2/64"))
-    for family in FAMILIES.values():
-        lab.behind.sh(f"ip route add default via {family.behind[:-1]}1")
-        lab.lan.sh(f"ip addr add {family.remote}/{family.bits} dev lo")
-        sh(f"ip route add {family.remote} via {family.lan}")
-    return FAMILIES[request.param]
+@pytest.fixture
+def strict():
+    return True
 
 
-def attach(lab, servers, net, host_port=None, **link):
-    container = lab.container()
-    for key in ("rp_filter", "arp_ignore"):
-        sysctl(f"net.ipv4.conf.all.{key}", 1, container.netns)
-    container.conflist = wrapped(macvlan(dual=True), FIREWALL, PORTMAP, hostLink=link)
-    lab.add(container.conflist, container, runtime=host_port and ports(host_port)).ok()
-    container.ip = container.addresses()[net.index]
-    servers.listen(container.netns, 80)
-    return container
+@pytest.fixture(params=BACKENDS)
+def site(request, lab, servers, strict):
+    return Site(lab, servers, request.param, strict)
 
 
-def test_host_and_containers_reach_each_other_at_the_registered_address(lab, servers, net):
-    servers.listen(None, 8500)
-    for container in [attach(lab, servers, net) for _ in range(3)]:
-        assert reaches(container.netns, net.fixed, 8500) == container.ip
-        assert reaches(container.netns, net.host, 8500) == container.ip
-        assert reaches(None, container.ip, 80) == net.fixed
-        assert reaches(None, container.ip, 80, source=net.host) == net.host
-        assert reaches(lab.lan.netns, container.ip, 80) == net.lan
+def redirect(netns, table, rule):
+    chain = f"chain pre {{ type nat hook prerouting priority dstnat; {rule}; }}"
+    sh("nft -f -", netns=netns, stdin=f"table inet {table} {{ {chain}; }}")
 
 
-@pytest.mark.parametrize("policy", ["ACCEPT", "DROP"])
-def test_allow_is_enforced_for_each_container_whatever_the_input_policy(lab, servers, net, policy):
-    sh(f"{net.iptables} -P INPUT {policy}")
-    for port in (8500, 20000, 20002, 20003, 53):
-        servers.listen(None, port)
-    allowed = ["8500/tcp", "8500/udp", "20000-20002/tcp", "20000-20002/udp", "53/udp", "icmp"]
-    some, none = attach(lab, servers, net, allow=allowed), attach(lab, servers, net, allow=[])
-    sh(f"{net.iptables} -I INPUT -p tcp --dport 20003 -j ACCEPT")  # As an administrator would, ahead of our hook.
-
-    for port in (8500, 20000, 20002):
-        assert reaches(some.netns, net.fixed, port) == some.ip
-    assert reaches(some.netns, net.host, 8500) == some.ip
-    assert ask(some.netns, net.fixed, 53, "udp") and not ask(some.netns, net.fixed, 53, "tcp", timeout=0.2)
-    assert is_refused(servers, some.netns, net.fixed, 20003)
-    assert is_refused(servers, none.netns, net.fixed, 8500)
-    assert is_refused(servers, none.netns, net.host, 8500)
-    assert (pings(some.netns, net.fixed), pings(none.netns, net.fixed)) == (True, False)
-    assert reaches(None, none.ip, 80) == net.fixed  # Replies to the host always pass.
+def force_route(container, net, address):
+    """As a container with CAP_NET_ADMIN could."""
+    container.sh(f"ip route replace {address} via {net.fixed} dev host0 src {container.ip[net.index]}")
 
 
-def test_without_allow_the_hosts_own_firewall_decides(lab, servers, net):
-    servers.listen(None, 8500)
-    container = attach(lab, servers, net)
-    sh(f"{net.iptables} -P INPUT DROP")
+@either_filter
+def test_the_host_and_its_containers_reach_each_other_as_allow_says(site):
+    site.listen(None, 22, 53, 8500, 8600, 8601, 20000, 20002, 20003)
+    allow = [*both(8500, "20000-20002", 54, 8601), "53/udp", "icmp"]
+    some, far = site.attach({"allow": allow}), site.attach({"allow": allow}, routed=True)
+    none, free = site.attach({"allow": []}), site.attach({})
+    redirect(None, "dns", "meta l4proto { tcp, udp } redirect to : th dport map { 54 : 8600, 55 : 8601, 56 : 22 }")
+    for net in FAMILIES:  # As an administrator would, ahead of our rules.
+        sh(f"{net.iptables} -I INPUT -p tcp --dport 20003 -j ACCEPT")
 
-    assert is_refused(servers, container.netns, net.fixed, 8500)
-    assert reaches(None, container.ip, 80) == net.fixed
-    sh(f"{net.iptables} -A INPUT -i cnio-+ -j ACCEPT")
-    assert reaches(container.netns, net.fixed, 8500) == container.ip
-
-
-def test_a_container_can_send_only_from_its_primary_address(lab, servers, net):
-    sysctl("net.ipv4.conf.all.rp_filter", 0)  # Or the kernel would refuse it for us.
-    servers.listen(None, 8500)
-    servers.listen(lab.behind.netns, 80)
-    container = attach(lab, servers, net, routes=BEHIND)
-    container.sh(f"ip addr add {net.spoofed}/{net.bits} dev host0")
-
-    assert is_refused(servers, container.netns, net.fixed, 8500, source=net.spoofed)
-    assert is_refused(servers, container.netns, net.behind, 80, source=net.spoofed)
-    assert reaches(container.netns, net.fixed, 8500, source=container.ip) == container.ip
-
-
-@pytest.mark.parametrize("policy", ["ACCEPT", "DROP"])
-def test_the_host_routes_only_to_routes(lab, servers, net, policy):
-    sh(f"{net.iptables} -P FORWARD {policy}")
-    servers.listen(lab.behind.netns, 80)
-    routed, confined = attach(lab, servers, net, routes=BEHIND), attach(lab, servers, net)
-    for address in (net.behind, routed.ip):
-        confined.sh(f"ip route add {address} via {net.fixed} dev host0 src {confined.ip}")
-
-    assert reaches(routed.netns, net.behind, 80) == routed.ip
-    assert is_refused(servers, confined.netns, net.behind, 80)
-    assert is_refused(servers, confined.netns, routed.ip, 80)
+    site.expect(
+        lambda net: {
+            **{Flow(None, one.ip[net.index], 80): net.fixed for one in (some, far, none, free)},
+            Flow(None, some.ip[net.index], 80, net.host): net.host,
+            Flow(site.router, some.ip[net.index], 80): net.lan,
+            **{Flow(one, net.fixed, port): one.ip[net.index] for one in (some, far) for port in (8500, 20000, 20002)},
+            **{Flow(one, net.fixed, port): None for one in (some, far, none) for port in (22, 20003, 8600, 56)},
+            Flow(some, net.host, 8500): some.ip[net.index],
+            Flow(some, net.host, 22): None,
+            Flow(some, net.fixed, 53, **UDP): some.ip[net.index],
+            Flow(some, net.fixed, 53, **TCP): None,
+            Flow(some, net.fixed, 54): some.ip[net.index],  # `allow` has the port that was dialled.
+            Flow(some, net.fixed, 55): some.ip[net.index],  # `allow` has the port that it is redirected to.
+            Flow(none, net.fixed, 8500): None,
+            Flow(none, net.host, 8500): None,
+            Flow(free, net.fixed, 22): free.ip[net.index],
+        }
+    )
+    assert [pings(some.netns, net.fixed) for net in FAMILIES] + [pings(none.netns, V4.fixed)] == [True, True, False]
 
 
-@pytest.mark.parametrize("policy", ["ACCEPT", "DROP"])
-def test_through_the_host_only_mapped_ports_are_reachable_and_from_anywhere(lab, servers, net, policy):
-    sh(f"{net.iptables} -P FORWARD {policy}")
-    for port in (8080, 8081):
-        container = attach(lab, servers, net, host_port=port, allow=[], routes=BEHIND)
-        lab.lan.sh(f"ip route add {container.ip} via {net.host}")
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_on_iptables_what_is_granted_passes_a_drop_policy_and_the_host_decides_the_rest(lab, servers, backend):
+    site = Site(lab, servers, backend)
+    site.listen(None, 22, 8500)
+    site.listen(site.behind, 80)
+    some, free = site.attach({"allow": both(8500), "routes": BEHIND}, 8080), site.attach({})
+    for net in FAMILIES:
+        for command in ("-A INPUT -p ipv6-icmp -j ACCEPT", "-P INPUT DROP", "-P FORWARD DROP"):
+            sh(f"{net.iptables} {command}")
 
-        for netns, source in (
-            (None, None),
-            (lab.lan.netns, net.lan),
-            (lab.lan.netns, net.remote),
-            (lab.behind.netns, None),
-        ):
-            assert reaches(netns, net.host, port, source=source) == net.fixed
-        assert is_refused(servers, lab.lan.netns, container.ip, 80)
-        assert is_refused(servers, lab.behind.netns, container.ip, 80)
-    assert reaches(None, "127.0.0.1", 8080) == "169.254.1.1"
-
-
-def test_another_containers_mapped_port_is_a_host_port_under_allow(lab, servers, net):
-    attach(lab, servers, net, host_port=8080)
-    allowed = attach(lab, servers, net, allow=["8080/tcp", "8080/udp"])
-    unlisted = attach(lab, servers, net, allow=["53/udp"], routes=["192.168.0.0/16", "fd00::/16"])
-
-    assert reaches(allowed.netns, net.host, 8080) == net.fixed
-    assert reaches(attach(lab, servers, net).netns, net.host, 8080) == net.fixed
-    assert is_refused(servers, unlisted.netns, net.host, 8080)
+    site.expect(
+        lambda net: {
+            Flow(some, net.fixed, 8500): some.ip[net.index],
+            Flow(some, net.behind, 80): some.ip[net.index],
+            Flow(site.router, net.host, 8080): net.fixed,
+            Flow(None, free.ip[net.index], 80): net.fixed,
+            Flow(free, net.fixed, 8500): None,
+        }
+    )
+    for net in FAMILIES:
+        sh(f"{net.iptables} -A INPUT -i cnio-+ -j ACCEPT")
+    site.expect(lambda net: {Flow(free, net.fixed, 22): free.ip[net.index], Flow(some, net.fixed, 22): None})
 
 
-def test_a_del_interrupts_no_other_container(lab, servers, net):
-    servers.listen(None, 8500)
-    first, second, third = (attach(lab, servers, net, host_port=port) for port in (8080, 8081, 8082))
-    ends = [(second.netns, net.fixed, 8500), (None, second.ip, 80), (lab.lan.netns, net.host, 8081)]
+@either_filter
+def test_every_flow_that_worked_without_a_link_is_the_same_with_one(site):
+    """The router is stateful and refuses port 81, so a flow that strays from it in either direction shows."""
+    sysctl("net.ipv4.conf.all.src_valid_mark", 1)  # As wg-quick sets it.
+    proxy, neighbour = site.on_bridge(host_port=8088), site.attach({"from": BRIDGE, "routes": BEHIND}, name="other")
+    site.listen(None, 80, 81)
+    site.listen(site.router, 80)
+    site.listen(site.behind, 80)
+
+    def flows(container, net):
+        own = container.ip[net.index]
+        outward = (net.mgmt, net.remote, neighbour.ip[net.index], proxy.ip[net.index], net.behind)
+        clients = ((proxy, None), (neighbour, None), (None, net.mgmt))
+        return [
+            *(Flow(container, address, port) for address in outward for port in (80, 81)),
+            *(Flow(client, own, port, source) for client, source in clients for port in (80, 81)),
+            *(Flow(site.router, own, 80, source) for source in (None, net.remote)),
+            Flow(container, net.mgmt, 8088),
+            Flow(site.behind, own, 80),
+        ]
+
+    def observed(link):
+        container = site.attach(link, routed=True)
+        for path in Path("/var/lib/cni/networks/routed").glob("last_reserved_ip*"):
+            path.unlink()  # So that the next container gets the same addresses.
+        site.router.sh("ip neigh flush dev lan1")
+        everything = [flow for net in FAMILIES for flow in flows(container, net)]
+        routed = {flow for flow in everything if flow.port != 81 and flow.client is not site.behind}
+        patient = {flow for flow in routed if flow.address not in (*proxy.ip, V4.behind, V6.behind)}
+        seen = site.observe(everything, patient)
+        assert {flow for (flow, _), client in seen.items() if client not in (None, "one way")} == patient
+        site.lab.delete(container.conflist, container).ok()
+        return [(*flow[1:4], protocol, client) for (flow, protocol), client in seen.items()]
+
+    without = observed(None)
+
+    for link in ({"allow": []}, {"clientAddress": "keep"}):
+        assert observed(link) == without
+
+
+@either_filter
+def test_through_the_host_go_only_routes_mapped_ports_and_from(site):
+    site.listen(site.behind, 80)
+    proxy = site.on_bridge(host_port=8088)
+    routed = site.attach({"allow": both(8081, 8088), "routes": BEHIND, "from": BRIDGE}, 8080)
+    confined = site.attach({"allow": [], "routes": ["192.168.0.0/16", "fd00:40::/26"]}, 8081)
+    free, far = site.attach({}), site.attach({"from": BRIDGE}, 8082, routed=True)
+    for net in FAMILIES:
+        force_route(confined, net, net.behind)
+        force_route(confined, net, routed.ip[net.index])
+
+    site.expect(
+        lambda net: {
+            Flow(routed, net.behind, 80): routed.ip[net.index],
+            Flow(confined, net.behind, 80): None,
+            Flow(confined, routed.ip[net.index], 80): None,
+            Flow(site.behind, routed.ip[net.index], 80): None,
+            **{
+                Flow(one, net.host, port): net.fixed
+                for one in (None, site.router, site.behind)
+                for port in (8080, 8082)
+            },
+            Flow(site.router, net.mgmt, 8081, net.remote): net.fixed,
+            Flow(proxy, net.host, 8081): net.fixed,
+            # Another container's mapped port is a port of the host, and so under `allow`, even inside `routes`.
+            Flow(routed, net.host, 8081): net.fixed,
+            Flow(routed, net.fixed, 8088): routed.ip[net.index],
+            Flow(routed, net.host, 8082): None,
+            Flow(confined, net.host, 8080): None,
+            Flow(free, net.host, 8080): net.fixed,
+            Flow(proxy, routed.ip[net.index], 80): net.fixed,
+            Flow(proxy, far.ip[net.index], 81): net.fixed,  # The router would refuse it.
+            Flow(proxy, free.ip[net.index], 80): None,
+            Flow(None, "127.0.0.1", 8080): V4.fixed,
+        }
+    )
+
+
+@either_filter
+def test_with_keep_the_container_sees_its_real_clients(site):
+    proxy = site.on_bridge()
+    link = {"clientAddress": "keep", "from": BRIDGE, "allow": both(8080)}
+    near, far = site.attach(link, 8080), site.attach(link, 8081, routed=True)
+    far.sh("ip route del default")
+    far.sh("ip -6 route del default")
+
+    site.expect(
+        lambda net: {
+            **{Flow(site.router, net.host, port): net.lan for port in (8080, 8081)},
+            **{Flow(site.router, net.mgmt, port, net.remote): net.remote for port in (8080, 8081)},
+            Flow(site.behind, net.host, 8080): net.behind,
+            Flow(proxy, net.host, 8080): proxy.ip[net.index],
+            **{Flow(proxy, one.ip[net.index], 81): proxy.ip[net.index] for one in (near, far)},
+            Flow(site.router, near.ip[net.index], 80, net.remote): net.remote,  # Not by the link.
+            Flow(near, net.host, 8080): net.fixed,
+            Flow(None, "127.0.0.1", 8080): V4.fixed,
+            Flow(None, far.ip[net.index], 80): net.fixed,
+        }
+    )
+    site.lab.check(near.conflist, near).ok()
+    site.lab.delete(near.conflist, near).ok()
+    left = near.sh("nft list ruleset") + near.sh("iptables-save") + near.sh("ip rule") + near.sh("ip -6 rule")
+    assert "cni-order" not in left and "63:" not in left
+
+
+@either_filter
+def test_a_service_is_offered_at_the_fixed_address_to_its_own_links_alone(site):
+    site.servers.listen(None, 8600, ["127.0.0.1"])
+    site.servers.listen(None, 8500, ["127.0.0.1", V6.mgmt])
+    site.servers.listen(None, 9000, [V4.mgmt])
+    site.listen(None, 22)
+    services = {
+        **dict.fromkeys(both(53), "127.0.0.1:8600"),
+        **dict.fromkeys(both(8500), "127.0.0.1:8500"),
+        **dict.fromkeys(both(8506), f"[{V6.mgmt}]:8500"),
+        **dict.fromkeys(both(9000), f"{V4.mgmt}:9000"),
+    }
+    near, far = (site.attach({"services": services, "allow": []}, routed=routed) for routed in (False, True))
+    free, other = site.attach({"services": services}), site.attach({}, 8080)
+    site.router.sh(f"ip route add {V4.fixed} via {V4.host}")
+    for one in (free, other):
+        sysctl("net.ipv4.conf.all.route_localnet", 1, one.netns)
+        force_route(one, V4, "127.0.0.1")
+
+    site.expect(
+        lambda _: {
+            **{Flow(one, V4.fixed, port): one.ip[0] for one in (near, far, free) for port in (53, 8500, 9000)},
+            **{Flow(one, V6.fixed, 8506): one.ip[1] for one in (near, far, free)},
+            **{Flow(one, V4.fixed, port): None for one in (other, site.router) for port in (53, 8500)},
+            **{Flow(one, "127.0.0.1", 8500): None for one in (free, other)},
+            **{Flow(near, V4.fixed, port): None for port in (22, 8600)},
+            Flow(near, V4.host, 8500): None,
+            Flow(free, V4.fixed, 22): free.ip[0],
+        }
+    )
+
+
+def flush_everything():
+    sh("nft flush ruleset")
+    for tool in ("iptables", "ip6tables"):
+        sh(f"{tool}-legacy-restore", stdin="".join(f"*{table}\nCOMMIT\n" for table in ("filter", "mangle", "nat")))
+
+
+@either_filter
+def test_a_reload_opens_nothing_and_listed_ports_and_the_hosts_connections_go_on(site):
+    site.listen(None, 22, 8500)
+    site.listen(site.behind, 80)
+    site.servers.listen(None, 8600, ["127.0.0.1"])
+    link = {"allow": both(8500), "services": {"53/tcp": "127.0.0.1:8600"}, "from": BEHIND}
+    some, keeping = site.attach(link, 8080), site.attach({**link, "clientAddress": "keep"}, routed=True)
+    free = site.attach({}, 8081)
+    for net in FAMILIES:
+        for one in (some, keeping, free):
+            batch(one.netns, f"addr add {net.spoofed} dev host0")
+            force_route(one, net, net.behind)
+            force_route(one, net, net.mgmt)
+    for one in (some, keeping, free):
+        sysctl("net.ipv4.conf.all.route_localnet", 1, one.netns)
+        force_route(one, V4, "127.0.0.1")
+    held = open_socket(some.netns, V4.fixed, "tcp")
+    held.connect((V4.fixed, 8500))
+
+    def always(net):
+        flows = {Flow(free, net.fixed, 22): free.ip[net.index]}
+        for one in (some, keeping):
+            flows |= {Flow(one, net.fixed, 8500): one.ip[net.index], Flow(one, net.fixed, 22, **TCP): None}
+        for one in (some, keeping, free):
+            flows |= {
+                Flow(None, one.ip[net.index], 80): net.fixed,
+                Flow(one, net.fixed, 8500, net.spoofed): None,
+                Flow(one, net.behind, 80, **(TCP if one is keeping else {})): None,
+                Flow(one, net.mgmt, 22, **TCP): None,
+                Flow(one, "127.0.0.1", 8600): None,
+            }
+        return flows | {Flow(some, net.host, 8500): some.ip[net.index], Flow(some, net.host, 22, **TCP): None}
+
+    site.expect(always)
+    flush_everything()
+    site.expect(always)
+    with held:
+        held.settimeout(10)
+        held.send(b"?")
+        assert held.recv(100).decode() == some.ip[0]
+    sh(f"tc qdisc del dev {some.host_end} clsact")  # It was the guard that held.
+    site.expect(lambda net: {Flow(some, net.fixed, 22): some.ip[net.index]})
+
+
+def test_the_rules_hold_without_the_guard_and_close_the_family_that_the_primary_lacks(site, strict):
+    site.listen(None, 22, 8500)
+    site.servers.listen(None, 8600, ["127.0.0.1"])
+    sysctl("net.ipv4.conf.all.rp_filter", 0)  # Or the kernel would refuse a false source for us.
+    sysctl("net.ipv4.conf.default.rp_filter", 0)
+    victim, container = site.attach({}), site.attach({}, 8080)
+    only6, only4 = (
+        site.start(wrapped(plugin, PORTMAP, hostLink={"backend": site.backend}))
+        for plugin in (macvlan(dual=True, v4=False), macvlan())
+    )
+    for one, net in ((only6, V4), (only4, V6)):
+        mac = one.result["interfaces"][-1]["mac"]
+        batch(one.netns, f"addr add {net.spoofed} dev host0", f"neigh add {net.host} lladdr {mac} dev host0")
+        one.sh(f"ip route add {net.host} dev host0")
+    for net in FAMILIES:
+        batch(container.netns, *(f"addr add {address} dev host0" for address in (net.spoofed, victim.ip[net.index])))
+    sysctl("net.ipv4.conf.all.route_localnet", 1, container.netns)
+    force_route(container, V4, "127.0.0.1")
+    for one in (container, only6, only4):
+        sh(f"tc qdisc del dev {one.host_end} clsact")
+
+    site.expect(
+        lambda net: {
+            Flow(container, net.fixed, 8500, container.ip[net.index]): container.ip[net.index],
+            Flow(container, net.fixed, 8500, net.spoofed): None,
+            Flow(container, net.fixed, 8500, victim.ip[net.index]): None,
+            Flow(container, "127.0.0.1", 8600): None,
+            Flow(only6, V4.host, 8500): None,
+            Flow(only4, V6.host, 8500): None,
+            Flow(only6, V6.fixed, 8500): only6.ip[0],
+        }
+    )
+
+
+def test_a_sidecars_redirect_works_and_a_del_interrupts_no_other_container(site):
+    site.listen(None, 8500)
+    first, second, third = (site.attach({"allow": both(8500, port % 2 + 1)}, port) for port in (8080, 8081, 8083))
+    site.listen(second, 15006)
+    redirect(second.netns, "sidecar", "meta l4proto { tcp, udp } th dport 90 redirect to 15006")
+    ends = [
+        (netns, address, port)
+        for net in FAMILIES
+        for netns, address, port in (
+            (second.netns, net.fixed, 8500),
+            (None, second.ip[net.index], 90),
+            (site.router.netns, net.host, 8081),
+        )
+    ]
     connections = [open_socket(netns, address, "tcp") for netns, address, _ in ends]
     for connection, (_, address, port) in zip(connections, ends, strict=True):
-        connection.settimeout(3)
+        connection.settimeout(10)
         connection.connect((address, port))
 
-    lab.delete(first.conflist, first).ok()
-    lab.delete(third.conflist, third).ok()
+    for one in (first, third):
+        site.lab.delete(one.conflist, one).ok()
 
-    for connection, seen in zip(connections, (second.ip, net.fixed, net.fixed), strict=True):
+    for connection in connections:
         with connection:
             connection.send(b"?")
-            assert connection.recv(100).decode() == seen
-    assert reaches(None, second.ip, 80) == net.fixed
-    lab.check(second.conflist, second).ok()
+            assert connection.recv(100)
+    site.expect(lambda net: {Flow(None, second.ip[net.index], 90): net.fixed})
+    site.lab.check(second.conflist, second).ok()
 
 
-def test_other_traffic_meets_a_constant_number_of_our_rules(lab, servers, net):
-    def ours_in_built_in_chains():
-        return [rule for rule in lab.rules() if re.search(r"-A [A-Z]+ .*cni-order", rule)]
+@pytest.mark.parametrize("backend", ["iptables-nft", "nftables", "no iptables"])
+def test_host_ports_work_beside_portmaps_nftables_back_end_and_with_no_iptables_at_all(lab, servers, backend):
+    lab.plugins = fetched("containernetworking-plugins-testing/usr/lib/cni")
+    site = Site(lab, servers, backend.replace("no iptables", "auto"))
+    for name in ("nft", "legacy") if backend == "no iptables" else ():
+        sh(f"mount --bind /dev/null /usr/sbin/xtables-{name}-multi")
+    site.servers.listen(None, 8500, ["127.0.0.1"])
+    link, portmap = {"services": {"80/tcp": "127.0.0.1:8500"}, "allow": []}, {**PORTMAP, "backend": "nftables"}
+    hiding = site.attach(link, 8080, portmap=portmap)
+    keeping = site.attach({**link, "clientAddress": "keep"}, 8081, portmap=portmap)
 
-    attach(lab, servers, net)
-    with_one = ours_in_built_in_chains()
-    for _ in range(3):
-        attach(lab, servers, net)
-    servers.listen(lab.behind.netns, 80)
-    servers.listen(None, 8500)
-    lab.lan.sh(f"ip route add {net.behind} via {net.host}")
-    for table in ("mangle", "filter", "nat"):
-        sh(f"{net.iptables} -t {table} -Z")
-
-    assert reaches(lab.lan.netns, net.behind, 80) and reaches(lab.lan.netns, net.host, 8500)
-
-    assert ours_in_built_in_chains() == with_one
-    assert len(with_one) == 2 * 7
-    counted = [
-        line for line in sh(f"{net.iptables}-save -c").splitlines() if line.startswith("[") and "cni-order" in line
-    ]
-    assert {line.split()[0] for line in counted} == {"[0:0]"}
-
-
-def test_the_hosts_loopback_stays_closed_although_host_ports_need_route_localnet(lab, servers):
-    servers.listen(None, 8500, ["127.0.0.1"])
-    container = attach(lab, servers, FAMILIES["ipv4"], host_port=8080)
-    sysctl("net.ipv4.conf.all.route_localnet", 1, container.netns)
-    container.sh(f"ip route add 127.0.0.1 via 169.254.1.1 dev host0 src {container.ip}")
-
-    assert is_refused(servers, container.netns, "127.0.0.1", 8500)
-    sh("iptables -t mangle -F")
-    assert reaches(container.netns, "127.0.0.1", 8500)
-
-
-def test_the_family_that_the_primary_lacks_is_closed(lab, servers):
-    servers.listen(None, 8500)
-    only6, only4 = (
-        lab.attached(wrapped(macvlan(dual=True, v4=False), hostLink={})),
-        lab.attached(wrapped(macvlan(), hostLink={})),
+    site.expect(
+        lambda net: {
+            Flow(site.router, net.host, 8080): net.fixed,
+            Flow(None, net.host, 8080): net.fixed,
+            Flow(site.router, net.host, 8081): net.lan,
+            Flow(hiding, V4.fixed, 80, **TCP): hiding.ip[0],
+            Flow(keeping, net.host, 8080): None,
+        }
     )
-    for container, net in ((only6, FAMILIES["ipv4"]), (only4, FAMILIES["ipv6"])):
-        mac = next(item["mac"] for item in container.result["interfaces"] if item["name"].startswith("cnio-"))
-        container.sh(f"ip addr add {net.spoofed}/{net.bits} dev host0")
-        container.sh(f"ip route add {net.host} dev host0")
-        container.sh(f"ip neigh add {net.host} lladdr {mac} dev host0")
-
-        assert is_refused(servers, container.netns, net.host, 8500)
-    assert reaches(only6.netns, "fd63:6e69:6f72::1", 8500) == "fd00:50::100"
+    assert ("cni_order" in sh("nft list tables")) == (backend != "iptables-nft")
+    for one in (hiding, keeping):
+        lab.delete(one.conflist, one).ok()
+    assert lab.routing() == []
 
 
-def test_ipv6_works_at_once_where_duplicate_address_detection_is_on(lab, servers):
+@pytest.mark.parametrize("ipam", ["host-local", "static"])
+def test_ipv6_works_at_once_where_duplicate_address_detection_is_on(lab, servers, ipam):
     for scope in ("all", "default"):
         sysctl(f"net.ipv6.conf.{scope}.accept_dad", 1)
     servers.listen(None, 8500)
-    container = lab.container(dad=True)
+    container, plugin = lab.container(dad=True), macvlan(dual=True)
+    if ipam == "static":  # The plugin gives up waiting for so many probes, or doesn't wait at all.
+        sysctl("net.ipv6.conf.default.dad_transmits", 100, container.netns)
+        lab.lan.sh("ip link set wire down")
+        plugin["ipam"] = {"type": "static", "addresses": [{"address": "fd00:50::100/64"}]}
 
-    lab.add(wrapped(macvlan(dual=True), hostLink={}), container).ok()
+    lab.add(wrapped(plugin, hostLink={}), container).ok()
 
-    assert "tentative" not in "".join(line for line in sh("ip -o addr").splitlines() if "cnio-" in line)
-    assert ask(container.netns, "fd63:6e69:6f72::1", 8500, "udp") == "fd00:50::100"
+    assert ("tentative" in container.sh("ip address show dev eth0 scope global")) == (ipam == "static")
+    assert ask(container.netns, V6.fixed, 8500, "udp") == "fd00:50::100"

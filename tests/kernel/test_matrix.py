@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.kernel.situations import CHAINS, SITUATIONS, run
+from tests.kernel.situations import CHAINS, LINKS, SITUATIONS, run
 from tests.lab.tools import fetched
 
-STOCK_CHAINS = [chain for chain in CHAINS if chain != "hostlink"]
+STOCK_CHAINS = [chain for chain in CHAINS if chain not in LINKS]
 # The cells in which the stock plugins do right: they have nothing there to forget.
 STOCK_IS_CLEAN = {
     "clean": ("ptp", "macvlan"),

@@ -16,6 +16,7 @@ from .product import STOCK_PLUGINS
 
 HOME = Path("/run/lab")
 DATA_DIR = Path("/var/lib/cni/cni-order")
+_FIRST_TABLES = ("local", "main", "default")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -256,7 +257,19 @@ class Lab:
             ((kind, body),) = item.items()
             if kind in ("rule", "chain") and (body["family"] == "bridge" or body["table"].startswith("cni_")):
                 found.append(f"nft {kind} {json.dumps({k: v for k, v in body.items() if k != 'handle'})}")
+            elif kind in ("set", "map") and body["table"].startswith("cni_"):
+                found += [f"nft {kind} {body['name']} {json.dumps(one)}" for one in ["itself", *body.get("elem", ())]]
         return sorted(found)
+
+    def routing(self):
+        """The routing rules that the kernel didn't start with, and the routes in the tables that they lead to."""
+        found = []
+        for family in ("-4", "-6"):
+            rules = [rule for rule in sh(f"ip {family} rule").splitlines() if rule.split()[-1] not in _FIRST_TABLES]
+            routes = sh(f"ip {family} route show table all").replace(" linkdown", "").splitlines()
+            found += [f"rule {family} {rule}" for rule in rules]
+            found += [f"route {route}" for route in routes if re.search(r" table \d", route)]
+        return found
 
     def state(self):
         """All that an attachment can leave on the host. Compare two to see a leak, or harm."""
@@ -269,4 +282,4 @@ class Lab:
             and path.name != "lock"
             and not path.name.startswith("last_reserved_ip")
         ]
-        return sorted(self.rules() + links + files)
+        return sorted(self.rules() + self.routing() + links + files)

@@ -1,0 +1,177 @@
+"""Reading and deleting one namespace's links, addresses, routes and routing rules, without pyroute2.
+
+A DEL can't afford to load it, and `repair` can't afford its decoding of thousands of messages.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import struct
+from contextlib import suppress
+
+from ..spec.addresses import Cidr
+from ..spec.routes import Route, RoutingRule
+from ..spec.value import value
+from .netns import Netns
+from .nlattr import attribute, attributes, number, text
+from .nlsocket import DUMP, HEADER, ROUTE, NetlinkSocket
+
+PROTOCOL_KERNEL, PROTOCOL_STATIC = 2, 4
+FIND_SOURCE = 0x10000
+IFF_UP, NUD_PERMANENT = 0x1, 0x80
+_GETLINK, _GETADDR, _DELROUTE, _GETROUTE, _GETNEIGH, _DELRULE, _GETRULE = 18, 22, 25, 26, 30, 33, 34
+_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_ALIAS, _IFLA_GROUP, _IFLA_MASK = 1, 3, 4, 18, 20, 27, 29
+_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
+_FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
+_NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
+_FIB_MATCH = 0x2000
+_SOL_NETLINK, _STRICT_CHECK = 270, 12
+_LINK = struct.Struct("=4xiI4x")  # Index and flags.
+_ADDRESS = struct.Struct("=B3xi")  # Family and index.
+_NEIGHBOUR = struct.Struct("=B3xiH2x")  # Family, index and state.
+_ROUTE = struct.Struct("=BBB2xB2xI")  # Family, destination and source lengths, protocol and flags. A rule's is alike.
+_FAMILIES = {4: _socket.AF_INET, 6: _socket.AF_INET6}
+
+
+@value
+class Link:
+    """A link, as the kernel describes it."""
+
+    index: int
+    name: str
+    kind: str
+    mac: str
+    mtu: int
+    alias: str
+    up: bool
+    group: int
+
+
+class _FilteringSocket(NetlinkSocket):
+    def __init__(self, netns: Netns) -> None:
+        super().__init__(ROUTE, netns)
+        with suppress(OSError):  # Before Linux 4.20 a dump of one routing table holds them all.
+            self._socket.setsockopt(_SOL_NETLINK, _STRICT_CHECK, 1)
+
+
+class Rtnetlink:
+    def __init__(self, netns: Netns) -> None:
+        self.netns = netns
+        self.socket = _FilteringSocket(netns)
+
+    def link(self, name: str) -> Link | None:
+        try:
+            return _link(self.socket.request(_GETLINK, 0, bytes(16) + attribute(_IFLA_IFNAME, name))[0])
+        except OSError as error:
+            if error.errno != errno.ENODEV:
+                raise
+            return None
+
+    def links(self, prefix: str) -> list[Link]:
+        links = map(_link, (data for data in self._link_messages() if prefix.encode() in data))
+        return [link for link in links if link.name.startswith(prefix)]
+
+    def empty_groups(self, groups: set[int]) -> set[int]:
+        """Those of these device groups that no link is in."""
+        everything = b"".join(self._link_messages())
+        return {group for group in groups if attribute(_IFLA_GROUP, group) not in everything}
+
+    def _link_messages(self) -> list[bytes]:
+        return self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS)
+
+    def addresses(self, but: tuple[Cidr, ...] = ()) -> list[tuple[int, Cidr]]:
+        """Each with its link's index."""
+        found, unwanted = [], {one.packed for one in but}
+        for data in self.socket.request(_GETADDR, DUMP, bytes(_ADDRESS.size)):
+            family, index = _ADDRESS.unpack_from(data, HEADER.size)
+            fields = attributes(data, HEADER.size + _ADDRESS.size)
+            if family in _FAMILIES.values() and (packed := fields.get(2) or fields[1]) not in unwanted:
+                found.append((index, _host(packed)))
+        return found
+
+    def neighbours(self) -> set[tuple[int, Cidr, str]]:
+        """The permanent ones: link index, address and MAC."""
+        found = set()
+        for data in self.socket.request(_GETNEIGH, DUMP, bytes(_NEIGHBOUR.size)):
+            family, index, state = _NEIGHBOUR.unpack_from(data, HEADER.size)
+            if state & NUD_PERMANENT and family in _FAMILIES.values():
+                fields = attributes(data, HEADER.size + _NEIGHBOUR.size)
+                found.add((index, _host(fields[1]), fields.get(2, b"").hex(":")))
+        return found
+
+    def routes(self, version: int, table: int) -> dict[int, dict[Route, int]]:
+        """One table's routes by link index, each with its protocol."""
+        found: dict[int, dict[Route, int]] = {}
+        try:
+            replies = self.socket.request(_GETROUTE, DUMP, _route_head(version) + attribute(_RTA_TABLE, table))
+        except FileNotFoundError:  # The table has never had a route.
+            return found
+        for data in replies:
+            family, length, _, protocol, _ = _ROUTE.unpack_from(data, HEADER.size)
+            fields = attributes(data, HEADER.size + _ROUTE.size)
+            if (family, number(fields.get(_RTA_TABLE))) == (_FAMILIES[version], table):
+                destination = Cidr(fields.get(_RTA_DST) or bytes(4 if version == 4 else 16), length)
+                source, gateway = (_host(fields[k]) if k in fields else None for k in (_RTA_PREFSRC, _RTA_GATEWAY))
+                route = Route(destination, source, gateway, table)
+                found.setdefault(number(fields.get(_RTA_OIF)), {})[route] = protocol
+        return found
+
+    def has_host_route(self, address: Cidr) -> bool:
+        """Whether this namespace would reach the address by a route to it alone."""
+        query = _route_head(address.version, address.alone.prefix, _FIB_MATCH) + attribute(_RTA_DST, address.packed)
+        try:
+            reply = self.socket.request(_GETROUTE, 0, query)[0]
+        except OSError:  # No route, or one that rejects.
+            return False
+        return bool(_ROUTE.unpack_from(reply, HEADER.size)[1] == address.alone.prefix)
+
+    def delete_route(self, index: int, route: Route) -> None:
+        head = bytearray(_route_head(route.destination.version, route.destination.prefix))
+        head[6] = 255  # Of any scope.
+        fields = ((_RTA_DST, route.destination.packed), (_RTA_OIF, index), (_RTA_TABLE, route.table))
+        with suppress(ProcessLookupError):  # That is ESRCH: it has gone already.
+            self.socket.request(_DELROUTE, 0, bytes(head) + b"".join(attribute(*field) for field in fields))
+
+    def routing_rules(self) -> list[tuple[RoutingRule, bytes]]:
+        """Each with the description that deletes it."""
+        found, versions = [], {family: version for version, family in _FAMILIES.items()}
+        for data in self.socket.request(_GETRULE, DUMP, bytes(_ROUTE.size)):
+            family, _, length, _, flags = _ROUTE.unpack_from(data, HEADER.size)
+            if family in versions:
+                fields = attributes(data, HEADER.size + _ROUTE.size)
+                priority, table, mark, mask = (
+                    number(fields.get(kind)) for kind in (_FRA_PRIORITY, _FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK)
+                )
+                source = Cidr(fields[_FRA_SRC], length) if length else None
+                local, finds_source = text(fields.get(_FRA_IIFNAME)) == "lo", bool(flags & FIND_SOURCE)
+                rule = RoutingRule(versions[family], priority, table, source, local, (mark, mask), finds_source)
+                found.append((rule, data[HEADER.size :]))
+        return found
+
+    def delete_routing_rule(self, description: bytes) -> None:
+        with suppress(FileNotFoundError):
+            self.socket.request(_DELRULE, 0, description)
+
+
+def _host(packed: bytes) -> Cidr:
+    return Cidr(packed, len(packed) * 8)
+
+
+def _route_head(version: int, length: int = 0, flags: int = 0) -> bytes:
+    return _ROUTE.pack(_FAMILIES[version], length, 0, 0, flags)
+
+
+def _link(data: bytes) -> Link:
+    index, flags = _LINK.unpack_from(data, HEADER.size)
+    fields = attributes(data, HEADER.size + _LINK.size)
+    return Link(
+        index=index,
+        name=text(fields[_IFLA_IFNAME]),
+        kind=text(attributes(fields.get(_IFLA_LINKINFO, b"")).get(1)),
+        mac=fields.get(_IFLA_ADDRESS, b"").hex(":"),
+        mtu=number(fields[_IFLA_MTU]),
+        alias=text(fields.get(_IFLA_ALIAS)),
+        up=bool(flags & IFF_UP),
+        group=number(fields.get(_IFLA_GROUP)),
+    )

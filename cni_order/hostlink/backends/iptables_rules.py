@@ -1,0 +1,240 @@
+"""The host links' iptables rules, and their difference from a listing. Pure.
+
+What is refused is dropped in the mangle table, where no ACCEPT that somebody later puts at the top of a filter
+chain can get ahead of it. What is granted is marked there and accepted in the filter table, so that it also passes
+a DROP policy. Every packet is judged, not just a connection's first, so a change of rules cuts open connections.
+
+A shared chain such as CNI-ORDER-HOST only leads each device group to its policy's chain, CNI-ORDER-HOST-NUMBER.
+It decides nothing, since it may be left behind in the other iptables back end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...config.hostlink import Service
+from ...records.link import LinkPlan
+from ...ruleset import Change, Rule, Table
+from .. import policy
+from ..names import PREFIX
+from ..policy import ADMITTED, ANSWERED, DIALLED, INNER_MASK, ROUTED, TO_LINK, Policies, of_family
+from . import comment
+
+HOST, THRU, LINK, PORT, PEER, DNAT, SNAT = (
+    f"CNI-ORDER-{name}" for name in ("HOST", "THRU", "LINK", "PORT", "PEER", "DNAT", "SNAT")
+)
+_PRE, _SOURCE, _MARK, _GRANT, _PASS = (f"CNI-ORDER-{name}" for name in ("PRE", "SOURCE", "MARK", "GRANT", "PASS"))
+TABLES = ("mangle", "filter", "nat")
+BUILT_IN = {
+    "mangle": ("PREROUTING", "INPUT", "FORWARD", "OUTPUT"),
+    "filter": ("INPUT", "FORWARD"),
+    "nat": ("PREROUTING", "POSTROUTING"),
+}
+# The chains that a policy may have in each table, and for those that a shared chain leads to, on what match.
+KINDS = {"mangle": (HOST, THRU, LINK, PORT, PEER), "filter": (), "nat": (DNAT, SNAT)}
+_FROM_GROUP, _TO_GROUP = "-m devgroup --src-group {:#x} -g", "-m devgroup --dst-group {:#x} -g"
+_WAYS = {HOST: _FROM_GROUP, THRU: _FROM_GROUP, DNAT: _FROM_GROUP, LINK: _TO_GROUP, SNAT: _TO_GROUP, PEER: "-j"}
+
+_OUR_GROUPS = f"{policy.NUMBERS:#x}/{policy.NUMBERS_MASK:#x}"
+_FROM_LINK = f"-i {PREFIX}+ -m devgroup --src-group {_OUR_GROUPS}"
+TO_ANY_LINK = f"-o {PREFIX}+ -m devgroup --dst-group {_OUR_GROUPS}"
+_STATE = "-m conntrack --ctstate"
+_REPLIES = (f"{_STATE} ESTABLISHED --ctdir REPLY", f"{_STATE} RELATED")
+_PORTMAP_MASQUERADES = 0x2000
+_MOST_PORTS = 7  # multiport takes 15, and a range counts twice.
+
+Chains = dict[str, list[str]]
+
+
+def _has(bit: int, kind: str = "mark") -> str:
+    return f"-m {kind} --mark {bit:#x}/{bit:#x}"
+
+
+def _set(bits: int, clear: int = 0, target: str = "MARK") -> str:
+    return f"-j {target} --set-xmark {bits:#x}/{bits | clear:#x}"
+
+
+def _hooks(table: str) -> Chains:
+    if table == "filter":
+        accept = f"{_has(ADMITTED)} -j ACCEPT"
+        return {"INPUT": [f"{_FROM_LINK} {accept}"], "FORWARD": [f"{_FROM_LINK} {accept}", f"{TO_ANY_LINK} {accept}"]}
+    if table == "nat":
+        return {"PREROUTING": [f"{_FROM_LINK} -j {DNAT}"], "POSTROUTING": [f"{TO_ANY_LINK} -j {SNAT}"]}
+    return {
+        "PREROUTING": [f"-j {_PRE}"],
+        "INPUT": [f"{_FROM_LINK} -j {HOST}"],
+        "FORWARD": [f"{_FROM_LINK} -j {THRU}", f"{TO_ANY_LINK} -j {LINK}"],
+        "OUTPUT": [f"-j {_MARK}"],
+    }
+
+
+_SHARED_IN_MANGLE: Chains = {
+    _PRE: [
+        f"{_FROM_LINK} -j {_SOURCE}",
+        f"-j {_MARK}",
+        "-m conntrack ! --ctstate NEW -j RETURN",
+        # The mark would lead the reverse path astray, so this is a linked container that came by another way.
+        f"{_has(TO_LINK)} -m rpfilter -m rpfilter --validmark --invert {_set(0, TO_LINK)}",
+        f"-g {PEER}",
+    ],
+    _SOURCE: [
+        _set(TO_LINK),  # With it, the reverse path of a primary address is its own link, and no other's is.
+        "-m rpfilter --validmark --invert -j DROP",
+        f"-m conntrack ! --ctstate DNAT --ctdir ORIGINAL {_set(ROUTED, TO_LINK)}",
+    ],
+    _MARK: [
+        # This table comes before DNAT, so any new connection to the host may yet prove to be for a mapped port.
+        f"{_STATE} NEW -m addrtype --dst-type LOCAL {_set(TO_LINK)}",
+        f"{_has(DIALLED, 'connmark')} -m conntrack --ctdir REPLY {_set(TO_LINK)}",
+        f"{_has(ANSWERED, 'connmark')} -m conntrack --ctdir ORIGINAL {_set(TO_LINK)}",
+    ],
+    _GRANT: [_set(ADMITTED), f"-g {_PASS}"],
+    _PASS: [
+        f"{_STATE} NEW,ESTABLISHED --ctdir ORIGINAL {_set(DIALLED, target='CONNMARK')}",
+        f"{_STATE} ESTABLISHED --ctdir REPLY {_set(ANSWERED, target='CONNMARK')}",
+    ],
+}
+
+
+def _shared(table: str, version: int) -> Chains:
+    if table != "mangle":
+        return {}
+    # route_localnet, which host ports and services need, would otherwise open the host's loopback.
+    loopback = [f"-d {policy.LOOPBACK} -j DROP"] * (version == 4)
+    return {**_SHARED_IN_MANGLE, _SOURCE: loopback + _SHARED_IN_MANGLE[_SOURCE]}
+
+
+def own_chain(kind: str, number: int) -> str:
+    return f"{kind}-{number:08x}"
+
+
+def number_of(chain: str) -> int | None:
+    kind, _, digits = chain.rpartition("-")
+    ours = (kind in _WAYS or kind == PORT) and len(digits) == 8 and not digits.strip("0123456789abcdef")
+    return int(digits, 16) if ours else None
+
+
+def is_our_chain(chain: str) -> bool:
+    return chain in _WAYS or chain in _SHARED_IN_MANGLE or number_of(chain) is not None
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}:{last}"
+
+
+def _is_service(service: Service, plan: LinkPlan) -> str:
+    (fixed,) = of_family(plan.fixed, service.target.version)
+    dialled = f"-m conntrack --ctorigdst {fixed} --ctorigdstport {service.port}"
+    return f"-d {service.target} -p {service.protocol} --dport {service.target_port} {dialled}"
+
+
+def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
+    grant, to_ports = f"-g {_GRANT}", f"-g {own_chain(PORT, number)}"
+    start = [_set(0, ADMITTED), *(f"{reply} {grant}" for reply in _REPLIES)]
+    start += [f"{_is_service(one, plan)} {grant}" for one in plan.services if one.target.version == version]
+    rest = f"-g {_PASS}" if plan.allow is None else "-j DROP"  # Without `allow`, not ours to refuse or to accept.
+    to_host = [f"-p {'icmp' if version == 4 else 'ipv6-icmp'} {grant}"] * ("icmp" in (plan.allow or ()))
+    dialled = [f"-m conntrack ! --ctstate DNAT {grant}"]  # Only `routes` come this way.
+    for protocol in ("tcp", "udp"):
+        spans = [_span(*ports) for ports in policy.allowed_ports(plan, protocol)]
+        for place in range(0, len(spans), _MOST_PORTS):
+            to_host.append(
+                f"-p {protocol} -m multiport --dports {','.join(spans[place : place + _MOST_PORTS])} {grant}"
+            )
+        dialled += [f"-p {protocol} -m conntrack --ctorigdstport {span} {grant}" for span in spans]
+    # A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`.
+    through = [f"{_STATE} DNAT --ctorigdst {cidr} {to_ports}" for cidr in of_family(plan.fixed + plan.host, version)]
+    through += [f"-m conntrack --ctorigdst {cidr} {to_ports}" for cidr in of_family(plan.routes, version)]
+    clients = of_family(plan.clients, version)
+    to_link = [_set(ADMITTED, _PORTMAP_MASQUERADES * plan.keeps_client), f"{_REPLIES[0]} -j RETURN"]
+    to_link += [f"{_STATE} RELATED,DNAT -j RETURN", *(f"-s {cidr} -j RETURN" for cidr in clients), "-j DROP"]
+    return {
+        HOST: [*start, *to_host, f"{_STATE} DNAT {to_ports}", rest],
+        THRU: [*start, *through, "-j DROP"],
+        PORT: [*dialled, rest],
+        LINK: to_link,
+        PEER: [f"-s {cidr} {_set(ADMITTED)}" for cidr in clients],
+    }
+
+
+def _nat(plan: LinkPlan, version: int) -> Chains:
+    (fixed,) = of_family(plan.fixed, version)
+    services = [
+        f"-d {fixed} -p {service.protocol} --dport {service.port} -j DNAT --to-destination {service.destination}"
+        for service in plan.services
+        if service.target.version == version
+    ]
+    if not plan.keeps_client:  # The replies would otherwise leave by the primary interface.
+        return {DNAT: services, SNAT: [f"{_STATE} DNAT -j MASQUERADE", f"{_has(ADMITTED)} -j MASQUERADE"]}
+    # A container can't answer 127.0.0.1, nor itself, over the link.
+    hidden = [f"-s {policy.LOOPBACK}"] * (version == 4) + [_has(DIALLED, "connmark")]
+    return {DNAT: services, SNAT: [*(f"{match} -j MASQUERADE" for match in hidden), "-j ACCEPT"]}
+
+
+def _own(number: int, plan: LinkPlan, table: str, version: int) -> Chains:
+    if table == "filter" or version not in policy.versions(plan):
+        return {}
+    chains = _mangle(number, plan, version) if table == "mangle" else _nat(plan, version)
+    return {own_chain(kind, number): rules for kind, rules in chains.items() if rules}
+
+
+def rule(chain: str, text: str, owner: str = "cni-order") -> Rule:
+    words = text.split()
+    place = next(place for place, word in enumerate(words) if word in ("-j", "-g"))
+    return Rule(chain, (*words[:place], "-m", "comment", "--comment", comment(text, owner), *words[place:]))
+
+
+def _way(chain: str) -> str:
+    return f"{_WAYS[chain.rpartition('-')[0]].format(number_of(chain))} {chain}"
+
+
+def ways_to(chains: Iterable[str]) -> list[Rule]:
+    """The rules of the shared chains that lead to these of policies."""
+    return [rule(kind, _way(chain)) for chain in chains if (kind := chain.rpartition("-")[0]) in _WAYS]
+
+
+def chains_to_list(table: str, numbers: Iterable[int]) -> list[str]:
+    own = [own_chain(kind, number) for number in numbers for kind in KINDS[table]]
+    return [*BUILT_IN[table], *_shared(table, 4), *(kind for kind in KINDS[table] if kind in _WAYS), *own]
+
+
+def set_hooks(change: Change, listed: Table, hooks: Chains, owner: str = "cni-order") -> Change:
+    """Each once, and no other of this owner, in chains that others write to as well."""
+    for chain in BUILT_IN[listed.name]:
+        missing = {one.comment: one for one in (rule(chain, text, owner) for text in hooks.get(chain, ()))}
+        for found in listed.rules(chain):
+            name, _, digest = found.comment.partition(" ")
+            if name == owner and len(digest) == 8 and not missing.pop(found.comment, None):
+                change.delete.append(found)
+        change.insert += missing.values()
+    return change
+
+
+def difference(listed: Table, policies: Policies, version: int) -> Change:
+    """What makes a table right for these policies, and leaves it as it is for any other."""
+    table, change = listed.name, Change(listed.name)
+    own: Chains = {}
+    for number, plan in policies.items():
+        own |= _own(number, plan, table, version)
+    ways: Chains = {}
+    for kind in (kind for kind in KINDS[table] if kind in _WAYS):
+        targets = {*own, *(found.target for found in listed.rules(kind))}
+        ways[kind] = [_way(one) for one in sorted(targets) if one.startswith(f"{kind}-") and number_of(one)]
+    for chain, texts in (_shared(table, version) | own | ways).items():
+        if chain not in listed or [found.comment for found in listed.rules(chain)] != list(map(comment, texts)):
+            change.reset.append(chain)
+            change.append += [rule(chain, text) for text in texts]
+    return set_hooks(change, listed, _hooks(table))
+
+
+def container_difference(listed: Table, plan: LinkPlan) -> Change:
+    number = policy.inner_number(plan)
+    mark, arriving = f"{number:#x}/{INNER_MASK:#x}", f"-m devgroup --src-group {number:#x}"
+    hooks = {
+        "PREROUTING": [
+            f"{arriving} -j MARK --set-xmark {mark}",
+            f"{arriving} {_STATE} NEW -j CONNMARK --set-xmark {mark}",
+        ],
+        "OUTPUT": [f"-m connmark --mark {mark} -m conntrack --ctdir REPLY -j MARK --set-xmark {mark}"],
+    }
+    return set_hooks(Change(listed.name), listed, hooks if plan.keeps_client else {}, f"cni-order-{number:08x}")

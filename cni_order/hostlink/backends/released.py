@@ -1,0 +1,122 @@
+"""Comparing, restoring and removing the rules of the links that release 0.1 made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from ...context import Context
+from ...host.iptables import Iptables
+from ...records.link import LinkPlan
+from ...ruleset import Change
+from ...spec.errors import IO_FAILURE, CniError
+from ...spec.parameters import Attachment
+from ..names import Names, attachment_of
+from . import released_rules as rules
+from .iptables import default_tool, listing, settle
+
+Links = Sequence[tuple[Names, LinkPlan]]
+
+
+def _difference(tool: Iptables, links: Links, whole: bool) -> list[Change]:
+    own = [chain for names, _ in links for chain in names.chains]
+    changes = []
+    for table in rules.TABLES:
+        existing = tool.existing(table, [rules.IN, rules.FROM, *own]) if table in rules.GUARDED_TABLES else set()
+        chains = {*(hook.chain for hook in rules.hooks(table)), *rules.shared_chains(table)}
+        if existing.intersection(own):  # Otherwise nothing can jump to them, so the long chains needn't be listed.
+            chains |= existing
+        changes.append(
+            rules.difference(listing(tool, table, sorted(chains), whole), existing, list(links), tool.version)
+        )
+    return changes
+
+
+def sync(context: Context, links: Links, write: bool) -> list[str]:
+    found = []
+    for version in (4, 6):
+        if users := [link for link in links if version in rules.versions(link[1])]:
+            tool = default_tool(context.firewalls, version)
+            found += settle(tool, partial(_difference, tool, users), write)
+    return found
+
+
+def exempt_newer_links(context: Context, write: bool) -> list[str]:
+    def difference(tool: Iptables, _: bool) -> list[Change]:
+        changes = []
+        for table in ("mangle", "nat"):
+            wanted = rules.exemption(table)
+            listed = tool.read(table, [wanted.chain])
+            if wanted.chain in listed and all(one.comment != wanted.comment for one in listed.rules(wanted.chain)):
+                changes.append(Change(table, insert=[wanted]))
+        return changes
+
+    return [text for tool in context.firewalls.all for text in settle(tool, partial(difference, tool), write)]
+
+
+def _removal(tool: Iptables, links: Sequence[Names], whole: bool) -> list[Change]:
+    jumps = {jump.target: jump for names in links for jump in rules.dispatch(names)}
+    changes = []
+    for table in rules.GUARDED_TABLES:
+        chains = sorted(tool.existing(table, jumps))
+        change = Change(table, delete=[jumps[chain] for chain in chains], drop=chains)  # As we wrote them.
+        if whole and chains:  # Only a refusal makes us look.
+            listed = tool.survey(table, [rules.IN, rules.FROM], whole)
+            found = [jump for chain in chains for jump in listed.jumps_to(chain)]
+            held = {jump.target for jump in found if jump != jumps[jump.target]}
+            change.delete = [jump for jump in found if jump == jumps[jump.target]]
+            change.drop = [chain for chain in chains if chain not in held]
+        changes.append(change)
+    return changes
+
+
+def remove(context: Context, links: Sequence[Names]) -> dict[Names, CniError]:
+    """Remove from both back ends. Says whose chains had to be left."""
+    owners = {chain: names for names in links for chain in names.chains}
+    left = {}
+    for tool in context.firewalls.all:
+        tool.converge(partial(_removal, tool, links))
+        for table in rules.GUARDED_TABLES:
+            for chain in tool.existing(table, owners):
+                message = f"{tool.name}: left {table} {chain}: a rule that isn't ours jumps to it"
+                left[owners[chain]] = CniError(IO_FAILURE, message)
+    return left
+
+
+def marked(context: Context) -> set[Attachment]:
+    """The attachments that have such rules, as far as their marks and chain names agree."""
+    return {
+        attachment
+        for tool in context.firewalls.all
+        for table in rules.GUARDED_TABLES
+        for jump in tool.read(table, [rules.IN]).rules(rules.IN)
+        if (attachment := attachment_of(jump.comment)) and Names(attachment).input_chain == jump.target
+    }
+
+
+def describe(context: Context, names: Names) -> Iterator[str]:
+    for tool in context.firewalls.all:
+        for name in rules.GUARDED_TABLES:
+            table = tool.read(name, (rules.IN, rules.FROM, *names.chains))
+            for rule in (rule for chain in names.chains for rule in table.jumps_to(chain) + table.rules(chain)):
+                yield f"{tool.name} -t {name} {rule.line()}"
+
+
+def _shared_removal(tool: Iptables, _: bool = True) -> list[Change]:
+    changes = []
+    for table in rules.TABLES:
+        hooks = rules.hooks(table)
+        listed = tool.survey(table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole=True)
+        change = Change(table, drop=[chain for chain in listed.chains if rules.is_our_chain(chain)])
+        change.delete = [jump for hook in hooks for jump in listed.jumps_to(hook.target) if jump == hook]
+        changes.append(change)
+    return changes
+
+
+def shared(context: Context) -> list[str]:
+    return [f"our shared chains in {tool.name}" for tool in context.firewalls.all if any(_shared_removal(tool))]
+
+
+def remove_shared(context: Context) -> None:
+    for tool in context.firewalls.all:
+        tool.converge(partial(_shared_removal, tool))

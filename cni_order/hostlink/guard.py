@@ -1,0 +1,156 @@
+"""The guard: two classic BPF programs on the host end, which no firewall reload touches. Pure.
+
+A filter has no state, and on the way in it runs before any redirect, so it can't tell there whether a port is
+allowed. It stops a TCP connection on the way out instead, at the host's SYN-ACK. While the firewall rules stand
+they mark the replies to all that they passed, and the guard lets those by. When they go, it takes over.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+
+from ..records.link import LinkPlan
+from ..spec.addresses import Cidr
+from .policy import ADMITTED, LOOPBACK, TO_LINK, allowed_ports, of_family, reachable, versions
+
+# An instruction is a code, the distances to jump if true and if false, and a constant or a label. A text is a label.
+Program = list[tuple[int, int, int, int | str] | str]
+
+_WORD, _HALF, _BYTE, _HALF_AT_X, _BYTE_AT_X, _X_IS_HEADER_LENGTH = 0x20, 0x28, 0x30, 0x48, 0x50, 0xB1
+_STORE, _FETCH, _AND, _RETURN = 0x02, 0x60, 0x54, 0x06
+_JUMP, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
+_CONTINUE, _SHOT = 0xFFFFFFFF, 2
+_PASS, _DROP = "pass", "drop"
+
+# Offsets in a frame, by IP version, and that of the packet's mark.
+_ETHER_TYPE, _IP, _MARK = 12, 14, 0xFFFFF000 + 20
+_PROTOCOL, _SOURCE, _DESTINATION = {4: 23, 6: 20}, {4: 26, 6: 22}, {4: 30, 6: 38}
+_FRAGMENT_V4, _AFTER_V6 = 20, 54
+_ETHER_TYPES, _ARP = {4: 0x0800, 6: 0x86DD}, 0x0806
+_TCP, _FRAGMENT_V6, _OTHER_REPLIES = 6, 44, (1, 17, 58, 132)  # Those are ICMP, UDP, ICMPv6 and SCTP.
+_TCP_FLAGS, _SYN, _SYN_ACK = 13, 0x02, 0x12
+
+
+def ingress(plan: LinkPlan) -> bytes:
+    """From the container: only from its primary addresses, and only to what it may dial."""
+
+    def family(version: int) -> Program:
+        own = f"own {version}"
+        return [
+            *_load(_SOURCE, version),
+            *_if_in(of_family(plan.container, version), own),
+            _do(_JUMP, _DROP),
+            own,
+            *_load(_DESTINATION, version),
+            *_if_in(of_family([LOOPBACK], version), _DROP),
+            *_if_in(reachable(plan, version), _PASS),
+            *(_replies(version) if plan.keeps_client else [_do(_JUMP, _DROP)]),
+        ]
+
+    return _assemble(_by_family(plan, family))
+
+
+def egress(plan: LinkPlan) -> bytes:
+    """To the container: unless our rules marked it, only from what it may dial, and no SYN-ACK but from `allow`."""
+
+    def family(version: int) -> Program:
+        known = f"known {version}"
+        return [
+            _do(_WORD, _MARK),
+            *_if(_IF_ANY_BIT, ADMITTED, known),
+            *_load(_SOURCE, version),
+            *_if_in(reachable(plan, version), known),
+            _do(_JUMP, _DROP),
+            known,
+            *([_do(_JUMP, _PASS)] if plan.allow is None else _syn_acks(version)),
+        ]
+
+    program = [_do(_WORD, _MARK), *_if(_IF_ANY_BIT, TO_LINK, _PASS), *_by_family(plan, family), "port"]
+    for first, last in allowed_ports(plan, "tcp"):
+        program += [(_IF_AT_LEAST, 0, 2, first), (_IF_ABOVE, 1, 0, last), _do(_RETURN, _CONTINUE)]
+    return _assemble(program)
+
+
+def _by_family(plan: LinkPlan, family: Callable[[int], Program]) -> Program:
+    program = [_do(_HALF, _ETHER_TYPE), *_if(_IF_EQUAL, _ARP, _PASS)]
+    for version in versions(plan):
+        program += _if(_IF_EQUAL, _ETHER_TYPES[version], f"IPv{version}")
+    program.append(_do(_JUMP, _DROP))
+    for version in versions(plan):
+        program += [f"IPv{version}", *family(version)]
+    return program
+
+
+def _replies(version: int) -> Program:
+    """Real clients can be anywhere, so pass all that can't open a TCP connection. A fragment could hide its flags."""
+    program = [_do(_BYTE, _PROTOCOL[version]), *_if(_IF_EQUAL, _TCP, f"tcp {version}")]
+    if version == 6:
+        program += [(_IF_EQUAL, 0, 1, _FRAGMENT_V6), _do(_BYTE, _AFTER_V6)]
+    program += [step for protocol in _OTHER_REPLIES for step in _if(_IF_EQUAL, protocol, _PASS)]
+    program += [_do(_JUMP, _DROP), f"tcp {version}"]
+    if version == 4:
+        program += [_do(_HALF, _FRAGMENT_V4), *_if(_IF_ANY_BIT, 0x3FFF, _DROP)]
+    return [*program, *_load_syn_and_ack(version), *_if(_IF_EQUAL, _SYN, _DROP), _do(_JUMP, _PASS)]
+
+
+def _syn_acks(version: int) -> Program:
+    """Pass all else, and go on with the source port."""
+    program = [_do(_BYTE, _PROTOCOL[version]), *_unless_equal(_TCP, _PASS)]
+    if version == 4:
+        program += [_do(_HALF, _FRAGMENT_V4), *_if(_IF_ANY_BIT, 0x1FFF, _PASS)]
+    port = _do(_HALF_AT_X, _IP) if version == 4 else _do(_HALF, _AFTER_V6)
+    return [*program, *_load_syn_and_ack(version), *_unless_equal(_SYN_ACK, _PASS), port, _do(_JUMP, "port")]
+
+
+def _load_syn_and_ack(version: int) -> Program:
+    if version == 4:
+        return [_do(_X_IS_HEADER_LENGTH, _IP), _do(_BYTE_AT_X, _IP + _TCP_FLAGS), _do(_AND, _SYN_ACK)]
+    return [_do(_BYTE, _AFTER_V6 + _TCP_FLAGS), _do(_AND, _SYN_ACK)]
+
+
+def _load(offsets: dict[int, int], version: int) -> Program:
+    """An address, into the scratch words."""
+    words = range(1 if version == 4 else 4)
+    return [step for word in words for step in (_do(_WORD, offsets[version] + 4 * word), _do(_STORE, word))]
+
+
+def _if_in(cidrs: Iterable[Cidr], label: str) -> Program:
+    program: Program = []
+    for cidr in cidrs:
+        test: Program = [_do(_JUMP, label)]
+        for word in reversed(range((cidr.prefix + 31) // 32)):
+            spare = max(0, 32 * (word + 1) - cidr.prefix)
+            masking = [_do(_AND, 0xFFFFFFFF >> spare << spare)] if spare else []
+            wanted = int.from_bytes(cidr.packed[4 * word : 4 * word + 4], "big") >> spare << spare
+            test = [_do(_FETCH, word), *masking, (_IF_EQUAL, 0, len(test), wanted), *test]
+        program += test
+    return program
+
+
+def _do(code: int, constant: int | str) -> tuple[int, int, int, int | str] | str:
+    return code, 0, 0, constant
+
+
+def _if(condition: int, constant: int, label: str) -> Program:
+    """A conditional jump reaches only 255 instructions, so it steps over a plain one."""
+    return [(condition, 0, 1, constant), _do(_JUMP, label)]
+
+
+def _unless_equal(constant: int, label: str) -> Program:
+    return [(_IF_EQUAL, 1, 0, constant), _do(_JUMP, label)]
+
+
+def _assemble(program: Program) -> bytes:
+    """What runs off the end is dropped."""
+    places: dict[str, int] = {}
+    steps: list[tuple[int, int, int, int | str]] = []
+    for item in (*program, _DROP, _do(_RETURN, _SHOT), _PASS, _do(_RETURN, _CONTINUE)):
+        if isinstance(item, str):
+            places[item] = len(steps)
+        else:
+            steps.append(item)
+    return b"".join(
+        struct.pack("=HBBI", code, yes, no, places[constant] - place - 1 if isinstance(constant, str) else constant)
+        for place, (code, yes, no, constant) in enumerate(steps)
+    )
