@@ -29,6 +29,9 @@ VALUES = [
     *([item] * count for item in ("icmp", "192.0.2.0/24") for count in (256, 257)),
     *([{"type": "ptp"}] * count for count in (64, 65)),
     *({}, {"x": True}, {"x": 1}, {"x": None}),
+    *({text: "127.0.0.1:53"} for text in TEXTS),
+    *({"53/udp": text} for text in (*TEXTS, "[2001:db8::1]:53", "2001:db8::1:53", "[192.0.2.1]:53")),
+    *({f"{port + 1}/tcp": "127.0.0.1:53" for port in range(count)} for count in (256, 257)),
 ]
 
 
