@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # Unlike `signal`, it is loaded already.
+import errno
 import gc
 import os
 import sys
@@ -38,6 +39,8 @@ def _occupy_standard_descriptors() -> None:
 
 def _read(limit: int) -> bytes:
     data = bytearray()
+    if sys.stdin is None:  # Whatever has its number now is not ours to read.
+        raise OSError(errno.EBADF, "it is closed")
     if os.environ["CNI_COMMAND"] == "VERSION" and os.isatty(0):
         return b""
     while len(data) < limit and (chunk := os.read(0, min(limit - len(data), 1 << 16))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from .config.chains import Chain
@@ -13,10 +14,11 @@ from .log import Log
 from .records.locks import Locks
 from .records.model import ADDING, Origin, Record
 from .records.store import Store
+from .spec.addresses import Cidr
 from .spec.conversion import read_previous
-from .spec.document import Json
+from .spec.document import Json, get
 from .spec.errors import INVALID_NETNS, CniError
-from .spec.parameters import Attachment, Parameters
+from .spec.parameters import Attachment, Parameters, split_args
 from .spec.results import Result
 from .spec.value import value
 
@@ -47,6 +49,17 @@ class Request:
 
     def previous(self) -> Result | None:
         return read_previous(self.netconf, self.version, self.attachment.ifname, self.parameters.netns or "gone")
+
+    @property
+    def requested_ips(self) -> frozenset[str]:
+        """The addresses that the runtime asks for, in any of the three ways."""
+        lists = [get(self.netconf, *path) for path in (("runtimeConfig", "ips"), ("args", "cni", "ips"))]
+        texts = split_args(self.parameters.args).get("IP", "").split(",")
+        found = set()
+        for text in (*texts, *(item for items in lists if isinstance(items, list) for item in items)):
+            with suppress(ValueError):  # Its IPAM plugin will say what is wrong with it.
+                found.add(Cidr.host(str(text).partition("/")[0]).ip)
+        return frozenset(found)
 
     def open_netns(self) -> Netns | None:
         netns = Netns.open(self.parameters.netns)

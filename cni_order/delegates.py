@@ -11,15 +11,19 @@ from .log import Log
 from .spec import versions
 from .spec.conversion import read_bounded, write_result
 from .spec.document import MAX_BYTES, Json, decode, encode, get
-from .spec.errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INTERNAL, CniError, ConfigError, DelegateError
+from .spec.errors import (
+    DECODING_FAILURE,
+    INCOMPATIBLE_VERSION,
+    INTERNAL,
+    CniError,
+    ConfigError,
+    DelegateError,
+    MissingPluginError,
+)
 from .spec.limits import is_too_deep
 from .spec.parameters import NESTED, Attachment
 from .spec.results import Result
 from .spec.value import replace
-
-
-class MissingPluginError(ConfigError):
-    pass
 
 
 class Delegates:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from .spec.errors import CniError
+
 LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -38,8 +40,19 @@ class Log:
     def error(self, message: str) -> None:
         self._emit("error", message)
 
+    def failure(self, error: CniError) -> None:
+        self.error(error.msg)
+        self.trace(error)
+
+    def trace(self, error: CniError) -> None:
+        for line in error.trace.splitlines():
+            self.error(line)
+
+    def shows(self, level: str) -> bool:
+        return LEVELS.index(level) >= self._threshold
+
     def _emit(self, level: str, message: str) -> None:
-        if LEVELS.index(level) < self._threshold:
+        if not self.shows(level):
             return
         line = f"cni-order: {level}: {printable(self._subject + message)}\n".encode()
         with suppress(OSError):

@@ -22,6 +22,7 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         stdout(_version_answer(read))
         return 0
     from .host.syslog import SyslogLine
+    from .log import Log
     from .spec.document import MAX_BYTES, decode, encode, get
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
@@ -40,6 +41,7 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     except Exception as cause:
         failure, version = as_cni_error(cause), get(netconf, "cniVersion")
         line.send(netconf, failure.code)
+        Log(stderr).trace(failure)
         fields = {"cniVersion": version if version in versions.SUPPORTED else versions.LATEST, "code": failure.code}
         texts = {"msg": failure.msg, "details": failure.details}
         stdout(encode(fields | {key: _for_runtime(text, env) for key, text in texts.items() if text}) + b"\n")

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 
 from .spec.value import comparable
 
-_WORD = r'"(?:[^"\\]|\\.)*"|[^ \t"]+'
-_WORDS = re.compile(_WORD)
-_LINE = re.compile(rf"-A(?: +(?:{_WORD}))+ *")
-_ESCAPE = re.compile(r"\\(.)")
-_PLAIN = re.compile(r"[A-Za-z0-9_.,:/+!\[\]-]+")
-_MENTION = re.compile(r" -[jgsd] (\S+)")
+_PLAIN = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.,:/+![]-"
+_FEW_SEARCHES = 16
 # The options whose values are read. Their values are never taken for options.
 _FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
 
@@ -63,16 +59,31 @@ class Rule:
 def _quote(word: str) -> str:
     if "\n" in word or "\0" in word:
         raise ValueError(f"iptables-restore has no way to write {word!r}")
-    return word if _PLAIN.fullmatch(word) else '"' + re.sub(r"""(["\\'])""", r"\\\1", word) + '"'
+    if word and not word.strip(_PLAIN):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("'", "\\'") + '"'
 
 
 def parse_rule(line: str) -> Rule | None:
-    if "\0" in line or "\n" in line or not _LINE.fullmatch(line):
+    """A word is bare, or in double quotes with backslash escapes. `re` would take 5 ms of every DEL to load."""
+    if "\0" in line or "\n" in line or not line.startswith("-A "):
         return None
-    words = [
-        _ESCAPE.sub(lambda match: match[1], word[1:-1]) if word[0] == '"' else word for word in _WORDS.findall(line)
-    ]
-    return Rule(words[1], tuple(words[2:]))
+    words: list[str] = []
+    # No line has a NUL or a newline, so those can stand in for an escaped backslash and an escaped quote.
+    parts = line.replace("\\\\", "\0").replace('\\"', "\n").split('"')
+    for number, part in enumerate(parts):
+        if number % 2:
+            words.append(part.replace("\\", "").replace("\0", "\\").replace("\n", '"'))
+            continue
+        before, after = number and part[:1] != " ", number < len(parts) - 1 and part[-1:] != " "
+        if "\t" in part or "\n" in part or (before and part) or after:
+            return None
+        words += filter(None, part.replace("\0", "\\\\").split(" "))
+    return Rule(words[1], tuple(words[2:])) if len(parts) % 2 and len(words) > 1 else None
+
+
+def _mentioned(line: str) -> set[str]:
+    return {word for option, word in pairwise(line.split(" ")) if option in ("-j", "-g", "-s", "-d")}
 
 
 class Table:
@@ -84,6 +95,7 @@ class Table:
     def __init__(self, name: str, listing: bytes = b"", unreadable: frozenset[str] = frozenset()) -> None:
         self.name = name
         self.text = listing.decode(errors="surrogateescape")
+        self._searches = 0
         self.unreadable = unreadable  # Chains that exist but can't be listed. They are not empty chains.
 
     @cached_property
@@ -101,7 +113,7 @@ class Table:
         index: dict[str, list[str]] = {}
         for lines in self._lines.values():
             for line in lines:
-                for word in set(_MENTION.findall(line)):
+                for word in _mentioned(line):
                     index.setdefault(word, []).append(line)
         return index
 
@@ -117,7 +129,15 @@ class Table:
 
     def naming(self, word: str) -> list[Rule]:
         """Candidates for rules with this target, source or destination. Compare their fields to be sure."""
-        return list(filter(None, map(parse_rule, self._mentions.get(word, ()))))
+        self._searches += 1
+        if self._searches > _FEW_SEARCHES:
+            return list(filter(None, map(parse_rule, self._mentions.get(word, ()))))
+        lines, found = [], self.text.find(f" {word}")
+        while found >= 0:  # For one attachment, searching the text is far quicker than indexing it.
+            end = self.text.find("\n", found) % (len(self.text) + 1)
+            lines.append(self.text[self.text.rfind("\n", 0, found) + 1 : end])
+            found = self.text.find(f" {word}", end)
+        return list(filter(None, (parse_rule(line) for line in lines if word in _mentioned(line))))
 
     def jumps_to(self, chain: str) -> list[Rule]:
         return [rule for rule in self.naming(chain) if rule.target == chain]
@@ -167,7 +187,7 @@ class Change:
 
 
 def _chain(name: str) -> str:
-    if not _PLAIN.fullmatch(name):
+    if not name or name.strip(_PLAIN):
         raise ValueError(f"not a chain name of ours: {name!r}")
     return name
 

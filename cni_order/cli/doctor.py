@@ -14,12 +14,12 @@ from ..delegates import Delegates
 from ..host.folders import list_folder
 from ..host.process import find_program
 from ..hostlink import mending
+from ..maintenance.cleanup import leaks
 from ..records.identity import find_netns
 from ..records.model import Record
 from ..spec.document import MAX_BYTES
 from ..spec.errors import CniError, Failures
-from ..teardown.leaks import Survey
-from ..teardown.liveness import HIDDEN, Sight
+from ..teardown.sight import Sight
 from .console import Console, count
 
 # A status, what was found, and the remedy.
@@ -128,7 +128,7 @@ def _attachments(context: Context) -> Findings:
             yield "error", found.msg, remedy
         elif (state := sight.state(found)) != "live":
             yield "warning", f"{found.attachment} is {state}", "Run cni-order cleanup."
-        elif sight.netns(found) == HIDDEN:
+        elif not sight.look(found).visible:
             yield "note", f"{found.attachment}: its netns can't be seen from here", "Run doctor on the host itself."
         else:
             live += 1
@@ -140,13 +140,11 @@ def _attachments(context: Context) -> Findings:
 
 
 def _leaks(context: Context) -> Findings:
-    survey = Survey(context)
-    networks = Counter(leak.mark.network for leak in survey.leaks())
+    networks = Counter(leak.attachment.network for leak in leaks(context))
     for network, number in sorted(networks.items()):
         remedy = (
             f"Unless they are live and not wrapped, these are leaks: cni-order cleanup --network {network} --valid FILE"
         )
         yield "warning", f"{network}: rules of {count(number, 'container')} with no record", remedy
-    survey.failures.check()
     if not networks:
         yield "ok", "no leaked rules", ""

@@ -10,7 +10,7 @@ from ..known.runtimes import workload
 from ..records.model import Record
 from ..spec.document import Json
 from ..spec.parameters import Attachment
-from ..teardown.liveness import HIDDEN, Sight
+from ..teardown.sight import Sight
 from .console import Console, count
 
 
@@ -46,7 +46,7 @@ def summary(record: Record, sight: Sight) -> Json:
         **_identity(record.attachment),
         "primary": record.primary_ip,
         "state": sight.state(record),
-        "verified": sight.netns(record) != HIDDEN,
+        "verified": sight.look(record).visible,
         "workload": workload(record.cni_args),
         "created": int(record.created),
     }

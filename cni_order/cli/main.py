@@ -111,8 +111,18 @@ def build_parser() -> argparse.ArgumentParser:
     cleanup = sub["cleanup"].add_argument
     cleanup("--network", metavar="NAME", help="only this network")
     cleanup("--valid", metavar="FILE", help="its live container IDs, one a line, - for stdin: sweep all others' rules")
+    cleanup(
+        "--unrecorded", action="store_true", help="also remove its rules and leases that have no record and are dead"
+    )
+    cleanup("--lease-dir", metavar="DIR", action="append", help="host-local's dataDir, if it isn't a usual one")
+    cleanup("--check", action="store_true", help="change nothing, and exit 1 if there is something to remove")
+    cleanup("--json", action="store_true", help="print JSON")
     cleanup("--all", action="store_true", help="also remove our shared chains, for uninstalling")
-    cleanup("--force", action="store_true", help="accept an empty --valid list; let --all cut live host links")
+    cleanup(
+        "--force",
+        action="store_true",
+        help="accept an empty list or an incomplete census; let --all cut live host links",
+    )
     for one in sub.values():
         _add_common(one, defaults=False)
     return parser
@@ -152,6 +162,7 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
         raise
     except Exception as error:
         needs_root = isinstance(error, PermissionError) and os.geteuid() != 0
+        Log(console.log).trace(as_cni_error(error))
         console.complain(as_cni_error(error).msg + ("; run it as root" if needs_root else ""))
         return 1
     finally:

@@ -9,7 +9,8 @@ from ..hostlink import mending
 from ..objects.inventory import Inventory
 from ..records.identity import find_netns
 from ..records.model import ATTACHED, Record
-from ..teardown.liveness import GONE, Sight
+from ..teardown.liveness import DEAD
+from ..teardown.sight import Sight
 from .console import Console
 
 
@@ -41,7 +42,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
 
 
 def _is_live(sight: Sight, record: Record) -> bool:
-    return record.state == ATTACHED and sight.shares_host(record) and sight.netns(record) != GONE
+    return record.state == ATTACHED and sight.shares_host(record) and sight.look(record).state != DEAD
 
 
 def _links(records: list[Record]) -> mending.Live:

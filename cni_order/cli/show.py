@@ -15,7 +15,7 @@ from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get
 from ..spec.errors import Failures
-from ..teardown.liveness import Sight
+from ..teardown.sight import Sight
 from .console import Console, UsageError
 from .listing import age, print_table, summary
 
@@ -58,7 +58,12 @@ def _matching(records: list[Record], query: str) -> list[Record]:
 
 def _names(record: Record) -> set[str]:
     names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
-    names.update(name for chain in record.chains for name in owner_of(record, chain).nat_chains)
+    names.update(
+        name
+        for chain in record.chains
+        for o in [owner_of(record, chain)]
+        for name in (o.masquerade_chain, o.dnat_chain)
+    )
     if record.link:
         link = Names(record.attachment)
         names |= {link.host_end, *link.chains}

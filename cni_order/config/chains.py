@@ -103,6 +103,18 @@ class Chain:
         return self.masquerades or bool(self.port_mappings) or self.has(known.SHAPES)
 
     @property
+    def is_stock(self) -> bool:
+        """Whether we know all that made it."""
+        ipams = (known.is_stock(delegate.ipam_type) for delegate in self.delegates if delegate.ipam_type)
+        return not self.inherited and all(delegate.is_stock for delegate in self.delegates) and all(ipams)
+
+    @property
+    def veths(self) -> dict[str, str]:
+        """The MACs of its host ends, by name. Only a name that a stock plugin drew: a result may list an uplink too."""
+        listed = self.result.interfaces if self.result else ()
+        return {item.name: item.mac for item in listed if not item.in_sandbox and known.is_stock_veth(item.name)}
+
+    @property
     def moves_routes(self) -> bool:
         return self.has(known.MOVES_ROUTES)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..config.chains import OUR_TYPE, Delegate
 from ..config.routing import default_route_conflicts
-from ..delegates import Delegates, MissingPluginError
+from ..delegates import Delegates
 from ..findings import ERROR, WARNING, Finding
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..spec import versions
 from ..spec.document import get, objects, without
-from ..spec.errors import CniError
+from ..spec.errors import CniError, MissingPluginError
 from ..spec.parameters import is_ifname
 from ..spec.value import replace
 from .lint import Findings, explained

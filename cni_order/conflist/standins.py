@@ -8,12 +8,13 @@ from typing import Any
 
 from ..config.chains import Delegate
 from ..config.routing import lease_ranges
-from ..delegates import Delegates, MissingPluginError
+from ..delegates import Delegates
 from ..host.netlink import Netlink
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects, without
+from ..spec.errors import MissingPluginError
 from ..spec.parameters import is_ifname
 from .loading import Conflist
 

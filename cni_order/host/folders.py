@@ -1,18 +1,34 @@
-"""Folders that may not have been made yet."""
+"""Files and folders that may not have been made yet, or may not be what they should."""
 
 from __future__ import annotations
 
+import errno
+import io
 import os
+import stat
 
 
 def list_folder(path: str) -> list[str]:
-    """A missing folder is an empty one. One that can't be read is not."""
+    """A missing folder is an empty one. One that can't be read, or isn't a folder, is not."""
     try:
         return sorted(os.listdir(path))
     except OSError as error:
-        if isinstance(error, PermissionError) or (not isinstance(error, FileNotFoundError) and os.path.isdir(path)):
+        if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
             raise
         return []
+
+
+def open_regular(path: str, flags: int) -> int:
+    """Anything but a regular file is an OSError. Opening a FIFO must not hang."""
+    fd = os.open(path, flags | os.O_NONBLOCK, 0o600)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "not a regular file", path)
+    return fd
+
+
+def open_file(path: str) -> io.FileIO:
+    return io.FileIO(open_regular(path, os.O_RDONLY))
 
 
 def make_private_folder(path: str) -> bool:

@@ -8,17 +8,13 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 
 from ..ruleset import Change, Table, restore_input
-from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
 from . import nftables
 from .netns import Netns
 from .process import Finished, Runner
 
 # Up to this many chains are listed one by one. Legacy reads its whole table for each, so one save soon wins.
 _FEW_CHAINS = {"nft": 8, "legacy": 2}
-
-
-class RestoreError(CniError):
-    """The kernel refused a change, most likely because the rules are no longer as listed."""
 
 
 class Iptables:
@@ -44,7 +40,7 @@ class Iptables:
 
     def existing(self, table: str, chains: Collection[str]) -> set[str]:
         if self.backend == "nft":
-            return {chain for chain in chains if self._may_have(table, chain)}
+            return {chain for chain in chains if self.may_have(table, chain)}
         listed = self.read(table, chains)
         return {chain for chain in chains if chain in listed}
 
@@ -56,13 +52,13 @@ class Iptables:
             return whole
         listing, unreadable = bytearray(), set()
         for chain in chains:
-            if not self._may_have(table, chain):
+            if not self.may_have(table, chain):
                 continue
             finished = self._run("", [*self._wait, "-t", table, "-S", chain])
             if finished.status == 0:
                 listing += finished.stdout
             elif self.backend == "nft" and "incompatible" in finished.complaint:
-                unreadable |= {chain} if self._may_have(table, chain) else set()
+                unreadable |= {chain} if self.may_have(table, chain) else set()
             elif "No chain" not in finished.complaint:
                 raise self._failure(f"can't list {table} {chain}", finished)
         return Table(table, bytes(listing), frozenset(unreadable))
@@ -84,7 +80,16 @@ class Iptables:
         finished = self._run("-restore", ["--noflush", *self._wait], restore_input(changes))
         if finished.status != 0:
             error = self._failure("can't change the rules", finished)
-            raise (error if error.code == TRY_AGAIN_LATER else RestoreError(error.code, error.msg, error.details))
+            raise (error if error.code == TRY_AGAIN_LATER else RefusedError(error.code, error.msg, error.details))
+
+    def drop_singly(self, table: str, chains: list[str]) -> list[str]:
+        """Drop chains, halving the list around any that can't go. Returns those."""
+        try:
+            self.apply([Change(table, drop=chains)])
+        except RefusedError:
+            half = len(chains) // 2
+            return self.drop_singly(table, chains[:half]) + self.drop_singly(table, chains[half:]) if half else chains
+        return []
 
     def converge(self, difference: Callable[[bool], list[Change]]) -> list[Change]:
         """Apply a difference and return it, computing it anew while the rules change under us.
@@ -97,7 +102,7 @@ class Iptables:
             try:
                 self.apply(changes)
                 return changes
-            except RestoreError:
+            except RefusedError:
                 refused.append(restore_input(changes))
                 if refused.count(refused[-1]) == 3 or len(refused) == 10:
                     raise
@@ -114,7 +119,7 @@ class Iptables:
     def _wait(self) -> list[str]:
         return ["-w", str(math.ceil(self._runner.timeout))] if self.backend == "legacy" else []
 
-    def _may_have(self, table: str, chain: str) -> bool:
+    def may_have(self, table: str, chain: str) -> bool:
         return self.backend == "legacy" or nftables.exists(self._host, self._nft_family, table, chain)
 
     def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
@@ -143,6 +148,9 @@ class Firewalls:
     def all(self) -> list[Iptables]:
         found = (self._find(backend, version) for version in (4, 6) for backend in ("nft", "legacy"))
         return list(filter(None, found))
+
+    def named(self, name: str) -> Iptables:
+        return next(tool for tool in self.all if tool.name == name)
 
     def default(self, version: int) -> Iptables | None:
         """The one that plain `iptables` is, and so the one that the stock plugins use."""

@@ -10,7 +10,6 @@ import errno
 import fcntl
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
@@ -19,9 +18,23 @@ from ..spec.errors import INVALID_NETNS, CniError
 from . import syscalls
 
 OWN = "/proc/thread-self/ns/net"
-_NS_GET_NSTYPE, _NS_GET_MNTNS_ID = 0xB703, 0x8008B705
-_SO_NETNS_COOKIE = 71
+# O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
+OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
 _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8921, 0x8927, 0x8933
+
+
+def abi_numbers(machine: str) -> tuple[int, int, int]:
+    """NS_GET_NSTYPE, NS_GET_MNTNS_ID and SO_NETNS_COOKIE, which some architectures number in their own way."""
+    none, read = 0, 0x8000_0000
+    if machine.startswith(("ppc", "powerpc", "mips", "sparc", "alpha")):
+        none, read = 0x2000_0000, 0x4000_0000
+    elif machine.startswith("parisc"):
+        read = 0x4000_0000
+    cookie = 0x50 if machine.startswith("sparc") else 0x4045 if machine.startswith("parisc") else 71
+    return none | 0xB703, read | 0x8_B705, cookie
+
+
+_NS_GET_NSTYPE, _NS_GET_MNTNS_ID, _SO_NETNS_COOKIE = abi_numbers(os.uname().machine)
 
 
 class Netns:
@@ -42,7 +55,7 @@ class Netns:
         try:
             if os.stat(path).st_dev != os.stat(OWN).st_dev:
                 return None
-            netns = cls(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            netns = cls(path, os.open(path, OPEN_FLAGS))
             return netns if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) == syscalls.CLONE_NEWNET else None
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESRCH, errno.ENOTTY, errno.ENAMETOOLONG):
@@ -71,6 +84,11 @@ class Netns:
             syscalls.enter_netns(home.fd)
 
     @property
+    def held_path(self) -> str:
+        """A path for other programs, which leads here for as long as this is open."""
+        return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
+
+    @property
     def still_at_path(self) -> bool:
         try:
             return os.path.samestat(os.stat(self.path), os.fstat(self.fd))
@@ -93,8 +111,11 @@ class Netns:
             return None
 
     def names(self) -> list[str]:
+        return list(self.indexes())
+
+    def indexes(self) -> dict[str, int]:
         with self.entered():
-            return [name for _, name in _socket.if_nameindex()]
+            return {name: index for index, name in _socket.if_nameindex()}
 
     def name(self, index: int) -> str | None:
         with self.entered(), suppress(OSError):
@@ -146,30 +167,3 @@ def mount_namespace(process: str = "self") -> tuple[int, int | None]:
         inode = os.fstat(file.fileno()).st_ino
         cookie = int.from_bytes(fcntl.ioctl(file, _NS_GET_MNTNS_ID, bytes(8)), sys.byteorder)
     return inode, cookie
-
-
-def started_before(process: str, moment: float) -> bool:
-    with suppress(OSError), open(f"/proc/{process}/stat", "rb") as file:
-        since_boot = int(file.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
-        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot < moment
-    return False
-
-
-def processes() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdigit()]
-
-
-def resolve_under(root: str, path: str) -> str:
-    """A path as a process with another root sees it. The kernel would follow /var/run to our own /run."""
-    pending, resolved = path.split("/")[::-1], "/"
-    for _ in range(1000):
-        if not pending:
-            break
-        candidate = os.path.normpath(os.path.join(resolved, pending.pop()))
-        if candidate.startswith("/proc/") or not os.path.islink(root + candidate):
-            resolved = candidate
-        else:
-            target = os.readlink(root + candidate)
-            resolved = "/" if target.startswith("/") else resolved
-            pending += target.split("/")[::-1]
-    return root + resolved

@@ -6,7 +6,7 @@ import errno
 import struct
 
 from ..spec.document import Json, encode, parse
-from ..spec.errors import IO_FAILURE, CniError
+from ..spec.errors import IO_FAILURE, CniError, RefusedError
 from .netns import Netns
 from .nlattr import attribute, attributes, text
 from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
@@ -100,5 +100,7 @@ class Nftables:
         finished = self._runner.run([self._program, *["-j"] * json, *words], stdin)
         if finished.status != 0:
             reason = finished.complaint.partition("\n")[0]
-            raise CniError(IO_FAILURE, f"nft {' '.join(words)}: {reason}", finished.complaint)
+            raise (RefusedError if stdin else CniError)(
+                IO_FAILURE, f"nft {' '.join(words)}: {reason}", finished.complaint
+            )
         return bytes(finished.stdout)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from ..spec.errors import DECODING_FAILURE, IO_FAILURE, TRY_AGAIN_LATER, CniError
+from ..spec.errors import DECODING_FAILURE, IO_FAILURE, TRY_AGAIN_LATER, CniError, NoAnswerError
 
 # A runtime's PATH may lack these, and the stock plugins need iptables as much as we do.
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
@@ -89,7 +89,7 @@ class Runner:
                 if exited and (late or not moved):  # A daemon that it left may keep the pipes open.
                     return child.finished
                 if late and not child.has_exited():
-                    raise CniError(
+                    raise NoAnswerError(
                         TRY_AGAIN_LATER, f"{label}: no answer within {self.timeout:g} s", child.finished.complaint
                     )
         finally:

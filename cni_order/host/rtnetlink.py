@@ -22,6 +22,7 @@ FIND_SOURCE = 0x10000
 IFF_UP, NUD_PERMANENT = 0x1, 0x80
 _GETLINK, _GETADDR, _DELROUTE, _GETROUTE, _GETNEIGH, _DELRULE, _GETRULE = 18, 22, 25, 26, 30, 33, 34
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_ALIAS, _IFLA_GROUP, _IFLA_MASK = 1, 3, 4, 18, 20, 27, 29
+_IFLA_LINK, _IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF = 5, 37, 90, 1, 3, 7, 0x2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
@@ -46,6 +47,7 @@ class Link:
     alias: str
     up: bool
     group: int
+    leads_to: tuple[int, int] | None = None  # If its peer or master is in another netns: that one's ID, and its index.
 
 
 class _FilteringSocket(NetlinkSocket):
@@ -99,6 +101,21 @@ class Rtnetlink:
                 fields = attributes(data, HEADER.size + _NEIGHBOUR.size)
                 found.add((index, _host(fields[1]), fields.get(2, b"").hex(":")))
         return found
+
+    def extra_macs(self) -> list[tuple[int, str]]:
+        """The unicast MACs that links listen for besides their own, as a master does for each macvlan that is up."""
+        found = []
+        for data in self.socket.request(_GETNEIGH, DUMP, _NEIGHBOUR.pack(_AF_BRIDGE, 0, 0)):
+            _, index, state = _NEIGHBOUR.unpack_from(data, HEADER.size)
+            mac = attributes(data, HEADER.size + _NEIGHBOUR.size).get(2)
+            if mac and not mac[0] & 1 and state & NUD_PERMANENT and data[HEADER.size + 10] & _NTF_SELF:
+                found.append((index, mac.hex(":")))
+        return found
+
+    def id_of(self, other: Netns) -> int:
+        """The number by which this namespace knows another."""
+        reply = self.socket.request(_GETNSID, 0, bytes(4) + attribute(_NETNSA_FD, other.fd))[0]
+        return number(attributes(reply, HEADER.size + 4)[_NETNSA_ID])
 
     def routes(self, version: int, table: int) -> dict[int, dict[Route, int]]:
         """One table's routes by link index, each with its protocol."""
@@ -174,4 +191,5 @@ def _link(data: bytes) -> Link:
         alias=text(fields.get(_IFLA_ALIAS)),
         up=bool(flags & IFF_UP),
         group=number(fields.get(_IFLA_GROUP)),
+        leads_to=(number(fields[_IFLA_NETNS]), number(fields.get(_IFLA_LINK))) if _IFLA_NETNS in fields else None,
     )

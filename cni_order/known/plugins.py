@@ -73,8 +73,16 @@ _STOCK = {
 # What a delegate's error can mean, and the phrases that say so, in lower case.
 PORTS_UNCHECKED = "looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does"
 ROUTE_NOT_IN_MAIN = "didn't find a route in the main table, which is the only one that it looks in"
+NO_NETNS = "can't do without the netns, which is gone"
 
 _PHRASES = {
+    NO_NETNS: (
+        "failed to open netns",
+        "failed to get netns",
+        "failed to statfs",
+        "unknown fs magic",
+        "[cni_netns] missing",
+    ),
     PORTS_UNCHECKED: ("could not check ipv4 dnat", "could not check ipv6 dnat"),
     ROUTE_NOT_IN_MAIN: ("failed to find gateway", "not found in routing table"),
 }
@@ -91,3 +99,7 @@ def is_stock(plugin: str | None) -> bool:
 
 def has(plugin: str | None, trait: str) -> bool:
     return trait in _STOCK.get(plugin or "", ())
+
+
+def is_stock_veth(name: str) -> bool:
+    return len(name) == 12 and name.startswith("veth") and not name[4:].strip("0123456789abcdef")

@@ -1,1 +1,1 @@
-"""What the stock plugins leave on the host: whose it is, and removing it."""
+"""What the stock plugins put on the host, a file for each kind. `kinds` says what such a file provides."""

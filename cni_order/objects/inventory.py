@@ -9,20 +9,22 @@ from functools import cached_property
 from ..config.chains import Chain
 from ..context import Context
 from ..host.iptables import Iptables
-from ..objects import native
-from ..objects.owner import EVERYTHING, Owner, rule_digest
-from ..objects.tables import DNAT_ENTRY, FORWARD_CHAIN, MASQUERADE_ENTRY, NatSweep, find_forward_rules, forward_rules
+from ..objects.owner import Owner, rule_digest
 from ..records.model import Record
 from ..ruleset import Table
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get
+from . import masquerade, native, ports, spoofcheck
+from .forwarding import CHAIN as FORWARD_CHAIN
+from .forwarding import find as find_forward_rules
+from .forwarding import rules_for as forward_rules
+from .masquerade import ENTRY as MASQUERADE_ENTRY
+from .ports import ENTRY as DNAT_ENTRY
 
 
 def owner_of(record: Record, chain: Chain) -> Owner:
     container_id = record.attachment.container_id
-    return Owner(
-        chain.network, container_id, chain.ifname, rule_digest(chain.network, container_id), chain.ips, EVERYTHING
-    )
+    return Owner(chain.network, container_id, chain.ifname, rule_digest(chain.network, container_id), chain.ips)
 
 
 class Inventory:
@@ -34,7 +36,12 @@ class Inventory:
 
     @cached_property
     def _nat(self) -> list[tuple[Iptables, Table]]:
-        chains = ["PREROUTING", MASQUERADE_ENTRY, DNAT_ENTRY, *(c for owner in self._owners for c in owner.nat_chains)]
+        chains = [
+            "PREROUTING",
+            MASQUERADE_ENTRY,
+            DNAT_ENTRY,
+            *(c for owner in self._owners for c in (owner.masquerade_chain, owner.dnat_chain)),
+        ]
         return [(tool, tool.read("nat", chains)) for tool in self._context.firewalls.all]
 
     @cached_property
@@ -45,7 +52,7 @@ class Inventory:
     def _native(self) -> dict[str, list[Json]]:
         """By the first field of their comments, which is the mark."""
         found: dict[str, list[Json]] = {}
-        for chain in (native.MASQUERADE_CHAIN, native.SPOOF_ENTRY, *native.PORT_CHAINS):
+        for chain in (masquerade.NATIVE, spoofcheck.ENTRY, *ports.NATIVE):
             for rule in self._context.nft.rules(*chain):
                 found.setdefault(native.comment(rule).partition(",")[0], []).append(rule)
         return found
@@ -54,23 +61,25 @@ class Inventory:
         owners = [owner_of(record, chain) for chain in record.chains]
         forwarded = {ip for chain in record.chains if chain.may_use("firewall") for ip in chain.ips}
         for tool, table in self._nat:
-            yield from (f"{tool.name} -t nat {rule.line()}" for rule in NatSweep(table, owners).owned)
+            chains = (chain for owner in owners for chain in (owner.masquerade_chain, owner.dnat_chain))
+            own = (rule for chain in chains for rule in table.jumps_to(chain) + table.rules(chain))
+            yield from (f"{tool.name} -t nat {rule.line()}" for rule in own)
         for tool, table in self._filter:
             yield from (f"{tool.name} -t filter {rule.line()}" for rule in find_forward_rules(table, forwarded))
         for owner in owners:
             rules = (
                 self._native_masquerades(owner)
                 + self._native_ports(owner)
-                + self._native.get(native.spoof_mark(owner), [])
+                + self._native.get(spoofcheck.mark(owner.container_id, owner.ifname), [])
             )
             yield from (f"nft {r['family']} {r['table']} {r['chain']} {encode(r.get('expr')).decode()}" for r in rules)
 
     def _native_masquerades(self, owner: Owner) -> list[Json]:
-        return self._native.get(native.masquerade_mark(owner.network, owner.container_id, str(owner.ifname)), [])
+        return self._native.get(masquerade.native_hashes(owner.network, owner.container_id, str(owner.ifname)), [])
 
     def _native_ports(self, owner: Owner) -> list[Json]:
         marked = self._native.get(owner.container_id[: native.COMMENT_LIMIT], [])
-        return [rule for rule in marked if native.owns_port_rule(owner, rule)]
+        return [rule for rule in marked if ports.native_target(rule) in owner.ips]
 
     def missing(self, record: Record) -> Iterator[str]:
         """In chained mode we don't know what the other plugins were asked for, so nothing is missing."""
@@ -84,7 +93,7 @@ class Inventory:
             yield from self.missing_ports(record, chain)
             if (
                 any(get(d.config, "macspoofchk") for d in chain.delegates)
-                and native.spoof_mark(owner) not in self._native
+                and spoofcheck.mark(owner.container_id, owner.ifname) not in self._native
             ):
                 yield f"the macspoofchk rules for {chain.ifname}"
 

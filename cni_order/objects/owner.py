@@ -1,53 +1,43 @@
-"""One chain's share of the host, and the names that the stock plugins give to it. Pure."""
+"""Whose an object is, and the marks by which the stock plugins' rules say so. Pure."""
 
 from __future__ import annotations
 
+from ..config.chains import Chain
+from ..known import plugins as known
 from ..spec.digest import sha512
-from ..spec.value import value
+from ..spec.document import get
+from ..spec.parameters import is_name
+from ..spec.value import comparable, value
 
-# The kinds of object that a sweep may be allowed to remove.
-MASQUERADE, PORTS, FORWARD, SPOOF_CHECK, TUNING, IFB = (
-    "masquerade",
-    "ports",
-    "forward",
-    "macspoofchk",
-    "tuning",
-    "ifb",
-)
-BY_INTERFACE = frozenset((SPOOF_CHECK, TUNING))  # Named after container and ifname, whatever the network.
-BEFORE_LEASE = frozenset((PORTS, FORWARD))  # These would serve the address's next holder.
-EVERYTHING = BY_INTERFACE | BEFORE_LEASE | {MASQUERADE, IFB}
-
-MASQUERADE_PREFIX, DNAT_PREFIX = "CNI-", "CNI-DN-"
-DEFAULT_TUNING_DIR = "/run/cni/tuning"
+DEFAULT_LEASE_ROOT = "/var/lib/cni/networks"
+_LONGEST_COMMENT = 255
+_MASQUERADE, _DNAT = "CNI-", "CNI-DN-"
 
 
 @value
 class Owner:
-    """`ifname` is None for an owner known from its marks alone, whose `container_id` may be cut short."""
+    """One container on one network. With no `ifname` it is known from marks alone, and its ID may be cut short."""
 
     network: str
     container_id: str
-    ifname: str | None
+    ifname: str
     digest: str
     ips: frozenset[str]
-    kinds: frozenset[str]
-    # Another attachment has the same marks, so only what names one of `ips` is this one's.
-    shared: bool = False
-    tuning_dir: str = DEFAULT_TUNING_DIR
+    shared: bool = False  # Something alive has the same marks, so only what names one of `ips` is this one's.
+    free: frozenset[str] = frozenset()  # Those of `ips` that nobody else holds now.
+    veths: frozenset[str] | None = None  # Its host ends. None if it is known to be what has its ifname now.
 
     @property
     def masquerade_chain(self) -> str:
-        return MASQUERADE_PREFIX + self.digest[:24]
+        return _MASQUERADE + self.digest[:24]
 
     @property
     def dnat_chain(self) -> str:
-        return DNAT_PREFIX + self.digest[:21]
+        return _DNAT + self.digest[:21]
 
     @property
-    def nat_chains(self) -> list[str]:
-        chains = ((MASQUERADE, self.masquerade_chain), (PORTS, self.dnat_chain))
-        return [chain for kind, chain in chains if kind in self.kinds]
+    def ifb(self) -> str:
+        return "bwp" + self.digest[:12]
 
     @property
     def goes_by_address(self) -> bool:
@@ -55,10 +45,10 @@ class Owner:
         return self.shared or (len(self.network) > 240 and bool(self.ips))
 
     def wrote(self, comment: str) -> bool:
-        """Whether an iptables comment is this owner's. Those past 255 characters are cut."""
+        """Whether an iptables comment is this owner's. Long ones are cut."""
         full = f'name: "{self.network}" id: "{self.container_id}"'
         dnat = f"dnat {full}"
-        return comment in (full[:255], dnat, dnat[:253] + "..")
+        return comment in (full[:_LONGEST_COMMENT], dnat, dnat[: _LONGEST_COMMENT - 2] + "..")
 
 
 def rule_digest(network: str, container_id: str) -> str:
@@ -66,5 +56,69 @@ def rule_digest(network: str, container_id: str) -> str:
     return sha512(network + container_id)
 
 
-def ifb_name(digest: str) -> str:
-    return "bwp" + digest[:12]
+def owner_of(container_id: str, chain: Chain) -> Owner:
+    return Owner(chain.network, container_id, chain.ifname, rule_digest(chain.network, container_id), chain.ips)
+
+
+@comparable
+class Mark:
+    """Whom a rule or a lease names. If `cut`, `container_id` is only the start of the ID. `network` may be empty."""
+
+    network: str
+    container_id: str
+    digest: str
+    cut: bool = False
+
+    def names(self, container_id: str | None) -> bool:
+        return container_id == self.container_id or (self.cut and (container_id or "").startswith(self.container_id))
+
+
+def whole_mark(network: str, container_id: str) -> Mark:
+    return Mark(network, container_id, rule_digest(network, container_id))
+
+
+def iptables_mark(comment: str, chain: str) -> Mark | None:
+    """Neither a comment nor a chain's name is proof alone, so the two must agree."""
+    dnat = chain.startswith(_DNAT)
+    digest = chain.removeprefix(_DNAT if dnat else _MASQUERADE)
+    start, _, rest = comment.removeprefix("dnat ").partition('name: "')
+    network, _, container_id = rest.partition('" id: "')
+    if start or digest == chain or len(digest) != (21 if dnat else 24) or digest.strip("0123456789abcdef"):
+        return None
+    if container_id.endswith('"'):
+        mark = whole_mark(network, container_id[:-1])
+    elif len(comment) == _LONGEST_COMMENT:
+        mark = Mark(network, container_id[:-2] if dnat else container_id, digest, cut=True)
+    else:
+        return None
+    return mark if is_name(network) and is_name(mark.container_id) and mark.digest.startswith(digest) else None
+
+
+def is_marked(comment: str) -> bool:
+    """Whether a stock plugin wrote this for some container."""
+    return comment.startswith(('name: "', 'dnat name: "'))
+
+
+@comparable
+class Lease:
+    """One of host-local's files. `container_id` is empty for an empty file, and None for one that can't be read."""
+
+    folder: str
+    ip: str
+    container_id: str | None
+    ifname: str = ""  # Very old leases have none.
+    written: float = 0
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.ip}"
+
+    @property
+    def network(self) -> str:
+        return self.folder.rpartition("/")[2]
+
+
+def lease_folder(chain: Chain) -> str:
+    roots = (get(d.config, "ipam", "dataDir") for d in chain.delegates if d.has(known.LEASES_IN_FILES))
+    usable = (root for root in roots if root and isinstance(root, str) and "\0" not in root)
+    return f"{next(usable, DEFAULT_LEASE_ROOT).rstrip('/')}/{chain.network}"

@@ -54,6 +54,7 @@ def to_json(record: Record) -> Json:
         "result": record.result and write_result(record.result),
         "primary": {"ifname": record.primary, "reason": record.reason},
         "hostLink": record.link and link_to_json(record.link),
+        **({"failure": record.failure} if record.failure else {}),
     }
 
 
@@ -102,6 +103,7 @@ def from_json(data: Json) -> Record:
         primary=take(primary, "ifname", str, _NONE),
         reason=take(primary, "reason", str),
         link=None if link is None else link_from_json(link),
+        failure=take(data, "failure", str, _NONE) or "",
     )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..host.netns import Netns, boot_id
-from ..records.model import Record
+from ..spec.results import Result
+from .model import Record
 
 
 def is_recorded(record: Record, netns: Netns) -> bool:
@@ -27,3 +28,13 @@ def find_netns(record: Record, path: str = "") -> Netns | None:
     """The record's netns, at the given path or the recorded one. None if it is gone."""
     candidates = (Netns.open(one) for one in dict.fromkeys((path, record.origin.path)))
     return next((netns for netns in candidates if netns and is_recorded(record, netns)), None)
+
+
+def is_later_life(record: Record, previous: Result, path: str) -> bool:
+    """Whether a runtime's prevResult describes an interface that the container was given since, without a record."""
+    ifname = record.attachment.ifname
+    listed, recorded = previous.interface(ifname), record.inside.get(ifname)
+    if not listed or not recorded or listed.mac in ("", recorded[1]) or not (netns := Netns.open(path)):
+        return False
+    same = is_recorded(record, netns) and netns.index(ifname) == recorded[0]
+    return not same and not netns.is_own and netns.mac(ifname) == listed.mac

@@ -12,18 +12,30 @@ import fcntl
 import os
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..host.folders import make_private_folder
+from ..host.folders import make_private_folder, open_regular
 from ..spec.digest import sha512
-from ..spec.errors import TRY_AGAIN_LATER, CniError
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
+
+_BAD_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class Locks:
     def __init__(self, data_dir: str, timeout: float) -> None:
         self._path = os.path.join(data_dir, "lock")
         self._timeout = timeout
+        self._creates = True
+
+    @contextmanager
+    def without_writing(self) -> Iterator[None]:
+        """For a dry run. Where there is no lock file, no call has ever run, and none is made."""
+        creates, self._creates = self._creates, False
+        try:
+            yield
+        finally:
+            self._creates = creates
 
     @contextmanager
     def container(self, container_id: str) -> Iterator[None]:
@@ -41,7 +53,7 @@ class Locks:
     @contextmanager
     def idle_containers(self, container_ids: Iterable[str]) -> Iterator[set[str]]:
         """Lock those of the containers that nobody is working on, without waiting, and say which."""
-        with self._open() as caller, self._open(inherit=True) as children:
+        with self._open(strict=True) as caller, self._open(inherit=True, strict=True) as children:
             locked = set()
             for container_id in container_ids:
                 offset = _offset("container", container_id)
@@ -53,7 +65,7 @@ class Locks:
 
     @contextmanager
     def named(self, names: Iterable[str]) -> Iterator[None]:
-        """Short locks, on addresses or on our shared chains. None is held while a delegate runs."""
+        """Short locks, on addresses and shared chains. A delegate runs under one only to act on that address."""
         with self._open(inherit=True) as fd:
             for name in sorted(set(names)):  # One order for all, so no two wait for each other.
                 if not self._wait(fd, _offset("name", name)):
@@ -61,15 +73,8 @@ class Locks:
             yield
 
     @contextmanager
-    def _open(self, *, inherit: bool = False) -> Iterator[int | None]:
-        """None if there is no lock file and can't be one: then no ADD can run here either."""
-        fd = None
-        with suppress(OSError):
-            make_private_folder(os.path.dirname(self._path))
-        for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
-            with suppress(OSError):
-                fd = os.open(self._path, flags | os.O_NOFOLLOW, 0o600)
-                break
+    def _open(self, *, inherit: bool = False, strict: bool = False) -> Iterator[int | None]:
+        fd = self._open_file(strict)
         with ExitStack() as stack:
             if fd is not None:
                 stack.callback(os.close, fd)
@@ -77,14 +82,28 @@ class Locks:
                 os.set_inheritable(fd, inherit)
             yield fd
 
+    def _open_file(self, strict: bool) -> int | None:
+        """A runtime seldom repeats a DEL, so unless `strict` a full or read-only disk doesn't stop a call.
+
+        No ADD can begin there. If the file can at least be read, calls that began before are waited for.
+        """
+        if not self._creates and not os.path.lexists(self._path):
+            return None
+        try:
+            try:
+                make_private_folder(os.path.dirname(self._path))
+                return open_regular(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+            except OSError as error:
+                if (strict and self._creates) or error.errno not in _BAD_DISK:
+                    raise
+            with suppress(FileNotFoundError):
+                return open_regular(self._path, os.O_RDONLY | os.O_NOFOLLOW)
+            return None
+        except OSError as error:
+            raise CniError(IO_FAILURE, f"can't take the lock {self._path}: {error.strerror}") from None
+
     def _wait(self, fd: int | None, offset: int) -> bool:
-        deadline, pause = time.monotonic() + self._timeout, 0.001
-        while not _try(fd, offset):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
-        return True
+        return wait_for(lambda: _try(fd, offset), self._timeout)
 
     def _busy(self, holder: str) -> CniError:
         return CniError(TRY_AGAIN_LATER, f"waited {self._timeout:g} s for {holder}")
@@ -101,6 +120,16 @@ class Locks:
                         holds = f" {offset} {offset}\n".encode() in info.read()
                     if holds:
                         os.kill(int(path.split("/")[2]), 9)
+
+
+def wait_for(take: Callable[[], bool], timeout: float) -> bool:
+    deadline, pause = time.monotonic() + timeout, 0.001
+    while not take():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.05)
+    return True
 
 
 def _offset(kind: str, name: str) -> int:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from ..config.chains import Chain
-from ..spec.document import Json
+from ..spec.document import Json, get, objects
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace, value
 from .link import LinkPlan
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
+
+
+def port_name(mapping: Json) -> str | None:
+    protocol, port = str(get(mapping, "protocol") or "tcp").lower(), get(mapping, "hostPort")
+    return f"{protocol}-{port}" if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0 else None
 
 
 @value
@@ -45,6 +50,7 @@ class Record:
     primary: str | None = None
     reason: str = ""
     link: LinkPlan | None = None
+    failure: str = ""  # Why its last teardown failed.
 
     @property
     def chained(self) -> bool:
@@ -61,6 +67,17 @@ class Record:
     @property
     def ips(self) -> frozenset[str]:
         return frozenset(ip for chain in self.chains for ip in chain.ips)
+
+    @property
+    def port_mappings(self) -> list[Json]:
+        """Those of its delegates, and those that the plugins before us were offered as we were."""
+        offered = objects(self.config, "runtimeConfig", "portMappings") if any(c.inherited for c in self.chains) else []
+        return [mapping for chain in self.chains for mapping in chain.port_mappings] or offered
+
+    @property
+    def ports(self) -> frozenset[str]:
+        """Its host ports, each as `tcp-8080`."""
+        return frozenset(filter(None, map(port_name, self.port_mappings)))
 
     @property
     def ifnames(self) -> list[str]:

@@ -3,6 +3,7 @@
     DATA_DIR/lock                                  see `locks`
     DATA_DIR/attachments/ID/NETWORK@IFNAME.json    a record; a container's are found by listing one folder
     DATA_DIR/addresses/IP/DIGEST                   a claim: a link to a record that holds the address
+    DATA_DIR/addresses/PROTOCOL-PORT/DIGEST        the same, for a host port
 
 A container's folder changes only under that container's lock, an address's only under that address's.
 A claim is made after its record names the address, and withdrawn before its record is removed.
@@ -14,7 +15,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ..host.folders import list_folder, make_private_folder, sync_folder
+from ..host.folders import list_folder, make_private_folder, open_file, sync_folder
 from ..spec.digest import sha512
 from ..spec.document import encode, parse
 from ..spec.errors import IO_FAILURE, CniError
@@ -28,10 +29,11 @@ _LONGEST_NAME = 200
 class UnusableRecordError(CniError):
     """A record that is there but can't be read. `attachment` is what its path says, if it does."""
 
-    def __init__(self, path: str, why: str, newer: bool) -> None:
+    def __init__(self, path: str, why: str, *, newer: bool = False, damaged: bool = False) -> None:
         super().__init__(IO_FAILURE, f"can't use the record {path}: {why}")
         self.path = path
         self.newer = newer
+        self.damaged = damaged  # It was read, and is no record. Only then may it be removed.
         folder, name = path.removesuffix(".json").split("/")[-2:]
         network, _, ifname = name.partition("@")
         valid = is_name(folder) and is_name(network) and is_ifname(ifname)
@@ -68,21 +70,27 @@ class Store:
 
     def _paths(self, folder: str, start: str = "") -> list[str]:
         folder = os.path.join(self._attachments, folder)
-        names = (name for name in list_folder(folder) if name.startswith(start) and name.endswith(".json"))
+        try:
+            names = [name for name in list_folder(folder) if name.startswith(start) and name.endswith(".json")]
+        except OSError:  # Reading it as a record fails too, and says why.
+            return [folder + "/."]
         return [os.path.join(folder, name) for name in names]
 
     def _read(self, path: str) -> Record | UnusableRecordError | None:
         try:
-            with open(path, "rb", buffering=0) as file:
+            with open_file(path) as file:
                 record = from_json(parse(file.readall()))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return None
         except PermissionError:
             raise
-        except (ValueError, OSError) as error:
-            return UnusableRecordError(path, str(error), isinstance(error, NewerFormatError))
+        except OSError as error:
+            return UnusableRecordError(path, error.strerror or "it can't be read")
+        except ValueError as error:
+            newer = isinstance(error, NewerFormatError)
+            return UnusableRecordError(path, str(error), newer=newer, damaged=not newer)
         if self.path(record.attachment) != path:
-            return UnusableRecordError(path, f"it describes {record.attachment}", newer=False)
+            return UnusableRecordError(path, f"it describes {record.attachment}", damaged=True)
         return record
 
     def save(self, record: Record, *, lasting: bool = True) -> None:
@@ -112,18 +120,20 @@ class Store:
 
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
-        contents = (
-            (name, list_folder(os.path.join(self._attachments, name))) for name in list_folder(self._attachments)
-        )
-        return [
-            name for name, files in contents if is_name(name) and (not files or any(f.endswith(".tmp") for f in files))
-        ]
+        contents = self._contents().items()
+        return [n for n, files in contents if is_name(n) and (not files or any(f.endswith(".tmp") for f in files))]
+
+    def _contents(self) -> dict[str, list[str]]:
+        found = {}
+        for name in list_folder(self._attachments):
+            with suppress(OSError):  # `all` reports it.
+                found[name] = os.listdir(os.path.join(self._attachments, name))
+        return found
 
     def exposure(self) -> str | None:
         """A path through which another user could plant a record, and so have root run a program."""
-        folders = [os.path.join(self._attachments, name) for name in list_folder(self._attachments)]
-        files = (os.path.join(folder, name) for folder in folders for name in list_folder(folder))
-        for path in (self.data_dir, self._attachments, self._addresses, *folders, *files):
+        inside = (os.path.join(self._attachments, n, f) for n, files in self._contents().items() for f in ("", *files))
+        for path in (self.data_dir, self._attachments, self._addresses, *inside):
             with suppress(FileNotFoundError):
                 status = os.stat(path)
                 if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
@@ -156,15 +166,20 @@ class Store:
             with suppress(OSError):
                 os.rmdir(os.path.join(self._addresses, ip))
 
-    def claimants(self, ip: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
-        folder, own = os.path.join(self._addresses, ip), but and self._claim(but, ip)
-        claims = (os.path.join(folder, name) for name in list_folder(folder))
-        names = (os.path.realpath(claim).split("/")[-2:] for claim in claims if claim != own)
-        return list(filter(None, (self._read(os.path.join(self._attachments, *name)) for name in names)))
+    def claimants(self, *names: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
+        """The records that have claimed any of these addresses or ports."""
+        own = but and but.digest[:32]
+        folders = (os.path.join(self._addresses, name) for name in names)
+        claims = {claim: f"{folder}/{claim}" for folder in folders for claim in list_folder(folder) if claim != own}
+        paths = (os.path.join(self._attachments, *os.path.realpath(path).split("/")[-2:]) for path in claims.values())
+        return list(filter(None, map(self._read, paths)))
+
+    def has_claim(self, attachment: Attachment, name: str) -> bool:
+        return os.path.lexists(self._claim(attachment, name))
 
     def claims_of(self, attachment: Attachment) -> list[str]:
         """This looks at every address. It is for an attachment whose record can't say."""
-        return [ip for ip in list_folder(self._addresses) if os.path.lexists(self._claim(attachment, ip))]
+        return [ip for ip in list_folder(self._addresses) if self.has_claim(attachment, ip)]
 
     def _claim(self, attachment: Attachment, ip: str) -> str:
         return os.path.join(self._addresses, ip, attachment.digest[:32])

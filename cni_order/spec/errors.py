@@ -22,6 +22,8 @@ INTERNAL = 999
 class CniError(Exception):
     """A failure that can be reported to a runtime or an operator as it is."""
 
+    trace = ""  # The traceback, if it is a fault of ours.
+
     def __init__(self, code: int, msg: str, details: str = "") -> None:
         super().__init__(msg)
         self.code = code
@@ -47,13 +49,29 @@ class DelegateError(CniError):
         self.said = said
 
 
+class MissingPluginError(ConfigError):
+    pass
+
+
+class NoAnswerError(CniError):
+    """A program was ended because its time was up."""
+
+
+class RefusedError(CniError):
+    """The kernel refused a change to the firewall, most likely because the rules are no longer as listed."""
+
+
 def as_cni_error(error: Exception) -> CniError:
     if isinstance(error, CniError):
         return error
     if isinstance(error, OSError):
         cause = error.strerror or str(error)
         return CniError(IO_FAILURE, f"{error.filename}: {cause}" if error.filename else cause)
-    return CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
+    from traceback import format_exception
+
+    failure = CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
+    failure.trace = "".join(format_exception(error))
+    return failure
 
 
 class Failures(list[CniError]):
@@ -68,15 +86,19 @@ class Failures(list[CniError]):
         return isinstance(error, Exception)
 
     def check(self) -> None:
-        """Raise them all as one error, which asks for a retry if any of them does."""
-        if not self:
-            return
+        if self:
+            raise self.merged()
+
+    def merged(self) -> CniError:
+        """All as one error, which asks for a retry if any of them does."""
         retry = any(error.code == TRY_AGAIN_LATER for error in self)
-        raise CniError(
+        merged = CniError(
             TRY_AGAIN_LATER if retry else self[0].code,
             "; ".join(dict.fromkeys(error.msg for error in self)),
             "\n".join(dict.fromkeys(error.details for error in self if error.details)),
         )
+        merged.trace = "".join(dict.fromkeys(error.trace for error in self))
+        return merged
 
 
 @contextmanager

@@ -1,32 +1,66 @@
-"""Who holds an address now. Rules that name only an address belong to whoever that is."""
+"""Whose an address is now. Pure."""
 
 from __future__ import annotations
 
-from ..context import Context
-from ..host.leases import Leases
-from ..records.model import Record
-from .jobs import Job, Step
+from collections.abc import Callable, Collection
+
+from ..objects.owner import Lease
+from ..spec.errors import IO_FAILURE, CniError
+from .facts import Facts, Holders, Node, Use
+
+Names = Callable[[str | None], bool]
 
 
-def held_by_another(context: Context, job: Job, step: Step, ip: str, plugin: str = "firewall") -> bool:
-    """A holder whose record shows that it has no such `plugin` doesn't count: it would never remove what we leave."""
-    claimants = context.store.claimants(ip, but=job.record.attachment)
-    records = [found for found in claimants if isinstance(found, Record)]
-    chains = (chain for record in records for chain in record.chains if ip in chain.ips)
-    if len(records) < len(claimants) or any(chain.may_use(plugin) for chain in chains):
-        return True
-    leases, owner = Leases.of(step.chain), step.owner
-    if (holder := leases.holder(ip)) and holder[0] == owner.container_id and holder[1] not in (owner.ifname, ""):
-        return True
-    return bool(leases.holders_anywhere(ip) - {owner.container_id, *(r.attachment.container_id for r in records)})
+def lease_in(holders: Holders, folders: Collection[str]) -> Lease | None:
+    return next((lease for lease in holders.leases if lease.folder in folders), None)
 
 
-def safe_to_hand_over(context: Context, job: Job, step: Step, ip: str) -> bool:
-    """Whether a delegate may be told of an address. A released one could be leased again while it runs."""
-    if ip not in step.chain.ips:  # It is lo's.
-        return True
-    leases = Leases.of(step.chain)
-    leased_here = any(delegate.ipam_type == "host-local" for delegate in step.chain.delegates) and leases.in_use
-    if leased_here and not leases.holder(ip) and not step.present:
-        return False
-    return ip in step.owner.ips and not held_by_another(context, job, step, ip)
+def is_in_use_by(
+    facts: Facts, node: Node, ip: str, folders: Collection[str], names: Names, own: Collection[Use]
+) -> bool:
+    """Whether the census found an address where it may be this container's, but for the interfaces in `own`.
+
+    A record of another container explains one use of it, and so does a lease of the network that names another.
+    """
+    holders, attachment = node.of(ip), facts.target.attachment
+    used = {use[0] for use in holders.uses}
+    explained = {
+        record.origin.netns
+        for record in holders.claimants
+        if record.origin.boot_id == node.boot_id
+        and record.attachment != attachment
+        and not names(record.attachment.container_id)
+    }
+    namespaces = {use[0] for use in holders.uses if use[0] not in explained and use not in own}
+    lease = lease_in(holders, folders)
+    anothers = lease and lease.container_id and not names(lease.container_id)
+    ids = {record.attachment.container_id for record in holders.claimants if record.origin.netns in used}
+    return len(namespaces) > (1 if lease and anothers and lease.container_id not in ids else 0)
+
+
+def doubt(holders: Holders) -> CniError | None:
+    """Why it isn't known who holds an address."""
+    unread = (
+        CniError(IO_FAILURE, f"can't read the lease {one.path}") for one in holders.leases if one.container_id is None
+    )
+    return holders.unknown or next(unread, None)
+
+
+def held_by_another(facts: Facts, holders: Holders, names: Names, going: Collection[object], trait: str) -> bool:
+    """Whether objects that name only this address may be another's. `going` are attachments and IDs that go with it.
+
+    A holder whose record shows that it has no plugin with `trait` doesn't count: it would never remove what we leave.
+    """
+    record = facts.target.record
+    others = [one for one in holders.claimants if one.attachment not in going]
+    recorded = {one.origin.netns for one in (*holders.claimants, *([record] if record else []))}
+    ids = {one.attachment.container_id for one in holders.claimants}
+    return (
+        bool(doubt(holders))
+        or any(chain.may_have(trait) for one in others for chain in one.chains if holders.ip in chain.ips)
+        or any(use[0] not in recorded for use in holders.uses)
+        or any(
+            not names(one.container_id) and one.container_id not in ids and one.container_id not in going
+            for one in holders.leases
+        )
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from importlib import import_module
+from itertools import count
 
 from ..config.chains import Chain
 from ..config.settings import Primary
@@ -40,8 +41,14 @@ def add(context: Context, request: Request) -> Result:
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
-        adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
-        ordered = adding.run()
+        for tries in count():
+            adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
+            try:
+                ordered = adding.run()
+                break
+            except CniError:
+                if not adding.made_room(2**tries):
+                    raise
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = result.confirmed(lambda name: netns.mac(name) if netns else None)
     if not settings.report_secondaries:
@@ -81,6 +88,8 @@ class _Adding:
         self._netns = netns
         self._previous = previous
         self._claimed: frozenset[str] = frozenset()
+        self._met: set[str] = set()
+        self._leasing_on: str | None = None  # The network of a delegate with an IPAM plugin, while it runs.
         self.record = record
 
     def run(self) -> Ordered:
@@ -88,6 +97,7 @@ class _Adding:
             return self._note_previous()
         self._context.store.save(self.record)
         try:
+            self._meet_holders(self.record.ports | self._request.requested_ips)
             self._run_chains()
             ordered = self._order()
             if self._request.settings.host_link:
@@ -101,7 +111,27 @@ class _Adding:
         """Chained mode. We make nothing, so there is nothing to undo and one write is enough."""
         ordered = self._order()
         self._finish(ordered)
+        self._meet_holders(self.record.ports | self.record.ips)
         return ordered
+
+    def _meet_holders(self, wanted: frozenset[str]) -> None:
+        """Unless another attachment has claimed one of these addresses or ports, no record is read."""
+        claimants = self._context.store.claimants(*(wanted - self._met), but=self.record.attachment)
+        self._met |= wanted
+        if holders := [found for found in claimants if isinstance(found, Record)]:
+            from .reclaim import meet
+
+            if self.record.ips - self._claimed:  # Or the census would take our address for the holder's.
+                self._save()
+            meet(self._context, self.record, holders)
+
+    def made_room(self, most: int) -> bool:
+        """After a failure that may have been for want of an address, whether dead holders have given some up."""
+        if not self._leasing_on:
+            return False
+        from .reclaim import free_leases
+
+        return free_leases(self._context, self.record, self._leasing_on, most)
 
     def _run_chains(self) -> None:
         delegates = self._context.delegates(self.record)
@@ -118,11 +148,14 @@ class _Adding:
         if chain.ips or any(one.added for one in chains):
             self._save()
         steps = list(chain.delegates)
+        self._leasing_on = chain.network if steps[chain.added].ipam_type else None
         steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
+        self._leasing_on = None
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
+        self._meet_holders(self.record.ips)
 
     def _order(self) -> Ordered:
         chains = self.record.chains
@@ -165,27 +198,30 @@ class _Adding:
         self.record = replace(record, inside=inside, outside=outside)
         self._withdraw_dropped()
         self._context.store.save(self.record, lasting=record.state == ATTACHED)
-        if new := record.ips - self._claimed:
+        if new := (record.ips | record.ports) - self._claimed:
             self._claimed |= new
             with self._context.locks.named(new):
                 self._context.store.claim(record.attachment, new)
 
     def _withdraw_dropped(self) -> None:
-        if dropped := self._claimed - self.record.ips:  # A delegate may discard its prevResult.
+        if dropped := self._claimed - self.record.ips - self.record.ports:  # A delegate may discard its prevResult.
             with self._context.locks.named(dropped):
                 self._context.store.withdraw(self.record.attachment, dropped)
             self._claimed -= dropped
 
     def _roll_back(self, cause: CniError) -> CniError:
-        from ..teardown.teardown import roll_back
+        from ..teardown.execute import tear_down
+        from ..teardown.facts import RECORD, ROLLBACK, Target
 
         self.record, undoing = replace(self.record, chains=self.record.started_chains), Failures()
         with undoing:
             self._withdraw_dropped()
         with undoing:
-            roll_back(self._context, self.record, self._netns)
+            target = Target(self.record.attachment, ROLLBACK, RECORD, self.record, netns=self._request.parameters.netns)
+            undoing += tear_down(self._context, [target])[0].failures
         if not undoing:
             return cause
+        self._leasing_on = None
         return CniError(cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details)
 
 

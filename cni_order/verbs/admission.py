@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from ..config.chains import Chain
 from ..config.settings import Settings
 from ..context import Context, Request
-from ..host.leases import Leases
 from ..host.netns import Netns
+from ..known import plugins as known
 from ..records.identity import find_netns
-from ..records.model import ATTACHED, Record
+from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Result
@@ -39,33 +39,44 @@ def admit(
     for found in context.store.of_container(request.attachment.container_id):
         if isinstance(found, UnusableRecordError):
             own = found.path == context.store.path(request.attachment)
-            if own and found.newer:
+            if (own and not found.damaged) or not found.attachment:
                 raise found
             damaged |= own
         elif found.attachment == request.attachment:
-            _refuse_repeat(request, found)
+            _refuse_repeat(context, request, found)
             stale.append(found)
         elif conflict := _conflict(request, chains, ifnames, found):
             if find_netns(found, request.parameters.netns):
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
-    if stale:
-        from ..teardown.teardown import tear_down_stale
-
-        tear_down_stale(context, stale, request.parameters.netns, previous)
+    for record in stale:
+        context.log.info(f"tearing down {record.attachment}, which an earlier ADD left")
+        _replace(context, request, record, previous)
     _refuse_existing(context, request, chains, ifnames, netns)
     if damaged and not previous:
-        from ..teardown.recovery import delete_unrecorded
-
-        delete_unrecorded(context, request, netns, damaged=True)
+        _replace(context, request, None, None)
 
 
-def _refuse_repeat(request: Request, record: Record) -> None:
-    netns = find_netns(record, request.parameters.netns)
-    if record.state != ATTACHED or not netns or (record.chained and request.settings.chained):
-        return
-    if not record.inside or any(netns.index(name) == index for name, (index, _) in record.inside.items()):
-        raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {netns.path}; DEL it first")
+def _replace(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
+    """With no record, a damaged one. Few ADDs come here, so the teardown is loaded only now."""
+    from ..teardown.execute import tear_down
+    from ..teardown.facts import DAMAGED, RECORD, REPLACED, Target
+    from ..teardown.recovery import from_config
+
+    if record:
+        target = Target(record.attachment, REPLACED, RECORD, record, netns=request.parameters.netns, previous=previous)
+    else:
+        target = from_config(context, request, REPLACED, DAMAGED, None)
+    tear_down(context, [target])[0].failures.check()
+
+
+def _refuse_repeat(context: Context, request: Request, record: Record) -> None:
+    from ..teardown.liveness import LIVE
+    from ..teardown.sight import Sight
+
+    look = Sight(context.host).look(record, request.parameters.netns, search=False)
+    if look.state == LIVE and look.netns and not (record.chained and request.settings.chained):
+        raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
 
 
 def _would_share_rules(chain: Chain, other: Chain) -> bool:
@@ -109,14 +120,18 @@ def _refuse_existing(
             raise CniError(
                 INVALID_CONFIG, f"the container already has an interface named {ifname}; choose another ifname"
             )
-    container_id = request.attachment.container_id
+    others = set(netns.names()) - {"lo"} if netns else set()
     for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):
-        others = set(netns.names()) - {"lo"} if netns else set()
-        for ifname in Leases.of(chain).held_by(container_id).values() if others else ():
-            if ifname in others:
-                raise _sharing(chain, ifname)
-        if chain.uses("bandwidth"):
-            from ..objects.owner import ifb_name, rule_digest
+        if others or chain.has(known.SHAPES):
+            _refuse_shared_names(context, request.attachment.container_id, chain, others)
 
-            if context.host.index(ifb := ifb_name(rule_digest(chain.network, container_id))):
-                raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")
+
+def _refuse_shared_names(context: Context, container_id: str, chain: Chain, other_ifnames: set[str]) -> None:
+    from ..objects import leases  # Most containers have no interface yet.
+    from ..objects.owner import lease_folder, owner_of
+
+    for lease in leases.in_folder(lease_folder(chain)) if other_ifnames else ():
+        if lease.container_id == container_id and lease.ifname in other_ifnames:
+            raise _sharing(chain, lease.ifname)
+    if chain.has(known.SHAPES) and context.host.index(ifb := owner_of(container_id, chain).ifb):
+        raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

@@ -18,7 +18,7 @@ def check(context: Context, request: Request) -> None:
         found = context.store.load(request.attachment)
         if not isinstance(found, Record):
             cause = found.msg if found else "there is no record"
-        elif _is_superseded(context, found, netns):
+        elif _is_superseded(request, found, netns):
             cause = "the record is from an earlier life of this container"
         else:
             _check_recorded(context, request, found, netns)
@@ -27,12 +27,11 @@ def check(context: Context, request: Request) -> None:
         _check_unrecorded(context, request)
 
 
-def _is_superseded(context: Context, record: Record, netns: Netns | None) -> bool:
+def _is_superseded(request: Request, record: Record, netns: Netns | None) -> bool:
     if not netns or is_recorded(record, netns):
         return False
-    from ..teardown.jobs import recorded_job
-
-    return recorded_job(context, record, None).superseded
+    previous, ifname = request.previous(), request.attachment.ifname
+    return bool(previous and (listed := previous.interface(ifname)) and listed.mac == netns.mac(ifname))
 
 
 def _check_unrecorded(context: Context, request: Request) -> None:

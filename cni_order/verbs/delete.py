@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 from ..context import Context, Request
-from ..records.identity import find_netns
+from ..records.identity import is_later_life
 from ..records.model import Record
+from ..records.store import UnusableRecordError
 from ..spec.errors import Failures
-from ..teardown.jobs import recorded_job
-from ..teardown.recovery import delete_unrecorded
-from ..teardown.teardown import tear_down
+from ..teardown.execute import tear_down
+from ..teardown.facts import DAMAGED, DEL, RECORD, STDIN, Target
+from ..teardown.recovery import from_config, usable_previous
 
 
 def delete(context: Context, request: Request) -> None:
-    failures = Failures()
-    chained = request.settings.chained
+    failures, chained = Failures(), request.settings.chained
     with failures, context.locks.container(request.attachment.container_id):
         found = context.store.load(request.attachment)
-        if isinstance(found, Record):
-            chained = found.chained
-            netns = find_netns(found, request.parameters.netns)
-            job = recorded_job(context, found, netns, followed=bool(netns and netns.path == request.parameters.netns))
-            tear_down(context, [job])
-            job.failures.check()
-            if job.superseded:  # The record was an earlier life's, and this DEL is for the present one.
-                delete_unrecorded(context, request, request.open_netns(), damaged=False)
-        else:
-            context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
-            delete_unrecorded(
-                context, request, request.open_netns(), damaged=bool(found), keep=bool(found and found.newer)
-            )
+        chained = found.chained if isinstance(found, Record) else chained
+        for target in _targets(context, request, found):
+            failures += tear_down(context, [target])[0].failures
+        if found is None:  # An ADD may have been killed while it wrote its first record.
+            context.store.tidy(request.attachment.container_id)
+        elif isinstance(found, UnusableRecordError) and not found.damaged and not found.newer:
+            failures.append(found)  # It may name more than the config does.
     if chained:  # The other plugins' DELs come after ours, and an error would stop them.
         for error in failures:
-            context.log.error(error.msg)
+            context.log.failure(error)
     else:
         failures.check()
+
+
+def _targets(context: Context, request: Request, found: Record | UnusableRecordError | None) -> list[Target]:
+    previous = usable_previous(context, request)
+    if not isinstance(found, Record):
+        context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
+        request.open_netns()  # It must not be our own.
+        return [from_config(context, request, DEL, DAMAGED if found and found.damaged else STDIN, previous)]
+    recorded = Target(request.attachment, DEL, RECORD, found, netns=request.parameters.netns)
+    if previous and is_later_life(found, previous, request.parameters.netns):
+        return [from_config(context, request, DEL, STDIN, previous), recorded]
+    return [recorded]

@@ -45,7 +45,7 @@ def perform(
         result = story(context, Request(parameters, attachment, version, netconf, settings))
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.
-        Log(lambda _: None, subject, settings.log_level, settings.log_file).error(as_cni_error(error).msg)
+        Log(lambda _: None, subject, settings.log_level, settings.log_file).failure(as_cni_error(error))
         raise
     log.info("done")
     if result and result.addresses:

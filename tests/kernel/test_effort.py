@@ -43,22 +43,16 @@ def test_a_wrapper_without_rules_starts_its_delegates_and_nothing_else(lab, back
     assert started(lab, "DEL", conflist, container) == ["bridge", "macvlan"]
 
 
-def test_a_healthy_del_lists_three_chains_and_restores_nothing(lab):
+def test_a_healthy_del_removes_the_rules_in_one_restore_and_its_delegates_remove_none(lab, backend):
     container = lab.container()
-
     assert started(lab, "ADD", NOMAD, container, runtime=ports(8080)) == ["bridge", "firewall", "portmap"]
+
     programs = started(lab, "DEL", NOMAD, container)
 
-    assert [name[:9] for name in programs if not name.startswith("list")] == ["portmap", "firewall", "bridge"]
-    assert len(programs) == 3 + 3
-
-
-def test_a_healthy_del_saves_no_table_on_legacy_either(lab):
-    lab.use_backend("legacy")
-
-    programs = started(lab, "DEL", NOMAD, lab.attached(NOMAD, runtime=ports(8080)))
-
-    assert [name for name in programs if not name.startswith("list")] == ["portmap", "firewall", "bridge"]
+    listings = {"nft": 5, "legacy": 2}[backend]
+    assert programs[listings:] == [f"iptables-{backend}-restore", "portmap", "firewall", "bridge"]
+    assert backend == "legacy" or all(name.startswith("list") for name in programs[:listings])
+    assert [flag for flag in ('"-D"', '"-X"', '"-F"') if flag in (HOME / "trace").read_text()] == []
 
 
 def test_a_del_with_the_netns_gone_restores_once_for_each_family_and_its_repeat_never(lab, backend):

@@ -20,11 +20,11 @@ def test_gc_of_one_network_spares_another_that_shares_its_host_bridge(lab):
     lab.attached(other).destroy()
     lab.attached(stock(AUX, name="hostlink"))
     before = lab.state()
-    unlisted = lab.attached(one)
+    lab.attached(one).destroy()
 
     lab.gc(one, [kept]).ok()
 
-    assert (lab.state(), unlisted.links()) == (before, [])
+    assert lab.state() == before
 
 
 @pytest.mark.parametrize("name", ["net", "n" * 200], ids=["whole comments", "cut comments"])
@@ -45,7 +45,8 @@ def test_marked_rules_with_no_record_go_unless_their_container_is_listed(lab, ba
 
 
 def test_an_id_that_starts_with_a_listed_one_is_another_container(lab):
-    live, _ = (lab.attached(stock(bridge()), container_id) for container_id in ("web", "web2"))
+    live, dead = (lab.attached(stock(bridge()), container_id) for container_id in ("web", "web2"))
+    dead.destroy()
 
     lab.gc(wrapped(bridge()), [live]).ok()
 
@@ -76,7 +77,7 @@ def test_native_rules_with_no_record_go_by_their_mark_and_address(lab):
 
 @pytest.mark.parametrize("keys", [{"cni.dev/valid-attachments": None}, {"cni.dev/attachments": []}])
 def test_either_key_gives_the_list_and_null_is_empty(lab, keys):
-    lab.attached(wrapped(macvlan()))
+    lab.attached(wrapped(macvlan())).sh("ip link del eth0")  # With no list, a live netns would keep it.
 
     gc(lab, wrapped(macvlan()), **keys).ok()
 
@@ -126,7 +127,8 @@ def test_gc_is_forwarded_with_each_chains_own_ifname_and_never_under_a_shared_na
 def test_gc_goes_on_past_errors_and_reports_them_together(lab):
     failing = wrapped(macvlan(), scripted(DEL={"exit": 1}))
     stuck = [lab.attached(failing) for _ in range(2)]
-    lab.attached(wrapped(macvlan()))
+    for container in (*stuck, lab.attached(wrapped(macvlan()))):
+        container.destroy()
 
     message = lab.gc(wrapped(scripted(GC={"exit": 1, "stdout": {"code": 100, "msg": "no GC today"}})), []).error()
 

@@ -1,0 +1,152 @@
+"""The node's network namespaces, found through mounts, threads and open files, and the addresses in use in them."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from ..spec.errors import CniError
+from .interfaces import Interfaces
+from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+_FIRST_NAMESPACE_INODE = 0xE0000000
+
+
+def sees_all_processes() -> bool:
+    return namespace_of("pid") == _FIRST_PID_NAMESPACE
+
+
+class Census:
+    """One walk of /proc. Make a new one to look again."""
+
+    def __init__(self, host: Netns) -> None:
+        self._host = host
+        self._paths: dict[int, list[str]] = {}  # The ways to each netns, by inode number.
+        self._mounted: dict[int, dict[str, int]] = {}  # The mount namespaces that have it, by a thread of each.
+        self._inhabitants: dict[int, str] = {}  # A thread in each.
+        self._views: set[tuple[int, str]] = set()
+        self.mount_namespaces: set[tuple[int, int | None]] = set()
+        self.unread: list[str] = []  # What couldn't be read, and so may hold any netns.
+        self.closed: set[int] = set()  # Namespaces that are there, but can't be opened.
+        self._forbidden: list[str] = []
+        for pid in sorted(filter(str.isdigit, os.listdir("/proc")), key=int):
+            with self._reading(pid):
+                self._process(pid)
+        if self._forbidden:
+            self._place_forbidden()
+
+    def _process(self, pid: str) -> None:
+        before = len(self._forbidden)
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with self._reading(pid):
+                self._thread(f"{pid}/task/{thread}")
+        for fd in os.listdir(f"/proc/{pid}/fd") if len(self._forbidden) == before else ():
+            with self._reading(pid):
+                self._open_file(pid, fd)
+
+    @contextmanager
+    def _reading(self, pid: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # A process that is exiting holds nothing, and answers in any of these ways.
+            if error.errno not in (errno.ENOENT, errno.ESRCH, errno.EINVAL) and not _is_exiting(pid):
+                self.unread.append(f"{error.filename or '/proc/' + pid}: {error.strerror}")
+
+    def _thread(self, thread: str) -> None:
+        path = f"/proc/{thread}/ns/net"
+        view = 0, thread.partition("/")[0]
+        try:
+            inode = _inode(os.readlink(path))
+            self._paths.setdefault(inode, []).append(path)
+            self._inhabitants.setdefault(inode, thread)
+            # A process under chroot is shown only the mounts below its root.
+            view = _inode(os.readlink(f"/proc/{thread}/ns/mnt")), os.readlink(f"/proc/{thread}/root")
+        except PermissionError:
+            self._forbidden.append(thread)
+        if view not in self._views:
+            for inode, target in _mounts(thread):
+                self._paths.setdefault(inode, []).append(f"/proc/{thread}/root{target}")
+                self._mounted.setdefault(inode, {})[thread] = view[0]
+            self._views.add(view)
+            self.mount_namespaces.add(mount_namespace(thread))
+
+    def _place_forbidden(self) -> None:
+        """A process with more privileges than ours, often init, shows its mounts but not its netns or its files.
+
+        Each netns has files of its own in /proc, so those say whether it shares one with a process that we can see.
+        """
+        seen = set()
+        for thread in self._inhabitants.values():
+            with suppress(OSError):
+                seen.add(os.stat(f"/proc/{thread}/net/dev").st_ino)
+        for thread in self._forbidden:
+            with self._reading(thread):
+                if os.stat(f"/proc/{thread}/net/dev").st_ino not in seen and not _is_exiting(thread):
+                    self.unread.append(f"/proc/{thread}/ns/net: Permission denied")
+
+    def _open_file(self, pid: str, fd: str) -> None:
+        path = f"/proc/{pid}/fd/{fd}"
+        if os.readlink(path).startswith(("socket:", "pipe:", "anon_inode:", "/dev/")):
+            return
+        # Asking the file itself could hang on a network file system, so rule out what can be ruled out first.
+        with open(f"/proc/{pid}/fdinfo/{fd}", "rb", buffering=0) as file:
+            info = dict(line.split(b":\t", 1) for line in file.read(200).split(b"\n")[:4] if b":\t" in line)
+        if int(info.get(b"ino", _FIRST_NAMESPACE_INODE)) >> 29 != _FIRST_NAMESPACE_INODE >> 29:
+            return
+        if int(info[b"flags"], 8) & OPEN_FLAGS != OPEN_FLAGS:  # Else it is cni-order, only looking.
+            status = os.stat(path)
+            if status.st_dev == os.fstat(self._host.fd).st_dev:
+                self._paths.setdefault(status.st_ino, []).append(path)
+
+    def open(self, inode: int) -> Netns | None:
+        for path in self._paths.get(inode, ()):
+            try:
+                netns = Netns.open(path)
+            except CniError:
+                self.closed.add(inode)
+                continue
+            if netns and netns.inode == inode:
+                netns.path = netns.held_path  # The process that led us here may end at any time.
+                self.closed.discard(inode)
+                return netns
+        for thread in self._mounted.get(inode, ()):  # A mount that is still there is covered by another.
+            with suppress(OSError):
+                self.closed |= {inode} & {mounted for mounted, _ in _mounts(thread)}
+        return None
+
+    @cached_property
+    def interfaces(self) -> Interfaces:
+        own = mount_namespace()[0]
+        namespaces = filter(None, (self.open(inode) for inode in self._paths if inode != self._host.inode))
+        found = Interfaces(self._host, ((one, own in self._mounted.get(one.inode, {}).values()) for one in namespaces))
+        found.gaps += [f"can't read {what}" for what in self.unread]
+        return found
+
+
+def _mounts(thread: str) -> list[tuple[int, str]]:
+    with open(f"/proc/{thread}/mountinfo", "rb") as file:
+        lines = [line.split(b" ") for line in file if b" - nsfs " in line]
+    return [(_inode(words[3].decode()), _unescape(words[4])) for words in lines if words[3].startswith(b"net:[")]
+
+
+def _inode(link: str) -> int:
+    return int(link.partition("[")[2].partition("]")[0])
+
+
+def _unescape(path: bytes) -> str:
+    for code in (b"040", b"011", b"012", b"134"):
+        path = path.replace(b"\\" + code, bytes([int(code, 8)]))
+    return os.fsdecode(path)
+
+
+def _is_exiting(pid: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return bool(int(file.read().rpartition(b")")[2].split()[6]) & 0x4)  # PF_EXITING
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ESRCH)

@@ -1,0 +1,64 @@
+"""host-local's leases: files named after an address, holding a container ID and an ifname."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..host.folders import list_folder, open_file
+from ..spec.errors import TRY_AGAIN_LATER, CniError
+from ..spec.parameters import is_name
+from .owner import Lease
+
+
+def read(folder: str, ip: str) -> Lease | None:
+    try:
+        with open_file(f"{folder}/{ip}") as file:
+            container_id, ifname, *_ = (file.read(65536) or b"").decode(errors="replace").split() + [""] * 2
+            return Lease(folder, ip, container_id, ifname, os.fstat(file.fileno()).st_mtime)
+    except OSError as error:
+        return None if error.errno in (errno.ENOENT, errno.ENAMETOOLONG) else Lease(folder, ip, None)
+
+
+def in_folder(folder: str) -> list[Lease]:
+    """This reads every lease of a network. A folder that can't be listed is an OSError."""
+    names = (name for name in list_folder(folder) if not name.strip("0123456789abcdef.:"))
+    return list(filter(None, (read(folder, ip) for ip in names)))
+
+
+def folders_in(root: str) -> list[str]:
+    """One for each network. Other files may stand beside them."""
+    paths = (f"{root}/{name}" for name in list_folder(root) if is_name(name))
+    return [path for path in paths if not os.path.isfile(path)]
+
+
+@contextmanager
+def locked(folder: str, timeout: float) -> Iterator[None]:
+    """host-local's own lock: no lease is written or released while this is held."""
+    from ..records.locks import wait_for
+
+    def take() -> bool:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    fd = os.open(f"{folder}/lock", os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o640)
+    try:
+        if not wait_for(take, timeout):
+            raise CniError(TRY_AGAIN_LATER, f"waited {timeout:g} s for another program's lock on {folder}")
+        yield
+    finally:
+        os.close(fd)
+
+
+def remove(folder: str, leases: Sequence[Lease], timeout: float) -> None:
+    """Only those that are as they were seen. host-local's DEL can't free an empty lease, or one address of an ID's."""
+    with locked(folder, timeout):
+        for lease in leases:
+            if read(folder, lease.ip) == lease:
+                os.unlink(lease.path)

@@ -1,0 +1,91 @@
+"""The rules of `ipMasq`: a jump and a chain in iptables, or one native rule for each address. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..spec.digest import sha512
+from ..spec.document import Json
+from ..spec.parameters import is_name
+from . import native
+from .owner import Mark, Owner, iptables_mark, whole_mark
+from .sweep import Listings, Sweep, Wanted
+
+NAME = "masquerade"
+ENTRY = "POSTROUTING"
+NATIVE = ("inet", "cni_plugins_masquerade", "masq_checks")
+
+
+def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
+    return [("nat", owner.masquerade_chain, ENTRY, 0)], [NATIVE]
+
+
+def addresses(owner: Owner, listings: Listings) -> set[str]:
+    jumps = (jump for _, table in listings.each("nat") for jump in table.jumps_to(owner.masquerade_chain))
+    found = {jump.source_ip for jump in jumps if jump.chain == ENTRY and owner.wrote(jump.comment)}
+    return found | {native.matched(rule, "saddr") for rule in native_rules(owner, listings)}
+
+
+def remove(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:
+    """With `spare_default`, what the plugin's own DEL will find is left to it: it fails without its chain."""
+    chain, found = owner.masquerade_chain, sweep.found(owner)
+    for edit in sweep.holding(owner, "nat", chain, ENTRY):
+        if spare_default and edit.tool in sweep.listings.defaults:
+            continue
+        own = [jump for jump in edit.jumps_to(chain) if jump.chain == ENTRY and owner.wrote(jump.comment)]
+        doomed = [jump for jump in own if jump.source_ip in owner.ips or not owner.goes_by_address]
+        edit.delete(doomed)
+        if doomed == own and (doomed or not owner.shared):  # Else another interface needs the chain as it is.
+            edit.delete(rule for rule in edit.rules(chain) if owner.wrote(rule.comment))
+            sweep.close(owner, edit, chain, edit.jumps_to(chain) + edit.rules(chain))
+        (found.removed if chain in edit.dropped else found.shared).add(NAME)
+    if not spare_default:
+        rules = native_rules(owner, sweep.listings)
+        sweep.delete_native(
+            owner, NAME, (rule for rule in rules if not owner.shared or native.matched(rule, "saddr") in owner.ips)
+        )
+
+
+def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
+    for _, table in listings.each("nat"):
+        for jump in table.rules(ENTRY):
+            if mark := iptables_mark(jump.comment, jump.target):
+                yield mark, jump.target, jump.source_ip
+        for chain in table.chains:  # A firewall flush can take a jump and leave its chain.
+            for rule in table.rules(chain) if chain.startswith("CNI-") and not table.jumps_to(chain) else ():
+                if mark := iptables_mark(rule.comment, chain):
+                    yield mark, chain, ""
+    for listed in listings.native.get(NATIVE, ()):
+        if mark := _native_mark(listed):
+            yield mark, NATIVE[2], native.matched(listed, "saddr")
+
+
+def native_hashes(network: str, container_id: str, ifname: str) -> str:
+    return f"{sha512(network)[:16]}-{sha512(f'{ifname}:{container_id}')[:16]}"
+
+
+def native_rules(owner: Owner, listings: Listings) -> list[Json]:
+    if owner.ifname:
+        return listings.find(NATIVE, _hashes, native_hashes(owner.network, owner.container_id, owner.ifname))
+    # IDs that are cut alike differ in their hashes, which are then the mark's digest.
+    return listings.find(NATIVE, _digests, owner.digest)
+
+
+def _hashes(rule: Json) -> list[str]:
+    return [native.comment(rule).partition(",")[0]]
+
+
+def _digests(rule: Json) -> list[str]:
+    return [mark.digest] if (mark := _native_mark(rule)) else []
+
+
+def _native_mark(rule: Json) -> Mark | None:
+    comment = native.comment(rule)
+    hashes, _, rest = comment.partition(", net: ")
+    network, _, rest = rest.partition(", if: ")
+    ifname, _, container_id = rest.partition(", id: ")
+    if not (is_name(network) and is_name(container_id) and hashes.startswith(sha512(network)[:16])):
+        return None
+    if hashes == native_hashes(network, container_id, ifname):
+        return whole_mark(network, container_id)
+    return Mark(network, container_id, sha512(hashes), cut=True) if len(comment) == native.COMMENT_LIMIT else None

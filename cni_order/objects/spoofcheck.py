@@ -1,0 +1,66 @@
+"""The rules of `macspoofchk`: a native jump and two chains, named after container and ifname but no network. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..spec.document import Json
+from . import native
+from .owner import Mark, Owner
+from .sweep import Listings, Sweep, Wanted
+
+NAME = "macspoofchk"
+ENTRY = ("bridge", "nat", "PREROUTING")
+_CHAIN = "cni-br-iface-"
+
+
+def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
+    return [], [ENTRY, *(chains(owner.container_id, owner.ifname) if owner.ifname else ())]
+
+
+def addresses(owner: Owner, listings: Listings) -> set[str]:
+    return set()
+
+
+def remove(owner: Owner, sweep: Sweep) -> None:
+    listings = sweep.listings
+    jumps = listings.find(ENTRY, _possible_ids, owner.container_id)
+    ifnames = {owner.ifname} if owner.ifname else {_guarded(jump)[len(owner.container_id) + 1 :] for jump in jumps}
+    for ifname in sorted(ifnames):
+        own = [jump for jump in jumps if _guarded(jump) == f"{owner.container_id}-{ifname}"]
+        # One that guards a veth which is there, and isn't the owner's, belongs to a later ADD.
+        doomed = [
+            jump
+            for jump in own
+            if owner.veths is None or native.matched(jump, "iifname") not in listings.links - owner.veths
+        ]
+        sweep.delete_native(owner, NAME, doomed)
+        if doomed == own:
+            existing = (c for c in chains(owner.container_id, ifname) if c in listings.native or not owner.ifname)
+            sweep.native_chains |= dict.fromkeys(existing)
+
+
+def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
+    return iter(())
+
+
+def mark(container_id: str, ifname: str) -> str:
+    return f"macspoofchk-{container_id}-{ifname}"[: native.COMMENT_LIMIT]
+
+
+def chains(container_id: str, ifname: str) -> list[native.NativeChain]:
+    """The first jumps to the second."""
+    return [(*ENTRY[:2], f"{_CHAIN}{container_id}-{ifname}{end}") for end in ("", "-mac")]
+
+
+def _guarded(jump: Json) -> str:
+    """`ID-IFNAME`, if the jump's target and its comment agree on it."""
+    name = next((word for word in native.operands(jump.get("expr")) if word.startswith(_CHAIN)), "")[len(_CHAIN) :]
+    limit = native.COMMENT_LIMIT
+    return name if native.comment(jump)[:limit] == f"macspoofchk-{name}"[:limit] else ""
+
+
+def _possible_ids(jump: Json) -> list[str]:
+    """Both the ID and the ifname may hold a dash."""
+    words = _guarded(jump).split("-")
+    return ["-".join(words[:split]) for split in range(1, len(words))]

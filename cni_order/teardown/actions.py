@@ -1,0 +1,157 @@
+"""What a plan can ask for, and what came of earlier attempts. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..config.chains import Chain, Delegate
+from ..objects.owner import Lease
+from ..records.link import LinkPlan
+from ..records.model import Record
+from ..ruleset import Change
+from ..spec.document import Json, encode
+from ..spec.errors import CniError
+from ..spec.parameters import Attachment
+from ..spec.value import value
+
+
+@value
+class Save:
+    record: Record
+
+    def __str__(self) -> str:
+        return f"write the record as {self.record.state}"
+
+
+@value
+class DeleteLinks:
+    inside: bool  # In the target's netns, or else on the host.
+    indexes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"delete link {', '.join(map(str, self.indexes))} {'in the netns' if self.inside else 'on the host'}"
+
+
+@value
+class Unlink:
+    """All that host links leave once their veths are gone."""
+
+    links: Mapping[Attachment, LinkPlan | None]
+
+    def __str__(self) -> str:
+        return "\n".join(f"remove the host link's rules and routing for {one}" for one in self.links)
+
+
+@value
+class Restore:
+    tool: str
+    changes: tuple[Change, ...]
+
+    def __str__(self) -> str:
+        lines = ((change.table, line) for change in self.changes for line in change.lines() if line[0] != ":")
+        return "\n".join(f"{self.tool} -t {table} {line}" for table, line in lines)
+
+
+@value
+class DropChains:
+    """Each empty chain on its own, as a rule that can't be listed may jump to one of them."""
+
+    tool: str
+    chains: Mapping[str, object]  # Each with the target that is to know if it stays.
+
+    def __str__(self) -> str:
+        return "\n".join(f"{self.tool} -t nat -X {chain}" for chain in self.chains)
+
+
+@value
+class Commit:
+    commands: list[Json]
+
+    def __str__(self) -> str:
+        return "\n".join(f"nft {encode(command).decode()}" for command in self.commands)
+
+
+@value
+class ForgetFlows:
+    ips: frozenset[str]
+
+    def __str__(self) -> str:
+        return f"forget the UDP flows that were mapped to {', '.join(sorted(self.ips))}"
+
+
+@value
+class Withdraw:
+    claims: frozenset[str]
+
+    def __str__(self) -> str:
+        return f"withdraw the claim to {', '.join(sorted(self.claims))}"
+
+
+@value
+class Call:
+    """A delegate's DEL, or with `ipam` that of its IPAM plugin."""
+
+    delegate: Delegate
+    chain: Chain
+    netns: bool = False  # Whether it is given the netns,
+    interface: bool = False  # and will find its interface there.
+    ipam: bool = False
+
+    def __str__(self) -> str:
+        return f"DEL {self.delegate.ipam_type if self.ipam else self.delegate.type} on {self.chain.ifname}"
+
+
+@value
+class RemoveFile:
+    path: str
+
+    def __str__(self) -> str:
+        return f"remove {self.path}"
+
+
+@value
+class FreeLeases:
+    folder: str
+    leases: tuple[Lease, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(f"remove {lease.path}" for lease in self.leases)
+
+
+@value
+class Forget:
+    def __str__(self) -> str:
+        return "remove the record"
+
+
+@value
+class LookAgain:
+    def __str__(self) -> str:
+        return "look again, and remove what the delegates have left"
+
+
+Action = (
+    Save
+    | DeleteLinks
+    | Unlink
+    | Restore
+    | DropChains
+    | Commit
+    | ForgetFlows
+    | Withdraw
+    | Call
+    | RemoveFile
+    | FreeLeases
+    | Forget
+    | LookAgain
+)
+
+
+@value
+class Attempt:
+    action: Action
+    error: CniError | None
+
+
+# One target's attempts, by the name of the step. Each failure adds one, so planning again comes to an end.
+History = dict[str, list[Attempt]]

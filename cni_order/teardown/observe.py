@@ -1,0 +1,201 @@
+"""Reading the machine into facts. A read that fails is unknown, never absent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+
+from ..config.chains import Chain
+from ..context import Context
+from ..host.netns import Netns, boot_id
+from ..objects import leases
+from ..objects.kinds import KINDS
+from ..objects.listing import list_owners
+from ..objects.owner import Lease, Owner, lease_folder, owner_of
+from ..objects.tuning import backup_path
+from ..records.model import ATTACHED, Record
+from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
+from ..spec.value import replace
+from . import facts as why
+from .facts import Facts, Holders, Link, Node, Target
+from .liveness import UNKNOWN
+from .ownership import chains_of, leak_kinds, leak_owner, own_ips, own_links, possible_kinds
+from .sight import Sight
+
+
+class Observer:
+    """One look at the machine, for targets whose containers' locks are held."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sight = Sight(context.host)
+        self._leases: dict[str, dict[str | None, list[Lease]]] = {}  # By folder and ID.
+        self._folders: dict[str, list[str]] = {}  # By root.
+        self.namespaces: dict[Target, Netns] = {}
+
+    def observe(
+        self, targets: Sequence[Target], locks: ExitStack, *, whole: bool, broken: Mapping[str, CniError]
+    ) -> tuple[list[Facts], Node]:
+        """The addresses' locks are entered into `locks`. An ADD claims under the same before it writes a rule."""
+        context, observed = self._context, [self._facts(target) for target in targets]
+        owners = {facts: list(_owners(facts)) for facts in observed}
+        ips = {ip for own in owners.values() for owner, _ in own for ip in owner.ips}
+        locks.enter_context(context.locks.named(ips.union(*(facts.claims for facts in observed))))
+        wanted = [
+            (owner, kind) for own in owners.values() for owner, kinds in own for kind in KINDS if kind.NAME in kinds
+        ]
+        listings = list_owners(context, wanted, whole=whole, broken=broken)
+        named = {
+            facts: {ip for owner, _ in own for kind in KINDS for ip in kind.addresses(owner, listings)} - {""}
+            for facts, own in owners.items()
+        }
+        ips = ips.union(*named.values(), *({lease.ip for lease in facts.leases} for facts in observed))
+        ips = ips.union(*(facts.claims for facts in observed if facts.target.source == why.DAMAGED))
+        # Last, since an ADD configures its address before it writes rules.
+        counted = any(target.cause in (why.UNLISTED, why.ABANDONED) for target in targets) and ips
+        uses = self._uses() if counted else {}
+        folders = {folder for facts in observed for folder in _folders(facts)}
+        but = targets[0] if len(targets) == 1 else None
+        holders = {ip: self._holders(ip, folders, frozenset(uses.get(ip, ())), but) for ip in ips}
+        existing = frozenset(filter(os.path.isdir, folders))
+        node = Node(listings, holders, boot_id(), existing, os.path.exists("/run/firewalld"))
+        return [self._with_addresses(facts, named[facts]) for facts in observed], node
+
+    def _uses(self) -> Mapping[str, set[why.Use]]:
+        from ..host.census import Census  # A runtime's own call does without.
+
+        found = Census(self._context.host).interfaces
+        if found.unread:
+            raise CniError(IO_FAILURE, found.unread[0])
+        return found.uses
+
+    def _facts(self, target: Target) -> Facts:
+        record, unknown = target.record, Failures()
+        facts, netns = self._life(target)
+        if netns:
+            self.namespaces[target] = netns
+            inside = {name: (index, netns.mac(name) or "") for name, index in netns.indexes().items()}
+            facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
+        chains, container_id = chains_of(facts), target.attachment.container_id
+        names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
+        names += [leak_owner(target.leak).ifb] if target.leak else []
+        host_end = None
+        if not target.leak and (target.source != why.RECORD or (record and record.link)):
+            from ..hostlink import Names  # Most attachments have no host link.
+
+            link = Names(target.attachment)
+            host_end = link.host_end, link.host_mac, link.container_mac
+            names.append(link.host_end)
+        found: list[Lease] = []
+        for folder in () if _is_as_added(facts) else set(map(lease_folder, chains)):
+            with unknown:
+                found += self._leases_of(folder, container_id)
+        return replace(
+            facts,
+            outside=self._host_links(names),
+            host_end=host_end,
+            siblings=tuple(self._siblings(target, unknown)),
+            leases=tuple(found),
+            claims=self._claims(target),
+            files=frozenset(filter(os.path.lexists, (backup_path(container_id, chain) for chain in chains))),
+            unknown=tuple(unknown),
+        )
+
+    def _life(self, target: Target) -> tuple[Facts, Netns | None]:
+        record = target.record
+        if not record or target.source != why.RECORD:
+            return Facts(target, UNKNOWN), Netns.open(target.netns)
+        given = Netns.open(target.netns) if target.cause == why.ROLLBACK else None
+        if given and record.origin.netns and given.inode == record.origin.netns[0]:
+            return Facts(target, UNKNOWN), given  # The ADD holds it open, so the number is proof even with no cookie.
+        # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
+        search = target.cause not in why.RUNTIMES_OWN or any(not chain.veths for chain in record.chains)
+        look = self._sight.look(record, target.netns, search=search)
+        same_boot, same_host = record.origin.boot_id == boot_id(), self._sight.shares_host(record)
+        return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
+
+    def _host_links(self, names: list[str]) -> dict[str, Link]:
+        host = self._context.host
+        return {name: (index, host.mac(name) or "") for name in names if (index := host.index(name))}
+
+    def _siblings(self, target: Target, unknown: Failures) -> Iterator[Chain]:
+        container_id = target.attachment.container_id
+        for found in self._context.store.of_container(container_id, but=target.attachment) if container_id else ():
+            if isinstance(found, Record):
+                yield from (*found.chains, *([Chain(found.link.ifname, "")] if found.link else []))
+            elif found.attachment and not target.leak:
+                yield Chain(found.attachment.ifname, found.attachment.network)
+            else:
+                unknown.append(found)
+
+    def _claims(self, target: Target) -> frozenset[str]:
+        store, record, attachment = self._context.store, target.record, target.attachment
+        if not record:
+            return frozenset()
+        if target.source == why.RECORD:
+            return record.ips | record.ports
+        lost = any(store.has_claim(attachment, ip) for ip in record.ips) and not store.load(attachment)
+        return frozenset(store.claims_of(attachment) if lost or target.source == why.DAMAGED else ())
+
+    def _leases_of(self, folder: str, container_id: str) -> list[Lease]:
+        if folder not in self._leases:
+            index: dict[str | None, list[Lease]] = {}
+            for lease in leases.in_folder(folder):
+                index.setdefault(lease.container_id, []).append(lease)
+            self._leases[folder] = index
+        return [*self._leases[folder].get(container_id, ()), *self._leases[folder].get(None, ())]
+
+    def _holders(self, ip: str, folders: set[str], uses: frozenset[why.Use], but: Target | None) -> Holders:
+        """Leases count in every network beside those concerned. A lone target's own record isn't read again."""
+        try:
+            for root in {os.path.dirname(folder) for folder in folders} - self._folders.keys():
+                self._folders[root] = leases.folders_in(root)
+            found = self._context.store.claimants(ip, but=but.attachment if but else None)
+        except OSError as error:
+            return Holders(ip, uses=uses, unknown=as_cni_error(error))
+        everywhere = folders.union(*self._folders.values())
+        return Holders(
+            ip,
+            tuple(one for one in found if isinstance(one, Record)),
+            tuple(filter(None, (leases.read(folder, ip) for folder in sorted(everywhere)))),
+            uses,
+            next((one for one in found if not isinstance(one, Record)), None),
+        )
+
+    def _with_addresses(self, facts: Facts, named: set[str]) -> Facts:
+        """Another interface of the netns matters only if it may have an address that we are about to act on."""
+        record, netns = facts.target.record, self.namespaces.get(facts.target)
+        if not record or not netns or not facts.inside:
+            return facts
+        recorded = {index for index, _ in record.inside.values()} if facts.target.source == why.RECORD else set()
+        others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
+        intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
+        if not others or intact or not (named or record.ips or facts.leases):
+            return facts
+        from ..host.interfaces import addresses  # A healthy DEL does without both.
+        from ..host.rtnetlink import Rtnetlink
+
+        return replace(facts, addresses_inside=tuple(addresses(Rtnetlink(netns))))
+
+
+def _owners(facts: Facts) -> Iterator[tuple[Owner, frozenset[str]]]:
+    """With all the kinds that each may have, since those that it may not remove still show what is shared."""
+    if leak := facts.target.leak:
+        yield leak_owner(leak), leak_kinds(leak)
+    for chain in chains_of(facts):
+        owner = owner_of(facts.target.attachment.container_id, chain)
+        yield replace(owner, ips=own_ips(facts, chain)), possible_kinds(chain)
+
+
+def _folders(facts: Facts) -> Sequence[str]:
+    return facts.target.leak.folders if facts.target.leak else [lease_folder(chain) for chain in chains_of(facts)]
+
+
+def _is_as_added(facts: Facts) -> bool:
+    """The netns has the interfaces that the ADD made, and no others. Then no lease can say more than the record."""
+    record = facts.target.record
+    if not record or facts.inside is None or facts.target.source != why.RECORD or record.state != ATTACHED:
+        return False
+    there = {name: index for name, (index, _) in facts.inside.items() if name != "lo"}
+    return there == {name: index for name, (index, _) in record.inside.items() if name != "lo"}
