@@ -72,6 +72,18 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
     return Ordered(full, replace(full, addresses=tuple(own), routes=_sorted_routes(routes)), primary, reason)
 
 
+def behind_previous(result: Result, previous: Result | None) -> Result:
+    """If a plugin before us has interfaces on the host, the secondary ones that we added to the sandbox go last.
+
+    bridge's CHECK looks for each interface on the host until it meets its veth, and fails on one that isn't there.
+    """
+    if not previous or all(item.in_sandbox for item in previous.interfaces):
+        return result
+    stay = {item.key for item in (*result.interfaces[:1], *previous.interfaces)}
+    moved = sorted(result.interfaces, key=lambda item: item.in_sandbox and item.key not in stay)
+    return replace(result, interfaces=tuple(moved))
+
+
 def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interface]:
     merged: dict[InterfaceKey, Interface] = {}
     for item in sorted(items, key=lambda item: encode(item.fields)):

@@ -76,8 +76,10 @@ class Console:
         self.json_text(encode(value, indent=True).decode())
 
     def json_text(self, text: str) -> None:
+        unicode = (sys.stdout.encoding or "").lower() in ("utf-8", "utf8")
         for line in text.split("\n"):
-            print(line if line.isprintable() else "".join(map(_json_safe, line)))
+            plain = line.isprintable() and (unicode or line.isascii())
+            print(line if plain else "".join(map(_json_safe, line)))
 
     def progress(self, done: int, total: int, what: str) -> None:
         if self._can_redraw and time.monotonic() - self._progress_shown > 0.1:
@@ -95,8 +97,8 @@ class Console:
 
 
 def _json_safe(char: str) -> str:
-    """JSON lets C1 controls through, and a terminal obeys them."""
-    if char.isprintable() or char == "\t":  # A tab can only be indentation.
+    """JSON lets C1 controls through, and a terminal obeys them. Python's escapes for an ASCII locale aren't JSON."""
+    if (char.isascii() and char.isprintable()) or char == "\t":  # A tab can only be indentation.
         return char
     units = char.encode("utf-16-be").hex()
     return "".join(f"\\u{units[i : i + 4]}" for i in range(0, len(units), 4))

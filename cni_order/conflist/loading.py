@@ -13,7 +13,7 @@ from ..config.settings import OWN_KEYS, Settings, read_settings
 from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
 from ..spec import limits, versions
 from ..spec.document import MAX_BYTES, Json, decode, describe, get, without
-from ..spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, Failures
+from ..spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
 from ..spec.parameters import read_network_name, read_version
 from ..spec.value import replace, value
 
@@ -81,7 +81,7 @@ def files_in(folder: str, suffixes: tuple[str, ...] = (LIST_SUFFIX, *PLUGIN_SUFF
 
 def load(file: str, name: str | None = None) -> Conflist:
     """Raises CniError if it isn't even JSON. All else is gathered in `problems`. `name` serves if it has none."""
-    return interpret(file, _read(file), name)
+    return interpret(file, read_file(file), name)
 
 
 def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
@@ -117,7 +117,7 @@ def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
     )
 
 
-def _read(file: str) -> bytes:
+def read_file(file: str) -> bytes:
     try:
         with open(file, "rb") as stream:
             return stream.read(MAX_BYTES + 1)
@@ -161,7 +161,7 @@ def _drop_ins(file: str, network: str, problems: Failures) -> _Entries:
         for path in files_in(os.path.join(os.path.dirname(file), network), (DROP_IN_SUFFIX,)):
             where = os.path.join(network, os.path.basename(path))
             try:
-                found.append((where, decode(_read(path), "it")))
+                found.append((where, decode(read_file(path), "it")))
             except CniError as error:
                 problems.append(CniError(error.code, f"{where}: {error.msg}"))
     return found
@@ -171,7 +171,7 @@ def _plugins(items: _Entries, network: str, version: str, problems: Failures) ->
     plugins = []
     for where, item in items:
         if not isinstance(item, dict):
-            Reader({}, "", (), problems).invalid(where, f"must be a plugin's config object, not {describe(item)}")
+            problems.append(ConfigError(where, f"must be a plugin's config object, not {describe(item)}"))
             continue
         reader = Reader(item, where, ("type", "capabilities", "ipam", "dns"), problems)
         read_capabilities(reader)

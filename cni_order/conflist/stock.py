@@ -13,10 +13,13 @@ from ..spec.parameters import IFNAME_RULE, is_ifname
 from .lint import Findings
 from .loading import Conflist, at
 
+_SPELLINGS = {int: "a number, without quotes", bool: "true or false, without quotes", str: "a string, in quotes"}
+
 
 def refusals(conflist: Conflist) -> Findings:
     for chain in conflist.chains:
         yield from _order(chain)
+        yield from (finding for delegate in chain.delegates for finding in _types(delegate))
         for delegate in (delegate for delegate in chain.delegates if delegate.has(known.MAKES_INTERFACE)):
             yield from _wire(delegate)
             yield from _pool(delegate) if delegate.has(known.LEASES_IN_FILES) else ()
@@ -31,6 +34,17 @@ def _order(chain: Chain) -> Findings:
     for delegate in makers[1:]:
         text = f"{delegate.path}: {delegate.type} can't make {chain.ifname}, which {makers[0].type} has made"
         yield Finding("chain-order", ERROR, text, 'make it a delegate with an "ifname" of its own')
+
+
+def _types(delegate: Delegate) -> Findings:
+    for key, kind in (
+        item for trait, kinds in known.KEY_TYPES.items() if delegate.has(trait) for item in kinds.items()
+    ):
+        given = get(delegate.config, key)
+        # libcni writes 1500.0 as 1500.
+        if given is not None and type(given) is not kind and not (kind is int and type(given) is float):
+            text = f"{at(delegate, key)}: {describe(given)} has the wrong type"
+            yield Finding("plugin-config", ERROR, text, f"write {_SPELLINGS[kind]}")
 
 
 def _wire(delegate: Delegate) -> Findings:

@@ -6,14 +6,14 @@ import json
 import os
 from collections.abc import Iterator
 
-from ..config.chains import OUR_TYPE, Delegate
+from ..config.chains import OUR_TYPE
 from ..findings import ERROR
 from ..known import runtimes
 from ..spec.document import BOM, Json, get, respell, without
 from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ..spec.value import value
 from .forecast import forecast
-from .loading import LIST_KEYS, Conflist, at, interpret, load
+from .loading import LIST_KEYS, Conflist, at, interpret
 
 _NAMELESS = "unnamed"  # Multus names such a network itself.
 _OVERWRITTEN = ("name", "cniVersion")  # libcni replaces a plugin's own with the list's. A delegate's would count.
@@ -27,10 +27,10 @@ class Wrapped:
     advice: list[str]
 
 
-def wrap(file: str, *, host_link: bool, chained: bool) -> Wrapped:
-    conflist = load(file, _NAMELESS)
+def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
+    conflist = interpret(file, data, _NAMELESS)
     if conflist.ours:
-        text = conflist.data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
+        text = data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
         return Wrapped(text, ["it has cni-order already, so this is the file as it is"])
     conflist.problems.check()
     document = _as_list(conflist)
@@ -54,7 +54,7 @@ def _as_list(conflist: Conflist) -> Json:
 
 
 def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
-    plugins: list[Delegate] = conflist.plugins[: len(entries)]
+    plugins = conflist.plugins[: len(entries)]
     for plugin in (plugin for plugin in plugins if get(plugin.config, "ifname") is not None):
         raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
     wrapper: Json = {"type": OUR_TYPE}

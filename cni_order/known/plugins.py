@@ -27,6 +27,7 @@ NEEDS_INTERFACE = "can fail once its interface is gone, with nothing left on the
 MAKES_INTERFACE = "makes the interface that CNI_IFNAME names"
 NEEDS_PREVIOUS = "fails unless a plugin has run before it"
 NEEDS_MASTER_NAMED = "doesn't fall back on the default route's interface as its master"
+CHECKS_MTU = "fails CHECK unless the interface has the MTU of its config"
 LOSES_ROUTES = "may drop the routes that it should move"
 
 # Features that change the rules which a plugin writes. Each is text that only executables with the feature hold.
@@ -47,6 +48,14 @@ NEWER_SETTINGS = (
     ("ipMasqBackend", "nftables", "1.1.0", "1.6"),
     ("backend", "nftables", "1.1.0", "1.6"),
 )
+# The commonest keys, by the trait of the plugins that read them. Go refuses a value of another type.
+KEY_TYPES: dict[str, dict[str, type]] = {
+    MAKES_VETH: {"mtu": int, "ipMasq": bool},
+    ON_A_BRIDGE: {"bridge": str, "vlan": int, "isGateway": bool, "isDefaultGateway": bool, "hairpinMode": bool},
+    ON_A_MASTER: {"mtu": int, "master": str, "mode": str},
+    TUNES: {"mtu": int, "mac": str, "promisc": bool},
+    MAPS_PORTS: {"snat": bool},
+}
 ROUTE_OPTIONS_SINCE = "1.1.0"  # A route's `priority` and `table`.
 
 _STOCK = {
@@ -54,10 +63,10 @@ _STOCK = {
     "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, MASQUERADES, RELEASES_WITHOUT_NETNS},
     "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "vlan": {MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "vlan": {CHECKS_MTU, MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "host-device": {MAKES_INTERFACE, TAKES_A_DEVICE, NEEDS_INTERFACE},
     "dummy": {MAKES_INTERFACE},
-    "tap": {MAKES_INTERFACE},
+    "tap": {CHECKS_MTU, MAKES_INTERFACE},
     "loopback": {SETS_LO},
     "portmap": {MAPS_PORTS, NEEDS_PREVIOUS},
     "firewall": {FORWARDS, NEEDS_PREVIOUS},

@@ -12,7 +12,7 @@ from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..known.runtimes import is_podman
-from ..ordering import Ordered, carried_over, order
+from ..ordering import Ordered, behind_previous, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
 from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, CniError, Failures, as_cni_error
@@ -50,7 +50,7 @@ def add(context: Context, request: Request) -> Result:
                 if not adding.made_room(2**tries):
                     raise
     result = ordered.full if settings.report_secondaries else ordered.primary_only
-    result = result.confirmed(lambda name: netns.mac(name) if netns else None)
+    result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
     if not settings.report_secondaries:
         return podman.without_secondaries(result, adding.record) if from_podman else result
     for name in ordered.outranking:

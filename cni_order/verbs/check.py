@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from ..config.chains import Chain
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
@@ -9,7 +11,9 @@ from ..known import plugins as known
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
+from ..spec.results import Result
 from ..spec.value import replace
+from . import later
 
 
 def check(context: Context, request: Request) -> None:
@@ -45,7 +49,7 @@ def _check_unrecorded(context: Context, request: Request) -> None:
         for chain in request.settings.chains
         if chain.ifname == request.attachment.ifname
     )
-    _check_chains(context, new_record(context, request, chains, None), request.parameters.netns).check()
+    _check_chains(context, new_record(context, request, chains, None), request.parameters.netns, None).check()
 
 
 def _check_recorded(context: Context, request: Request, record: Record, netns: Netns | None) -> None:
@@ -58,7 +62,10 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     # The stock plugins compare the path with the one in their result.
     recorded = Netns.open(record.origin.path)
     same = recorded and netns and recorded.inode == netns.inode
-    failures = _check_chains(context, record, record.origin.path if same else request.parameters.netns)
+    final = None
+    with suppress(CniError):  # The record is enough.
+        final = request.previous()
+    failures = _check_chains(context, record, record.origin.path if same else request.parameters.netns, final)
     if record.link and netns:
         from ..hostlink.linking import differences
 
@@ -67,24 +74,29 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     failures.check()
 
 
-def _check_chains(context: Context, record: Record, path: str) -> Failures:
+def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
     failures = Failures()
-    chains: list[Chain] = [chain for chain in record.chains if chain.delegates]
+    chains = [later.as_left(chain, record.result, final) for chain in record.chains if chain.delegates]
     if chains:
         delegates = context.delegates(record)
         for chain in chains:
             for delegate in chain.delegates:
-                try:
-                    delegates.call("CHECK", delegate, chain, path)
-                except CniError as error:
-                    failures += [] if _is_false_alarm(context, record, chain, error) else [error]
+                with failures:
+                    try:
+                        delegates.call("CHECK", delegate, chain, path)
+                    except DelegateError as error:
+                        if not _is_false_alarm(context, record, chain, path, error.said):
+                            raise
     return failures
 
 
-def _is_false_alarm(context: Context, record: Record, chain: Chain, error: CniError) -> bool:
-    """portmap 1.1.1 looks for each family's rules in both families' tables, so its CHECK always fails."""
-    if not (isinstance(error, DelegateError) and known.means(error.said, known.PORTS_UNCHECKED)):
-        return False
-    from ..objects.inventory import Inventory
+def _is_false_alarm(context: Context, record: Record, chain: Chain, path: str, said: str) -> bool:
+    """Where a stock plugin is known to look in the wrong place, we look for ourselves."""
+    if known.means(said, known.ROUTE_NOT_IN_MAIN):
+        netns = Netns.open(path)
+        return netns is not None and later.has_only_moved_routes(netns, chain)
+    if known.means(said, known.PORTS_UNCHECKED):
+        from ..objects.inventory import Inventory
 
-    return not any(Inventory(context, [record]).missing_ports(record, chain))
+        return not any(Inventory(context, [record]).missing_ports(record, chain))
+    return False

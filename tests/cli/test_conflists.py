@@ -161,3 +161,29 @@ def test_try_reports_a_failed_add(lab):
 
     assert reply.status == 1
     assert "failed: ADD: delegates[1]" in reply.stdout
+    assert "unknown: whether it fails on a real host too: scripted" in reply.stdout
+
+
+def test_try_does_not_start_without_its_plugins(lab):
+    reply = lab.cli("try", *files(wrapped(macvlan(ipam={"type": "absent"}))))
+
+    assert (reply.status, reply.stdout) == (1, "")
+    assert 'ipam.type: no plugin "absent"' in reply.stderr
+
+
+@pytest.mark.parametrize(
+    "conflist",
+    [
+        wrapped(macvlan(ipam={"type": "static", "routes": [{"dst": "0.0.0.0/0", "gw": "10.1.1.1"}]}), {"type": "sbr"}),
+        wrapped(bridge(ipam={"type": "host-local"}, capabilities={"ipRanges": True})),
+        wrapped({"type": "host-device", "device": "eth7"}),
+        wrapped(bridge(), macvlan(master="br88", ifname="net1")),
+        chained(bridge(), PORTMAP),
+        {**wrapped(macvlan(), scripted(CHECK={"exit": 1})), "disableCheck": True},
+    ],
+    ids=["runtime's address", "runtime's ranges", "device", "bridge as master", "old portmap", "disableCheck"],
+)
+def test_try_raises_no_alarm_on_a_config_that_works(lab, conflist):
+    reply = lab.cli("try", *files(conflist))
+
+    assert (reply.status, reply.stderr) == (0, ""), reply

@@ -19,6 +19,7 @@ RUNTIMES = {
     "podman": Podman,
     "ctr": Ctr,
     "cri": Cri,
+    "cri-2": partial(Cri, major=2),
     "cnitool": Cnitool,
 }
 

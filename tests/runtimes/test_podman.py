@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, wrapped
-from tests.lab.host import sh, sysctl
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, scripted, wrapped
+from tests.lab.host import HOME, sh, sysctl
 from tests.lab.traffic import ask, reaches
 from tests.runtimes.harness.networks import LOGGED, succeeded, with_everything, with_host_link
+from tests.runtimes.harness.node import PLUGINS
 
 HOST = "192.168.50.1"
 # A reload asks for the name, MAC and addresses of one of the result's sandbox interfaces, picked at random.
@@ -102,3 +103,15 @@ def test_cleanup_removes_what_podman_never_will_once_the_netns_is_destroyed(node
 
     podmans_own = f"file /var/lib/cni/results/net-{workload.id}-eth0"
     assert [line for line in node.lab.state() if line != podmans_own] == before
+
+
+@pytest.mark.parametrize("made", [True, False], ids=["the interface exists", "there is none"])
+def test_a_container_starts_though_its_delegate_lists_no_interface(node, podman, made):
+    (PLUGINS / "scripted").symlink_to(HOME / "plugins/scripted")
+    reporting = scripted(ADD={"stdout": {"ips": [{"address": "192.168.50.100/24"}]}})
+    node.configure(wrapped(*[macvlan()] * made, reporting))
+
+    workload = podman.start("net")
+
+    assert workload.reported == ("192.168.50.100" if made else "")
+    podman.stop(workload)

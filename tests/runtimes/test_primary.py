@@ -38,7 +38,12 @@ def test_the_nomad_that_picks_at_random_is_right_20_times_in_20(node):
 
 @pytest.mark.parametrize(
     ("runtime", "label", "ifname"),
-    [("nomad", "Nomad", "aux0"), ("podman", "podman", "aux0"), ("cri", "containerd", "eth0")],
+    [
+        ("nomad", "Nomad", "aux0"),
+        ("podman", "podman", "aux0"),
+        ("cri", "containerd", "eth0"),
+        ("cri-2", "containerd", "eth0"),
+    ],
     indirect=["runtime"],
 )
 def test_validate_predicts_what_is_reported_when_secondary_addresses_are(node, runtime, label, ifname):

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import platform
+import re
 import tarfile
 from pathlib import Path
 
 from tests.lab.host import HOME
+from tests.lab.product import STOCK_PLUGINS
 from tests.lab.tools import fetched
 
 from .cnitool import first_address
 from .node import CONFLISTS, PLUGINS, ROOTFS, Workload, eventually, installed
 
+NEWER = "containerd-testing/usr/bin"
 WITHOUT_CRI = 'disabled_plugins = ["io.containerd.grpc.v1.cri"]'
 WITH_CRI = f"""
 [plugins."io.containerd.grpc.v1.cri"]
@@ -24,22 +27,40 @@ containerd.snapshotter = "native"
 bin_dir = "{PLUGINS}"
 conf_dir = "{CONFLISTS}"
 """
+WITH_CRI_2 = f"""
+[plugins."io.containerd.cri.v1.images"]
+snapshotter = "native"
+pinned_images.sandbox = "localhost/pause:1"
+
+[plugins."io.containerd.cri.v1.runtime"]
+restrict_oom_score_adj = true
+disable_apparmor = true
+
+[plugins."io.containerd.cri.v1.runtime".cni]
+bin_dirs = ["{PLUGINS}", "{STOCK_PLUGINS}"]
+conf_dir = "{CONFLISTS}"
+"""
 
 
-def _start_daemon(node, settings):
-    installed("runc")
-    config = node.write(HOME / "containerd.toml", f"version = 2\n{settings}")
-    node.spawn("containerd", installed("containerd"), "--config", config)
-    eventually(lambda: node.call(installed("ctr"), "version").status == 0)
+def _start_daemon(node, major, settings):
+    """`major` is 1 for the installed containerd. The newer one's programs go ahead of it on the node's PATH."""
+    for program in ("runc", "containerd", "ctr"):
+        installed(program)
+    for program in fetched(NEWER).iterdir() if major == 2 else ():
+        (HOME / "path" / program.name).symlink_to(program)
+    assert (int(re.search(r" v?(\d+)\.\d+\.", node.run("containerd", "--version"))[1]) > 1) == (major == 2)
+    config = node.write(HOME / "containerd.toml", f"version = {major + 1}\n{settings}")
+    node.spawn("containerd", "containerd", "--config", config)
+    eventually(lambda: node.call("ctr", "version").status == 0)
 
 
 class Ctr:
     """It reports no address, so `reported` is the first of the result that it was given."""
 
-    def __init__(self, node):
+    def __init__(self, node, major=1):
         self._node = node
         self._clients = {}
-        _start_daemon(node, WITHOUT_CRI)
+        _start_daemon(node, major, WITHOUT_CRI)
 
     def start(self, network):
         name = f"task{len(self._clients)}"
@@ -77,12 +98,13 @@ def _pause_image(rootfs):
 
 
 class Cri:
-    def __init__(self, node):
+    def __init__(self, node, major=1):
         self._node = node
         self._grpcurl = fetched("grpcurl-1.9.3/bin/grpcurl")
-        _start_daemon(node, WITH_CRI)
+        _start_daemon(node, major, WITH_CRI_2 if major == 2 else WITH_CRI)
         ctr = ["ctr", "--namespace", "k8s.io", "image"]
-        node.run(*ctr, "import", "--snapshotter", "native", _pause_image(node.rootfs()))
+        local = ["--local"] * (major == 2)  # Its transfer service unpacks only for the default snapshotter.
+        node.run(*ctr, "import", *local, "--snapshotter", "native", _pause_image(node.rootfs()))
         # Until CRI has noticed the image, and named it by its ID too, it would try to pull it.
         eventually(lambda: "\nsha256:" in node.run(*ctr, "ls", "--quiet"))
 

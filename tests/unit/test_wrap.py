@@ -1,0 +1,131 @@
+"""wrap's decisions. tests/cli/test_wrap.py runs what it prints."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cni_order.conflist.loading import interpret
+from cni_order.conflist.wrapping import wrap
+from cni_order.spec.errors import CniError
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, stock, wrapped
+
+
+def wrapping(document, file="net.conflist", host_link=False, chained=False):
+    data = document if isinstance(document, bytes) else json.dumps(document).encode()
+    return wrap(file, data, host_link=host_link, chained=chained)
+
+
+def rewritten(*args, **keys):
+    return json.loads(wrapping(*args, **keys).text)
+
+
+def test_plugins_become_delegates_and_their_capabilities_the_wrappers():
+    shaping = {"type": "bandwidth", "capabilities": {"bandwidth": True, "unwanted": False}}
+
+    assert rewritten({**stock(bridge(), PORTMAP, shaping), "disableCheck": True, "_note": "é"}) == {
+        "cniVersion": "1.0.0",
+        "name": "net",
+        "disableCheck": True,
+        "_note": "é",
+        "plugins": [
+            {
+                "type": "cni-order",
+                "capabilities": {"portMappings": True, "bandwidth": True, "ips": True},
+                "delegates": [bridge(), PORTMAP, shaping],
+            }
+        ],
+    }
+
+
+KEYS = st.sampled_from(["name", "Name", "cniVersion", "cniversion", "mtu", "delegates", "primary", "plugins", "x"])
+PLUGINS = st.lists(
+    st.dictionaries(KEYS, st.sampled_from(["0.3.1", "other", 7, [], {}])).map(lambda keys: {"type": "vendor", **keys}),
+    min_size=1,
+    max_size=3,
+)
+
+
+@given(PLUGINS, st.booleans())
+def test_each_plugin_is_sent_what_it_was_sent_before_and_wrapping_again_changes_nothing(plugins, chained):
+    before = json.dumps(stock(*plugins)).encode()
+
+    after = wrapping(before, chained=chained).text
+
+    bare, ours = (interpret("net.conflist", data) for data in (before, after.encode()))
+    assert (ours.problems, len(ours.ours)) == ([], 1)
+    assert [(d.config, d.version) for d in ours.members] == [(d.config, d.version) for d in bare.members]
+    assert wrapping(after.encode()).text == after
+
+
+def test_one_plugins_file_becomes_a_list_under_its_name():
+    done = wrapping({"cniVersion": "0.3.1", "name": "lan", **macvlan()}, "lan.conf", host_link=True)
+
+    entry = {"type": "cni-order", "hostLink": {}, "delegates": [macvlan()]}
+    assert json.loads(done.text) == stock(entry, name="lan", version="0.3.1")
+    assert ".conflist" in done.advice[0]
+
+
+@pytest.mark.parametrize("document", [macvlan(), {"plugins": [macvlan(name="own")]}])
+def test_a_file_without_a_name_or_a_version_stays_without(document):
+    assert rewritten(document, "net.conf") == {"plugins": [{"type": "cni-order", "delegates": [macvlan()]}]}
+
+
+def test_chained_leaves_the_plugins_as_they_are():
+    plugins = [bridge(name="own", ifname="x"), PORTMAP]
+
+    assert rewritten(stock(*plugins), chained=True) == stock(*plugins, {"type": "cni-order"})
+
+
+def test_a_wrapped_file_comes_back_as_it_is_whatever_the_flags():
+    text = json.dumps(wrapped(macvlan()), indent="\t")
+
+    assert wrapping(text.encode(), host_link=True).text == text
+
+
+@pytest.mark.parametrize("plugins", [[macvlan()], wrapped(macvlan())["plugins"]], ids=["bare", "wrapped"])
+def test_how_a_file_was_saved_makes_no_difference(plugins):
+    clean = json.dumps(stock(*plugins), indent=2).encode()
+
+    assert wrapping(b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n") + b"\r\n\r\n").text == wrapping(clean).text
+
+
+@pytest.mark.parametrize(
+    ("file", "document", "manager"),
+    [
+        ("87-podman.conflist", stock(bridge()), "podman"),
+        ("web.conflist", stock(bridge(bridge="cni-podman1")), "podman"),
+        ("web.conflist", {**stock(macvlan()), "args": {"podman_labels": {}}}, "podman"),
+        ("web.conflist", stock(bridge(), {"type": "dnsname"}), "podman"),
+        ("web.conflist", {**stock(bridge()), "nerdctlID": "1f"}, "nerdctl"),
+        ("web.conflist", stock(bridge(bridge="nerdctl0")), "nerdctl"),
+        ("web.conflist", stock(bridge(), FIREWALL), None),
+    ],
+)
+def test_a_network_that_its_runtime_reads_back_is_safer_chained(file, document, manager):
+    advice = wrapping(document, file).advice
+
+    assert [manager in line and "--chained" in line for line in advice] == [True] * bool(manager)
+    assert wrapping(document, file, chained=True).advice == []
+
+
+@pytest.mark.parametrize(
+    ("document", "keys", "cause"),
+    [
+        (stock({"type": "bond", "ifName": "bond0"}), {}, r"plugins\[0\].ifname: .*use --chained"),
+        (stock(bridge()), {"host_link": True}, "the host is already the gateway"),
+        (stock(macvlan(ipam={})), {"host_link": True}, "no address"),
+        (stock(macvlan(args=[])), {}, "args: must be an object"),
+        (stock(macvlan(), {"mtu": 1}), {}, r"plugins\[1\].type: is missing"),
+        (stock(), {}, "plugins: is missing or empty"),
+        (stock(macvlan(), name="a b"), {}, "name: "),
+        (b'{"type": "ptp", "mtu": 1, "mtu": 2}', {}, "mtu: stands twice"),
+        (b'{"type": "ptp",}', {}, "a trailing comma"),
+        (b'{"type": "ptp", "x": %s}' % (b"[" * 300 + b"]" * 300), {}, "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_not_work_wrapped_is_refused_with_its_cause(document, keys, cause):
+    with pytest.raises(CniError, match=cause):
+        wrapping(document, **keys)
