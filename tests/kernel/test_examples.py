@@ -23,6 +23,7 @@ def test_an_example_reports_eth0_alone_and_leaves_nothing(lab, path, netns):
     assert container.result["interfaces"][0]["name"] == "eth0"
     assert {ip["interface"] for ip in container.result["ips"]} == {0}
     assert {ip["address"].partition("/")[0] for ip in container.result["ips"]} == set(container.addresses())
+    assert "LOOPBACK,UP" in container.sh("ip link show lo") and container.sh("ip route show default")
     lab.check(conflist, container).ok()
     if netns == "destroyed":
         container.destroy()
