@@ -33,6 +33,15 @@ def add_and_del(lab, attachments, meter):
     return measured
 
 
+def linked(lab, backend, meter):
+    """It is the only link, so its rules are written and removed each time."""
+    lab.use_backend("legacy" if backend.endswith("legacy") else "nft")
+    conflist = wrapped(macvlan(), hostLink={"backend": backend.partition("-")[0]})
+    measured = add_and_del(lab, {"eth0": conflist}, meter)
+    lab.use_backend("nft")
+    return measured
+
+
 def del_when_gone(lab, conflist, meter):
     container = lab.attached(conflist, runtime=ONE_PORT)
     container.destroy()
@@ -78,12 +87,15 @@ def calls(new_lab, options):
                 partial(add_and_del, lab, {"eth0": wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"})}),
                 pair,
             ),
-            (
-                "ADD + DEL: macvlan with hostLink",
-                "the bare pair above",
-                3.5,
-                partial(add_and_del, lab, {"eth0": wrapped(macvlan(), hostLink={})}),
-                pair,
+            *(
+                (
+                    f"ADD + DEL: macvlan with hostLink, {name}",
+                    "the bare pair above",
+                    2.6,
+                    partial(linked, lab, name),
+                    pair,
+                )
+                for name in ("iptables-nft", "iptables-legacy", "nftables")
             ),
             (
                 "DEL with the netns gone",

@@ -30,10 +30,15 @@ _COMMANDS = {
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
     ),
     "repair": ("repair", "put back the host links' rules", ["repair --dry-run", "repair"]),
+    "apply": (
+        "apply",
+        "give a network's live host links the settings in its conflist",
+        ["apply --dry-run vlan60.conflist", "apply vlan60.conflist"],
+    ),
     "doctor": ("doctor", "check this host", ["doctor", "doctor --cni-path /usr/lib/cni"]),
 }
 _TIMEOUT = 20
-_NEED_ROOT = ("try", "cleanup", "repair")
+_NEED_ROOT = ("apply", "try", "cleanup", "repair")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,7 +103,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub["validate"].add_argument("files", metavar="FILE", nargs="+")
     sub["validate"].add_argument("--json", action="store_true", help="print JSON")
     sub["try"].add_argument("file", metavar="FILE")
-    for name in ("validate", "try"):
+    sub["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
+    sub["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
+    sub["apply"].add_argument("--json", action="store_true", help="print JSON")
+    for name in ("validate", "try", "apply"):
         sub[name].add_argument("--name", type=_network, help="the network's name, if the file leaves it to Multus")
     sub["wrap"].add_argument("file", metavar="FILE")
     form = sub["wrap"].add_mutually_exclusive_group().add_argument

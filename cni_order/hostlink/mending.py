@@ -85,6 +85,10 @@ def restore(context: Context, live: Live) -> list[Difference]:
     wires, host = _wires(live), View(context.host)
     with context.locks.named([LOCK]):
         shared = [Difference(None, text) for text in sync_rules(context, host, wires, write=True)]
+        if shared and (serving := [wire.plan for wire in wires if wire.plan.services]):
+            from .flows import forget_stale
+
+            forget_stale(context.host, [(plan, plan) for plan in serving])
         found = {wire: own for wire in wires if (own := _of_link(context, host, wire))}
 
         @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..config.hostlink import HostLink
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
@@ -33,8 +35,7 @@ def make_plan(
         if address.alone in (*of_host, *fixed):
             raise refusal(f"the primary address {address.ip} is an address of the host")
     container = tuple(dict.fromkeys(address.alone for address in usable))
-    subnets = {_subnet(address, address.prefix) for address in usable}
-    near = (one for one in of_host if any(_subnet(one, prefix) in subnets for _, _, prefix in subnets))
+    near = (one for one in of_host if is_within(one, usable))
     plan = LinkPlan(
         wanted.ifname, mtu, container, tuple(fixed), tuple(dict.fromkeys(near)), (), None, maps_ports, backend
     )
@@ -58,6 +59,10 @@ def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> Link
     return replace(
         plan, routes=routes, allow=wanted.allow, services=services, clients=clients, keeps_client=wanted.keeps_client
     )
+
+
+def is_within(address: Cidr, networks: Iterable[Cidr]) -> bool:
+    return any(_subnet(address, network.prefix) == _subnet(network, network.prefix) for network in networks)
 
 
 def _subnet(address: Cidr, prefix: int) -> tuple[int, int, int]:

@@ -1,0 +1,145 @@
+"""`apply`: bring a network's live host links to the settings in its conflist."""
+
+from __future__ import annotations
+
+import resource
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..config.chains import Delegate
+from ..config.hostlink import HostLink, misplaced_keys
+from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
+from ..conflist.lint import explained
+from ..conflist.loading import Conflist, at, load
+from ..context import Context
+from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report
+from ..hostlink import changing
+from ..records.identity import find_netns
+from ..records.model import ADDING, ATTACHED, Record
+from ..spec.document import get
+from ..spec.errors import CniError, Failures
+from ..spec.parameters import Attachment
+from ..spec.value import replace
+from ..teardown.liveness import GONE, Sight
+
+# What takes effect only in an ADD.
+_FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
+_FIXED_LINK_KEYS = ("ifname", "addresses", "mtu", "backend")
+
+
+def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool = False) -> Report:
+    """`name` serves if the file has none."""
+    try:
+        conflist = load(file, name)
+    except CniError as error:
+        return Report([Finding("conflist-unreadable", ERROR, f"{file}: {error.msg}")])
+    if faults := list(_faults(conflist)):
+        return Report(faults)
+    ((plugin, settings),) = conflist.ours.items()
+    if settings.data_dir != DEFAULT_DATA_DIR:
+        context = Context(context.env, context.log, settings.data_dir, context.path, None, context.timeout)
+    if exposed := context.store.exposure():
+        message = f"refusing to write rules from records: others can write {exposed}"
+        return Report([Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")])
+    # Each container's netns is open meanwhile.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    return _Applying(context, plugin, settings, dry_run).run(conflist.network)
+
+
+def _faults(conflist: Conflist) -> Iterator[Finding]:
+    for error in conflist.problems:
+        fault, remedy = explained(error)
+        yield Finding("config-invalid", ERROR, f"{conflist.file}: {fault}", remedy)
+    if len(conflist.ours) != 1 and not conflist.problems:
+        yield Finding("config-invalid", ERROR, f"{conflist.file}: needs exactly one cni-order entry")
+    for plugin in conflist.ours:
+        if fault := misplaced_keys(plugin.config).get("allow", ""):
+            message = f"{conflist.file}: {at(plugin, 'allow')}: {fault}"
+            yield Finding("link-key-misplaced", ERROR, message, "move it into hostLink")
+
+
+def _needing_restart(record: Record, plugin: Delegate, wanted: HostLink | None) -> Iterator[str]:
+    yield from (key for key in _FIXED_KEYS if get(record.config, key) != get(plugin.config, key))
+    added = read_settings(record.config, record.attachment.network, plugin.version, record.attachment.ifname).host_link
+    if bool(wanted) != bool(record.link):
+        yield "hostLink"
+    elif wanted and added and record.link:
+        if wanted.backend == record.link.backend:  # Naming the one that `auto` chose changes nothing.
+            added = replace(added, backend=wanted.backend)
+        yield from (f"hostLink.{key}" for key in _FIXED_LINK_KEYS if getattr(added, key) != getattr(wanted, key))
+
+
+class _Applying:
+    def __init__(self, context: Context, plugin: Delegate, settings: Settings, dry_run: bool) -> None:
+        self._context = context
+        self._plugin = plugin
+        self._wanted = settings.host_link
+        self._dry_run = dry_run
+        self._report = Report()
+        self._restarts: dict[str, list[Attachment]] = defaultdict(list)
+        self._links = 0
+
+    def run(self, network: str) -> Report:
+        attachments = []
+        for found in self._context.store.all(network):
+            if not isinstance(found, Record):
+                self._fail(found.msg, "Restart the container.")
+            elif found.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
+                attachments.append(found.attachment)
+        with self._context.locks.idle_containers({one.container_id for one in attachments}) as locked:
+            self._change([one for one in attachments if one.container_id in locked])
+        for attachment in (one for one in attachments if one.container_id not in locked):
+            failures = Failures()
+            with failures, self._context.locks.container(attachment.container_id):
+                self._change([attachment])
+            for error in failures:
+                self._fail(f"{attachment}: {error.msg}")
+        self._conclude(network)
+        return self._report
+
+    def _change(self, attachments: Sequence[Attachment]) -> None:
+        """Under their containers' locks, so that no DEL finishes just before we write its rules."""
+        context, sight, links = self._context, Sight(self._context.host), []
+        for record in map(context.store.load, attachments):
+            if not isinstance(record, Record) or record.state != ATTACHED or sight.netns(record) == GONE:
+                continue
+            for key in _needing_restart(record, self._plugin, self._wanted):
+                self._restarts[key].append(record.attachment)
+            if not (record.link and self._wanted):
+                continue
+            if not (netns := sight.shares_host(record) and find_netns(record)):
+                self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
+                continue
+            try:
+                changed = replace(record, link=changing.replan(context, record, netns, self._wanted))
+                assert changed.link
+                words = list(changing.changed_keys(record.link, changed.link))
+                if words and not self._dry_run:
+                    context.store.save(changed)
+            except CniError as refusal:
+                self._fail(f"{record.attachment}: {refusal.msg}")
+                continue
+            verb = "would change" if self._dry_run else "changed"
+            self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
+            links.append((changed, netns, record.link))
+        self._links += len(links)
+        failures = Failures()
+        with failures:
+            for left in changing.change(context, links) if links and not self._dry_run else ():
+                self._fail(f"{left.attachment}: {left.text}", "Restart the container.")
+        for error in failures:
+            self._fail(error.msg)
+
+    def _conclude(self, network: str) -> None:
+        findings = self._report.findings
+        for key, attachments in self._restarts.items():
+            whose = f"{attachments[0]}" + f" and {len(attachments) - 1} more" * (len(attachments) > 1)
+            message = f"{key} is not as it was at the start of {whose}"
+            findings.append(Finding("apply-needs-restart", WARNING, message, "Restart those containers."))
+        if not findings and not self._links:
+            findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))
+        elif not findings and not self._report.changed:
+            findings.append(Finding("apply-unchanged", OK, f"the host links of {network} already have these settings"))
+
+    def _fail(self, message: str, remedy: str = "Remove the cause, and apply the file again.") -> None:
+        self._report.findings.append(Finding("apply-failed", ERROR, message, remedy))

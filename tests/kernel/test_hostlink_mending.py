@@ -1,0 +1,196 @@
+"""A host link that was damaged: what CHECK says, and what `repair` brings back."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from tests.lab.conflists import PORTMAP, macvlan, wrapped
+from tests.lab.host import HOME, sh
+from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
+from tests.lab.traffic import open_socket
+
+LINK = {
+    "allow": [*both(8500), "icmp"],
+    "services": dict.fromkeys(both(53), "127.0.0.1:8600"),
+    "routes": BEHIND,
+    "from": BRIDGE,
+    "clientAddress": "keep",
+}
+# What CHECK must say, and the command that causes it, on the host unless it starts with `inside`.
+WIRING = {
+    "on the host is down": "ip link set {end} down",
+    "in the container is down": "inside ip link set host0 down",
+    "in the container has MTU 1000": "inside ip link set host0 mtu 1000",
+    "on the host has MTU 1000": "ip link set {end} mtu 1000",
+    "has MAC 02:00:00:00:00:01": "ip link set {end} address 02:00:00:00:00:01",
+    "has alias": "ip link set {end} alias other",
+    "is in group 0": "ip link set {end} group 0",
+    "lacks the address 169.254.1.1": "ip addr flush dev {end}",
+    "lacks the address fd00:50::100": "inside ip -6 addr flush dev host0",
+    "lacks the route to fd00:50::100/128": "ip route del fd00:50::100 table {group}",
+    "lacks the route to 10.9.0.0/24": "inside ip route del 10.9.0.0/24",
+    "lacks the neighbour 192.168.50.100": "ip neigh del 192.168.50.100 dev {end}",
+    "lacks the neighbour fd63:6e69:6f72::1": "inside ip neigh del fd63:6e69:6f72::1 dev host0",
+    "lacks accept_ra=0": "sysctl net.ipv6.conf.{end}.accept_ra=1",
+    "lacks its guard": "tc filter del dev {end} egress",
+    "the host lacks the IPv6 routing rule": "ip -6 rule flush table {group}",
+    "the container lacks the IPv4 routing rule": "inside ip rule del priority 63",
+    "host0 in the container is missing": "ip link del {end}",
+}
+IPTABLES = {
+    "rules differ in mangle INPUT": "iptables -t mangle -F INPUT",
+    "rules differ in filter FORWARD": "ip6tables -F FORWARD",
+    "rules differ in mangle CNI-ORDER-LINK": "iptables -t mangle -I CNI-ORDER-LINK -j RETURN",
+    "rules differ in mangle CNI-ORDER-HOST-": "ip6tables -t mangle -I CNI-ORDER-HOST-{group:08x} -j RETURN",
+    "rules differ in nat CNI-ORDER-SNAT": "iptables -t nat -F CNI-ORDER-SNAT",
+    "in the container, ip6tables": "inside ip6tables -t mangle -F",
+}
+NFTABLES = {
+    "cni_order input": "nft flush chain inet cni_order input",
+    "cni_order to_host_": "nft insert rule inet cni_order to_host_{group:08x} accept",
+    "cni_order @through": "nft flush map inet cni_order through",
+    "cni_order passed": "nft add table inet cni_order {{ flags dormant; }}",
+    "cni_order passed source": "nft delete table inet cni_order",
+    "in the container, nft": "inside nft flush ruleset",
+}
+
+
+def group_of(container):
+    return int(json.loads(sh(f"ip -j link show {container.host_end}"))[0]["group"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "damages"),
+    [("nftables", WIRING), ("iptables-nft", IPTABLES), ("iptables-legacy", IPTABLES), ("nftables", NFTABLES)],
+    ids=["wiring", "iptables-nft", "iptables-legacy", "nftables"],
+)
+def test_check_says_what_differs_and_repair_restores_it(lab, servers, backend, damages):
+    site = Site(lab, servers, backend)
+    site.listen(None, 22, 8500)
+    site.listen(site.behind, 80)
+    servers.listen(None, 8600, ["127.0.0.1"])
+    container = site.start(wrapped(macvlan(dual=True), hostLink={**LINK, "backend": site.backend}))
+    before, proxy, group = lab.state(), site.on_bridge(), group_of(container)
+
+    for complaint, command in damages.items():
+        run = container.sh if command.startswith("inside") else sh
+        run(command.removeprefix("inside").format(end=container.host_end, group=group))
+
+        assert complaint in lab.check(container.conflist, container).error()
+        assert complaint in lab.cli("repair").ok()
+
+    lab.check(container.conflist, container).ok()
+    assert set(before) <= set(lab.state())
+    site.expect(
+        lambda net: {
+            Flow(container, net.fixed, 8500): container.ip[net.index],
+            Flow(container, net.fixed, 22): None,
+            Flow(container, V4.fixed, 53): container.ip[0],
+            Flow(container, net.behind, 80): container.ip[net.index],
+            Flow(None, container.ip[net.index], 80): net.fixed,
+            Flow(proxy, container.ip[net.index], 80): proxy.ip[net.index],
+        }
+    )
+    lab.delete(container.conflist, container).ok()
+    assert (lab.routing(), sh("ip -o link").count("cnio-")) == ([], 0)
+
+
+def test_a_link_that_cannot_be_mended_is_reported_and_the_others_are_mended(lab):
+    conflist = wrapped(macvlan(), hostLink={"routes": ["10.9.0.0/24"]})
+    renamed, rerouted, plain = (lab.attached(conflist) for _ in range(3))
+    renamed.sh("ip -batch -", stdin="link set host0 down\nlink set host0 name other")
+    rerouted.sh("ip route replace 10.9.0.0/24 dev eth0")
+    plain.sh("ip route flush dev host0")
+
+    reply = lab.cli("repair")
+
+    assert "host0 in the container is missing" in reply.stdout and "already has a route to 10.9.0.0/24" in reply.stdout
+    lab.check(conflist, plain).ok()
+
+
+@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
+def test_a_udp_client_that_began_during_a_reload_reaches_its_service_after_repair(lab, servers, backend):
+    site = Site(lab, servers, backend)
+    servers.listen(None, 8600, ["127.0.0.1"])
+    container = site.attach(LINK)
+    sh("nft -f -", stdin="flush ruleset; table ip other { chain c { type nat hook prerouting priority 0; ct id 0; }; }")
+    with open_socket(container.netns, V4.fixed, "udp") as client:
+        client.settimeout(10)
+        client.sendto(b"lost", (V4.fixed, 53))
+
+        lab.cli("repair").ok()
+
+        client.sendto(b"?", (V4.fixed, 53))
+        assert client.recv(100).decode() == container.ip[0]
+
+
+def test_on_a_kernel_without_the_guard_add_goes_on_doctor_says_so_and_loopback_services_are_refused(lab, servers):
+    """The kernel is asked for a qdisc that it really lacks."""
+    (release,) = lab.executable.parent.parent.glob("lib/releases/*")
+    lacking = HOME / "plugins/lacking"
+    lacking.write_text(
+        f"#!{os.path.realpath(sys.executable)} -IS\nimport sys\nsys.path.append({str(release)!r})\n"
+        "from cni_order.host import tc\ntc.QDISC = 'absent'\nfrom cni_order.__main__ import main\nsys.exit(main())\n"
+    )
+    lacking.chmod(0o755)
+    site = Site(lab, servers, "iptables-nft")
+    site.listen(None, 22, 8500)
+
+    def conflist(**link):
+        return wrapped(macvlan(dual=True), hostLink=link, type="lacking")
+
+    container = site.start(conflist(allow=both(8500)))
+    before = lab.state()
+
+    assert "clsact" not in sh(f"tc qdisc show dev {container.host_end}")
+    site.expect(
+        lambda net: {Flow(container, net.fixed, 8500): container.ip[net.index], Flow(container, net.fixed, 22): None}
+    )
+    lab.check(container.conflist, container).ok()
+    doctor = lab.cli("doctor")
+    assert doctor.status == 1 and "sch_ingress and cls_bpf" in doctor.stdout
+    assert "lacks sch_ingress" in lab.add(conflist(services=LINK["services"]), lab.container()).error(7)
+    assert lab.state() == before
+
+
+def count_rules(lab):
+    return len([rule for rule in lab.rules() if re.search(r" -A |^nft rule", rule)])
+
+
+@pytest.mark.parametrize("backend", ["iptables-nft", "iptables-legacy", "nftables"])
+def test_rules_grow_with_allow_plus_routes_and_not_with_the_links(lab, servers, backend):
+    site = Site(lab, servers, backend)
+    site.listen(None, 1002, 1003, 1510, 1511)
+    site.listen(site.behind, 80)
+    routes = [f"10.200.{n}.0/24" for n in range(127)] + [f"fd00:200::{n:x}:0/127" for n in range(127)] + BEHIND
+    link = {"allow": [f"{1000 + 2 * n}/tcp" for n in range(256)], "routes": routes, "backend": site.backend}
+    conflist = wrapped(macvlan(dual=True), PORTMAP, hostLink=link)
+    first = site.start(conflist)
+    with_one = count_rules(lab), [rule for rule in lab.routing() if rule.startswith("rule")]
+
+    last = [site.start(conflist) for _ in range(3)][-1]
+
+    assert (count_rules(lab), [rule for rule in lab.routing() if rule.startswith("rule")]) == with_one
+    assert with_one[0] < (60 if backend == "nftables" else 2 * 500)  # Each family has its own in iptables.
+
+    def ports(net):
+        flows = {(one, port) for one in (first, last) for port in (1002, 1003, 1510, 1511)}
+        return {Flow(c, net.fixed, n, protocols=("tcp",)): None if n % 2 else c.ip[net.index] for c, n in flows}
+
+    site.expect(ports, lambda net: {Flow(last, net.behind, 80): last.ip[net.index]})
+    sh(f"ip link set {last.host_end} group 0")  # No rules apply, so the guard decides.
+    site.expect(ports)
+
+
+def test_a_key_beside_host_link_is_reported_by_validate_and_by_add(lab):
+    def validated(**keys):
+        (HOME / "net.conflist").write_text(json.dumps(wrapped(macvlan(), hostLink={}, **keys)))
+        reply = lab.cli("validate", "--json", HOME / "net.conflist")
+        return reply.status, [one["severity"] for one in reply.json["findings"] if one["id"] == "link-key-misplaced"]
+
+    assert (validated(allow=[]), validated(services={}, mtu=1400)) == ((1, ["error"]), (0, ["warning"] * 2))
+    reply = lab.add(wrapped(macvlan(), hostLink={}, allow=[]), lab.container())
+    assert reply.status == 0 and "allow: is ignored here, so it closes no port" in reply.stderr

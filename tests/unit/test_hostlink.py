@@ -1,0 +1,161 @@
+"""The host link's pure parts: its keys, its record, and the guard's programs, run here on made-up frames."""
+
+import ipaddress
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cni_order.config.hostlink import read_service
+from cni_order.config.settings import read_settings
+from cni_order.hostlink import guard, policy
+from cni_order.hostlink.plan import make_plan
+from cni_order.records.link import link_from_json, link_to_json
+from cni_order.spec.addresses import Cidr
+from cni_order.spec.value import replace
+
+PRIMARY = [Cidr.parse("10.60.0.100/24"), Cidr.parse("fd00:60::100/64")]
+OWN = {4: "10.60.0.100", 6: "fd00:60::100"}
+FIXED = {4: "169.254.1.1", 6: "fd63:6e69:6f72::1"}
+
+
+def settings(**link):
+    return read_settings({"delegates": [{"type": "macvlan"}], "hostLink": link}, "net", "1.0.0", "eth0")
+
+
+def plan(**link):
+    read = settings(**link)
+    read.problems.check()
+    of_host = [Cidr.host(ip) for ip in ("10.60.0.5", "10.61.0.5", "fd00:60::5", "a3c::")]
+    return make_plan(read.host_link, "iptables", PRIMARY, 1500, False, of_host)
+
+
+@pytest.mark.parametrize(
+    ("link", "cause"),
+    [
+        ({"services": ["8500/tcp"]}, "must be an object"),
+        ({"services": {"8500": "127.0.0.1:8500"}}, "must be one port"),
+        ({"services": {"1-2/tcp": "127.0.0.1:8500"}}, "must be one port"),
+        ({"services": {"icmp": "127.0.0.1:8500"}}, "must be one port"),
+        *(
+            ({"services": {"1/tcp": target}}, "must be like")
+            for target in (8500, None, "127.0.0.1", "localhost:1", "127.0.0.1:0", "fd00::1:1", "[1.1.1.1]:1", ":1")
+        ),
+        ({"services": {"1/tcp": "127.0.0.1:1\n-j ACCEPT"}}, "must be like"),
+        ({"services": {"1/tcp": "127.0.0.1:\u0661"}}, "must be like"),
+        ({"services": {"1/tcp": "[::1]:1"}}, "can't redirect to ::1"),
+        ({"services": {"1/tcp": "0.0.0.0:1"}}, "must be unicast"),
+        ({"services": {"1/tcp": "127.0.0.1:1", "01/TCP": "127.0.0.1:2"}}, "given twice"),
+        ({"services": {"1/tcp": "127.0.0.1:1"}, "addresses": ["fd00::1"]}, "no such address"),
+        ({"services": {f"{n + 1}/tcp": "127.0.0.1:1" for n in range(257)}}, "the limit is 256"),
+        ({"from": ["10.88.0.1"]}, "must be a CIDR"),
+        ({"clientAddress": True}, "must be a string"),
+        ({"backend": "nft"}, "must be one of auto, iptables, nftables"),
+    ],
+)
+def test_a_bad_setting_is_named(link, cause):
+    (problem,) = settings(**link).problems
+
+    assert cause in problem.msg and problem.msg.startswith("hostLink.")
+
+
+FULL = {
+    "allow": ["icmp", "80/tcp"],
+    "services": {"53/udp": "127.0.0.1:8600", "80/tcp": "[fd00::5]:8080"},
+    "routes": ["10.9.0.0/24", "10.8.0.0/24"],
+    "from": ["10.88.0.0/16"],
+    "clientAddress": "keep",
+}
+
+
+def test_a_record_keeps_the_whole_plan_and_one_of_release_0_1_stays_as_it_was():
+    written = link_to_json(plan(**FULL))
+    released = {key: written[key] for key in list(written)[:8]}
+
+    assert link_to_json(link_from_json(written)) == written
+    assert (written["host"], written["services"]) == (["10.60.0.5/32", "fd00:60::5/128"], FULL["services"])
+    assert link_to_json(link_from_json(released)) == released and link_from_json(released).has_own_chains
+    with pytest.raises(ValueError, match="must be like"):
+        link_from_json({**written, "services": {"53/udp": "1.1.1.1:1; flush ruleset"}})
+
+
+def test_the_number_of_a_plan_is_the_same_in_every_release_and_tells_settings_apart():
+    full = plan(**FULL)
+    others = [plan(**{k: v for k, v in FULL.items() if k != key}) for key in FULL] + [plan(**{**FULL, "allow": []})]
+    others += [replace(full, backend="nftables"), replace(full, host=()), replace(full, fixed=full.fixed[:1])]
+    others += [replace(full, services=(full.services[0], read_service("80/tcp", "[fd00::5]:8081")))]
+
+    assert policy.number(full) == 0x72FF1BEE
+    assert policy.number(replace(full, routes=full.routes[::-1], container=(), mtu=9000)) == policy.number(full)
+    assert len({policy.number(one) for one in (full, *others)}) == 1 + len(others)
+
+
+def passes(program, frame, mark=0):
+    """A classic BPF machine, as far as the guard uses one."""
+    steps, place, a, x, memory = list(struct.iter_unpack("=HBBI", program)), 0, 0, 0, {}
+    while True:
+        code, yes, no, k = steps[place]
+        place += 1
+        if code == 0x06:
+            return k != 2
+        if code & 7 == 5:
+            holds = {0x05: None, 0x15: a == k, 0x25: a > k, 0x35: a >= k, 0x45: a & k != 0}[code]
+            place += k if holds is None else yes if holds else no
+        elif code == 0x02:
+            memory[k] = a
+        elif code == 0xB1:
+            x = 4 * (frame[k] & 15)
+        elif code in (0x60, 0x54):
+            a = memory[k] if code == 0x60 else a & k
+        else:
+            start = k + x * (code & 0x40 > 0)
+            a = mark if k > 1 << 31 else int.from_bytes(frame[start : start + {0: 4, 8: 2, 16: 1}[code & 24]], "big")
+
+
+def frame(source, destination, port=1, flags=0x10, options=0, fragment=0, protocol=6):
+    ends = b"".join(ipaddress.ip_address(one).packed for one in (source, destination))
+    tcp = struct.pack("!H11xB6x", port, flags)
+    if len(ends) == 8:
+        return (
+            struct.pack("!12xHB5xHxB2x", 0x0800, 0x45 + options, fragment, protocol) + ends + bytes(4 * options) + tcp
+        )
+    return struct.pack("!12xH6xBx", 0x86DD, protocol) + ends + tcp
+
+
+@given(st.sampled_from([4, 6]).flatmap(lambda v: st.ip_addresses(v=v)), st.data())
+def test_the_guard_passes_just_the_addresses_of_a_route(address, data):
+    network = ipaddress.ip_network((address, data.draw(st.integers(1, address.max_prefixlen))), strict=False)
+    other = type(address)(int(address) ^ 1 << data.draw(st.integers(0, address.max_prefixlen - 1)))
+    routed, own = replace(plan(), routes=(Cidr.parse(str(network)),)), OWN[address.version]
+
+    for one in (address, other):
+        assert passes(guard.ingress(routed), frame(own, one)) == (one in network and one.packed[::4] != b"\x7f")
+        assert passes(guard.egress(routed), frame(one, own)) == (one in network)
+        assert not passes(guard.ingress(routed), frame(one, FIXED[address.version]))
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 5)), max_size=8), st.integers(1, 46), st.integers(0, 10))
+def test_the_guard_passes_a_syn_ack_just_from_an_allowed_port_or_with_our_mark(spans, port, options):
+    program = guard.egress(plan(allow=[f"{first}-{first + more}/tcp" for first, more in spans] + [f"{port}/udp"]))
+
+    for version in (4, 6):
+        syn_ack, other = (frame(FIXED[version], OWN[version], port, flags, options) for flags in (0x52, 0x02))
+        assert passes(program, syn_ack) == any(first <= port <= first + more for first, more in spans)
+        assert passes(program, syn_ack, policy.TO_LINK) and passes(program, other)
+
+
+def test_with_keep_the_guard_passes_replies_to_anybody_but_nothing_that_could_be_a_syn():
+    program, v4, v6 = guard.ingress(plan(clientAddress="keep")), (OWN[4], "192.0.2.1"), (OWN[6], "2001:db8::1")
+    replies = [frame(*ends, **keys) for ends in (v4, v6) for keys in ({"flags": 0x12}, {"protocol": 17})]
+    hidden = [frame(*v4, fragment=0x2000), frame(*v4, flags=2, options=3), frame(*v6, flags=2), frame(*v6, protocol=60)]
+
+    assert [passes(program, one) for one in replies + hidden] == [True] * 4 + [False] * 4
+    assert not passes(program, frame(*v6, port=6 << 8, protocol=44))
+    assert passes(program, frame(*v6, port=17 << 8, protocol=44))
+
+
+def test_the_longest_lists_fit_into_the_kernels_limit():
+    longest = plan(allow=[f"{2 * n + 1}/tcp" for n in range(256)], routes=[f"fd00::{n:x}0/127" for n in range(256)])
+
+    assert max(len(guard.ingress(longest)), len(guard.egress(longest))) <= 8 * 4096
