@@ -14,13 +14,13 @@ from ..conflist.loading import Conflist, at, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report
 from ..hostlink import changing
-from ..records.identity import find_netns
 from ..records.model import ADDING, ATTACHED, Record
 from ..spec.document import get
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from ..teardown.liveness import GONE, Sight
+from ..teardown.liveness import LIVE, UNKNOWN
+from ..teardown.sight import Sight
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
@@ -101,13 +101,13 @@ class _Applying:
         """Under their containers' locks, so that no DEL finishes just before we write its rules."""
         context, sight, links = self._context, Sight(self._context.host), []
         for record in map(context.store.load, attachments):
-            if not isinstance(record, Record) or record.state != ATTACHED or sight.netns(record) == GONE:
+            if not isinstance(record, Record) or (seen := sight.look(record)).state not in (LIVE, UNKNOWN):
                 continue
             for key in _needing_restart(record, self._plugin, self._wanted):
                 self._restarts[key].append(record.attachment)
             if not (record.link and self._wanted):
                 continue
-            if not (netns := sight.shares_host(record) and find_netns(record)):
+            if not (netns := sight.shares_host(record) and seen.netns):
                 self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
                 continue
             try:
