@@ -13,7 +13,6 @@ from .reader import Reader
 
 MAX_DELEGATES = 64
 OUR_TYPE = "cni-order"
-ON_A_MASTER = ("macvlan", "ipvlan", "vlan")
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 

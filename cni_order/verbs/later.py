@@ -16,7 +16,7 @@ def as_left(chain: Chain, ours: Result | None, final: Result | None) -> Chain:
     delegates = list(chain.delegates)
     for number, delegate in enumerate(delegates):
         tuned = [mtu for one in delegates[number + 1 :] if one.has(known.TUNES) and (mtu := get(one.config, "mtu"))]
-        if tuned and delegate.has(known.CHECKS_MTU):
+        if tuned and delegate.has(known.CHECKS_MTU) and get(delegate.config, "mtu"):
             delegates[number] = replace(delegate, config={**without(delegate.config, ["mtu"]), "mtu": tuned[-1]})
     result = chain.result
     if result and ours and final:

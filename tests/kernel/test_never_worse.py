@@ -37,12 +37,14 @@ CHAINS = {
     "static": [macvlan(ipam=STATIC), PORTMAP],
     "dhcp": [macvlan(ipam={"type": "dhcp"}), {"type": "tuning", "mtu": 1400}],
     "host-device": [{"type": "host-device", "device": "spare0", "ipam": STATIC}, TUNING],
+    "tap": [{"type": "tap", "ipam": STATIC}, {"type": "tuning", "mtu": 1400}],
     # A kernel may lack these four. Then both forms must fail alike.
     "ipvlan": [macvlan(type="ipvlan"), {"type": "tuning", "mtu": 1400}],
     "vlan": [macvlan(type="vlan", vlanId=5), TUNING],
     "vrf": [macvlan(), {"type": "vrf", "vrfname": "blue"}],
     "dummy": [macvlan(type="dummy"), {"type": "tuning", "mtu": 1400}],
 }
+NEWER = ("tap", "dummy")
 OPTIONAL = ("ipvlan", "vlan", "vrf", "dummy")
 SPY = """#!/bin/sh
 request=$(cat)
@@ -155,13 +157,12 @@ def life(executable, real, conflist):
         return seen | {"left": {steady(line) for line in lab.state() + container.links()}}
 
 
-@pytest.mark.parametrize("release", RELEASES)
-@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize(
+    ("chain", "release"), [(c, r) for c in CHAINS for r in RELEASES if r == "newest" or c not in NEWER]
+)
 def test_wrapped_is_never_worse_than_bare(executable, turn, chain, release):
     folder, version = RELEASES[release]
     real, plugins = fetched(folder), CHAINS[chain]
-    if not all((real / plugin["type"]).exists() for plugin in plugins):
-        pytest.skip("this release has no such plugin")
     bare = life(executable, real, stock(*plugins, version=version))
     assert "error" not in bare or chain in OPTIONAL, bare
 
