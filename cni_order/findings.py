@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from .spec.value import comparable
 
 ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
+# Told how many of how many steps are done, and of what.
+Progress = Callable[[int, int, str], object]
 
 
 @comparable

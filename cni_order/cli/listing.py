@@ -6,26 +6,18 @@ import time
 from argparse import Namespace
 
 from ..context import Context
-from ..known.runtimes import workload
+from ..maintenance.inventory import summaries
 from ..records.model import Record
 from ..spec.document import Json
-from ..spec.parameters import Attachment
 from ..teardown.sight import Sight
 from .console import Console, count
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
-    sight, rows = Sight(context.host), []
-    for found in context.store.all():
-        if isinstance(found, Record):
-            rows.append(summary(found, sight))
-            continue
-        console.complain(found.msg)
-        if found.attachment:
-            rows.append(
-                {**_identity(found.attachment), **dict.fromkeys(("primary", "workload", "created")), "state": "partial"}
-            )
-    rows.sort(key=lambda row: (row["network"], row["containerID"], row["ifname"]))
+    found = list(context.store.all())
+    for error in (one for one in found if not isinstance(one, Record)):
+        console.complain(error.msg)
+    rows = summaries(found, Sight(context.host))
     if args.json:
         console.json(rows)
     else:
@@ -35,21 +27,6 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             f"can't see the netns of {count(hidden, 'attachment')} from here, so can't tell if they are dead"
         )
     return 0
-
-
-def _identity(attachment: Attachment) -> Json:
-    return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
-
-
-def summary(record: Record, sight: Sight) -> Json:
-    return {
-        **_identity(record.attachment),
-        "primary": record.primary_ip,
-        "state": sight.state(record),
-        "verified": sight.look(record).visible,
-        "workload": workload(record.cni_args),
-        "created": int(record.created),
-    }
 
 
 def print_table(console: Console, rows: list[Json]) -> None:

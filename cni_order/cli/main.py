@@ -29,16 +29,18 @@ _COMMANDS = {
         "tear down what is dead, then exit",
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
     ),
-    "repair": ("repair", "put back the host links' rules", ["repair --dry-run", "repair"]),
+    "repair": ("repair", "put back what live containers have lost", ["repair --dry-run", "repair"]),
     "apply": (
         "apply",
         "give a network's live host links the settings in its conflist",
         ["apply --dry-run vlan60.conflist", "apply vlan60.conflist"],
     ),
-    "doctor": ("doctor", "check this host", ["doctor", "doctor --cni-path /usr/lib/cni"]),
+    "watch": ("watch", "repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
+    "doctor": ("doctor", "check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
+    "metrics": ("metrics", "print figures for Prometheus", ["metrics >cni-order.prom"]),
 }
 _TIMEOUT = 20
-_NEED_ROOT = ("apply", "try", "cleanup", "repair")
+_NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,9 +133,23 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="accept an empty list or an incomplete census; let --all cut live host links",
     )
+    _add_mending(sub)
     for one in sub.values():
         _add_common(one, defaults=False)
     return parser
+
+
+def _add_mending(sub: dict[str, _Parser]) -> None:
+    sub["repair"].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
+    for name in ("repair", "doctor"):
+        sub[name].add_argument("--json", action="store_true", help="print JSON")
+    for name in ("doctor", "metrics"):
+        text = "a folder of conflists; may be repeated (default: the runtimes' usual ones)"
+        sub[name].add_argument("--conf-dir", metavar="DIR", action="append", help=text)
+    text = "how often to clean up, and to repair without an event (default: 300)"
+    sub["watch"].add_argument("--interval", type=_seconds, metavar="SECONDS", default=300, help=text)
+    text = "also run cleanup --unrecorded for this network; may be repeated"
+    sub["watch"].add_argument("--unrecorded", metavar="NETWORK", action="append", default=[], help=text)
 
 
 def run(argv: list[str]) -> int:

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 
-from .. import hostlink
 from ..context import Context
-from ..hostlink import Names
-from ..objects.inventory import Inventory, owner_of
-from ..records.link import link_to_json
+from ..maintenance.inventory import details, matching, rules, summary
 from ..records.model import Record
-from ..spec.addresses import Cidr
-from ..spec.document import Json, get
+from ..spec.document import Json
 from ..spec.errors import Failures
 from ..teardown.sight import Sight
 from .console import Console, UsageError
-from .listing import age, print_table, summary
+from .listing import age, print_table
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
@@ -29,7 +24,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             records.append(found)
         elif found.attachment and found.attachment.container_id.startswith(args.query):
             console.complain(found.msg)
-    matches, sight = _matching(records, args.query), Sight(context.host)
+    matches, sight = matching(records, args.query), Sight(context.host)
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
         return 1
@@ -38,68 +33,13 @@ def run(args: Namespace, context: Context, console: Console) -> int:
         rows = [summary(record, sight) for record in matches]
         console.json(rows) if args.json else print_table(console, rows)
         return 1
-    details, failures = _details(context, matches[0], sight), Failures()
+    shown, failures = details(context, matches[0], sight), Failures()
     with failures:
-        details["rules"] = list(Inventory(context, matches).rules(matches[0]))
-        details["rules"] += hostlink.rules(context, matches[0].attachment) if matches[0].link else ()
-    console.json(details) if args.json else _print(console, details)
+        shown["rules"].extend(rules(context, matches[0]))
+    console.json(shown) if args.json else _print(console, shown)
     for error in failures:
         console.complain(f"can't list its rules: {error.msg}")
     return 1 if failures else 0
-
-
-def _matching(records: list[Record], query: str) -> list[Record]:
-    """An exact match wins over the IDs that merely start with the query."""
-    with suppress(ValueError):
-        query = Cidr.host(query.partition("/")[0]).ip
-    exact = [record for record in records if query in _names(record)]
-    return exact or [r for r in records if r.attachment.container_id.lower().startswith(query.lower())]
-
-
-def _names(record: Record) -> set[str]:
-    names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
-    names.update(
-        name
-        for chain in record.chains
-        for o in [owner_of(record, chain)]
-        for name in (o.masquerade_chain, o.dnat_chain)
-    )
-    if record.link:
-        link = Names(record.attachment)
-        names |= {link.host_end, *link.chains}
-    return names
-
-
-def _details(context: Context, record: Record, sight: Sight) -> Json:
-    results = [record.result] if record.result else [chain.result for chain in record.chains if chain.result]
-    all_reported = get(record.config, "secondaryAddresses") == "report"
-    return {
-        **summary(record, sight),
-        "netns": record.origin.path,
-        "record": context.store.path(record.attachment),
-        "reason": record.reason,
-        "addresses": [
-            {
-                "address": str(a.cidr),
-                "ifname": a.interface[0],
-                "reported": all_reported or a.interface[0] == record.primary,
-            }
-            for result in results
-            for a in result.addresses
-        ],
-        "links": [
-            {"name": item.name, "mac": item.mac, "side": "container" if item.in_sandbox else "host"}
-            for result in results
-            for item in result.interfaces
-        ],
-        "delegates": [
-            {"type": delegate.type, "ifname": chain.ifname, "network": chain.network, "cniVersion": delegate.version}
-            for chain in record.chains
-            for delegate in chain.delegates
-        ],
-        "hostLink": record.link and link_to_json(record.link),
-        "rules": [],
-    }
 
 
 def _print(console: Console, details: Json) -> None:

@@ -118,9 +118,13 @@ class Chain:
         return self.has(known.MOVES_ROUTES)
 
     @property
+    def host_is_gateway(self) -> bool:
+        return self.has(known.HOST_IS_GATEWAY) or any(delegate.is_bridge_gateway for delegate in self.delegates)
+
+    @property
     def obstacle_to_host_link(self) -> str | None:
         """Why a host link can't serve this chain's addresses."""
-        if self.has(known.HOST_IS_GATEWAY) or any(delegate.is_bridge_gateway for delegate in self.delegates):
+        if self.host_is_gateway:
             return f"the host is already the gateway of {self.ifname}, so traffic would pass beside the link"
         mover = next((delegate.type for delegate in self.delegates if delegate.has(known.MOVES_ROUTES)), None)
         return mover and f"{mover} on {self.ifname} would route its replies past the link"
@@ -131,13 +135,6 @@ class Chain:
     def may_have(self, trait: str) -> bool:
         """We don't know which plugins came before us in the conflist."""
         return self.inherited or self.has(trait)
-
-    def uses(self, plugin: str) -> bool:
-        return any(delegate.type == plugin for delegate in self.delegates)
-
-    def may_use(self, plugin: str) -> bool:
-        """We don't know which plugins came before us in the conflist."""
-        return self.inherited or self.uses(plugin)
 
 
 def is_plugin_name(text: str) -> bool:

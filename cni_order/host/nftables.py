@@ -73,13 +73,20 @@ class Nftables:
         return bool(self._program) and exists(self._host, family, table, chain)
 
     def rules(self, family: str, table: str, chain: str) -> list[Json]:
-        if not self.has(family, table, chain):
+        return [item["rule"] for item in self._list("chain", family, table, chain) if "rule" in item]
+
+    def table(self, family: str, table: str) -> list[Json]:
+        """The table itself, its chains and its rules."""
+        return self._list("table", family, table)
+
+    def _list(self, kind: str, *name: str) -> list[Json]:
+        if not self.has(*name):
             return []
-        listing = self._run(["list", "chain", family, table, chain], b"")
+        listing = self._run(["list", kind, *name], b"")
         try:
-            return [item["rule"] for item in parse(listing)["nftables"] if "rule" in item]
+            return list(parse(listing)["nftables"])
         except (ValueError, KeyError, TypeError):
-            raise CniError(IO_FAILURE, f"nft: can't read its listing of {family} {table} {chain}") from None
+            raise CniError(IO_FAILURE, f"nft: can't read its listing of {' '.join(name)}") from None
 
     def apply(self, commands: list[Json]) -> None:
         """One transaction. As JSON, no name can be read as a command."""

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from .. import hostlink
 from ..context import Context, Request
-from ..findings import ERROR, NOTE, WARNING, Finding, Report
+from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report
 from ..known.runtimes import LEASE_FOLDERS
 from ..objects import leases
 from ..records.model import Record
@@ -30,7 +30,6 @@ from ..teardown.sight import Sight
 from ..teardown.survey import Survey
 from .blindness import blind_spot
 
-Progress = Callable[[int, int, str], object]
 _NAMED = 20  # Of many things alike, this many are named.
 
 

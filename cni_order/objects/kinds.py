@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from .native import NativeChain
+    from .needs import Made, Need
     from .owner import Mark, Owner
     from .sweep import Listings, Sweep, Wanted
 
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 
         def marks(self, listings: Listings) -> Iterator[tuple[Mark, str, str]]:
             """For every marked rule on the host: whom it names, its chain, and its address or nothing."""
+
+        def needs(self, made: Made) -> Iterator[Need]:
+            """What a live interface should have, for `restore` to compare and put back."""
 
 
 KINDS: tuple[Kind, ...] = (ports, forwarding, masquerade, spoofcheck)

@@ -8,10 +8,12 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..host.folders import list_folder, open_file
-from ..spec.errors import TRY_AGAIN_LATER, CniError
+from ..host.folders import list_folder, open_file, open_regular
+from ..known import plugins as known
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
-from .owner import Lease
+from .needs import Made, Need
+from .owner import Lease, lease_folder
 
 
 def read(folder: str, ip: str) -> Lease | None:
@@ -62,3 +64,24 @@ def remove(folder: str, leases: Sequence[Lease], timeout: float) -> None:
         for lease in leases:
             if read(folder, lease.ip) == lease:
                 os.unlink(lease.path)
+
+
+def needs(made: Made) -> Iterator[Need]:
+    for address in made.addresses if made.chain.has(known.LEASES_IN_FILES) else ():
+        lease = Lease(lease_folder(made.chain), address.ip, made.owner.container_id, made.chain.ifname)
+        yield Need(f"the lease of {address.ip}", (lease,), address.ip, guards=True)
+
+
+def restore(lease: Lease, timeout: float) -> None:
+    """host-local's own ADD can't: it refuses an empty file, and an ID that still has another of its leases."""
+    os.makedirs(lease.folder, 0o755, exist_ok=True)
+    with locked(lease.folder, timeout):
+        found = read(lease.folder, lease.ip)
+        if found and found.container_id != "" and not is_same(found, lease):
+            raise CniError(IO_FAILURE, f"{lease.path} is another container's, or can't be read")
+        with open(open_regular(lease.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
+            file.write(f"{lease.container_id}\r\n{lease.ifname}".encode())
+
+
+def is_same(found: Lease | None, wanted: Lease) -> bool:
+    return bool(found and found.container_id == wanted.container_id and found.ifname in (wanted.ifname, ""))

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..known import plugins as known
+from ..spec.addresses import Cidr
 from ..spec.digest import sha512
-from ..spec.document import Json
+from ..spec.document import Json, get
 from ..spec.parameters import is_name
 from . import native
+from .needs import Made, NativeRules, Need, Part, Rules, base_chain, commented, matching_address, rule_in, subnet
 from .owner import Mark, Owner, iptables_mark, whole_mark
 from .sweep import Listings, Sweep, Wanted
 
 NAME = "masquerade"
 ENTRY = "POSTROUTING"
 NATIVE = ("inet", "cni_plugins_masquerade", "masq_checks")
+_MULTICAST = {4: Cidr.parse("224.0.0.0/4"), 6: Cidr.parse("ff00::/8")}
+_NATIVE_TABLE = {"family": NATIVE[0], "name": NATIVE[1]}
 
 
 def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
@@ -89,3 +94,42 @@ def _native_mark(rule: Json) -> Mark | None:
     if hashes == native_hashes(network, container_id, ifname):
         return whole_mark(network, container_id)
     return Mark(network, container_id, sha512(hashes), cut=True) if len(comment) == native.COMMENT_LIMIT else None
+
+
+def needs(made: Made) -> Iterator[Need]:
+    for delegate in made.chain.delegates:
+        if delegate.masquerades and delegate.has(known.MASQUERADES):
+            is_native = made.is_native(delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE)
+            for address in made.addresses:
+                yield need(made.owner, address, is_native=is_native)
+
+
+def need(owner: Owner, address: Cidr, *, is_native: bool = False) -> Need:
+    parts = (_native_parts if is_native else _iptables_parts)(owner, address)
+    return Need(f"the masquerade rule for {address.ip}", parts, address.ip)
+
+
+def _iptables_parts(owner: Owner, address: Cidr) -> tuple[Part, ...]:
+    chain, comment = owner.masquerade_chain, commented(owner.comment)
+    body = (
+        rule_in(chain, *(("-d", str(subnet(address))) if address.prefix else ()), *comment, "-j", "ACCEPT"),
+        rule_in(chain, "!", "-d", str(_MULTICAST[address.version]), *comment, "-j", "MASQUERADE"),
+    )
+    jump = rule_in(ENTRY, "-s", str(address.alone), *comment, "-j", chain)
+    return Rules(address.version, "nat", body), Rules(address.version, "nat", (jump,))
+
+
+def _native_parts(owner: Owner, address: Cidr) -> tuple[Part, ...]:
+    chain = NATIVE[2]
+    mark = native_hashes(owner.network, owner.container_id, owner.ifname)
+    comment = f"{mark}, net: {owner.network}, if: {owner.ifname}, id: {owner.container_id}".replace('"', "")
+    own = [matching_address("saddr", address.alone), matching_address("daddr", subnet(address), "!=")]
+    multicast = ([matching_address("daddr", group), {"return": None}] for group in _MULTICAST.values())
+    return (
+        NativeRules(_NATIVE_TABLE, {"name": chain}, ([*own, {"masquerade": None}],), comment[: native.COMMENT_LIMIT]),
+        NativeRules(
+            _NATIVE_TABLE,
+            base_chain("postrouting", "nat", "postrouting", 100),
+            (*multicast, [{"goto": {"target": chain}}]),
+        ),
+    )

@@ -44,11 +44,18 @@ class Owner:
         # A comment that is cut inside the network's name says nothing about the container.
         return self.shared or (len(self.network) > 240 and bool(self.ips))
 
+    @property
+    def comment(self) -> str:
+        """That of its masquerade rules in iptables. Long ones are cut."""
+        return f'name: "{self.network}" id: "{self.container_id}"'[:_LONGEST_COMMENT]
+
+    @property
+    def dnat_comment(self) -> str:
+        full = f"dnat {self.comment}"
+        return full if len(full) <= _LONGEST_COMMENT else full[: _LONGEST_COMMENT - 2] + ".."
+
     def wrote(self, comment: str) -> bool:
-        """Whether an iptables comment is this owner's. Long ones are cut."""
-        full = f'name: "{self.network}" id: "{self.container_id}"'
-        dnat = f"dnat {full}"
-        return comment in (full[:_LONGEST_COMMENT], dnat, dnat[: _LONGEST_COMMENT - 2] + "..")
+        return comment in (self.comment, self.dnat_comment)
 
 
 def rule_digest(network: str, container_id: str) -> str:

@@ -8,6 +8,7 @@ from ..ruleset import Rule
 from ..spec.document import Json
 from ..spec.parameters import is_name
 from . import native
+from .needs import Made, Need
 from .owner import Mark, Owner, iptables_mark, is_marked
 from .sweep import Listings, Sweep, Wanted
 
@@ -63,6 +64,12 @@ def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
     for rule in (rule for where in NATIVE for rule in listings.native.get(where, ())):
         if is_name(comment := native.comment(rule)) and (ip := native_target(rule)):
             yield Mark("", comment, "", cut=len(comment) == native.COMMENT_LIMIT), rule["table"], ip
+
+
+def needs(made: Made) -> Iterator[Need]:
+    from . import portmap  # A DEL has no use for it.
+
+    return portmap.needs(made)
 
 
 def native_rules(container_id: str, listings: Listings) -> list[Json]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..spec.document import Json
+from ..known import plugins as known
+from ..spec.document import Json, get
 from . import native
+from .needs import Made, NativeRules, Need, base_chain, matching
 from .owner import Mark, Owner
 from .sweep import Listings, Sweep, Wanted
 
 NAME = "macspoofchk"
 ENTRY = ("bridge", "nat", "PREROUTING")
 _CHAIN = "cni-br-iface-"
+_TABLE = {"family": ENTRY[0], "name": ENTRY[1]}
 
 
 def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
@@ -64,3 +67,27 @@ def _possible_ids(jump: Json) -> list[str]:
     """Both the ID and the ifname may hold a dash."""
     words = _guarded(jump).split("-")
     return ["-".join(words[:split]) for split in range(1, len(words))]
+
+
+def needs(made: Made) -> Iterator[Need]:
+    result = made.chain.result
+    for delegate in made.chain.delegates:
+        asked = delegate.has(known.ON_A_BRIDGE) and get(delegate.config, "macspoofchk") is True
+        if not (asked and result and made.supports(delegate, known.SPOOF_CHECK)):
+            continue
+        what, inner = f"the macspoofchk rules for {made.chain.ifname}", result.interface(made.chain.ifname)
+        if inner and (veth := next(iter(made.chain.veths), None)):  # A result older than 0.3.0 names neither.
+            yield Need(what, _parts(made.owner, veth, inner.mac), guards=True)
+
+
+def _parts(owner: Owner, veth: str, mac: str) -> tuple[NativeRules, ...]:
+    by_interface, by_mac = (name for *_, name in chains(owner.container_id, owner.ifname))
+    comment = mark(owner.container_id, owner.ifname)
+    from_veth = {"match": {"op": "==", "left": {"meta": {"key": "iifname"}}, "right": veth}}
+    verdicts: tuple[list[Json], ...] = ([matching("ether", "saddr", mac), {"return": None}], [{"drop": None}])
+    entry = base_chain(ENTRY[2], "filter", "prerouting", -300)
+    return (
+        NativeRules(_TABLE, {"name": by_mac}, verdicts, comment),
+        NativeRules(_TABLE, {"name": by_interface}, ([{"jump": {"target": by_mac}}],), comment),
+        NativeRules(_TABLE, entry, ([from_veth, {"jump": {"target": by_interface}}],), comment),
+    )

@@ -96,7 +96,7 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, path: str, s
         netns = Netns.open(path)
         return netns is not None and later.has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED):
-        from ..objects.inventory import Inventory
+        from ..objects.restore.gaps import lacks_ports
 
-        return not any(Inventory(context, [record]).missing_ports(record, chain))
+        return not lacks_ports(context, record, chain)
     return False

@@ -336,23 +336,3 @@ def test_repair_puts_the_policy_back_after_a_firewall_reload(lab, backend, serve
     assert is_refused(servers, containers[0].netns, "169.254.1.1", 22)
     assert reaches(containers[1].netns, "169.254.1.1", 8500)
     assert restores(lab.traced(lambda prefix: lab.cli("repair", prefix=prefix))[1]) == []
-
-
-@pytest.mark.parametrize(
-    ("command", "missing"),
-    [
-        ("iptables -t nat -F POSTROUTING", "the masquerade rule for 10.88.0.2"),
-        ("ip6tables -F CNI-FORWARD", "the forwarding rules for fd00:88::2"),
-        ("iptables -t nat -F CNI-HOSTPORT-DNAT", "host port 8080/udp to 10.88.0.2"),
-        ("nft flush table bridge nat", "the macspoofchk rules"),
-    ],
-)
-def test_repair_reports_stock_rules_that_have_gone_missing(lab, command, missing):
-    lab.attached(wrapped(*NOMAD), runtime=ports(8080))
-    lab.cli("repair").ok()
-    sh(command)
-
-    reply = lab.cli("repair")
-
-    assert reply.status == 1
-    assert missing in reply.stdout

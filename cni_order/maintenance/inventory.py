@@ -1,0 +1,119 @@
+"""The attachments, as `list` and `show` give them. These objects are the commands' JSON, so their keys are public."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from .. import hostlink
+from ..context import Context
+from ..hostlink import Names
+from ..known.runtimes import workload
+from ..objects.kinds import KINDS
+from ..objects.listing import list_owners
+from ..objects.owner import Owner, owner_of
+from ..objects.sweep import Sweep
+from ..records.link import link_to_json
+from ..records.model import Record
+from ..records.store import UnusableRecordError
+from ..spec.addresses import Cidr
+from ..spec.document import Json, encode, get
+from ..spec.errors import Failures
+from ..spec.parameters import Attachment
+from ..spec.value import replace
+from ..teardown.sight import Sight
+
+
+def summaries(found: Iterable[Record | UnusableRecordError], sight: Sight) -> list[Json]:
+    rows = []
+    for one in found:
+        if isinstance(one, Record):
+            rows.append(summary(one, sight))
+        elif one.attachment:
+            rows.append(
+                {**_identity(one.attachment), **dict.fromkeys(("primary", "workload", "created")), "state": "partial"}
+            )
+    return sorted(rows, key=lambda row: (row["network"], row["containerID"], row["ifname"]))
+
+
+def _identity(attachment: Attachment) -> Json:
+    return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
+
+
+def summary(record: Record, sight: Sight) -> Json:
+    return {
+        **_identity(record.attachment),
+        "primary": record.primary_ip,
+        "state": sight.state(record),
+        "verified": sight.look(record).visible,
+        "workload": workload(record.cni_args),
+        "created": int(record.created),
+    }
+
+
+def matching(records: list[Record], query: str) -> list[Record]:
+    """An exact match wins over the IDs that merely start with the query."""
+    with suppress(ValueError):
+        query = Cidr.host(query.partition("/")[0]).ip
+    exact = [record for record in records if query in _names(record)]
+    return exact or [r for r in records if r.attachment.container_id.lower().startswith(query.lower())]
+
+
+def _names(record: Record) -> set[str]:
+    names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
+    names.update(name for owner in _owners(record) for name in (owner.masquerade_chain, owner.dnat_chain))
+    if record.link:
+        link = Names(record.attachment)
+        names |= {link.host_end, *link.chains}
+    return names
+
+
+def details(context: Context, record: Record, sight: Sight) -> Json:
+    """`rules` is left empty, since listing them may fail."""
+    results = [record.result] if record.result else [chain.result for chain in record.chains if chain.result]
+    all_reported = get(record.config, "secondaryAddresses") == "report"
+    return {
+        **summary(record, sight),
+        "netns": record.origin.path,
+        "record": context.store.path(record.attachment),
+        "reason": record.reason,
+        "addresses": [
+            {
+                "address": str(a.cidr),
+                "ifname": a.interface[0],
+                "reported": all_reported or a.interface[0] == record.primary,
+            }
+            for result in results
+            for a in result.addresses
+        ],
+        "links": [
+            {"name": item.name, "mac": item.mac, "side": "container" if item.in_sandbox else "host"}
+            for result in results
+            for item in result.interfaces
+        ],
+        "delegates": [
+            {"type": delegate.type, "ifname": chain.ifname, "network": chain.network, "cniVersion": delegate.version}
+            for chain in record.chains
+            for delegate in chain.delegates
+        ],
+        "hostLink": record.link and link_to_json(record.link),
+        "rules": [],
+    }
+
+
+def _owners(record: Record) -> list[Owner]:
+    return [replace(owner_of(record.attachment.container_id, chain), free=chain.ips) for chain in record.chains]
+
+
+def rules(context: Context, record: Record) -> Iterator[str]:
+    """An attachment's rules are those that its teardown would remove."""
+    owned = [(owner, kind) for owner in _owners(record) for kind in KINDS]
+    sweep = Sweep(list_owners(context, owned))
+    for owner, kind in owned:
+        kind.remove(owner, sweep)
+    for edit in sweep.edits:
+        yield from (f"{edit.tool} -t {edit.table.name} {rule.line()}" for rule in edit.deleted)
+    for rule in sweep.native_rules.values():
+        yield f"nft {rule['family']} {rule['table']} {rule['chain']} {encode(rule.get('expr')).decode()}"
+    yield from hostlink.rules(context, record.attachment) if record.link else ()
+    Failures(sweep.listings.errors.values()).check()

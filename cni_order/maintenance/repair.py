@@ -1,0 +1,184 @@
+"""`repair`: make the host as live attachments' records say. Host links come first, as their rules guard the host."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+
+from ..context import Context
+from ..findings import ERROR, NOTE, Finding, Progress, Report
+from ..host.netns import Netns
+from ..hostlink import mending
+from ..objects.restore.gaps import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps
+from ..objects.restore.restorer import Restorer, withheld
+from ..records.model import ADDING, ATTACHED, Record
+from ..spec.errors import Failures
+from ..spec.value import replace
+from ..teardown.liveness import DETACHED, LIVE, UNKNOWN
+from ..teardown.sight import Sight
+
+Live = list[tuple[Record, Netns | None]]  # Out of sight, a container is known to be live by its host end.
+_RESTART = "Restart the container."
+
+
+def repair(
+    context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
+) -> Report:
+    """Without `wait`, a container that another call is working on is left for the next time."""
+    if exposed := context.store.exposure():
+        message = f"refusing to write rules from records: others can write {exposed}"
+        return Report([Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")])
+    mender, records = Mender(context, dry_run=dry_run, wait=wait, progress=progress), []
+    for found in context.store.all():
+        if isinstance(found, Record):
+            records.append(found)
+        else:
+            remedy = "If it has a host link, that may be unguarded: restart the container."
+            mender.report.findings.append(Finding("record-unusable", ERROR, found.msg, remedy))
+    with context.locks.without_writing() if dry_run else nullcontext():
+        mender.mend(mender.live(records))
+    return mender.report
+
+
+def is_unsettled(report: Report) -> bool:
+    """Whether trying again soon may do more."""
+    return any(one.id in ("repair-failed", "container-busy") for one in report.findings)
+
+
+class Mender:
+    """It looks without locks, and then again under the locks of those containers that lack something.
+
+    So a repair with nothing to do delays no DEL, and none brings back what a DEL has just removed.
+    """
+
+    def __init__(self, context: Context, *, dry_run: bool, wait: bool, progress: Progress) -> None:
+        self._context = context
+        self._dry_run = dry_run
+        self._wait = wait
+        self._progress = progress
+        self.report = Report()
+        # Each live attachment's netns is open meanwhile.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+    def live(self, records: Sequence[Record]) -> Live:
+        sight, live = Sight(self._context.host), []
+        for done, record in enumerate(records):
+            self._progress(done, len(records), "finding the containers")
+            seen = sight.look(record)
+            if seen.state == LIVE:
+                live.append((record, seen.netns))
+            elif record.state == ADDING and not is_at_rest(self._context, record):
+                self._busy(record)  # A flush may have taken what its first delegates wrote.
+            elif record.state == ATTACHED and seen.state == DETACHED:
+                self.report.findings += [_detached(record)] if is_at_rest(self._context, record) else []
+            elif seen.state == UNKNOWN:
+                message = f"{record.attachment}: its netns can't be seen from here"
+                self._note(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
+        return live
+
+    def mend(self, live: Live) -> None:
+        steps = ("the host links", self._links_in_need, self._links), ("the rules", self._rules_in_need, self._rules)
+        for done, (what, in_need, restore) in enumerate(steps):
+            self._progress(done, len(steps), f"comparing {what}")
+            failures = Failures()
+            with failures:
+                self._under_locks(in_need(live), restore)
+            self.report.findings += [_failed(f"{what}: {error.msg}") for error in failures]
+
+    def _under_locks(self, records: list[Record], restore: Callable[[Live], None]) -> None:
+        if not records:
+            return
+        with self._context.locks.idle_containers({record.attachment.container_id for record in records}) as locked:
+            restore(self._again([record for record in records if record.attachment.container_id in locked]))
+        for record in (record for record in records if record.attachment.container_id not in locked):
+            if not self._wait:
+                self._busy(record)
+                continue
+            failures = Failures()
+            with failures, self._context.locks.container(record.attachment.container_id):
+                restore(self._again([record]))
+            self.report.findings += [_failed(f"{record.attachment}: {error.msg}") for error in failures]
+
+    def _again(self, records: list[Record]) -> Live:
+        """As they are now: a DEL, an ADD or `apply` may have come between."""
+        sight, current = Sight(self._context.host), (self._context.store.load(record.attachment) for record in records)
+        looks = ((record, sight.look(record)) for record in current if isinstance(record, Record))
+        return [(record, seen.netns) for record, seen in looks if seen.state == LIVE]
+
+    def _links_in_need(self, live: Live) -> list[Record]:
+        differing = {difference.attachment for difference in mending.differences(self._context, live)}
+        return [record for record, _ in live if record.link and (None in differing or record.attachment in differing)]
+
+    def _links(self, live: Live) -> None:
+        for difference in (mending.differences if self._dry_run else mending.restore)(self._context, live):
+            what = f"{difference.attachment or 'host links'}: {difference.text}"
+            if difference.restorable:
+                self._changed(what)
+            else:
+                self._note(Finding("restart-needed", ERROR, what, _RESTART))
+
+    def _rules_in_need(self, live: Live) -> list[Record]:
+        gaps = Gaps(self._context, list(map(_as_attached, live)))
+        self.report.findings += _unknown_plugins(gaps.unknown)
+        return list(dict.fromkeys(gap.record for gap in gaps.found))
+
+    def _rules(self, live: Live) -> None:
+        gaps = Gaps(self._context, list(map(_as_attached, live)))
+        for gap in withheld(gaps.found) if self._dry_run else Restorer(self._context, gaps.present).restore(gaps.found):
+            if gap.obstacle:
+                self._note(_left(gap))
+            else:
+                self._changed(f"{gap.record.attachment}: {gap.need.what}")
+
+    def _changed(self, what: str) -> None:
+        self.report.changed.append(("would restore" if self._dry_run else "restored", what))
+
+    def _busy(self, record: Record) -> None:
+        self._note(Finding("container-busy", NOTE, f"{record.attachment}: another call is working on it"))
+
+    def _note(self, finding: Finding) -> None:
+        self.report.findings.append(finding)
+
+
+def _as_attached(live: tuple[Record, Netns | None]) -> Record:
+    """The record without the interfaces that have gone from its netns."""
+    record, netns = live
+    gone = {name for name, (index, _) in record.inside.items() if netns and not netns.name(index)}
+    return replace(record, chains=tuple(chain for chain in record.chains if chain.ifname not in gone))
+
+
+def is_at_rest(context: Context, record: Record) -> bool:
+    """Whether no call is working on it, and none has since it was read."""
+    with context.locks.idle_containers([record.attachment.container_id]) as locked:
+        current = context.store.load(record.attachment) if locked else None
+        return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
+
+
+def _detached(record: Record) -> Finding:
+    message = f"{record.attachment}: its interface is gone, as happens when its master or its host end is deleted"
+    return Finding("restart-needed", ERROR, message, _RESTART)
+
+
+def _failed(message: str) -> Finding:
+    return Finding("repair-failed", ERROR, message, "Remove the cause, and run cni-order repair.")
+
+
+def _left(gap: Gap) -> Finding:
+    what = f"{gap.record.attachment}: can't restore {gap.need.what}"
+    if gap.obstacle == ADDRESS_TAKEN:
+        message = f"{what}: the address is now leased to {gap.detail}"
+        return Finding("address-taken", ERROR, message, "Restart one of the two containers.")
+    if gap.obstacle == PORT_TAKEN:
+        remedy = "If that container is dead, run cni-order cleanup and then repair. Otherwise give one another port."
+        return Finding("port-taken", ERROR, f"{what}: the port now leads to {gap.detail}", remedy)
+    if gap.obstacle == UNPROVEN:
+        return Finding("restart-needed", ERROR, f"{what}: nothing records how portmap was configured", _RESTART)
+    return _failed(f"{what}: {gap.detail}")
+
+
+def _unknown_plugins(unknown: list[tuple[Record, str]]) -> Iterator[Finding]:
+    for network, plugin in sorted({(record.attachment.network, plugin) for record, plugin in unknown}):
+        whose = f"the plugin {plugin}" if plugin else "the plugins before cni-order"
+        message = f"{network}: what {whose} wrote isn't known, so it is neither checked nor restored"
+        yield Finding("not-checked", NOTE, message, "If a firewall reload took it, restart the containers.")

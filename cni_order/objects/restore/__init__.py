@@ -1,0 +1,1 @@
+"""Putting back what the stock plugins wrote."""

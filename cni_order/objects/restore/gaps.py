@@ -1,0 +1,141 @@
+"""The difference between live attachments' records and what the stock plugins' objects on the host are now."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from ...config.chains import Chain
+from ...context import Context
+from ...host import libcni
+from ...host.process import find_program
+from ...known import plugins as known
+from ...records.model import Record
+from ...ruleset import Table
+from ...spec.document import objects
+from ...spec.errors import Failures
+from ...spec.value import replace, value
+from .. import leases, masquerade, portmap
+from ..kinds import KINDS
+from ..needs import Made, Need, Part, Rules
+from ..owner import Lease, owner_of
+from .present import Present
+
+# Why a gap can't be filled.
+ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, FAILED = "address taken", "port taken", "unproven", "failed"
+
+
+@value
+class Gap:
+    """A need that isn't met, or that can't be checked. `parts` are those that are missing."""
+
+    record: Record
+    need: Need
+    parts: Sequence[Part] = ()
+    obstacle: str = ""
+    detail: str = ""
+
+
+class Gaps:
+    """One look at some records, oldest first: their rules then come back in the order in which they were made."""
+
+    def __init__(self, context: Context, records: Sequence[Record]) -> None:
+        self._context = context
+        self.present = Present(context)
+        self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we can't know. "" is those before us.
+        self.found: list[Gap] = []
+        wanted = []
+        for record in sorted(records, key=lambda record: record.created):
+            with self._noting(record, Need("the stock plugins' rules", (), guards=True)):
+                wanted += [(record, need) for chain in record.chains for need in self._needs(record, chain)]
+        self.present.expect(need for _, need in wanted)
+        for record, need in wanted:
+            with self._noting(record, need):
+                self.found.extend(self._gap(record, need))
+
+    @contextmanager
+    def _noting(self, record: Record, need: Need) -> Iterator[None]:
+        failures = Failures()
+        with failures:
+            yield
+        self.found += [Gap(record, need, obstacle=FAILED, detail=error.msg) for error in failures]
+
+    def _needs(self, record: Record, chain: Chain) -> Iterator[Need]:
+        earlier = libcni.plugins_before_us(record.attachment, record.ips) if chain.inherited else ()
+        made = _made(
+            self._context, self.present, record, replace(chain, delegates=(*(earlier or ()), *chain.delegates))
+        )
+        self.unknown += [(record, one.type) for one in made.chain.delegates if not known.is_stock(one.type)]
+        yield from leases.needs(made)
+        for kind in KINDS:
+            yield from kind.needs(made)
+        if earlier is None:
+            self.unknown.append((record, ""))
+            yield from self._inferred(record, made)
+
+    def _inferred(self, record: Record, made: Made) -> Iterator[Need]:
+        """What can be said of the plugins before us without their configs."""
+        for target in portmap.targets(made):
+            tool = self._context.firewalls.default(target.version)
+            nat = self.present.table(tool, "nat").table if tool else Table("nat")
+            if made.owner.masquerade_chain in nat and not made.chain.masquerades:  # It has no options.
+                yield masquerade.need(made.owner, target)
+            if made.chain.port_mappings:
+                continue
+            asked = [portmap.Mapping.read(entry) for entry in objects(record.config, "runtimeConfig", "portMappings")]
+            for need in (mapping.need(target, ()) for mapping in asked if mapping.serves(target)):
+                if not (need.port and target.ip in self.present.port_targets(need.port, target.ip)):
+                    yield need
+            if not asked and made.owner.dnat_chain in nat and not nat.jumps_to(made.owner.dnat_chain):
+                yield Need(f"the port mappings to {target.ip}", ())
+
+    def _gap(self, record: Record, need: Need) -> list[Gap]:
+        if not need.parts:
+            return [Gap(record, need, obstacle=UNPROVEN)]
+        parts = self.present.lacking(need)
+        return [Gap(record, need, parts, *self._obstacle(need, parts))] if parts else []
+
+    def _obstacle(self, need: Need, parts: Sequence[Part]) -> tuple[str, str]:
+        if need.port and (targets := self.present.port_targets(need.port, need.ip)) and need.ip not in targets:
+            return PORT_TAKEN, min(targets)
+        for part in parts:
+            if isinstance(part, Lease) and (found := leases.read(part.folder, part.ip)) and found.container_id:
+                return ADDRESS_TAKEN, f"{found.container_id} {found.ifname}".strip()
+            if isinstance(part, Rules) and part.foreign_chain:
+                table = self.present.table(self.present.default_tool(part.version), part.table).table
+                if part.foreign_chain not in table:
+                    return FAILED, f"its externalSetMarkChain {part.foreign_chain} doesn't exist"
+        return "", ""
+
+
+def lacks_ports(context: Context, record: Record, chain: Chain) -> bool:
+    """For CHECK, which lists no more than it must."""
+    present = Present(context, whole=False)
+    needs = list(portmap.needs(_made(context, present, record, chain)))
+    present.expect(needs)
+    return any(map(present.lacking, needs))
+
+
+def _made(context: Context, present: Present, record: Record, chain: Chain) -> Made:
+    return Made(
+        owner_of(record.attachment.container_id, chain),
+        chain,
+        has_iptables=bool(context.firewalls.default(4)),
+        supports=lambda delegate, feature: _supports(delegate.type, record.cni_path + context.path, feature),
+        firewalld_runs=lambda: present.zones is not None,
+    )
+
+
+@cache
+def _supports(plugin: str, path: tuple[str, ...], feature: str) -> bool:
+    """Distributions' builds state no version, so look for the feature's own text. Assume it of any other program."""
+    try:
+        with (
+            open(find_program(plugin, path) or "", "rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+        ):
+            return data.find(feature.encode()) >= 0 or data.find(known.IN_EVERY_BUILD.encode()) < 0
+    except (OSError, ValueError):
+        return True

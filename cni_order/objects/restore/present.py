@@ -1,0 +1,122 @@
+"""What stands on the host now, read once and only where it is asked for. Make a new one to look again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from ...context import Context
+from ...host import firewalld
+from ...host.iptables import Iptables
+from ...spec.document import Json, get
+from ...spec.errors import IO_FAILURE, CniError
+from .. import leases, native, ports
+from ..needs import Need, Part, Port, Rules, ZoneSource
+from ..owner import Lease
+from .difference import Listed, ListedNative, chains_of
+
+
+class Present:
+    def __init__(self, context: Context, *, whole: bool = True) -> None:
+        """Without `whole`, only the chains of the needs that are expected are listed."""
+        self._context = context
+        self._whole = whole
+        self._expected: list[Need] = []
+        self._tables: dict[tuple[str, str], Listed | CniError] = {}
+        self._native: dict[tuple[str, str], ListedNative | CniError] = {}
+
+    def expect(self, needs: Iterable[Need]) -> None:
+        """A table that can't be saved whole is listed by these needs' chains."""
+        self._expected += needs
+
+    def forget(self) -> None:
+        self._tables.clear()
+        self._native.clear()
+
+    def default_tool(self, version: int) -> Iptables:
+        if tool := self._context.firewalls.default(version):
+            return tool
+        raise CniError(IO_FAILURE, f"{'iptables' if version == 4 else 'ip6tables'} isn't installed")
+
+    def table(self, tool: Iptables, name: str) -> Listed:
+        if (tool.name, name) not in self._tables:
+            try:
+                saved = tool.save(name) if self._whole else None
+                self._tables[tool.name, name] = Listed(saved or tool.read(name, self._chains(tool, name)))
+            except CniError as error:  # Asking again for each need would only repeat the wait.
+                self._tables[tool.name, name] = error
+        if isinstance(listed := self._tables[tool.name, name], CniError):
+            raise listed.with_traceback(None)
+        return listed
+
+    def _chains(self, tool: Iptables, name: str) -> set[str]:
+        parts = [part for need in self._expected for part in need.parts if isinstance(part, Rules)]
+        parts += [part.behind for part in parts if part.behind]
+        return {
+            chain for part in parts if (part.version, part.table) == (tool.version, name) for chain in chains_of(part)
+        }
+
+    def native(self, table: Json) -> ListedNative:
+        key = table["family"], table["name"]
+        if key not in self._native:
+            try:
+                self._native[key] = ListedNative(self._context.nft.table(*key))
+            except CniError as error:
+                self._native[key] = error
+        if isinstance(listed := self._native[key], CniError):
+            raise listed.with_traceback(None)
+        return listed
+
+    @cached_property
+    def zones(self) -> dict[str, str] | None:
+        return firewalld.zone_sources(self._context.runner)
+
+    def lacking(self, need: Need) -> list[Part]:
+        """The parts that are missing. None are if all stand in a back end that the host has since switched from."""
+        parts = [part for part in need.parts if self._lacks(part)]
+        if parts and isinstance(parts[0], Rules):
+            for tool in (one for one in self._context.firewalls.all if one.version == parts[0].version):
+                if not any(self.table(tool, p.table).lacks(p) for p in need.parts if isinstance(p, Rules)):
+                    return []
+        return parts
+
+    def _lacks(self, part: Part) -> bool:
+        if isinstance(part, Rules):
+            return self.table(self.default_tool(part.version), part.table).lacks(part)
+        if isinstance(part, ZoneSource):  # An operator may have put the address in another zone.
+            return self.zones is not None and part.source not in self.zones
+        if isinstance(part, Lease):
+            return not leases.is_same(leases.read(part.folder, part.ip), part)
+        return self.native(part.table).lacks(part)
+
+    def port_targets(self, port: Port, ip: str) -> set[str]:
+        """The addresses, of the same family as this one, to which portmap's rules send a host port."""
+        found = self._mapped.get((":" in ip, port.protocol, port.number), ())
+        return {target for host_ip, target in found if not host_ip or not port.host_ip or host_ip == port.host_ip}
+
+    @cached_property
+    def _mapped(self) -> dict[tuple[bool, str, int], list[tuple[str, str]]]:
+        index: dict[tuple[bool, str, int], list[tuple[str, str]]] = {}
+        for port, target in (*self._mapped_by_iptables(), *self._mapped_natively()):
+            index.setdefault((":" in target, port.protocol, port.number), []).append((port.host_ip, target))
+        return index
+
+    def _mapped_by_iptables(self) -> Iterator[tuple[Port, str]]:
+        for tool in self._context.firewalls.all:
+            table = self.table(tool, "nat").table
+            jumps = {(jump.target, jump.value("-p")) for jump in table.rules(ports.ENTRY)}
+            for chain, protocol in jumps:
+                for rule in table.rules(chain):
+                    if rule.dnat_ip and rule.value("-p") == protocol and rule.value("--dport").isdigit():
+                        host_ip = rule.value("-d").partition("/")[0]
+                        yield Port(protocol, int(rule.value("--dport")), host_ip), rule.dnat_ip
+
+    def _mapped_natively(self) -> Iterator[tuple[Port, str]]:
+        for family in ("ip", "ip6"):
+            for rule in self.native({"family": family, "name": "cni_hostport"}).rules:
+                if len(expressions := rule.get("expr", ())) < 2:
+                    continue
+                match, last = expressions[-2:]
+                protocol, number = get(match, "match", "left", "payload", "protocol"), get(match, "match", "right")
+                if isinstance(target := get(last, "dnat", "addr"), str) and isinstance(number, int):
+                    yield Port(protocol, number, native.matched(rule, "daddr") or ""), target
