@@ -15,6 +15,8 @@ _NOT_INTERNET = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8"),
     *("169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "224.0.0.0/3"),
 )
+# One of host-local's: a subnet, and its first address, last address and gateway where they are given.
+Range = tuple[Cidr, Cidr | None, Cidr | None, Cidr | None]
 
 
 def contains(subnet: Cidr, address: Cidr) -> bool:
@@ -33,6 +35,22 @@ def pools_overlap(*pools: tuple[Cidr, Cidr | None, Cidr | None]) -> bool:
         ends = [IPAddress(end.ip) if end and contains(subnet, end) else whole[i] for i, end in ((0, first), (-1, last))]
         sets.append(IPSet(IPRange(min(ends), max(ends))))
     return bool(sets[0] & sets[1])
+
+
+def pool_use(ranges: Iterable[Range], leased: Iterable[Cidr]) -> tuple[int, int]:
+    """How many addresses host-local can lease from these ranges, and how many of those are free."""
+    pool = IPSet()
+    for subnet, *given in ranges:
+        whole = IPNetwork(str(subnet))
+        if whole.size >= 4:  # It refuses a smaller one.
+            defaults = (whole[1], whole[-2 if subnet.version == 4 else -1], whole[1])
+            first, last, gateway = (
+                IPAddress(one.ip) if one and contains(subnet, one) else default
+                for one, default in zip(given, defaults, strict=True)
+            )
+            elsewhere = given[2] and not contains(subnet, given[2])
+            pool |= IPSet(IPRange(*sorted((first, last)))) - IPSet([] if elsewhere else [gateway])
+    return pool.size, pool.size - sum(IPAddress(address.ip) in pool for address in leased)
 
 
 def network(cidr: Cidr) -> Cidr:

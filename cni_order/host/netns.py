@@ -20,7 +20,7 @@ from . import syscalls
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
-_SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8921, 0x8927, 0x8933
+_SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8913, 0x8921, 0x8927, 0x8933
 
 
 def abi_numbers(machine: str) -> tuple[int, int, int]:
@@ -129,6 +129,10 @@ class Netns:
     def mtu(self, name: str) -> int | None:
         answer = self._ask(_SIOCGIFMTU, name)
         return int.from_bytes(answer[:4], sys.byteorder) if answer else None
+
+    def flags(self, name: str) -> int | None:
+        answer = self._ask(_SIOCGIFFLAGS, name)
+        return int.from_bytes(answer[:2], sys.byteorder) if answer else None
 
     def mac(self, name: str) -> str | None:
         answer = self._ask(_SIOCGIFHWADDR, name)

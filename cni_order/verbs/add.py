@@ -11,11 +11,12 @@ from ..config.chains import Chain
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
+from ..known import plugins as known
 from ..known.runtimes import is_podman
 from ..ordering import Ordered, behind_previous, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
-from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, CniError, Failures, as_cni_error
+from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, TRY_AGAIN_LATER, CniError, Failures, as_cni_error
 from ..spec.results import Result
 from ..spec.value import replace
 from . import podman
@@ -37,6 +38,11 @@ def add(context: Context, request: Request) -> Result:
         chains = podman.with_requested_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().require(delegate)
+    if any(chain.has(known.NEEDS_DAEMON) for chain in chains):
+        from ..host.dhcp import absent_daemon
+
+        if absent := absent_daemon(chains):  # Without it the ADD would fail halfway, and couldn't be undone.
+            raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon")
     if settings.host_link and (not netns or netns.is_own):
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):

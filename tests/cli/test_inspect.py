@@ -1,4 +1,4 @@
-"""list, show and doctor, and the manners of the command line as a whole."""
+"""list and show, and the manners of the command line as a whole."""
 
 import json
 import os
@@ -8,11 +8,20 @@ import subprocess
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, bridge, macvlan, stock, wrapped
-from tests.lab.host import DATA_DIR, HOME, sh
+from tests.lab.conflists import bridge, macvlan, wrapped
+from tests.lab.host import DATA_DIR
 
 CONFLIST = wrapped(macvlan(), bridge(30, ifname="aux0"), hostLink={})
-COMMANDS = [["list"], ["show", "a"], ["validate", "/nowhere"], ["try", "/nowhere"], ["cleanup"], ["repair"], ["doctor"]]
+COMMANDS = [
+    ["list"],
+    ["show", "a"],
+    ["validate", "/nowhere"],
+    ["try", "/nowhere"],
+    ["cleanup"],
+    ["repair"],
+    ["doctor"],
+    ["metrics"],
+]
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 
@@ -135,38 +144,3 @@ def test_help_has_examples_and_a_wrong_call_exits_2(lab):
         assert "examples:\n  cni-order " in lab.cli(*command[:1], "--help").ok()
     assert re.fullmatch(r"cni-order v\d+\.\d+\.\d+\n", lab.cli("--version").ok())
     assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [2, 2, 2]
-
-
-def test_doctor_passes_a_healthy_host_and_lists_its_plugins(lab):
-    lab.attached(CONFLIST)
-
-    report = lab.cli("doctor").ok()
-
-    assert re.search(r"/bridge .*spec 0\.1\.0 to 1\.0\.0", report)
-    assert "back end nft" in report
-
-
-AILMENTS = {
-    "is dead\n    Run cni-order cleanup": lambda lab: lab.attached(CONFLIST).destroy(),
-    "cleanup --network old --valid": lambda lab: lab.attached(stock(bridge(), FIREWALL, name="old")).destroy(),
-    "a mix": lambda lab: sh("iptables-legacy -A INPUT -j ACCEPT"),
-    "others can write": lambda lab: DATA_DIR.chmod(0o777),
-    "can't use the record": lambda lab: lab.records()[0].write_text(""),
-    "Run cni-order repair": lambda lab: sh("iptables -t mangle -F"),
-    "Move it out": lambda lab: (HOME / "plugins/stray").symlink_to("/bin/true"),
-    "ip_forward=1": lambda lab: [
-        lab.attached(wrapped(macvlan(), hostLink={"routes": ["10.9.0.0/24"]})),
-        sh("sysctl net.ipv4.ip_forward=0"),
-    ],
-}
-
-
-@pytest.mark.parametrize("finding", AILMENTS)
-def test_doctor_gives_each_finding_with_its_remedy(lab, finding):
-    lab.attached(CONFLIST)
-    AILMENTS[finding](lab)
-
-    reply = lab.cli("doctor")
-
-    assert reply.status == 1
-    assert finding in reply.stdout

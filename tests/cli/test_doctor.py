@@ -1,0 +1,215 @@
+"""`doctor` exits 0 just when the node is well, and `metrics` says the same to Prometheus."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from cni_order.records.locks import Locks
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
+from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
+from tests.lab.product import ROOT, STOCK_PLUGINS
+from tests.lab.reloads import troubles
+from tests.lab.tools import fetched
+
+LINKED = wrapped(macvlan(), PORTMAP, bridge(30, ifname="aux0"), hostLink={})
+OLD = stock(bridge(70), FIREWALL, PORTMAP, name="old")
+SMALL = stock(bridge(71, ipMasq=False, ipam={"type": "host-local", "subnet": "10.71.0.0/30"}), name="small")
+DHCP = wrapped({"type": "macvlan", "master": "lan0", "ipam": {"type": "dhcp"}}, name="dhcp")
+CONF, LEASES = HOME / "conf", Path("/var/lib/cni/networks")
+
+
+def configure(conflist, name=None):
+    CONF.mkdir(exist_ok=True)
+    text = conflist if isinstance(conflist, str) else json.dumps(conflist)
+    (CONF / f"{name or conflist['name']}.conflist").write_text(text)
+
+
+def doctor(lab, **keys):
+    return lab.cli("doctor", "--json", "--conf-dir", CONF, **keys)
+
+
+def leak(lab, conflist):
+    lab.attached(conflist).destroy()
+    for lease in (LEASES / conflist["name"]).iterdir():
+        os.utime(lease, (0, 0))
+
+
+@pytest.fixture
+def sound(lab):
+    """A node with one container, and plugins that a test may remove."""
+    lab.plugins = HOME / "stock"
+    lab.plugins.mkdir()
+    for name in ("bridge", "macvlan", "portmap", "firewall", "host-local", "dhcp"):
+        (lab.plugins / name).symlink_to(f"{STOCK_PLUGINS}/{name}")
+    shutil.rmtree(HOME / "plugins")
+    configure(LINKED)
+    return lab.attached(LINKED, runtime=ports(8080))
+
+
+def test_a_healthy_node_passes_whatever_else_lives_on_it(lab, sound):
+    lab.attached(stock(macvlan(start=200), name="lan"))
+    for conflist in (OLD, chained(bridge(72), name="last")):
+        configure(conflist)
+        lab.attached(conflist, runtime=ports(8081))
+    (CONF / "net.conflist.old").write_text("{")
+
+    report = lab.cli("doctor", "--conf-dir", CONF).ok()
+
+    assert "/bridge (release not stated), spec 0.1.0 to 1.0.0" in report
+    assert "back end nft" in report and "2 live attachments" in report
+    assert doctor(lab).ok()["changed"] == []
+    assert lab.cli("doctor", "--conf-dir", "/nowhere").status == 2
+
+
+def uninstall(plugin):
+    return lambda lab, _: [(lab.plugins / plugin).unlink(), (CONF / "net.conflist").unlink()]
+
+
+# What goes wrong, the findings that it gives, and words of theirs.
+AILMENTS = {
+    "dead": (lambda lab, one: one.destroy(), {"attachment-dead"}, "Run cni-order cleanup"),
+    "leak": (lambda lab, _: leak(lab, OLD), {"leaks"}, "cleanup --network old --unrecorded"),
+    "mix": (lambda *_: sh("iptables-legacy -A INPUT -j ACCEPT"), {"iptables-mixed"}, "update-alternatives"),
+    "exposed": (lambda *_: DATA_DIR.chmod(0o777), {"data-folder-exposed"}, "others can write"),
+    "damaged": (lambda lab, _: lab.records()[0].write_text(""), {"record-unusable"}, "can't use the record"),
+    "link rules": (lambda *_: sh("iptables -t mangle -F"), {"repair-needed"}, "Run cni-order repair"),
+    "ports": (lambda *_: sh("iptables -t nat -F CNI-HOSTPORT-DNAT"), {"repair-needed"}, "host port 8080/udp"),
+    "lease": (lambda *_: (LEASES / "net/192.168.50.100").unlink(), {"repair-needed"}, "the lease of 192.168.50.100"),
+    "stray": (lambda lab, _: (lab.plugins / "stray").symlink_to("/bin/true"), {"not-a-plugin"}, "Move it out"),
+    "master down": (lambda *_: sh("ip link set lan0 down"), {"interface-down"}, "ip link set lan0 up"),
+    "unplugged": (lambda lab, _: lab.lan.sh("ip link set wire down"), {"interface-down"}, "lan0 has no carrier"),
+    "master deleted": (lambda *_: sh("ip link del lan0"), {"restart-needed"}, "eth0 is gone"),
+    "bridge deleted": (lambda *_: sh("ip link del br30"), {"restart-needed"}, "br30 on the host is gone"),
+    "bridge down": (lambda *_: sh("ip link set br30 down"), {"interface-down"}, "br30 is down"),
+    "inner end down": (lambda _, one: one.sh("ip link set aux0 down"), {"interface-down"}, "aux0 is down"),
+    "gateway": (lambda *_: sh("ip addr flush dev br30"), {"gateway-missing"}, "10.30.0.1"),
+    "forwarding": (lambda *_: sysctl("net.ipv4.ip_forward", 0), {"forwarding-off"}, "ip_forward=1"),
+    "delegate": (uninstall("portmap"), {"delegate-missing"}, "portmap is no longer in"),
+    "ipam": (uninstall("host-local"), {"delegate-missing"}, "host-local is no longer in"),
+    "pool": (lambda lab, _: [configure(SMALL), leak(lab, SMALL)], {"pool-full", "leaks"}, "10.71.0.0/30"),
+    "conflist": (lambda *_: configure('{"name": "x",}', "broken"), set(), "trailing comma"),
+    "log": (
+        lambda *_: configure({**wrapped(bridge(), logFile="/run/no/log"), "name": "l"}),
+        {"log-unwritable"},
+        "/run/no",
+    ),
+    "dhcp": (lambda *_: configure(DHCP), {"dhcp-daemon-down"}, "dhcp.sock"),
+}
+
+
+@pytest.mark.parametrize("ailment", AILMENTS)
+def test_each_ailment_fails_it_and_comes_with_a_remedy(lab, sound, ailment):
+    cause, ids, words = AILMENTS[ailment]
+    cause(lab, sound)
+    if ailment == "unplugged":
+        wait_until(lambda: "NO-CARRIER" in sh("ip link show lan0"))
+
+    reply = doctor(lab)
+
+    assert (reply.status, ids - troubles(reply)) == (1, set()), reply.stdout
+    bad = [one for one in reply.json["findings"] if one["severity"] in ("error", "warning")]
+    assert all(one["remedy"] for one in bad) and "can't check" not in reply.stdout
+    assert words in " ".join(one["message"] + one["remedy"] for one in bad)
+
+
+def test_it_asks_for_a_reinstall_on_a_python_without_orjson(lab, sound):
+    assert troubles(doctor(lab, prefix=[fetched("python-3.15/bin/python3"), "-ISB"])) == {"json-fallback"}
+
+
+def test_without_dhcps_daemon_an_add_says_so_and_makes_nothing(lab):
+    before, container = lab.state(), lab.container()
+
+    assert "daemon isn't listening at /run/cni/dhcp.sock" in lab.add(DHCP, container).error(11)
+    assert (lab.state(), container.links()) == (before, [])
+    lab.delete(DHCP, container).ok()
+
+
+def test_a_dhcp_daemon_that_dies_during_the_add_leaves_nothing_either(lab):
+    container = lab.container()
+    Path("/run/cni").mkdir(exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as dying:
+        dying.bind("/run/cni/dhcp.sock")
+        dying.listen()
+        before = lab.state()
+        adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(DHCP))
+        for _ in ("our question", "the plugin's"):
+            dying.accept()[0].close()
+
+    assert "DHCP" in lab.finish(adding).error()
+    assert (lab.state(), container.links()) == (before, [])
+
+
+def test_a_partial_record_comes_with_the_reason_unless_its_call_is_still_running(lab):
+    conflist = wrapped(macvlan(), scripted())
+    container = lab.attached(conflist)
+    lab.script(DEL={"stdout": json.dumps({"code": 100, "msg": "the switch is unreachable"}), "exit": 1})
+    lab.delete(conflist, container).error()
+
+    reply = lab.cli("doctor", "--json")
+
+    assert troubles(reply) == {"attachment-partial"} and "the switch is unreachable" in reply.stdout
+    with Locks(str(DATA_DIR), 1).container(container.id):
+        lab.cli("doctor").ok()
+
+
+def promtool(*args, stdin=None):
+    program = fetched("prometheus-bookworm/usr/bin/promtool")
+    done = subprocess.run([program, *args], input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_metrics_count_attachments_leaks_free_addresses_and_findings(lab, sound):
+    configure(SMALL)
+    leak(lab, SMALL)
+    lab.attached(OLD)
+    lab.attached(LINKED).destroy()
+
+    text = lab.cli("metrics", "--conf-dir", CONF).ok()
+
+    promtool("check", "metrics", stdin=text)
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    found = {(one.name.removeprefix("cni_order_"), *one.labels.values()): one.value for one in samples}
+    expected = {
+        **{("attachments", "net", state): n for state, n in (("live", 1), ("dead", 1), ("partial", 0))},
+        ("leaks", "small"): 1,
+        ("leaks", "net"): 0,
+        ("pool_addresses", "small", "10.71.0.0/30"): 1,
+        ("pool_free_addresses", "small", "10.71.0.0/30"): 0,
+        ("pool_free_addresses", "net.aux0", "10.30.0.0/16"): 2**16 - 5,
+        ("pool_free_addresses", "net", "192.168.50.0/24[192.168.50.100-]"): 152,
+        ("findings", "error"): 1,
+        ("findings", "warning"): 2,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+    assert not found.get(("leaks", "old"))
+
+
+def test_each_example_alert_fires_on_its_trouble_and_not_before(tmp_path):
+    """Each series is well for two hours, and then isn't."""
+    series = {
+        'findings{severity="error"}': (0, 1),
+        'attachments{network="n",state="live"}': (5, 5),
+        'attachments{network="n",state="dead"}': (0, 0),
+        'leaks{network="n"}': (0, 2),
+        'pool_addresses{network="n",pool="p"}': (100, 100),
+        'pool_free_addresses{network="n",pool="p"}': (50, 5),
+    }
+    values = {name: f"{well}+0x120 {unwell}+0x120" for name, (well, unwell) in series.items()}
+    values["metrics_timestamp_seconds"] = "0+60x120 7200+0x120"
+    inputs = [{"series": f"cni_order_{name}", "values": text} for name, text in values.items()]
+    firing = 'count(ALERTS{alertstate="firing"}) or vector(0)'
+    checks = [
+        {"expr": firing, "eval_time": when, "exp_samples": [{"labels": "{}", "value": number}]}
+        for when, number in (("119m", 0), ("240m", 4))
+    ]
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    path = tmp_path / "alerts.yml"
+    path.write_text(json.dumps({"rule_files": [str(ROOT / "prometheus/cni-order.rules.yml")], "tests": [case]}))
+
+    promtool("test", "rules", path)
