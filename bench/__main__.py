@@ -6,13 +6,19 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import ratios, scale
+from bench import mending, ratios, scale
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
 from tests.lab.product import ROOT, install
 
-PARTS = {"calls": ratios.calls, "leaks": ratios.leaks, "burst": ratios.burst, "scale": scale.run}
+PARTS = {
+    "calls": ratios.calls,
+    "leaks": ratios.leaks,
+    "burst": ratios.burst,
+    "scale": scale.run,
+    "mending": mending.run,
+}
 
 
 def main():
@@ -21,6 +27,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=40, help="for each variant of a call (default: 40)")
     parser.add_argument("--leaks", type=int, default=1000, help="(default: 1000)")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)")
+    parser.add_argument("--attachments", type=int, default=250, help="for mending, up to 500 (default: 250)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

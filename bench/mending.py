@@ -1,0 +1,88 @@
+"""`repair` against the time that the ADDs took, and how `doctor` and `cleanup --unrecorded` grow."""
+
+import os
+import re
+import time
+from functools import partial
+from pathlib import Path
+
+from bench.measure import Cost, print_table
+from bench.ratios import NOMAD
+from cni_order.host import nftables
+from cni_order.host.netns import Netns
+from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock, wrapped
+from tests.lab.host import sh, wait_until
+
+BRIDGED = wrapped(*NOMAD)
+LINKED = wrapped(macvlan(start=2), PORTMAP, name="lan", hostLink={"allow": ["8500/tcp"]})
+UNWRAPPED = stock(bridge(70), name="bare")
+ROUNDS = 3
+
+
+def populate(lab, count):
+    """Every other one has a host link, and all have a TCP and a UDP port. Returns what their ADDs took."""
+    adds = (
+        partial(lab.add, (BRIDGED, LINKED)[number % 2], lab.container(f"{number:064x}"), runtime=ports(20000 + number))
+        for number in range(count)
+    )
+    return sum(lab.measure(add).wall for add in adds)
+
+
+def after_a_flush(lab):
+    """The milliseconds until the links' rules are back, and until repair has ended."""
+    before, host = lab.state(), Netns.own()
+    tables = re.findall(r"^\*(\w+)\n(.*?)^COMMIT", sh("iptables-save"), re.M | re.S)
+    own = [(table, chain) for table, text in tables for chain in re.findall(r"^:(?!CNI-)(\S+) - ", text, re.M)[-1:]]
+    assert own
+    sh("nft flush ruleset")
+    child = lab.start([lab.executable, "repair"])
+    wait_until(lambda: all(nftables.exists(host, "ip", *one) for one in own), 600, pause=0.005)
+    first = time.perf_counter() - child.began
+    lab.finish(child).ok()
+    everything = time.perf_counter() - child.began
+    assert lab.state() == before
+    return first * 1e3, everything * 1e3
+
+
+def with_a_leak(lab):
+    """A dead unwrapped container, so that both commands have to take a census."""
+    lab.attached(UNWRAPPED, os.urandom(32).hex()).destroy()
+    for lease in Path("/var/lib/cni/networks/bare").iterdir():
+        os.utime(lease, (0, 0))
+    sweeping = lab.measure(partial(lab.cli, "cleanup", "--network", "bare", "--unrecorded"))
+    return lab.measure(partial(lab.cli, "doctor")), sweeping
+
+
+def run(new_lab, options):
+    growth = []
+    for count in (max(2, options.attachments // 10), options.attachments):
+        with new_lab() as lab:
+            adding = populate(lab, count)
+            lab.attached(UNWRAPPED)
+            growth.append((count, *map(Cost.median, zip(*(with_a_leak(lab) for _ in range(ROUNDS)), strict=True))))
+            if count == options.attachments:
+                sh("nft flush ruleset")  # The unwrapped container's rules won't come back.
+                lab.cli("repair").ok()
+                idle = Cost.median([lab.measure(partial(lab.cli, "repair")) for _ in range(ROUNDS)]).wall
+                first, everything = (
+                    sorted(one)[ROUNDS // 2] for one in zip(*(after_a_flush(lab) for _ in range(ROUNDS)), strict=True)
+                )
+    rows = (
+        ("After a flush, the host links' rules are back", first, "0.05"),
+        ("After a flush, everything is back", everything, "1"),
+        ("Nothing to do", idle, "0.05"),
+    )
+    print_table(
+        (f"repair, {options.attachments} attachments", "Wall ms", "Their ADDs, ms", "Ratio", "Target"),
+        [(name, f"{wall:,.0f}", f"{adding:,.0f}", f"{wall / adding:.3f}", target) for name, wall, target in rows],
+    )
+    print()
+    print_table(
+        ("Work", "Namespaces", "Wall ms", "CPU ms", "Wall ms for each"),
+        [
+            (name, count, f"{cost.wall:,.0f}", f"{cost.own + cost.children:,.0f}", f"{cost.wall / count:.1f}")
+            for column, name in enumerate(("doctor", "cleanup --unrecorded"))
+            for count, *costs in growth
+            for cost in [costs[column]]
+        ],
+    )
