@@ -118,6 +118,12 @@ class Store:
             os.unlink(path)
         self._tidy(os.path.dirname(path))
 
+    def last_change(self) -> int:
+        """When a container last came or went. It says only whether to look again."""
+        with suppress(OSError):
+            return os.stat(self._attachments).st_mtime_ns
+        return 0
+
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
         contents = self._contents().items()

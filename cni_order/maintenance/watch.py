@@ -1,0 +1,129 @@
+"""`watch`: repair when something is lost, and clean up now and then.
+
+Each job runs in a child, so nothing that it reads or caches outlives it, and a slow cleanup delays no repair.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from ..context import Context
+from ..findings import ERROR, WARNING, Finding, Report
+from ..host import events
+from ..host.iptables import Firewalls
+from ..host.process import Runner
+from ..spec.errors import as_cni_error
+from .cleanup import Options, cleanup
+from .repair import is_unsettled, repair
+from .schedule import Schedule
+
+_POLL = 1.0
+
+
+class _Job:
+    """Work that runs again and again, one child at a time."""
+
+    def __init__(self, name: str, work: Callable[[], Report]) -> None:
+        self._name = name
+        self._work = work
+        self._known: set[Finding] = set()
+        self.answer: Connection | None = None  # While it runs.
+
+    def start(self) -> None:
+        self.answer, sender = multiprocessing.Pipe(duplex=False)
+        self._child = multiprocessing.get_context("fork").Process(target=self._run, args=[sender], daemon=True)
+        self._child.start()
+        sender.close()
+
+    def _run(self, sender: Connection) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Our parent ends us.
+        try:
+            sender.send(self._work())
+        except Exception as error:
+            sender.send(self._failure(as_cni_error(error).msg))
+
+    def _failure(self, why: str) -> Report:
+        return Report([Finding("watch-job-failed", ERROR, f"{self._name} failed: {why}")])
+
+    def finish(self) -> Report:
+        assert self.answer
+        with self.answer as answer:
+            try:
+                report: Report = answer.recv()
+            except (EOFError, OSError):
+                report = self._failure("its process was killed")
+        self._child.join()
+        self._child.close()
+        self.answer = None
+        return report
+
+    def news(self, report: Report) -> Report:
+        """The report without the troubles that the last one told of."""
+        troubles = [one for one in report.findings if one.severity in (ERROR, WARNING)]
+        news = Report(one for one in troubles if one not in self._known)
+        news.changed, self._known = report.changed, set(troubles)
+        return news
+
+
+def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
+    """Never ends. It yields what was changed, and what has newly gone wrong."""
+    sources = events.subscribe()
+    repairing = _Job("repair", lambda: repair(context, wait=False))
+    cleaning = _Job("cleanup", lambda: _clean(context, unrecorded))
+    schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()
+    legacy, polled = _uses_legacy(context), _polled(context)
+    while True:
+        now = time.monotonic()
+        if not repairing.answer and schedule.due <= now:
+            schedule.started(now)
+            repairing.start()
+        elif not (cleaning.answer or repairing.answer) and cleanup_due <= now:
+            cleaning.start()
+        times = [] if repairing.answer else [schedule.due, *([] if cleaning.answer else [cleanup_due])]
+        times += [now + _POLL] if legacy or polled else []
+        waiting: list[Any] = [*sources, *filter(None, (repairing.answer, cleaning.answer))]
+        ready: list[Any] = wait(waiting, max(0, min(times) - now) if times else None)
+        now, before, polled = time.monotonic(), polled, _polled(context)
+        if sum(source.take_losses() for source in sources if source in ready) or polled != before:
+            schedule.disturbed(now)
+        if repairing.answer in ready:
+            report, pause = repairing.finish(), schedule.pause
+            failed = any(one.id == "watch-job-failed" for one in report.findings)
+            schedule.finished(now, restored=bool(report.changed), unsettled=failed or is_unsettled(report))
+            yield repairing.news(report)
+            if schedule.pause > pause:
+                yield _backing_off(schedule.pause)
+        if cleaning.answer in ready:
+            cleanup_due, legacy = now + interval, _uses_legacy(context)
+            yield cleaning.news(cleaning.finish())
+
+
+def _clean(context: Context, unrecorded: Sequence[str]) -> Report:
+    report = cleanup(context, Options())
+    for network in unrecorded:
+        more = cleanup(context, Options(network=network, unrecorded=True))
+        report.findings += more.findings
+        report.changed += more.changed
+    return report
+
+
+def _backing_off(pause: float) -> Report:
+    message = f"something keeps undoing what repair restores; the next repair waits {pause:g} s"
+    return Report([Finding("repair-undone", WARNING, message, "Find what flushes the firewall or resets the links.")])
+
+
+def _uses_legacy(context: Context) -> bool:
+    """Not through the context, whose answer every child would inherit."""
+    tool = Firewalls(Runner(context.env, context.timeout), context.host).default(4)
+    return bool(tool and tool.backend == "legacy")
+
+
+def _polled(context: Context) -> object:
+    """An ADD and a flush between two polls may leave the sizes as they were, so the records count too."""
+    sizes = events.legacy_sizes()
+    return sizes and (sizes, context.store.last_change())
