@@ -44,9 +44,17 @@ def comments(host: Netns, family: str, table: str) -> dict[str, list[str]]:
     return listed
 
 
-def elements(host: Netns, family: str, table: str, name: str) -> bytes:
-    """A map's elements, undecoded: the name of each chain that it leads to is in there."""
-    replies = _ask(host, _GETELEMENT, DUMP, family, table, attribute(_SET_NAME, name))
+def undecoded_rules(host: Netns, family: str, table: str) -> bytes:
+    """Their comments are in there, in whichever way iptables-nft stored them."""
+    return _joined(_ask(host, _GETRULE, DUMP, family, table))
+
+
+def undecoded_elements(host: Netns, family: str, table: str, name: str) -> bytes:
+    """The name of each chain that the map leads to is in there."""
+    return _joined(_ask(host, _GETELEMENT, DUMP, family, table, attribute(_SET_NAME, name)))
+
+
+def _joined(replies: list[dict[int, bytes]]) -> bytes:
     return b"".join(value for found in replies for value in found.values())
 
 

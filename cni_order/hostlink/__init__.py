@@ -38,11 +38,11 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
         if plan and plan.keeps_client:
             with failures[attachment]:
                 _clear_container(context, attachment, plan)
-    if links:
-        with charged_to(failures.values()), context.locks.named([LOCK]):
-            _remove_unused(
-                context, {policy.number(plan): plan.backend for plan in links.values() if plan and plan.backend}
-            )
+    suspects = {policy.number(plan): plan.backend for plan in links.values() if plan and plan.backend}
+    with charged_to(failures.values()):
+        if links and _without_links(Rtnetlink(context.host), suspects):  # Most DELs need not wait for the lock.
+            with context.locks.named([LOCK]):
+                _remove_unused(context, suspects)
     return failures
 
 

@@ -51,7 +51,8 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         mending.sync_container(context, wire, write=True)
     with context.locks.named([LOCK]):
         mending.sync_rules(context, host, [wire], write=True)
-        for stage in (wire.pair, wire.devices, wire.paths):
+        wire.add_pair(host, netns)
+        for stage in (wire.devices, wire.paths):
             for flaw in stage(host, container):
                 flaw.mend()
     ends = (

@@ -117,4 +117,5 @@ def findings(context: Context, live: Live) -> list[Finding]:
     """What is wrong around the links, and is not ours to restore."""
     from .surroundings import examine
 
-    return list(examine(context, _wires(live)))
+    wires = _wires(live)
+    return list(examine(context, wires, not sync_rules(context, View(context.host), wires, write=False)))

@@ -93,9 +93,8 @@ def host_end(names: Names, plan: LinkPlan) -> End:
     group = policy.number(plan)
     # Without an IPv6 primary we write no IPv6 rules, so the link must not carry it.
     sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
-    loopback = plan.maps_ports or any(service.on_loopback for service in plan.services)
-    if loopback or plan.backend:  # A host port answers on 127.0.0.1 too.
-        sysctls["ipv4/route_localnet"] = str(int(loopback))
+    if plan.maps_ports or any(service.on_loopback for service in plan.services):  # A host port is on 127.0.0.1 too.
+        sysctls["ipv4/route_localnet"] = "1"
     routes = [
         Route(address, fixed, table=group or MAIN_TABLE)
         for fixed in plan.fixed

@@ -24,8 +24,9 @@ BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
 TO_LINK = 0x01000000  # Its connection belongs on a link.
 ADMITTED = 0x02000000  # Before routing: its source is in a `from`. After: our rules grant it.
 ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse-path filter needs to know.
-# Bits of a connection's mark, set once a packet of it from a link has passed our rules.
-DIALLED, ANSWERED = 0x01000000, 0x02000000
+# Bits of a connection's mark, which keep it on its link.
+DIALLED = 0x01000000  # A container began it, and our rules passed it.
+SERVED = 0x02000000  # It came to a container by a mapped port or by `from`.
 # In a container that keeps its clients' addresses: the bits of both marks that hold the link's `inner_number`.
 INNER_MASK = 0x7FFF0000
 

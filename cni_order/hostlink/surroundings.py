@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import select
 import socket
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -29,7 +30,8 @@ _REMEDY = (
 )
 
 
-def examine(context: Context, wires: Sequence[Wire]) -> Iterator[Finding]:
+def examine(context: Context, wires: Sequence[Wire], has_rules: bool) -> Iterator[Finding]:
+    """Unless the host `has_rules` of ours, what is blocked can't be laid at another's door."""
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
     if unguarded := [wire for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
@@ -43,7 +45,7 @@ def examine(context: Context, wires: Sequence[Wire]) -> Iterator[Finding]:
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all.
     samples = {wire.outer.group: wire for wire, link in links.items() if link.up and link.group == wire.outer.group}
-    for wire, blocked in _blocked(context.host, list(samples.values())).items():
+    for wire, blocked in _blocked(context.host, list(samples.values()) if has_rules else []).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
         yield Finding("link-blocked", ERROR, message, _REMEDY)
 
@@ -86,6 +88,9 @@ class _Probe:
 def _dial(stack: ExitStack, wire: Wire, netns: Netns, address: Cidr, port: int) -> Iterator[_Probe]:
     with netns.entered():
         client = stack.enter_context(socket.socket(address.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+    # Hold back the handshake's last ACK and end with a reset, so that a service is seldom bothered.
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     if client.connect_ex((address.ip, port)) == errno.EINPROGRESS:
         yield _Probe(wire, f"answers from {address.ip}" if netns.is_own else f"{port}/tcp at {address.ip}", client)
 

@@ -31,7 +31,9 @@ class Flaw:
         try:
             self.remedy()
         except OSError as error:
-            raise CniError(IO_FAILURE, f"hostLink: {self.text}, and that can't be changed: {error.strerror}") from None
+            raise CniError(
+                IO_FAILURE, f"hostLink: {self.text}, and the kernel refuses to put that right: {error.strerror}"
+            ) from None
 
 
 class View:
@@ -89,7 +91,7 @@ class Wire:
         links = [view.netlink.link(end.name) for end, view in sides]
         if container and not any(links):
             text = f"{self.outer} is missing, and {self.inner} is missing"
-            yield Flaw(text, partial(self._add_pair, host, container.netlink.netns))
+            yield Flaw(text, partial(self.add_pair, host, container.netlink.netns))
             return
         for (end, _), link, index in zip(sides, links, self._indexes, strict=False):
             if not link:
@@ -102,13 +104,16 @@ class Wire:
         outside, inside = self.record.outside.get(self.outer.name), self.record.inside.get(self.inner.name)
         return outside[0] if outside else 0, inside[0] if inside else 0
 
-    def _add_pair(self, host: View, netns: Netns) -> None:
+    def add_pair(self, host: View, netns: Netns) -> None:
         """With the recorded indexes, if any, by which a teardown knows the ends."""
         for address in self.plan.container:
             if host.netlink.has_host_route(address):
                 raise _already_routed(address)
         macs = self.outer.mac, self.inner.mac
-        host.netlink.add_veth(self.outer.name, self.inner.name, netns, macs, self.plan.mtu, self._indexes)
+        try:
+            host.netlink.add_veth(self.outer.name, self.inner.name, netns, macs, self.plan.mtu, self._indexes)
+        except OSError as error:
+            raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
 
     def look_inside(self) -> View | None:
         return View(self.netns) if self.netns else None

@@ -20,7 +20,7 @@ def remedies(program):
 
 
 def blocked(lab):
-    return re.findall(r"error: .* (?:host blocks|FORWARD policy) .*", lab.cli("doctor").stdout)
+    return [one["message"] for one in lab.cli("doctor", "--json").json["findings"] if one["id"] == "link-blocked"]
 
 
 def start(site):
@@ -62,6 +62,9 @@ def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab,
     firewalld.reload()
     site.expect(always)
     lab.check(container.conflist, container).error()
+    assert blocked(lab) == []
+    lab.cli("repair").ok()
+    site.expect(always, with_rules)
 
 
 @pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])

@@ -107,6 +107,7 @@ def test_a_link_that_cannot_be_mended_is_reported_and_the_others_are_mended(lab)
 
     reply = lab.cli("repair")
 
+    assert reply.status == 1
     assert "host0 in the container is missing" in reply.stdout and "already has a route to 10.9.0.0/24" in reply.stdout
     lab.check(conflist, plain).ok()
 

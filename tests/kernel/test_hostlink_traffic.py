@@ -167,6 +167,21 @@ def test_through_the_host_go_only_routes_mapped_ports_and_from(site):
     )
 
 
+@pytest.mark.parametrize("strict", [False])
+def test_a_client_that_came_by_another_way_gets_the_replies_that_leave_by_the_link(site):
+    """The host is on this VLAN through a macvlan of its own, so it needs no link."""
+    batch(None, "link add shim link lan1 up type macvlan mode bridge", "addr add 10.61.0.200/24 dev shim")
+    sh("ip addr add fd00:61::200/64 dev shim")
+    proxy, container = site.on_bridge(), site.attach({"routes": [f"{V4.remote}/32", f"{V6.remote}/128"]}, routed=True)
+
+    site.expect(
+        lambda net: {
+            Flow(proxy, container.ip[net.index], 80): ("10.61.0.200", "fd00:61::200")[net.index],
+            Flow(site.router, container.ip[net.index], 80, net.remote): net.remote,
+        }
+    )
+
+
 @either_filter
 def test_with_keep_the_container_sees_its_real_clients(site):
     proxy = site.on_bridge()

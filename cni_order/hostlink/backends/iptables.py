@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from ...context import Context
+from ...host import nftables
 from ...host.iptables import Firewalls, Iptables
 from ...host.netns import Netns
 from ...records.link import LinkPlan
@@ -13,6 +14,7 @@ from ...ruleset import Change, Table
 from ...spec.errors import IO_FAILURE, CniError
 from .. import policy
 from ..policy import Policies
+from . import comment
 from . import iptables_rules as rules
 
 
@@ -48,8 +50,15 @@ def sync(context: Context, policies: Policies, write: bool) -> list[str]:
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
+    hooks, owner = rules.in_container(plan)
+    wanted = [comment(text, owner).encode() for texts in hooks.values() for text in texts]
+
     def difference(tool: Iptables, _: bool) -> list[Change]:
-        return [rules.container_difference(listing(tool, "mangle", rules.BUILT_IN["mangle"]), plan)]
+        if tool.backend == "nft":  # To start a program in each container would take most of a repair's time.
+            present = nftables.undecoded_rules(netns, "ip" if tool.version == 4 else "ip6", "mangle")
+            if all(one in present for one in wanted) and present.count(owner.encode()) == len(wanted):
+                return []
+        return [rules.set_hooks(Change("mangle"), listing(tool, "mangle", rules.BUILT_IN["mangle"]), hooks, owner)]
 
     firewalls = Firewalls(context.runner, netns)
     tools = [default_tool(firewalls, v) for v in policy.versions(plan)] if plan.keeps_client else firewalls.all

@@ -17,7 +17,7 @@ from ...records.link import LinkPlan
 from ...ruleset import Change, Rule, Table
 from .. import policy
 from ..names import PREFIX
-from ..policy import ADMITTED, ANSWERED, DIALLED, INNER_MASK, ROUTED, TO_LINK, Policies, of_family
+from ..policy import ADMITTED, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, Policies, of_family
 from . import comment
 
 HOST, THRU, LINK, PORT, PEER, DNAT, SNAT = (
@@ -86,12 +86,12 @@ _SHARED_IN_MANGLE: Chains = {
         # This table comes before DNAT, so any new connection to the host may yet prove to be for a mapped port.
         f"{_STATE} NEW -m addrtype --dst-type LOCAL {_set(TO_LINK)}",
         f"{_has(DIALLED, 'connmark')} -m conntrack --ctdir REPLY {_set(TO_LINK)}",
-        f"{_has(ANSWERED, 'connmark')} -m conntrack --ctdir ORIGINAL {_set(TO_LINK)}",
+        f"{_has(SERVED, 'connmark')} -m conntrack --ctdir ORIGINAL {_set(TO_LINK)}",
     ],
     _GRANT: [_set(ADMITTED), f"-g {_PASS}"],
     _PASS: [
         f"{_STATE} NEW,ESTABLISHED --ctdir ORIGINAL {_set(DIALLED, target='CONNMARK')}",
-        f"{_STATE} ESTABLISHED --ctdir REPLY {_set(ANSWERED, target='CONNMARK')}",
+        f"{_STATE} DNAT --ctdir REPLY {_set(SERVED, target='CONNMARK')}",
     ],
 }
 
@@ -129,12 +129,12 @@ def _is_service(service: Service, plan: LinkPlan) -> str:
 
 
 def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
-    grant, to_ports = f"-g {_GRANT}", f"-g {own_chain(PORT, number)}"
+    grant, translated = f"-g {_GRANT}", f"{_STATE} DNAT -g {own_chain(PORT, number)}"
     start = [_set(0, ADMITTED), *(f"{reply} {grant}" for reply in _REPLIES)]
     start += [f"{_is_service(one, plan)} {grant}" for one in plan.services if one.target.version == version]
     rest = f"-g {_PASS}" if plan.allow is None else "-j DROP"  # Without `allow`, not ours to refuse or to accept.
     to_host = [f"-p {'icmp' if version == 4 else 'ipv6-icmp'} {grant}"] * ("icmp" in (plan.allow or ()))
-    dialled = [f"-m conntrack ! --ctstate DNAT {grant}"]  # Only `routes` come this way.
+    dialled = []
     for protocol in ("tcp", "udp"):
         spans = [_span(*ports) for ports in policy.allowed_ports(plan, protocol)]
         for place in range(0, len(spans), _MOST_PORTS):
@@ -142,15 +142,14 @@ def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
                 f"-p {protocol} -m multiport --dports {','.join(spans[place : place + _MOST_PORTS])} {grant}"
             )
         dialled += [f"-p {protocol} -m conntrack --ctorigdstport {span} {grant}" for span in spans]
-    # A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`.
-    through = [f"{_STATE} DNAT --ctorigdst {cidr} {to_ports}" for cidr in of_family(plan.fixed + plan.host, version)]
-    through += [f"-m conntrack --ctorigdst {cidr} {to_ports}" for cidr in of_family(plan.routes, version)]
     clients = of_family(plan.clients, version)
     to_link = [_set(ADMITTED, _PORTMAP_MASQUERADES * plan.keeps_client), f"{_REPLIES[0]} -j RETURN"]
+    to_link += [f"{_STATE} NEW {_set(SERVED, target='CONNMARK')}"] * bool(clients)
     to_link += [f"{_STATE} RELATED,DNAT -j RETURN", *(f"-s {cidr} -j RETURN" for cidr in clients), "-j DROP"]
     return {
-        HOST: [*start, *to_host, f"{_STATE} DNAT {to_ports}", rest],
-        THRU: [*start, *through, "-j DROP"],
+        HOST: [*start, *to_host, translated, rest],
+        # A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`.
+        THRU: [*start, translated, *(f"-d {cidr} {grant}" for cidr in of_family(plan.routes, version)), "-j DROP"],
         PORT: [*dialled, rest],
         LINK: to_link,
         PEER: [f"-s {cidr} {_set(ADMITTED)}" for cidr in clients],
@@ -227,7 +226,8 @@ def difference(listed: Table, policies: Policies, version: int) -> Change:
     return set_hooks(change, listed, _hooks(table))
 
 
-def container_difference(listed: Table, plan: LinkPlan) -> Change:
+def in_container(plan: LinkPlan) -> tuple[Chains, str]:
+    """Its hooks in the mangle table, and their owner."""
     number = policy.inner_number(plan)
     mark, arriving = f"{number:#x}/{INNER_MASK:#x}", f"-m devgroup --src-group {number:#x}"
     hooks = {
@@ -237,4 +237,4 @@ def container_difference(listed: Table, plan: LinkPlan) -> Change:
         ],
         "OUTPUT": [f"-m connmark --mark {mark} -m conntrack --ctdir REPLY -j MARK --set-xmark {mark}"],
     }
-    return set_hooks(Change(listed.name), listed, hooks if plan.keeps_client else {}, f"cni-order-{number:08x}")
+    return hooks if plan.keeps_client else {}, f"cni-order-{number:08x}"

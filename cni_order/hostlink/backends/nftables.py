@@ -21,7 +21,7 @@ def _differing(netns: Netns, table: str, wanted: dict[str, Chain]) -> dict[str, 
 
 def _mapped(host: Netns, numbers: Collection[int]) -> set[tuple[str, int]]:
     """Which maps lead to these policies."""
-    elements = {kind: nftables.elements(host, "inet", TABLE, kind) for kind in MAPS}
+    elements = {kind: nftables.undecoded_elements(host, "inet", TABLE, kind) for kind in MAPS}
     return {(kind, one) for kind in MAPS for one in numbers if rules.own_chain(kind, one).encode() in elements[kind]}
 
 

@@ -13,7 +13,7 @@ from ...records.link import LinkPlan
 from ...spec.value import value
 from .. import policy
 from ..names import PREFIX
-from ..policy import ADMITTED, ANSWERED, DIALLED, INNER_MASK, ROUTED, TO_LINK, of_family
+from ..policy import ADMITTED, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, of_family
 from . import comment
 
 TABLE = "cni_order"
@@ -58,14 +58,14 @@ def _among(match: str, items: Iterable[object], verdict: str) -> list[str]:
 _MARKS = [
     f"ct state new {_TRANSLATED} {_set(TO_LINK)}",
     f"{_has(DIALLED, 'ct')} ct direction reply {_set(TO_LINK)}",
-    f"{_has(ANSWERED, 'ct')} ct direction original {_set(TO_LINK)}",
+    f"{_has(SERVED, 'ct')} ct direction original {_set(TO_LINK)}",
 ]
 _OTHER_PATH = "fib saddr . mark . iif oif missing"
 SHARED = {
     "passed": Chain(
         [
             f"ct state new,established ct direction original {_set(DIALLED, kind='ct')}",
-            f"ct state established ct direction reply {_set(ANSWERED, kind='ct')}",
+            f"{_TRANSLATED} ct direction reply {_set(SERVED, kind='ct')}",
         ]
     ),
     "source": Chain(
@@ -128,12 +128,10 @@ def _from_link(plan: LinkPlan) -> tuple[list[str], list[str]]:
     dialled = [grant] * (plan.allow is None)
     for protocol, spans in ports.items():
         dialled += _among(f"meta l4proto {protocol} ct original proto-dst", spans, grant)
-    through = []
-    for version in policy.versions(plan):
-        through += _among(f"{_UNTRANSLATED} {_IP[version]} daddr", of_family(plan.routes, version), grant)
-        # A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`.
-        for rule in dialled:
-            through += _among(f"{_TRANSLATED} ct original {_IP[version]} daddr", policy.reachable(plan, version), rule)
+    # A port that the host maps to a container is forwarded, and still a port of the host, even inside `routes`.
+    through = [f"{_TRANSLATED} {rule}" for rule in (*dialled, "drop")]
+    for version, ip in _IP.items():
+        through += _among(f"{ip} daddr", of_family(plan.routes, version), grant)
     return [*start, *to_host, *dialled, "drop"], [*start, *through, "drop"]
 
 
@@ -155,7 +153,8 @@ def own(number: int, plan: LinkPlan) -> dict[str, Chain]:
         f"{_fixed(plan, one)} {one.protocol} dport {one.port} dnat {_IP[one.target.version]} to {one.destination}"
         for one in plan.services
     ]
-    to_link = [*(f"{match} accept" for match in (*_REPLIES, _TRANSLATED)), *_from_clients(plan, "accept"), "drop"]
+    to_link = [f"{match} accept" for match in (*_REPLIES, _TRANSLATED)]
+    to_link += [*_from_clients(plan, f"{_set(SERVED, kind='ct')} accept"), "drop"]
     lists = (*_from_link(plan), to_link, services, _masquerade(plan))
     chains = {own_chain(kind, number): Chain(rules) for kind, rules in zip(MAPS, lists, strict=True)}
     if marks := _from_clients(plan, _set(ADMITTED), "ct state new "):
