@@ -172,12 +172,13 @@ def test_a_bundle_that_is_damaged_or_for_another_architecture_is_refused(install
 
 def test_an_index_that_lacks_another_pythons_orjson_is_a_warning_and_a_later_run_adds_it(install, source, tmp_path):
     (source / ".cache/wheels").unlink()
-    shutil.copytree(WHEELS, tmp_path / "index", ignore=shutil.ignore_patterns("*-cp312-*"))
-    python, lacking = pythons()[0], {**offline_pip(), "PIP_FIND_LINKS": str(tmp_path / "index")}
+    minor = 13 if sys.version_info.minor == 12 else 12
+    shutil.copytree(WHEELS, tmp_path / "index", ignore=shutil.ignore_patterns(f"*-cp3{minor}-*"))
+    lacking = {**offline_pip(), "PIP_FIND_LINKS": str(tmp_path / "index")}
 
-    assert "no orjson was found for Python 3.12;" in install(source=source, python=python, env=lacking).stderr
-    assert install(python=python).stderr == ""
-    assert len(list(install.folder.glob("lib/current-cpython-3/orjson/*-312-*.so"))) == 1
+    assert f"no orjson was found for Python 3.{minor};" in install(source=source, env=lacking).stderr
+    assert install().stderr == ""
+    assert len(list(install.folder.glob(f"lib/current-cpython-3/orjson/*-3{minor}-*.so"))) == 1
 
 
 @pytest.mark.parametrize("form", ["wheel", "git URL"])

@@ -51,6 +51,9 @@ def test_each_python_serves_what_the_last_attached_and_compiles_only_once(lab, i
 
             assert traced_call(lab, "CHECK", older, python3) == ([], python != without_orjson)
             assert len(lab.cli("list", "--json").ok()) == 2
+            found = {finding["id"] for finding in lab.cli("doctor", "--json").json["findings"]}
+            assert ("json-fallback" in found, "check-failed" in found) == (python == without_orjson, False)
+            assert "cni_order_attachments" in lab.cli("metrics").ok()
             assert leaves_nothing(lab, older)
             older = newer
     finally:
