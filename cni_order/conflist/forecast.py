@@ -97,7 +97,7 @@ def _hazards(plugin: Delegate, settings: Settings, ordered: Ordered) -> Findings
 def _host_link(conflist: Conflist, plugin: Delegate, ordered: Ordered) -> Findings:
     where = at(plugin, "hostLink")
     if not ordered.primary_only.addresses:
-        text = f"{where}: the primary interface gets no IPv4 or IPv6 address, so the link has no address to speak from"
+        text = f"{where}: the primary interface gets no IPv4 or IPv6 address"
         yield Finding("link-impossible", ERROR, text, "give it an ipam")
     for chain in conflist.chains_of(conflist.plugins[: conflist.plugins.index(plugin) + 1]):
         if (chain.ifname, True) == ordered.primary and chain.obstacle_to_host_link:

@@ -14,10 +14,6 @@ from ..spec.value import comparable, replace
 from . import LOCK, backends, policy
 from .wire import View, Wire, routing_rule_flaws
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..findings import Finding
-
 # Attached records, each with its open netns if that can be seen. Those without a link are passed over.
 Live = Sequence[tuple[Record, Netns | None]]
 
@@ -111,11 +107,3 @@ def restore(context: Context, live: Live) -> list[Difference]:
     return shared + [
         replace(one, restorable=all(other.restorable for other in own)) for own in found.values() for one in own
     ]
-
-
-def findings(context: Context, live: Live) -> list[Finding]:
-    """What is wrong around the links, and is not ours to restore."""
-    from .surroundings import examine
-
-    wires = _wires(live)
-    return list(examine(context, wires, not sync_rules(context, View(context.host), wires, write=False)))

@@ -78,7 +78,7 @@ def test_every_problem_comes_at_once_with_its_path(lab):
         ([wrapped(macvlan(), primary={"ifname": "eth9"})], "plugins[0].primary.ifname"),
         ([wrapped(macvlan(), primary={"subnets": ["10.0.0.0/8"]})], "plugins[0].primary.subnets"),
         ([wrapped(bridge(), hostLink={})], "already the gateway"),
-        ([wrapped(macvlan(ipam={}), hostLink={})], "no address to speak from"),
+        ([wrapped(macvlan(ipam={}), hostLink={})], "gets no IPv4 or IPv6 address"),
         ([wrapped(macvlan()), wrapped(bridge())], "is also the name in"),
         ([wrapped(ptp(1), AUX, name="a"), wrapped(ptp(2), AUX, name="b")], 'as "b.aux0" and "a.aux0" both will lease'),
         (

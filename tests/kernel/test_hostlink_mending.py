@@ -195,3 +195,27 @@ def test_a_key_beside_host_link_is_reported_by_validate_and_by_add(lab):
     assert (validated(allow=[]), validated(services={}, mtu=1400)) == ((1, ["error"]), (0, ["warning"] * 2))
     reply = lab.add(wrapped(macvlan(), hostLink={}, allow=[]), lab.container())
     assert reply.status == 0 and "allow: is ignored here, so it closes no port" in reply.stderr
+
+
+def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab, servers):
+    site = Site(lab, servers, "iptables-nft")
+    container = site.attach({"allow": ["8500/tcp"], "services": {"80/tcp": "127.0.0.1:8600"}}, 8080)
+
+    def found(netns=None, hook="input", rule="accept"):
+        chain = f"chain c {{ type filter hook {hook} priority 0; {rule}; }}"
+        sh("nft -f -", netns=netns, stdin=f"table inet other {{ {chain}; }}")
+        findings = lab.cli("doctor", "--json").json["findings"]
+        sh("nft delete table inet other", netns=netns)
+        return " ".join(f"{one['id']}: {one['message']}" for one in findings if one["id"].startswith("link-"))
+
+    assert found() == found(container.netns, "input", "drop") == found(container.netns, "output", "drop") == ""
+    assert "blocks 80/tcp at 169.254.1.1 on its link" in found(rule="tcp dport 8600 drop")
+    assert "blocks 8500/tcp at 169.254.1.1, 8500/tcp at fd63" in found(
+        rule="tcp dport 8500 reject with icmpx admin-prohibited"
+    )
+    for hook in ("input", "output"):
+        assert "the host's connections to fd00:50::100" in found(hook=hook, rule="meta l4proto tcp drop")
+    sh("sysctl net.ipv6.conf.all.forwarding=0")
+    assert found().startswith("link-forwarding-off: host ports, routes and from of host links need IPv6")
+    shown = lab.cli("show", container.id).ok()
+    assert "80/tcp to 127.0.0.1:8600" in shown and "--dports 8500" in shown and "ip -6 rule 63:" in shown

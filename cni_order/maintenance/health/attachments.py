@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...context import Context
 from ...findings import ERROR, OK, WARNING, Finding
 from ...host.process import find_program
-from ...hostlink import mending
+from ...hostlink import surroundings
 from ...records.model import Record
 from ...records.store import UnusableRecordError
 from ...teardown.sight import Sight
@@ -42,7 +42,7 @@ def alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
     yield from mender.report.findings
     for _, what in mender.report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
-    yield from mending.findings(context, live)
+    yield from surroundings.findings(context, live)
 
 
 def delegates(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
