@@ -134,14 +134,15 @@ class Rtnetlink:
                 found.setdefault(number(fields.get(_RTA_OIF)), {})[route] = protocol
         return found
 
-    def has_host_route(self, address: Cidr) -> bool:
-        """Whether this namespace would reach the address by a route to it alone."""
+    def host_route(self, address: Cidr) -> int | None:
+        """The index of the link by which this namespace would reach the address, if by a route to it alone."""
         query = _route_head(address.version, address.alone.prefix, _FIB_MATCH) + attribute(_RTA_DST, address.packed)
         try:
             reply = self.socket.request(_GETROUTE, 0, query)[0]
         except OSError:  # No route, or one that rejects.
-            return False
-        return bool(_ROUTE.unpack_from(reply, HEADER.size)[1] == address.alone.prefix)
+            return None
+        exact = _ROUTE.unpack_from(reply, HEADER.size)[1] == address.alone.prefix
+        return number(attributes(reply, HEADER.size + _ROUTE.size).get(_RTA_OIF)) if exact else None
 
     def delete_route(self, index: int, route: Route) -> None:
         head = bytearray(_route_head(route.destination.version, route.destination.prefix))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from ..context import Context
 from ..host.netns import Netns
 from ..records.model import Record
-from ..spec.errors import as_cni_error
+from ..spec.errors import CniError, as_cni_error
 from ..spec.parameters import Attachment
-from ..spec.value import comparable, replace
+from ..spec.value import comparable
 from . import LOCK, backends, policy
 from .wire import View, Wire, routing_rule_flaws
 
@@ -59,14 +58,20 @@ def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
     return [f"in the container, {text}" for text in found]
 
 
+def _trouble(wire: Wire, error: Exception) -> list[Difference]:
+    """One link's must not stop the work on the others."""
+    return [Difference(wire.record.attachment, as_cni_error(error).msg.removeprefix("hostLink: "), restorable=False)]
+
+
 def _of_link(context: Context, host: View, wire: Wire) -> list[Difference]:
-    container = wire.look_inside()
-    flaws = list(wire.pair(host, container)) or [*wire.devices(host, container), *wire.paths(host, container)]
-    texts = sync_container(context, wire, write=False) if wire.plan.keeps_client else []
-    attachment = wire.record.attachment
-    return [Difference(attachment, flaw.text, bool(flaw.remedy)) for flaw in flaws] + [
-        Difference(attachment, text) for text in texts
-    ]
+    try:
+        container = wire.look_inside()
+        flaws = list(wire.pair(host, container)) or [*wire.devices(host, container), *wire.paths(host, container)]
+        texts = sync_container(context, wire, write=False) if wire.plan.keeps_client else []
+    except (CniError, OSError) as error:
+        return _trouble(wire, error)
+    restorable = all(flaw.remedy for flaw in flaws)
+    return [Difference(wire.record.attachment, text, restorable) for text in (*(flaw.text for flaw in flaws), *texts)]
 
 
 def differences(context: Context, live: Live) -> list[Difference]:
@@ -81,29 +86,19 @@ def restore(context: Context, live: Live) -> list[Difference]:
     wires, host = _wires(live), View(context.host)
     with context.locks.named([LOCK]):
         shared = [Difference(None, text) for text in sync_rules(context, host, wires, write=True)]
-        if shared and (serving := [wire.plan for wire in wires if wire.plan.services]):
-            from .flows import forget_stale
-
-            forget_stale(context.host, [(plan, plan) for plan in serving])
         found = {wire: own for wire in wires if (own := _of_link(context, host, wire))}
-
-        @contextmanager
-        def mending(wire: Wire) -> Iterator[None]:
-            """One link's trouble must not stop the others."""
-            try:
-                yield
-            except Exception as error:
-                cause = as_cni_error(error).msg.removeprefix("hostLink: ")
-                found[wire] = [Difference(wire.record.attachment, cause, restorable=False)]
-
         for stage in (Wire.pair, Wire.devices, Wire.paths):
             host = View(context.host)
-            for wire in (wire for wire, own in list(found.items()) if all(one.restorable for one in own)):
-                with mending(wire):
+            for wire in [wire for wire, own in found.items() if own[0].restorable]:
+                try:
                     for flaw in stage(wire, host, wire.look_inside()):
                         flaw.mend()
                     if stage is Wire.paths:
                         sync_container(context, wire, write=True)
-    return shared + [
-        replace(one, restorable=all(other.restorable for other in own)) for own in found.values() for one in own
-    ]
+                except (CniError, OSError) as error:
+                    found[wire] = _trouble(wire, error)
+    if shared:
+        from .flows import forget_stale
+
+        forget_stale(context.host, [(wire.plan, wire.plan) for wire in wires if wire.plan.services])
+    return shared + [one for own in found.values() for one in own]

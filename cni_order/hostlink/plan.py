@@ -85,8 +85,12 @@ class End:
     neighbours: tuple[Cidr, ...]
     routes: list[Route]
 
+    @property
+    def side(self) -> str:
+        return "host" if self.on_host else "container"
+
     def __str__(self) -> str:
-        return f"{self.name} {'on the host' if self.on_host else 'in the container'}"
+        return f"{self.name} {'on' if self.on_host else 'in'} the {self.side}"
 
 
 def host_end(names: Names, plan: LinkPlan) -> End:

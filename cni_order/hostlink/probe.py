@@ -49,7 +49,8 @@ def blocked(host: Netns, wires: list[Wire]) -> dict[Wire, list[str]]:
         seen = {wire: _read(tap) for wire, tap in taps.items()}
         for probe in failed:
             port, crossed = probe.client.getsockname()[1], seen[probe.wire]
-            if port in crossed.arrived or (probe.from_host and crossed.left is not None and port not in crossed.left):
+            arrived, held_back = port in crossed.arrived, crossed.left is not None and port not in crossed.left
+            if (arrived or held_back) if probe.from_host else (arrived and held_back):
                 found.setdefault(probe.wire, []).append(probe.what)
     return found
 

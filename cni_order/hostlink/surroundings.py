@@ -15,7 +15,7 @@ from .wire import View, Wire
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 _REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
-    f"(with --permanent too), or ufw allow in on {PREFIX}+ and ufw route allow out on {PREFIX}+."
+    f"(with --permanent too), or ufw allow in on {PREFIX}+."
 )
 
 
@@ -33,7 +33,7 @@ def findings(context: Context, live: mending.Live) -> Iterator[Finding]:
         yield Finding("link-unguarded", NOTE, message, "Run cni-order apply with the network's conflist.")
     for version in (4, 6):
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
-    # Links with the same settings meet the same rules, so one speaks for them all. It must be whole, or the fault is ours.
+    # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
     damaged = {one.attachment for one in mending.differences(context, [(one.record, one.netns) for one in samples])}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
@@ -63,6 +63,5 @@ def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterat
         table = tool.save("filter") if tool.version == version else None
         if table and ":FORWARD DROP" in table.text and f" {PREFIX}+ " not in table.text:
             message = f"the FORWARD policy of {tool.name} drops host ports, routes and from of host links"
-            yield Finding(
-                "link-blocked", ERROR, message, f'Accept -i and -o {PREFIX}+ there, or set "backend": "iptables".'
-            )
+            remedy = f'Accept -i and -o {PREFIX}+ there, or set "backend": "iptables".'
+            yield Finding("link-blocked", ERROR, message, remedy)

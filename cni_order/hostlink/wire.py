@@ -31,9 +31,8 @@ class Flaw:
         try:
             self.remedy()
         except OSError as error:
-            raise CniError(
-                IO_FAILURE, f"hostLink: {self.text}, and the kernel refuses to put that right: {error.strerror}"
-            ) from None
+            message = f"hostLink: {self.text}, and the kernel refuses to put that right: {error.strerror}"
+            raise CniError(IO_FAILURE, message) from None
 
 
 class View:
@@ -106,9 +105,6 @@ class Wire:
 
     def add_pair(self, host: View, netns: Netns) -> None:
         """With the recorded indexes, if any, by which a teardown knows the ends."""
-        for address in self.plan.container:
-            if host.netlink.has_host_route(address):
-                raise _already_routed(address)
         macs = self.outer.mac, self.inner.mac
         try:
             host.netlink.add_veth(self.outer.name, self.inner.name, netns, macs, self.plan.mtu, self._indexes)
@@ -206,19 +202,14 @@ class Wire:
         view.netlink.set_link(link.index, "IFLA_GROUP", end.group)
 
 
-def _already_routed(address: Cidr) -> CniError:
-    return refusal(
-        f"the host already routes {address.ip} to another attachment's link; networks with a host link must not overlap"
-    )
-
-
 def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:
+    if end.on_host and netlink.host_route(route.destination) not in (None, index):
+        rule = "networks with a host link must not overlap"
+        raise refusal(f"the host already routes {route.destination.ip} to another attachment's link; {rule}")
     try:
         netlink.add_route(index, route.destination, route.source, route.gateway, route.table)
     except FileExistsError:
-        if end.on_host:
-            raise _already_routed(route.destination) from None
-        raise refusal(f"the container already has a route to {route.destination}") from None
+        raise refusal(f"the {end.side} already has a route to {route.destination}") from None
 
 
 def _set_up(end: End, netlink: Netlink) -> None:

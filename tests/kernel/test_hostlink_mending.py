@@ -112,6 +112,18 @@ def test_a_link_that_cannot_be_mended_is_reported_and_the_others_are_mended(lab)
     lab.check(conflist, plain).ok()
 
 
+def test_repair_takes_no_address_from_a_link_that_has_it_now(lab):
+    lab.uplink("lan1")
+    first = lab.attached(wrapped(macvlan(), hostLink={}))
+    sh("ip", "link", "set", first.result["interfaces"][-1]["name"], "down")
+    second = lab.attached(wrapped(macvlan(master="lan1"), hostLink={"allow": []}, name="other"))
+
+    assert "already routes 192.168.50.100" in lab.cli("repair").stdout
+    assert [route.split()[3] for route in lab.routing() if route.startswith("route")] == [
+        second.result["interfaces"][-1]["name"]
+    ]
+
+
 @pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
 def test_a_udp_client_that_began_during_a_reload_reaches_its_service_after_repair(lab, servers, backend):
     site = Site(lab, servers, backend)
