@@ -3,57 +3,54 @@
 from __future__ import annotations
 
 import errno
-import struct
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ..spec.addresses import Cidr
+from ..spec.value import value
 from .netns import Netns
+from .nlattr import attributes
 from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _GET, _DELETE = 0x101, 0x102
-_UDP = 17
-_STATUS = struct.pack("=HH", 8, 3)  # How CTA_STATUS begins.
-_IPS_SEEN_REPLY, _IPS_DST_NAT = 0x2, 0x20
+_ORIGINAL, _REPLY, _STATUS = 1, 2, 3
+_SEEN_REPLY, _DST_NAT = 0x2, 0x20
+_PROTOCOLS = {b"\x06": "tcp", b"\x11": "udp"}
 _NOT_IN_KERNEL = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
+
+
+@value
+class Flow:
+    """`server` is who answers: `dialled`, unless that was translated."""
+
+    protocol: str
+    client: Cidr
+    dialled: tuple[Cidr, int]
+    server: tuple[Cidr, int]
+    status: int
 
 
 def forget_mapped_udp(host: Netns, ips: Collection[str]) -> None:
     """The UDP flows that a port mapping sent to one of the addresses."""
 
-    def is_mapped(entry: Any) -> bool:
-        source, protocol, _ = _ends(entry, "CTA_TUPLE_REPLY")
-        return protocol == _UDP and bool(entry.get_attr("CTA_STATUS") & _IPS_DST_NAT) and source in ips
+    def is_mapped(flow: Flow) -> bool:
+        return flow.protocol == "udp" and bool(flow.status & _DST_NAT) and flow.server[0].ip in ips
 
     packed = [Cidr.host(ip).packed for ip in ips]
-    _forget(host, lambda data: any(address in data for address in packed), is_mapped)
+    forget(host, is_mapped, lambda data: any(address in data for address in packed))
 
 
 def forget_unanswered(host: Netns, ips: Collection[str], ports: Collection[int]) -> None:
     """The flows from one of the addresses, or to one of the ports, that have had no reply and so lose nothing."""
-
-    def may_be_unanswered(data: bytes) -> bool:
-        return any(not rest[3] & _IPS_SEEN_REPLY for rest in data.split(_STATUS)[1:] if len(rest) > 3)
-
-    def is_unanswered(entry: Any) -> bool:
-        source, _, port = _ends(entry, "CTA_TUPLE_ORIG")
-        return not entry.get_attr("CTA_STATUS") & _IPS_SEEN_REPLY and (source in ips or port in ports)
-
-    _forget(host, may_be_unanswered, is_unanswered)
+    forget(
+        host,
+        lambda flow: flow.client.ip in ips or flow.dialled[1] in ports,
+        lambda data: not attributes(data, HEADER.size + 4)[_STATUS][-1] & _SEEN_REPLY,
+    )
 
 
-def _ends(entry: Any, direction: str) -> tuple[str, int, int | None]:
-    """The source address, protocol and destination port."""
-    ends, protocol = (entry.get_attr(direction).get_attr(part) for part in ("CTA_TUPLE_IP", "CTA_TUPLE_PROTO"))
-    source = ends.get_attr("CTA_IP_V4_SRC") or ends.get_attr("CTA_IP_V6_SRC")
-    return source, protocol.get_attr("CTA_PROTO_NUM"), protocol.get_attr("CTA_PROTO_DST_PORT")
-
-
-def _forget(host: Netns, may_match: Callable[[bytes], bool], matches: Callable[[Any], bool]) -> None:
+def forget(host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[bytes], bool] = bool) -> None:
+    """Decoding is what costs, so `may_be` passes over an entry by its bytes."""
     try:
         socket = NetlinkSocket(NETFILTER, host)
         entries = socket.request(_GET, DUMP, bytes(4))
@@ -61,10 +58,18 @@ def _forget(host: Netns, may_match: Callable[[bytes], bool], matches: Callable[[
         if error.errno in _NOT_IN_KERNEL:
             return
         raise
-    # Decoding is what costs, and loading the decoder too, so pass over entries that can't match.
-    for data in filter(may_match, entries):
-        from .pyroute import decode, nfct_msg
-
-        if matches(decode(nfct_msg(), data)):
+    for data in entries:
+        if may_be(data) and is_stale(_read(data)):
             with suppress(FileNotFoundError):  # It has just expired.
                 socket.request(_DELETE, 0, data[HEADER.size :])  # An entry's own description, with its ID, deletes it.
+
+
+def _read(data: bytes) -> Flow:
+    entry, directions = attributes(data, HEADER.size + 4), []
+    for direction in (attributes(entry[_ORIGINAL]), attributes(entry[_REPLY])):
+        addresses = [Cidr(packed, len(packed) * 8) for _, packed in sorted(attributes(direction[1]).items())]
+        protocol = attributes(direction[2])
+        ports = [int.from_bytes(protocol.get(kind, b""), "big") for kind in (2, 3)]
+        directions.append(list(zip(addresses, ports, strict=True)))
+    (client, dialled), (server, _) = directions
+    return Flow(_PROTOCOLS.get(protocol[1], ""), client[0], dialled, server, int.from_bytes(entry[_STATUS], "big"))

@@ -24,14 +24,7 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from .nlsocket import HEADER
 
-__all__ = ["decode", "encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "nfct_msg", "rtmsg"]
-
-
-def nfct_msg() -> Any:
-    """The conntrack message class, whose module does need asyncio."""
-    from pyroute2.netlink.nfnetlink import nfctsocket
-
-    return nfctsocket.nfct_msg
+__all__ = ["decode", "encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "rtmsg"]
 
 
 def encode(kind: Any, attrs: dict[str, object], **fields: object) -> bytes:

@@ -6,28 +6,11 @@ A connection keeps its translation and its marks for as long as packets keep com
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 
+from ..host.conntrack import Flow, forget
 from ..host.netns import Netns
-from ..host.nlattr import attributes
-from ..host.nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 from ..records.link import LinkPlan
-from ..spec.addresses import Cidr
-from ..spec.value import value
 from .plan import is_within
-
-_GET, _DELETE = 0x101, 0x102
-_PROTOCOLS = {b"\x06": "tcp", b"\x11": "udp"}
-
-
-@value
-class Flow:
-    """`server` is who answers: `dialled`, unless that was translated."""
-
-    protocol: str
-    client: Cidr
-    dialled: tuple[Cidr, int]
-    server: tuple[Cidr, int]
 
 
 def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
@@ -47,23 +30,10 @@ def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
 def forget_stale(host: Netns, changes: Iterable[tuple[LinkPlan, LinkPlan]]) -> None:
     """`changes` holds each link's old and new plan, which may be the same."""
     by_address = {address: plans for plans in changes for address in plans[1].container}
-    if not by_address:
-        return
-    socket = NetlinkSocket(NETFILTER, host)
-    for data in socket.request(_GET, DUMP, bytes(4)):
-        flow = _read(data)
+
+    def is_stale_for_an_end(flow: Flow) -> bool:
         ends = (by_address[address] for address in (flow.client, flow.dialled[0]) if address in by_address)
-        if any(is_stale(flow, *plans) for plans in ends):
-            with suppress(FileNotFoundError):  # It has just expired.
-                socket.request(_DELETE, 0, data[HEADER.size :])
+        return any(is_stale(flow, *plans) for plans in ends)
 
-
-def _read(data: bytes) -> Flow:
-    entry, directions = attributes(data, HEADER.size + 4), []
-    for direction in (attributes(entry[1]), attributes(entry[2])):
-        addresses = [Cidr(packed, len(packed) * 8) for _, packed in sorted(attributes(direction[1]).items())]
-        protocol = attributes(direction[2])
-        ports = [int.from_bytes(protocol.get(kind, b""), "big") for kind in (2, 3)]
-        directions.append(list(zip(addresses, ports, strict=True)))
-    (client, dialled), (server, _) = directions
-    return Flow(_PROTOCOLS.get(protocol[1], ""), client[0], dialled, server)
+    if by_address:
+        forget(host, is_stale_for_an_end)

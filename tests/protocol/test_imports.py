@@ -86,7 +86,7 @@ def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
 
 
-def test_a_udp_mapping_without_flows_does_not_load_the_conntrack_decoder(lab):
+def test_forgetting_a_udp_mappings_flows_does_not_load_pyroute2(lab):
     container = lab.attached(PLAIN, runtime=ONE_PORT)
 
     assert heavy(loaded(lab.delete(PLAIN, container, prefix=VERBOSE))) == {"orjson"}
