@@ -21,9 +21,11 @@ DROP_IN_SUFFIX = ".conf"
 # host-local's `dataDir`. Each holds one folder for each network.
 LEASE_FOLDERS = (
     "/var/lib/cni/networks",  # The default.
-    "/run/cni/nomad",  # Nomad's own `mode = "bridge"`.
+    "/run/cni",  # Nomad's own `mode = "bridge"`, whose network is named nomad.
     "/run/cni-ipam-state",  # kind
 )
+# Bridge networks that are built into a runtime, so that no file says what they are.
+BUILT_IN_BRIDGES = ("nomad",)
 
 MULTUS = "multus"  # A plugin that acts as a runtime. It writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")

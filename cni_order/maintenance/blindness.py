@@ -11,7 +11,7 @@ from ..conflist.loading import files_in, load
 from ..context import Context
 from ..host.census import Census, sees_all_processes
 from ..known import plugins as known
-from ..known.runtimes import CONFLIST_FOLDERS
+from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS
 from ..records.model import Record
 from ..spec.document import get
 from ..spec.errors import CniError
@@ -37,7 +37,7 @@ def blind_spot(context: Context, network: str, survey: Survey) -> str:
     ]
     if signless or any(get(one.config, "mode") == "passthru" for one in makers):
         return f"{(signless or ['passthru'])[0] or 'its kind of interface'} leaves no sign of a container on the host"
-    if not kinds and not sees_all_processes():
+    if not kinds and network not in BUILT_IN_BRIDGES and not sees_all_processes():
         return "this is a container, and nothing says what kind of interface the network makes"
     return ""
 

@@ -77,7 +77,9 @@ def _job(network, count):
         "RestartPolicy": {"Attempts": 3, "Delay": 10**9},
         "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
         "EphemeralDisk": {"SizeMB": 10},
-        "Networks": [{"Mode": f"cni/{network}", "DynamicPorts": [{"Label": "http", "To": 80}]}],
+        "Networks": [
+            {"Mode": f"cni/{network}" if network else "bridge", "DynamicPorts": [{"Label": "http", "To": 80}]}
+        ],
         "Services": [{"Name": "web", "Provider": "nomad", "PortLabel": "http", "AddressMode": "alloc"}],
         "Tasks": [task],
     }
@@ -133,13 +135,14 @@ class Nomad:
     def attributes(self):
         return self.api(f"node/{self.api('nodes')[0]['ID']}")["Attributes"]
 
-    def run_file(self, path):
+    def run_file(self, path, count=1):
         installed("busybox")
         self.start_agents()
         self.cli("job", "run", "-detach", path)
-        return self.running(1)
+        return self.running(count)
 
     def start_many(self, network, count):
+        """A network of None is Nomad's built-in bridge."""
         if not self._client:
             self.start_agents()
         self.api("jobs", "POST", {"Job": _job(network, count)})
