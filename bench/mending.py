@@ -16,6 +16,7 @@ from tests.lab.host import sh, wait_until
 BRIDGED = wrapped(*NOMAD)
 LINKED = wrapped(macvlan(start=2), PORTMAP, name="lan", hostLink={"allow": ["8500/tcp"]})
 UNWRAPPED = stock(bridge(70), name="bare")
+OWN_CHAIN = r"^:(?!CNI-(?:[0-9a-f]{24}|DN-|HOSTPORT-|FORWARD|ADMIN))(\S+) - "
 ROUNDS = 3
 
 
@@ -32,7 +33,7 @@ def after_a_flush(lab):
     """The milliseconds until the links' rules are back, and until repair has ended."""
     before, host = lab.state(), Netns.own()
     tables = re.findall(r"^\*(\w+)\n(.*?)^COMMIT", sh("iptables-save"), re.M | re.S)
-    own = [(table, chain) for table, text in tables for chain in re.findall(r"^:(?!CNI-)(\S+) - ", text, re.M)[-1:]]
+    own = [(table, chain) for table, text in tables for chain in re.findall(OWN_CHAIN, text, re.M)[-1:]]
     assert own
     sh("nft flush ruleset")
     child = lab.start([lab.executable, "repair"])

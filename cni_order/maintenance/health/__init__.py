@@ -10,7 +10,7 @@ from contextlib import suppress
 from ...config.chains import Chain
 from ...conflist.loading import Conflist, files_in, load
 from ...context import Context
-from ...findings import ERROR, Finding, Progress, Report
+from ...findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report
 from ...known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS
 from ...objects.owner import lease_folder
 from ...records.model import Record
@@ -36,7 +36,9 @@ class Health:
         self.leaks: Counter[str] = Counter()
         self.pools: list[Pool] = []
         with context.locks.without_writing():
-            self.report = Report(dict.fromkeys(self._examine()))
+            found = dict.fromkeys(self._examine())
+        # The gravest come last, where they stay on the screen.
+        self.report = Report(sorted(found, key=lambda one: (OK, NOTE, WARNING, ERROR).index(one.severity)))
 
     @property
     def networks(self) -> set[str]:

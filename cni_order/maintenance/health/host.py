@@ -38,7 +38,7 @@ def plugins(context: Context) -> Iterator[Finding]:
         remedy = "Install containernetworking-plugins, or give --cni-path."
         yield Finding("no-plugins", ERROR, f"no plugin to delegate to in {path}", remedy)
     if OUR_TYPE not in programs:
-        remedy = "Run install.sh, or link it into the runtime's plugin folder."
+        remedy = "Install it there, or link it into the runtime's plugin folder."
         yield Finding("not-installed", NOTE, f"cni-order itself is not in {path}", remedy)
 
 
