@@ -185,6 +185,7 @@ def test_a_client_that_came_by_another_way_gets_the_replies_that_leave_by_the_li
 @either_filter
 def test_with_keep_the_container_sees_its_real_clients(site):
     proxy = site.on_bridge()
+    site.attach({})  # So portmap's hooks come later, and stand ahead of ours.
     link = {"clientAddress": "keep", "from": BRIDGE, "allow": both(8080)}
     near, far = site.attach(link, 8080), site.attach(link, 8081, routed=True)
     far.sh("ip route del default")
@@ -198,6 +199,7 @@ def test_with_keep_the_container_sees_its_real_clients(site):
             Flow(proxy, net.host, 8080): proxy.ip[net.index],
             **{Flow(proxy, one.ip[net.index], 81): proxy.ip[net.index] for one in (near, far)},
             Flow(site.router, near.ip[net.index], 80, net.remote): net.remote,  # Not by the link.
+            **{Flow(None, own, 8080): own for own in (net.host, net.mgmt)},
             Flow(near, net.host, 8080): net.fixed,
             Flow(None, "127.0.0.1", 8080): V4.fixed,
             Flow(None, far.ip[net.index], 80): net.fixed,

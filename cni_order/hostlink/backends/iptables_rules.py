@@ -20,20 +20,22 @@ from ..names import PREFIX
 from ..policy import ADMITTED, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, Policies, of_family
 from . import comment
 
-HOST, THRU, LINK, PORT, PEER, DNAT, SNAT = (
-    f"CNI-ORDER-{name}" for name in ("HOST", "THRU", "LINK", "PORT", "PEER", "DNAT", "SNAT")
+HOST, THRU, LINK, PORT, PEER, KEEP, DNAT, SNAT = (
+    f"CNI-ORDER-{name}" for name in ("HOST", "THRU", "LINK", "PORT", "PEER", "KEEP", "DNAT", "SNAT")
 )
 _PRE, _SOURCE, _MARK, _GRANT, _PASS = (f"CNI-ORDER-{name}" for name in ("PRE", "SOURCE", "MARK", "GRANT", "PASS"))
 TABLES = ("mangle", "filter", "nat")
 BUILT_IN = {
-    "mangle": ("PREROUTING", "INPUT", "FORWARD", "OUTPUT"),
+    "mangle": ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"),
     "filter": ("INPUT", "FORWARD"),
     "nat": ("PREROUTING", "POSTROUTING"),
 }
-# The chains that a policy may have in each table, and for those that a shared chain leads to, on what match.
-KINDS = {"mangle": (HOST, THRU, LINK, PORT, PEER), "filter": (), "nat": (DNAT, SNAT)}
+# A policy's chains: from a link to the HOST, or THRU it; forwarded to a LINK; the PORT that was dialled, if it was
+# translated; marking a PEER in `from`; and stopping portmap from hiding a client that we KEEP.
+# Here are those of each table, and for those that a shared chain leads to, on what match.
+KINDS = {"mangle": (HOST, THRU, LINK, PORT, PEER, KEEP), "filter": (), "nat": (DNAT, SNAT)}
 _FROM_GROUP, _TO_GROUP = "-m devgroup --src-group {:#x} -g", "-m devgroup --dst-group {:#x} -g"
-_WAYS = {HOST: _FROM_GROUP, THRU: _FROM_GROUP, DNAT: _FROM_GROUP, LINK: _TO_GROUP, SNAT: _TO_GROUP, PEER: "-j"}
+_WAYS = {**dict.fromkeys((HOST, THRU, DNAT), _FROM_GROUP), **dict.fromkeys((LINK, KEEP, SNAT), _TO_GROUP), PEER: "-j"}
 
 _OUR_GROUPS = f"{policy.NUMBERS:#x}/{policy.NUMBERS_MASK:#x}"
 _FROM_LINK = f"-i {PREFIX}+ -m devgroup --src-group {_OUR_GROUPS}"
@@ -65,6 +67,7 @@ def _hooks(table: str) -> Chains:
         "INPUT": [f"{_FROM_LINK} -j {HOST}"],
         "FORWARD": [f"{_FROM_LINK} -j {THRU}", f"{TO_ANY_LINK} -j {LINK}"],
         "OUTPUT": [f"-j {_MARK}"],
+        "POSTROUTING": [f"{TO_ANY_LINK} -j {KEEP}"],
     }
 
 
@@ -143,7 +146,7 @@ def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
             )
         dialled += [f"-p {protocol} -m conntrack --ctorigdstport {span} {grant}" for span in spans]
     clients = of_family(plan.clients, version)
-    to_link = [_set(ADMITTED, _PORTMAP_MASQUERADES * plan.keeps_client), f"{_REPLIES[0]} -j RETURN"]
+    to_link = [_set(ADMITTED), f"{_REPLIES[0]} -j RETURN"]
     to_link += [f"{_STATE} NEW {_set(SERVED, target='CONNMARK')}"] * bool(clients)
     to_link += [f"{_STATE} RELATED,DNAT -j RETURN", *(f"-s {cidr} -j RETURN" for cidr in clients), "-j DROP"]
     return {
@@ -153,6 +156,7 @@ def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
         PORT: [*dialled, rest],
         LINK: to_link,
         PEER: [f"-s {cidr} {_set(ADMITTED)}" for cidr in clients],
+        KEEP: [_set(0, _PORTMAP_MASQUERADES)] * plan.keeps_client,
     }
 
 
