@@ -19,11 +19,17 @@ from tests.lab.traffic import Servers  # noqa: E402
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
 
-QUICK_SAMPLE = 5
+QUICK_SAMPLE = 2
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="the unit tests, and a sample of each file on the kernel")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)
+        settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,7 +47,8 @@ def sample(items):
     if folder == "unit":
         return items
     light = [item for item in items if folder not in ("runtimes", "shipping") and not item.get_closest_marker("alone")]
-    return light[:: len(light) // QUICK_SAMPLE + 1]
+    step = len(light) // QUICK_SAMPLE + 1
+    return light[step // 2 :: step]  # Not from the first, which tends to be the file's longest story.
 
 
 @pytest.fixture(scope="session")
