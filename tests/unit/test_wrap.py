@@ -115,7 +115,7 @@ def test_a_network_that_its_runtime_reads_back_is_safer_chained(file, document, 
     [
         (stock({"type": "bond", "ifName": "bond0"}), {}, r"plugins\[0\].ifname: .*use --chained"),
         (stock(bridge()), {"host_link": True}, "the host is already the gateway"),
-        (stock(macvlan(ipam={})), {"host_link": True}, "no address"),
+        (stock(macvlan(ipam={})), {"host_link": True}, "no IPv4 or IPv6 address"),
         (stock(macvlan(args=[])), {}, "args: must be an object"),
         (stock(macvlan(), {"mtu": 1}), {}, r"plugins\[1\].type: is missing"),
         (stock(), {}, "plugins: is missing or empty"),
