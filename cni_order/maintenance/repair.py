@@ -180,5 +180,5 @@ def _left(gap: Gap) -> Finding:
 def _unknown_plugins(unknown: list[tuple[Record, str]]) -> Iterator[Finding]:
     for network, plugin in sorted({(record.attachment.network, plugin) for record, plugin in unknown}):
         whose = f"the plugin {plugin}" if plugin else "the plugins before cni-order"
-        message = f"{network}: what {whose} wrote isn't known, so it is neither checked nor restored"
+        message = f"{network}: what {whose} wrote isn't recorded, so it is neither checked nor restored"
         yield Finding("not-checked", NOTE, message, "If a firewall reload took it, restart the containers.")

@@ -67,6 +67,14 @@ def test_a_healthy_node_passes_whatever_else_lives_on_it(lab, sound):
     assert lab.cli("doctor", "--conf-dir", "/nowhere").status == 2
 
 
+def test_it_finds_the_plugins_where_the_records_say_and_names_other_data_folders(lab, sound):
+    configure(wrapped(bridge(), name="apart", dataDir="/run/apart"))
+    (HOME / "few").mkdir()
+    (HOME / "few/loopback").symlink_to(f"{STOCK_PLUGINS}/loopback")
+
+    assert "--data-dir /run/apart" in json.dumps(doctor(lab, CNI_PATH=f"{HOME}/few").ok())
+
+
 def uninstall(plugin):
     return lambda lab, _: [(lab.plugins / plugin).unlink(), (CONF / "net.conflist").unlink()]
 

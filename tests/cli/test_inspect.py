@@ -111,6 +111,9 @@ def test_colour_and_progress_need_a_terminal_and_no_color_turns_colour_off(lab):
     assert "\x1b[31mdead\x1b[0m" in on_a_terminal(lab, "list")
     assert "\x1b" not in on_a_terminal(lab, "list", NO_COLOR="1") + lab.cli("list").stdout
     assert "cleaning up: 0 of 1" in on_a_terminal(lab, "cleanup")
+    lab.attached(CONFLIST)
+    assert "checking the plugins: 0 of" in on_a_terminal(lab, "doctor")
+    assert "finding the containers: 0 of 1" in on_a_terminal(lab, "repair")
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])

@@ -259,6 +259,7 @@ def test_one_attachments_refused_rules_hold_up_no_others(lab, backend):
 
 def test_rules_that_stand_in_the_other_back_end_or_beside_a_native_rule_are_not_missing(lab):
     lab.attached(wrapped(*NOMAD), runtime=ports(8080))
+    lab.attached(chained(bridge(70), PORTMAP, name="last", capabilities={"portMappings": True}), runtime=ports(8081))
     before = lab.state()
     lab.use_backend("legacy")
     assert repair(lab).ok()["changed"] == []
@@ -266,7 +267,7 @@ def test_rules_that_stand_in_the_other_back_end_or_beside_a_native_rule_are_not_
     sh("nft add chain ip nat theirs ; add rule ip nat theirs ct state new meta l4proto { tcp, udp } accept")
     assert repair(lab).ok()["changed"] == []
 
-    sh("iptables -t nat -F CNI-HOSTPORT-DNAT")
+    sh("iptables -t nat -D CNI-HOSTPORT-DNAT 1")
     repair(lab).ok()
 
     sh("nft flush chain ip nat theirs ; delete chain ip nat theirs")
@@ -303,6 +304,15 @@ def test_in_chained_mode_the_runtimes_cache_proves_what_the_plugins_wrote(lab):
     cache.write_text(text)
 
     assert (repair(lab).ok()["findings"], lab.state()) == ([], before)
+
+
+def test_a_plugin_after_us_is_named_as_unchecked(lab):
+    conflist = stock(*wrapped(bridge(ipMasq=False))["plugins"], PORTMAP)
+    cache_as_libcni_does(conflist, lab.attached(conflist, runtime=ports(8080)), ports(8080))
+    flush()
+
+    assert "what the plugin portmap wrote isn't recorded" in lab.cli("repair").ok()
+    assert lab.rules() == []
 
 
 def test_in_chained_mode_without_the_cache_what_remains_is_the_proof_and_the_rest_is_reported(lab):

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 
 from ...config.chains import Chain
 from ...conflist.loading import Conflist, files_in, load
@@ -51,8 +52,8 @@ class Health:
             "installation": host.python,
             "iptables": lambda: host.iptables(context),
             "data folder": lambda: host.data_folder(context),
-            "conflists": self._read_conflists,
             "records": self._read_records,
+            "conflists": self._read_conflists,
             "attachments": lambda: attachments.alive(context, self._records),
             "delegates": lambda: attachments.delegates(context, self._records),
             "networks": self._networks,
@@ -67,11 +68,14 @@ class Health:
             yield from (Finding("check-failed", ERROR, f"can't check the {topic}: {e.msg}", remedy) for e in failures)
 
     def _read_conflists(self) -> Iterator[Finding]:
+        context = copy(self._context)  # The records show where the runtime keeps its plugins.
+        context.path = tuple(dict.fromkeys(folder for one in self._records for folder in one.cni_path)) + context.path
         for folder in self._folders:
-            yield from networks.conflists(self._context, folder)
+            yield from networks.conflists(context, folder)
             for file in files_in(folder):
                 with suppress(CniError):  # That has just been reported.
                     self._conflists.append(load(file))
+        yield from networks.other_data_folders(context, self._conflists)
 
     def _read_records(self) -> Iterator[Finding]:
         found, sight = list(self._context.store.all()), Sight(self._context.host)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...config.chains import Chain
-from ...conflist.loading import files_in
+from ...conflist.loading import Conflist, files_in
 from ...conflist.validation import validate
 from ...context import Context
 from ...findings import ERROR, NOTE, WARNING, Finding
@@ -25,6 +25,16 @@ def conflists(context: Context, folder: str) -> Iterator[Finding]:
             yield replace(finding, severity=NOTE)
         elif finding.severity != NOTE:
             yield finding
+
+
+def other_data_folders(context: Context, loaded: Iterable[Conflist]) -> Iterator[Finding]:
+    for conflist in loaded:
+        for folder in (settings.data_dir for settings in conflist.ours.values()):
+            if os.path.realpath(folder) != os.path.realpath(context.store.data_dir):
+                message = f"{conflist.network}: its records are in {folder}, so its attachments weren't checked"
+                yield Finding(
+                    "not-checked", NOTE, message, f"Run doctor, repair and watch with --data-dir {folder} too."
+                )
 
 
 def full_pools(pools: Iterable[Pool]) -> Iterator[Finding]:

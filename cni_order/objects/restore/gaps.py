@@ -17,7 +17,7 @@ from ...ruleset import Table
 from ...spec.document import objects
 from ...spec.errors import Failures
 from ...spec.value import replace, value
-from .. import leases, masquerade, portmap
+from .. import leases, masquerade, portmap, ports
 from ..kinds import KINDS
 from ..needs import Made, Need, Part, Rules
 from ..owner import Lease, owner_of
@@ -44,8 +44,10 @@ class Gaps:
     def __init__(self, context: Context, records: Sequence[Record]) -> None:
         self._context = context
         self.present = Present(context)
-        self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we can't know. "" is those before us.
+        self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we leave alone. "" is those before us.
         self.found: list[Gap] = []
+        owners = [owner_of(one.attachment.container_id, c) for one in records for c in one.chains if c.inherited]
+        self.present.nat_chains = [name for o in owners for name in (ports.ENTRY, o.masquerade_chain, o.dnat_chain)]
         wanted = []
         for record in sorted(records, key=lambda record: record.created):
             with self._noting(record, Need("the stock plugins' rules", (), guards=True)):
@@ -63,15 +65,17 @@ class Gaps:
         self.found += [Gap(record, need, obstacle=FAILED, detail=error.msg) for error in failures]
 
     def _needs(self, record: Record, chain: Chain) -> Iterator[Need]:
-        earlier = libcni.plugins_before_us(record.attachment, record.ips) if chain.inherited else ()
-        made = _made(
-            self._context, self.present, record, replace(chain, delegates=(*(earlier or ()), *chain.delegates))
-        )
-        self.unknown += [(record, one.type) for one in made.chain.delegates if not known.is_stock(one.type)]
+        around = libcni.plugins_around_us(record.attachment, record.ips) if chain is record.chains[0] else None
+        before, after = around or ((), ())
+        earlier = before if chain.inherited else ()
+        made = _made(self._context, self.present, record, replace(chain, delegates=(*earlier, *chain.delegates)))
+        self.unknown += [(record, one.type) for one in made.chain.delegates if not one.is_stock]
+        # The DEL of a later plugin comes before ours, so what it has removed would look lost.
+        self.unknown += [(record, one.type) for one in after if one.has(known.FORWARDS) or one.port_mappings]
         yield from leases.needs(made)
         for kind in KINDS:
             yield from kind.needs(made)
-        if earlier is None:
+        if chain.inherited and not around:
             self.unknown.append((record, ""))
             yield from self._inferred(record, made)
 
@@ -124,7 +128,7 @@ def _made(context: Context, present: Present, record: Record, chain: Chain) -> M
         chain,
         has_iptables=bool(context.firewalls.default(4)),
         supports=lambda delegate, feature: _supports(delegate.type, record.cni_path + context.path, feature),
-        firewalld_runs=lambda: present.zones is not None,
+        firewalld_runs=present.firewalld_runs,
     )
 
 

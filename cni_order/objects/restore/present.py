@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 
 from ...context import Context
 from ...host import firewalld
@@ -15,23 +14,42 @@ from ..needs import Need, Part, Port, Rules, ZoneSource
 from ..owner import Lease
 from .difference import Listed, ListedNative, chains_of
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # CHECK loads this module, and `typing` is slow to load.
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+
 
 class Present:
     def __init__(self, context: Context, *, whole: bool = True) -> None:
-        """Without `whole`, only the chains of the needs that are expected are listed."""
+        """Without `whole`, only the chains that are expected are listed."""
         self._context = context
         self._whole = whole
         self._expected: list[Need] = []
-        self._tables: dict[tuple[str, str], Listed | CniError] = {}
-        self._native: dict[tuple[str, str], ListedNative | CniError] = {}
+        self._known: dict[object, Any] = {}
+        self.nat_chains: list[str] = []  # Expected too.
 
     def expect(self, needs: Iterable[Need]) -> None:
-        """A table that can't be saved whole is listed by these needs' chains."""
+        """A table that can't be saved whole is listed by these needs' chains, so what was listed before won't do."""
         self._expected += needs
+        self.forget()
 
     def forget(self) -> None:
-        self._tables.clear()
-        self._native.clear()
+        """The rules, that is: asking firewalld takes long."""
+        self._known = {key: answer for key, answer in self._known.items() if key == "zones"}
+
+    def _once(self, key: object, read: Callable[[], T]) -> T:
+        """A failure is remembered too: asking again for each need would only repeat the wait."""
+        if key not in self._known:
+            try:
+                self._known[key] = read()
+            except CniError as error:
+                self._known[key] = error
+        answer: T | CniError = self._known[key]
+        if isinstance(answer, CniError):
+            raise answer.with_traceback(None)
+        return answer
 
     def default_tool(self, version: int) -> Iptables:
         if tool := self._context.firewalls.default(version):
@@ -39,37 +57,30 @@ class Present:
         raise CniError(IO_FAILURE, f"{'iptables' if version == 4 else 'ip6tables'} isn't installed")
 
     def table(self, tool: Iptables, name: str) -> Listed:
-        if (tool.name, name) not in self._tables:
-            try:
-                saved = tool.save(name) if self._whole else None
-                self._tables[tool.name, name] = Listed(saved or tool.read(name, self._chains(tool, name)))
-            except CniError as error:  # Asking again for each need would only repeat the wait.
-                self._tables[tool.name, name] = error
-        if isinstance(listed := self._tables[tool.name, name], CniError):
-            raise listed.with_traceback(None)
-        return listed
+        def read() -> Listed:
+            return Listed((tool.save(name) if self._whole else None) or tool.read(name, self._chains(tool, name)))
+
+        return self._once((tool.name, name), read)
 
     def _chains(self, tool: Iptables, name: str) -> set[str]:
         parts = [part for need in self._expected for part in need.parts if isinstance(part, Rules)]
         parts += [part.behind for part in parts if part.behind]
-        return {
-            chain for part in parts if (part.version, part.table) == (tool.version, name) for chain in chains_of(part)
-        }
+        here = (part for part in parts if (part.version, part.table) == (tool.version, name))
+        return {chain for part in here for chain in chains_of(part)}.union(self.nat_chains if name == "nat" else ())
 
     def native(self, table: Json) -> ListedNative:
         key = table["family"], table["name"]
-        if key not in self._native:
-            try:
-                self._native[key] = ListedNative(self._context.nft.table(*key))
-            except CniError as error:
-                self._native[key] = error
-        if isinstance(listed := self._native[key], CniError):
-            raise listed.with_traceback(None)
-        return listed
+        return self._once(key, lambda: ListedNative(self._context.nft.table(*key)))
 
-    @cached_property
+    @property
     def zones(self) -> dict[str, str] | None:
-        return firewalld.zone_sources(self._context.runner)
+        return self._once("zones", lambda: firewalld.zone_sources(self._context.runner))
+
+    def firewalld_runs(self) -> bool:
+        try:
+            return self.zones is not None
+        except CniError:  # It is there, then. Only what needs it fails.
+            return True
 
     def lacking(self, need: Need) -> list[Part]:
         """The parts that are missing. None are if all stand in a back end that the host has since switched from."""
@@ -91,10 +102,9 @@ class Present:
 
     def port_targets(self, port: Port, ip: str) -> set[str]:
         """The addresses, of the same family as this one, to which portmap's rules send a host port."""
-        found = self._mapped.get((":" in ip, port.protocol, port.number), ())
+        found = self._once("ports", self._mapped).get((":" in ip, port.protocol, port.number), ())
         return {target for host_ip, target in found if not host_ip or not port.host_ip or host_ip == port.host_ip}
 
-    @cached_property
     def _mapped(self) -> dict[tuple[bool, str, int], list[tuple[str, str]]]:
         index: dict[tuple[bool, str, int], list[tuple[str, str]]] = {}
         for port, target in (*self._mapped_by_iptables(), *self._mapped_natively()):
