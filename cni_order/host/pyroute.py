@@ -24,7 +24,7 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from .nlsocket import HEADER
 
-__all__ = ["decode", "encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "rtmsg"]
+__all__ = ["encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "rtmsg"]
 
 
 def encode(kind: Any, attrs: dict[str, object], **fields: object) -> bytes:
@@ -34,9 +34,3 @@ def encode(kind: Any, attrs: dict[str, object], **fields: object) -> bytes:
     message["attrs"] = [[name, value] for name, value in attrs.items() if value is not None]
     message.encode()
     return bytes(message.data[HEADER.size : message["header"]["length"]])
-
-
-def decode(kind: Any, data: bytes) -> Any:
-    message = kind(data)
-    message.decode()
-    return message

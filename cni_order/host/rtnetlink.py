@@ -25,6 +25,7 @@ _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_ALIAS, _IFLA_GROUP
 _IFLA_LINK, _IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF = 5, 37, 90, 1, 3, 7, 0x2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
+_FRA_PROTOCOL = 21
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH = 0x2000
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
@@ -152,12 +153,12 @@ class Rtnetlink:
             self.socket.request(_DELROUTE, 0, bytes(head) + b"".join(attribute(*field) for field in fields))
 
     def routing_rules(self) -> list[tuple[RoutingRule, bytes]]:
-        """Each with the description that deletes it."""
+        """Those with the protocol `kernel`, or with none before Linux 4.17. Each with what deletes it."""
         found, versions = [], {family: version for version, family in _FAMILIES.items()}
         for data in self.socket.request(_GETRULE, DUMP, bytes(_ROUTE.size)):
             family, _, length, _, flags = _ROUTE.unpack_from(data, HEADER.size)
-            if family in versions:
-                fields = attributes(data, HEADER.size + _ROUTE.size)
+            fields = attributes(data, HEADER.size + _ROUTE.size)
+            if family in versions and fields.get(_FRA_PROTOCOL) in (None, bytes([PROTOCOL_KERNEL])):
                 priority, table, mark, mask = (
                     number(fields.get(kind)) for kind in (_FRA_PRIORITY, _FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK)
                 )

@@ -35,5 +35,8 @@ def forget_stale(host: Netns, changes: Iterable[tuple[LinkPlan, LinkPlan]]) -> N
         ends = (by_address[address] for address in (flow.client, flow.dialled[0]) if address in by_address)
         return any(is_stale(flow, *plans) for plans in ends)
 
+    # A busy host tracks very many connections. If only services matter, those to a fixed address are enough.
+    fixed = {address.packed for _, new in by_address.values() for address in new.fixed}
+    wider = any((old.routes, old.clients) != (new.routes, new.clients) for old, new in by_address.values())
     if by_address:
-        forget(host, is_stale_for_an_end)
+        forget(host, is_stale_for_an_end, lambda data: wider or any(address in data for address in fixed))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,36 @@ def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
     lab.delete(conflist, container).ok()
 
     assert lab.state() == before
+
+
+@pytest.mark.parametrize("kind", ["iptables", "nftables"])
+def test_a_groups_last_del_never_takes_the_rules_of_its_next_add(lab, kind):
+    lab.attached(wrapped(macvlan(), hostLink={"backend": kind}))
+    before, conflist = lab.state(), wrapped(macvlan(), hostLink={"backend": kind, "allow": []})
+
+    def come_and_go(container):
+        for _ in range(6):
+            for verb in ("ADD", "CHECK", "DEL"):
+                lab.call(verb, conflist, container).ok()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(come_and_go, [lab.container(), lab.container()]))
+
+    assert lab.state() == before
+
+
+@pytest.mark.parametrize("kind", ["iptables", "nftables"])
+def test_cleanup_removes_the_rules_of_a_group_whose_last_link_went_with_its_record(lab, kind):
+    lab.attached(wrapped(macvlan(), hostLink={"backend": kind}))
+    sh(f"ip rule add priority 63 fwmark 7 lookup {0x6D6F6C65}")  # Somebody else's, that looks like ours.
+    before = lab.rules(), lab.routing()
+    container = lab.attached(wrapped(macvlan(), hostLink={"backend": kind, "allow": []}))
+    container.destroy()
+    next(path for path in lab.records() if container.id in path.parts).unlink()
+
+    assert "which has no link" in lab.cli("cleanup").stdout
+
+    assert (lab.rules(), lab.routing()) == before
 
 
 def test_a_service_can_bind_to_the_fixed_address_on_lo_before_any_link_exists(lab, servers):

@@ -227,6 +227,9 @@ def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab
     )
     for hook in ("input", "output"):
         assert "the host's connections to fd00:50::100" in found(hook=hook, rule="meta l4proto tcp drop")
+    sh("ip rule add lookup main")
+    assert "the host's connections to 192.168.50.100" in found()
+    sh("ip rule del priority 62")
     sh("sysctl net.ipv6.conf.all.forwarding=0")
     assert found().startswith("link-forwarding-off: host ports, routes and from of host links need IPv6")
     shown = lab.cli("show", container.id).ok()
