@@ -14,6 +14,7 @@ from tests.lab.conflists import (
     TUNING,
     bridge,
     macvlan,
+    native,
     ports,
     ptp,
     scripted,
@@ -50,12 +51,12 @@ def situation(function):
 class Cell:
     """One container beside a bystander. A scripted plugin ends each chain, and does nothing unless told to."""
 
-    def __init__(self, lab, backend, chain, wrap):
+    def __init__(self, lab, backend, chain, wrap, on_nftables=False):
         self.lab = lab
         self.backend = backend
         self.wrap = wrap
         sysctl("net.netfilter.nf_conntrack_udp_timeout", 600)
-        plugins = (*CHAINS[chain], scripted())
+        plugins = (*(native(*CHAINS[chain]) if on_nftables else CHAINS[chain]), scripted())
         self.conflist = self.of_others = wrapped(*plugins) if wrap else stock(*plugins)
         if chain in LINKS:
             self.conflist, self.of_others = (wrapped(*plugins, hostLink=link) for link in LINKS[chain])
@@ -212,9 +213,9 @@ def late_del_after_the_address_was_leased_again(cell):
     return [first, cell.delete()]
 
 
-def run(lab, backend, chain, name, wrap):
+def run(lab, backend, chain, name, wrap, on_nftables=False):
     """The replies, what is there and shouldn't be, and what should be and isn't."""
-    cell = Cell(lab, backend, chain, wrap)
+    cell = Cell(lab, backend, chain, wrap, on_nftables)
     replies = SITUATIONS[name](cell)
     left, lost = list(getattr(cell, "after", None) or cell.view()), []
     for item in cell.before:

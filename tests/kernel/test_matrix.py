@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernel.situations import CHAINS, LINKS, SITUATIONS, run
-from tests.lab.tools import fetched
+from tests.lab.tools import fetched, newest_plugins
 
 STOCK_CHAINS = [chain for chain in CHAINS if chain not in LINKS]
 # The cells in which the stock plugins do right: they have nothing there to forget.
@@ -17,8 +17,8 @@ STOCK_IS_CLEAN = {
 }
 
 
-def assert_nothing_left_and_nobody_harmed(lab, backend, chain, situation):
-    replies, left, lost = run(lab, backend, chain, situation, wrap=True)
+def assert_nothing_left_and_nobody_harmed(lab, backend, chain, situation, on_nftables=False):
+    replies, left, lost = run(lab, backend, chain, situation, True, on_nftables)
 
     assert [reply for reply in replies if reply.status] == []
     assert (left, lost) == ([], [])
@@ -35,6 +35,13 @@ def test_wrapped_nothing_is_left_and_nobody_is_harmed(lab, backend, chain, situa
 def test_the_same_holds_on_plugins_1_3_0(lab, chain, situation):
     lab.plugins = fetched("cni-plugins-1.3.0/lib/cni")
     assert_nothing_left_and_nobody_harmed(lab, "nft", chain, situation)
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+@pytest.mark.parametrize("chain", ["nomad", "ptp", "full", "macvlan", "hostlink-nftables"])
+def test_the_same_holds_on_the_newest_plugins_native_nftables_back_ends(lab, chain, situation):
+    lab.plugins = newest_plugins()
+    assert_nothing_left_and_nobody_harmed(lab, "nft", chain, situation, on_nftables=True)
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)

@@ -40,6 +40,12 @@ def macvlan(dual=False, v4=True, start=100, **keys):
     }
 
 
+def native(*plugins):
+    """The same plugins on their own nftables back ends, which need release 1.6."""
+    keys = {"bridge": "ipMasqBackend", "ptp": "ipMasqBackend", "portmap": "backend"}
+    return tuple({**one, keys[one["type"]]: "nftables"} if one["type"] in keys else one for one in plugins)
+
+
 def stock(*plugins, name="net", version="1.0.0"):
     return {"cniVersion": version, "name": name, "plugins": list(plugins)}
 

@@ -23,6 +23,11 @@ def fetched(path):
     return TOOLS / path
 
 
+def newest_plugins():
+    """1.9.1 or later."""
+    return fetched("containernetworking-plugins-testing/usr/lib/cni")
+
+
 def pythons():
     """The interpreters that scripts/pythons finds, oldest first."""
     return subprocess.run([ROOT / "scripts/pythons"], capture_output=True, text=True, check=True).stdout.split()

@@ -1,0 +1,223 @@
+"""A seeded random walk of a node's life. Addresses, ports, paths and IDs are few, so that they collide.
+
+After each step every live attachment has all that its ADD gave it. At the end nothing is left.
+"""
+
+import os
+import random
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, stock, wrapped
+from tests.lab.host import Container
+
+# "net" + "12" and "net1" + "2" give the stock plugins' chains the same names.
+IDS = ("2", "12", "web", "web1", "web10")
+PATHS = ("a", "b", "c", "d", "e")
+STEPS = {}
+
+
+def step(weight):
+    def register(function):
+        STEPS[function] = weight
+        return function
+
+    return register
+
+
+def networks(on_nftables):
+    """Each one's plugins, and the keys that it has when it is wrapped."""
+    on_bridge, on_lan, portmap = (native if on_nftables else lambda *same: same)(
+        bridge(macspoofchk=True), macvlan(), PORTMAP
+    )
+    on_bridge["ipam"]["ranges"][0][0]["rangeEnd"] = "10.88.0.5"
+    on_lan["ipam"]["ranges"][0][0]["rangeEnd"] = "192.168.50.102"
+    link = {"allow": ["53/udp"], "backend": "nftables" if on_nftables else "iptables"}
+    return {"net": ((on_bridge, FIREWALL, portmap), {}), "net1": ((on_lan, portmap), {"hostLink": link})}
+
+
+@dataclass
+class Life:
+    """One ADD, and what it gave."""
+
+    network: str
+    container: Container
+    ifname: str
+    runtime: dict
+    wrapped: bool = True
+    result: dict = None
+    has: set = field(default_factory=set)
+
+    @property
+    def key(self):
+        return self.network, self.container.id, self.ifname
+
+    def __str__(self):
+        return f"{'/'.join(self.key)} at {self.container.name}, port {self.runtime['portMappings'][0]['hostPort']}"
+
+
+class Walk:
+    def __init__(self, lab, seed, on_nftables=False):
+        self.lab, self.seed, self.random = lab, seed, random.Random(seed)
+        self.networks = networks(on_nftables)
+        self.containers, self.live, self.past, self.log = {}, {}, [], []
+
+    def conflist(self, network, wrap=True):
+        plugins, keys = self.networks[network]
+        return wrapped(*plugins, name=network, **keys) if wrap else stock(*plugins, name=network)
+
+    def say(self, text):
+        self.log.append(text)
+
+    def new_life(self, wrap=True):
+        """One that isn't attached now. None if the dice chose one that is."""
+        container_id = self.random.choice(IDS)
+        if container_id not in self.containers:
+            free = [name for name in PATHS if name not in {one.name for one in self.containers.values()}]
+            self.containers[container_id] = self.lab.container(container_id, self.random.choice(free))
+        network, ifname = self.random.choice(list(self.networks)), self.random.choice(("eth0", "eth0", "eth1"))
+        life = Life(network, self.containers[container_id], ifname, ports(self.random.randrange(8080, 8083)), wrap)
+        return None if life.key in self.live else life
+
+    def some_live(self):
+        return self.random.choice(list(self.live.values())) if self.live else None
+
+    def view(self):
+        inside = (
+            f"inside {one.id} {' '.join(line.split()[1:4])}"
+            for one in self.containers.values()
+            for line in one.sh("ip -o -4 address").splitlines()
+        )
+        return {*self.lab.state(), *inside}
+
+    def attach(self, life):
+        before = self.view()
+        reply = self.lab.add(self.conflist(life.network, life.wrapped), life.container, life.ifname, life.runtime)
+        self.say(
+            f"{'ADD' if life.wrapped else 'unwrapped ADD'} {life}: {reply.stdout.strip() if reply.status else 'ok'}"
+        )
+        if reply.status == 0:
+            life.result, after = reply.json, self.view()
+            address = life.result["ips"][0]["address"].partition("/")[0]
+            # What it needs may have been there already, left by the address's last holder.
+            life.has = (after - before) | {item for item in after if "CNI-FORWARD" in item and f"{address}/" in item}
+            self.live[life.key] = life
+        return reply
+
+    def detach(self, life, **keys):
+        """Always through the wrapper, as when a network in use has been wrapped."""
+        keys = {"runtime": life.runtime, "previous": life.result, **keys}
+        self.lab.delete(self.conflist(life.network), life.container, life.ifname, **keys).ok()
+
+    def end(self, life):
+        self.past.append(self.live.pop(life.key, life))
+
+    def age_leases(self):
+        for lease in Path("/var/lib/cni/networks").glob("*/*"):
+            os.utime(lease, (0, time.time() - 3600))
+
+    def check(self):
+        view = self.view()
+        assert {str(life): life.has - view for life in self.live.values() if life.has - view} == {}
+
+    def run(self, steps):
+        try:
+            self._run(steps)
+        except BaseException:
+            print(f"Seed {self.seed}. The steps:", *self.log, sep="\n")
+            raise
+
+    def _run(self, steps):
+        for network in self.networks:  # Bridges and shared chains stay once they are made.
+            container = self.lab.attached(self.conflist(network), runtime=ports(8080))
+            self.lab.delete(self.conflist(network), container).ok()
+            container.destroy()
+        before = self.lab.state()
+        for _ in range(steps):
+            self.random.choices(list(STEPS), list(STEPS.values()))[0](self)
+            self.check()
+        for container in self.containers.values():
+            container.destroy()
+        self.lab.cli("cleanup").ok()
+        assert self.lab.records() == []
+        self.age_leases()
+        for network in self.networks:
+            self.lab.cli("cleanup", "--network", network, "--unrecorded").ok()
+        assert self.lab.state() == before
+
+
+@step(9)
+def add(walk):
+    if (life := walk.new_life()) and (reply := walk.attach(life)).status:
+        reply.error()
+        walk.check()
+        walk.detach(life)
+
+
+@step(4)
+def add_unwrapped(walk):
+    life = walk.new_life(wrap=False)
+    if life and life.ifname not in life.container.links() and walk.attach(life).status:
+        life.container.sh(f"ip link del {life.ifname}", check=False)
+
+
+@step(5)
+def delete(walk):
+    if life := walk.some_live():
+        lacking = walk.random.choice(
+            ({}, {}, {"runtime": None}, *[{"previous": None}, {"CNI_NETNS": ""}] * life.wrapped)
+        )
+        walk.say(f"DEL {life} {lacking}")
+        walk.end(life)
+        walk.detach(life, **lacking)
+
+
+@step(5)
+def delete_late_or_again(walk):
+    if walk.past and (life := walk.random.choice(walk.past)).key not in walk.live:
+        walk.say(f"late DEL {life}")
+        walk.detach(life)
+
+
+@step(3)
+def destroy(walk):
+    if walk.containers:
+        container = walk.containers.pop(walk.random.choice(list(walk.containers)))
+        walk.say(f"destroy {container.id} at {container.name}")
+        for life in [life for life in walk.live.values() if life.container is container]:
+            walk.end(life)
+        container.destroy()
+
+
+@step(3)
+def kill(walk):
+    verb, delay = walk.random.choice(("ADD", "DEL")), walk.random.uniform(0.02, 0.15)
+    if life := walk.new_life() if verb == "ADD" else walk.some_live():
+        lab = walk.lab
+        walk.say(f"{verb} {life}, killed after {delay:.3f} s")
+        walk.end(life)
+        netconf = lab.netconf(walk.conflist(life.network), runtime=life.runtime, previous=life.result)
+        victim = lab.start([lab.executable], lab.environment(verb, life.container, CNI_IFNAME=life.ifname), netconf)
+        time.sleep(delay)
+        victim.kill()
+        lab.finish(victim)
+        lab.invoke("CHECK", netconf, life.container, CNI_IFNAME=life.ifname)  # It waits for an orphaned delegate.
+
+
+@step(2)
+def gc(walk):
+    network = walk.random.choice(list(walk.networks))
+    some = [{"containerID": key[1], "ifname": key[2]} for key in walk.live if walk.random.random() < 0.6]
+    keys = walk.random.choice(({}, {"cni.dev/valid-attachments": None}, {"cni.dev/valid-attachments": some}))
+    walk.say(f"GC {network} {keys}")
+    walk.lab.invoke("GC", {**walk.lab.netconf(walk.conflist(network)), "cniVersion": "1.1.0", **keys}).ok()
+
+
+@step(3)
+def cleanup(walk):
+    network, listed = ["--network", walk.random.choice(list(walk.networks))], walk.random.choice((*IDS, "a-node"))
+    args = walk.random.choice(([], [*network, "--valid", "-"], [*network, "--unrecorded", "--force"]))
+    walk.say(f"cleanup {' '.join(args)} <<< {listed}")
+    walk.age_leases()
+    walk.lab.cli("cleanup", *args, stdin=listed.encode()).ok()
