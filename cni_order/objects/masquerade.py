@@ -73,7 +73,7 @@ def native_rules(owner: Owner, listings: Listings) -> list[Json]:
     if owner.ifname:
         return listings.find(NATIVE, _hashes, native_hashes(owner.network, owner.container_id, owner.ifname))
     # IDs that are cut alike differ in their hashes, which are then the mark's digest.
-    return listings.find(NATIVE, _digests, owner.digest)
+    return listings.find(NATIVE, _digests, f"{owner.network} {owner.digest}")
 
 
 def _hashes(rule: Json) -> list[str]:
@@ -81,7 +81,7 @@ def _hashes(rule: Json) -> list[str]:
 
 
 def _digests(rule: Json) -> list[str]:
-    return [mark.digest] if (mark := _native_mark(rule)) else []
+    return [f"{mark.network} {mark.digest}"] if (mark := _native_mark(rule)) else []
 
 
 def _native_mark(rule: Json) -> Mark | None:

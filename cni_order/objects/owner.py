@@ -25,6 +25,7 @@ class Owner:
     ips: frozenset[str]
     shared: bool = False  # Something alive has the same marks, so only what names one of `ips` is this one's.
     free: frozenset[str] = frozenset()  # Those of `ips` that nobody else holds now.
+    elsewhere: frozenset[str] = frozenset()  # Those that the container has leased on another network too.
     veths: frozenset[str] | None = None  # Its host ends. None if it is known to be what has its ifname now.
 
     @property

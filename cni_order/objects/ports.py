@@ -39,6 +39,9 @@ def remove(owner: Owner, sweep: Sweep) -> None:
         if owner.shared or (marked and (owner.goes_by_address or ours != marked)):
             # The rules inside carry no mark, so tell them apart by address, and the rest by port.
             theirs = {rule for rule in body if rule.target == "DNAT" and rule.dnat_ip not in owner.ips}
+            # Where another container with this chain has the address now, its jumps say which ports are its own.
+            listed = {port for jump in marked if jump not in ours for port in _ports(jump)} - set(map(_port, theirs))
+            theirs |= {rule for rule in body if rule.target == "DNAT" and _port(rule) in listed}
             served = set(map(_port, theirs))
             body = [r for r in body if r.words and r not in theirs and (r.target == "DNAT" or _port(r) not in served)]
             ours = [jump for jump in ours if not owner.goes_by_address or served.isdisjoint(_ports(jump))]
@@ -49,7 +52,7 @@ def remove(owner: Owner, sweep: Sweep) -> None:
         if NAME not in found.shared:
             sweep.close(owner, edit, chain, edit.jumps_to(chain))
     rules = native_rules(owner.container_id, sweep.listings)
-    doomed = [rule for rule in rules if native_target(rule) in owner.ips]
+    doomed = [rule for rule in rules if native_target(rule) in owner.ips - owner.elsewhere]
     sweep.delete_native(owner, NAME, doomed)
     found.udp_targets |= {native_target(rule) for rule in doomed if "udp" in native.operands(rule.get("expr"))}
     if len(doomed) < len(rules):  # portmap's DEL takes the container's mappings on every network.

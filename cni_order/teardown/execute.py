@@ -79,7 +79,9 @@ def _execute(
         try:
             errors = _perform(context, step, namespaces.get(step.targets[0]))
         except Exception as error:
-            errors = dict.fromkeys(step.targets, as_cni_error(error))
+            errors = dict.fromkeys(step.targets, failure := as_cni_error(error))
+            context.log.trace(failure)  # Now, as the next plan may find another way.
+            failure.trace = ""
         for target in step.targets:
             histories[target].setdefault(step.name, []).append(Attempt(step.action, errors.get(target)))
         disturbed.update(target for target in step.targets if target in errors)

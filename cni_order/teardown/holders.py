@@ -33,7 +33,7 @@ def is_in_use_by(
     }
     namespaces = {use[0] for use in holders.uses if use[0] not in explained and use not in own}
     lease = lease_in(holders, folders)
-    anothers = lease and lease.container_id and not names(lease.container_id)
+    anothers = lease and lease.container_id and not any(names(one.container_id) for one in holders.leases)
     ids = {record.attachment.container_id for record in holders.claimants if record.origin.netns in used}
     return len(namespaces) > (1 if lease and anothers and lease.container_id not in ids else 0)
 

@@ -181,8 +181,16 @@ def _with_chain(job: Job, record: Record, chain: Chain, node: Node) -> Job:
     shared = bool(kept) or share.owner.shared
     if shared and not (chain.result and chain.result.interface(share.owner.ifb, in_sandbox=False)):
         share = replace(share, ifb=None)
-    share = replace(share, owner=replace(share.owner, ips=own - kept, shared=shared))
+    # A plugin that we don't know may lease under another network's name.
+    sure = chain.is_stock or chain.has(known.LEASES_IN_FILES)
+    elsewhere = _leased_elsewhere(share.owner, lease_folder(chain), node) if sure else frozenset()
+    share = replace(share, owner=replace(share.owner, ips=own - kept, shared=shared, elsewhere=elsewhere))
     return replace(job, shares=(*job.shares, share))
+
+
+def _leased_elsewhere(owner: Owner, folder: str, node: Node) -> frozenset[str]:
+    leases = (lease for ip in owner.ips for lease in node.of(ip).leases if lease.folder != folder)
+    return frozenset(lease.ip for lease in leases if lease.container_id == owner.container_id)
 
 
 def _recorded(facts: Facts, record: Record, chain: Chain) -> Share:

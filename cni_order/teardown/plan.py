@@ -88,7 +88,7 @@ def _begin(agenda: Agenda) -> bool:
 def _not_held(agenda: Agenda, share: Share, node: Node, going: set[object], trait: str) -> frozenset[str]:
     leak, facts = agenda.target.leak, agenda.job.facts
     names: Callable[[str | None], bool] = leak.mark.names if leak else lambda one: one == share.owner.container_id
-    candidates = leak.alone if leak else share.owner.ips
+    candidates = (leak.alone if leak else share.owner.ips) - share.owner.elsewhere
     return frozenset(ip for ip in candidates if not held_by_another(facts, node.of(ip), names, going, trait))
 
 

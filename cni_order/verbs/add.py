@@ -122,14 +122,15 @@ class _Adding:
 
     def _meet_holders(self, wanted: frozenset[str]) -> None:
         """Unless another attachment has claimed one of these addresses or ports, no record is read."""
-        claimants = self._context.store.claimants(*(wanted - self._met), but=self.record.attachment)
-        self._met |= wanted
+        wanted -= self._met
+        self._met |= wanted & self.record.ips  # One that was only asked for is met again when it has been given.
+        claimants = self._context.store.claimants(*wanted, but=self.record.attachment)
         if holders := [found for found in claimants if isinstance(found, Record)]:
             from .reclaim import meet
 
             if self.record.ips - self._claimed:  # Or the census would take our address for the holder's.
                 self._save()
-            meet(self._context, self.record, holders)
+            meet(self._context, self.record, holders, wanted)
 
     def made_room(self, most: int) -> bool:
         """After a failure that may have been for want of an address, whether dead holders have given some up."""

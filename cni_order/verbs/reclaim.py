@@ -16,8 +16,8 @@ from ..teardown.liveness import DEAD, LIVE
 from ..teardown.sight import Sight
 
 
-def meet(context: Context, record: Record, holders: Sequence[Record]) -> None:
-    """`holders` have claimed an address or a port that `record` has, or asks for."""
+def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
+    """`holders` have claimed some of the addresses and ports that are `wanted` for `record`."""
     sight = Sight(context.host)
     states = {holder: sight.look(holder).state for holder in holders}
     _tear_down(context, record, [holder for holder in holders if states[holder] == DEAD])
@@ -29,7 +29,7 @@ def meet(context: Context, record: Record, holders: Sequence[Record]) -> None:
                 f"{ip} was leased again while {holder.attachment} still has it, so its lease was lost; "
                 "run cni-order repair",
             )
-    for holder in live if not record.ips or record.chained else ():  # Ports are met before addresses, and said once.
+    for holder in live if wanted & record.ports else ():
         if taken := shared_ports(record, holder):
             context.log.warning(
                 f"{holder.attachment} maps host port {', '.join(taken[:5])} too; only one gets the traffic"

@@ -82,7 +82,7 @@ def test_a_dry_run_prints_the_plan_and_makes_no_file(lab):
     assert "would do: iptables-nft -t filter -D CNI-FORWARD -s 10.88.0.2/32 -j ACCEPT" in changed
 
 
-@pytest.mark.parametrize("where", ["/run/cni/nomad", "/run/custom", "/run/custom/net"])
+@pytest.mark.parametrize("where", ["/run/cni", "/run/custom", "/run/custom/net"])
 def test_leases_are_found_in_a_known_runtimes_folder_or_a_given_one(lab, where):
     root, plugin = Path(where.removesuffix("/net")), bridge()
     lab.attached(stock({**plugin, "ipam": {**plugin["ipam"], "dataDir": str(root)}})).destroy()

@@ -65,7 +65,7 @@ def test_native_port_mappings_alone_are_found_and_another_networks_are_left(lab,
 def test_native_port_mappings_on_a_second_network_outlive_the_firsts_del_unless_it_is_chained(lab, mode):
     """portmap's own DEL takes the container's mappings on every network, and in chained mode we can't stop it."""
     lab.plugins = newest_plugins()
-    one, other = (mode(*native(bridge(number), PORTMAP), name=f"n{number}") for number in (70, 71))
+    one, other = (mode(*native(bridge(number, ipMasq=False), PORTMAP), name=f"n{number}") for number in (70, 71))
     container = lab.attached(one, runtime=ports(8080))
     lab.add(other, container, "eth1", ports(8081)).ok()
 

@@ -156,6 +156,6 @@ def test_an_unexpected_exception_leaves_a_traceback_in_the_log(lab, broken):
 
     reply = lab.delete(conflist, container, prefix=[sys.executable, "-c", code])
 
-    assert (reply.status, reply.json["code"], "Traceback" in reply.stdout) == (1, 999, False)
+    assert "Traceback" not in reply.stdout
     for log in (reply.stderr, Path("/run/lab/log").read_text()):
         assert all(text in log for text in ("Traceback", "in <lambda>", "ZeroDivisionError"))

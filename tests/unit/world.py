@@ -1,0 +1,236 @@
+"""A model of a node, for the plan alone: it gives facts, and does what actions and the stock plugins' DELs would."""
+
+import json
+from dataclasses import dataclass
+
+from cni_order.config.chains import Chain, Delegate
+from cni_order.objects import masquerade, ports
+from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
+from cni_order.objects.sweep import Listings
+from cni_order.records.codec import from_json
+from cni_order.ruleset import Rule, Table
+from cni_order.spec.conversion import read_result
+from cni_order.spec.parameters import Attachment
+from cni_order.spec.value import replace
+from cni_order.teardown import actions as do
+from cni_order.teardown import facts as why
+from cni_order.teardown.actions import Attempt
+from cni_order.teardown.facts import Facts, Holders, Node, Target
+from cni_order.teardown.leaks import as_leaks, marked_rules, with_leases
+from cni_order.teardown.liveness import Sighting, judge
+from cni_order.teardown.plan import plan
+from tests.lab.product import ROOT
+
+FROZEN = from_json(json.loads((ROOT / "tests/data/record-v1.json").read_text()))
+TOOL = "iptables-nft"
+ALIVE, DEAD, HIDDEN = "alive", "dead", "hidden"
+
+
+@dataclass(eq=False)
+class Life:
+    """One ADD of bridge, firewall and portmap. A hidden one is alive, and out of the census's sight."""
+
+    id: str = "web"
+    ip: str = "10.0.0.2"
+    state: str = DEAD
+    recorded: bool = True
+    network: str = "net"
+    ifname: str = "eth0"
+    leased: bool = True
+    native: bool = False
+
+    @property
+    def attachment(self):
+        return Attachment(self.network, self.id, self.ifname)
+
+    @property
+    def folder(self):
+        return f"{DEFAULT_LEASE_ROOT}/{self.network}"
+
+
+class World:
+    """`things` is all that exists, as hashable values. `has[life]` is what a life's ADD made or found in place."""
+
+    def __init__(self, *lives):
+        self.lives, self.things, self.has, self.records, self.done = lives, {}, {}, {}, []
+        for number, life in enumerate(lives, 1):
+            life.index, life.port = number + 1, 8000 + number
+            life.netns = (sum(life.id.encode()), 0 if life.state != DEAD else number)
+            life.chain = self._chain(life)
+            self.has[life] = set(self._make(life))
+            self.things |= dict.fromkeys(self._make(life))
+            if life.recorded:
+                self.records[life.attachment] = self._record(life)
+
+    def _chain(self, life):
+        mappings = {"portMappings": [{"hostPort": life.port, "containerPort": 80, "protocol": "udp"}]}
+        configs = (
+            {"type": "bridge", "ipMasq": True, "ipam": {"type": "host-local" if life.leased else "static"}},
+            {"type": "firewall"},
+            {"type": "portmap", "runtimeConfig": mappings},
+        )
+        listed = {"name": life.ifname, "sandbox": "/ns", "mac": f"mac{life.index}"}
+        result = {"interfaces": [listed], "ips": [{"address": f"{life.ip}/24", "interface": 0}]}
+        delegates = tuple(Delegate(f"delegates[{i}]", config, "1.0.0") for i, config in enumerate(configs))
+        return Chain(life.ifname, life.network, delegates, added=3, result=read_result(result, "1.0.0", "", "", ""))
+
+    def _record(self, life):
+        inside = {life.ifname: (life.index, f"mac{life.index}")}
+        origin = replace(FROZEN.origin, netns=life.netns, boot_id="now")
+        keys = {"chains": (life.chain,), "inside": inside, "outside": {}, "link": None, "config": {}, "finished": 1}
+        return replace(FROZEN, attachment=life.attachment, origin=origin, **keys)
+
+    def _make(self, life):
+        owner, host = owner_of(life.id, life.chain), f"{life.ip}/32"
+        comment, port = f'name: "{life.network}" id: "{life.id}"', str(life.port)
+        yield "filter", Rule("CNI-FORWARD", ("-s", host, "-j", "ACCEPT"))
+        if life.leased:
+            yield "lease", Lease(life.folder, life.ip, life.id, life.ifname)
+        if life.state != DEAD:
+            yield "interface", life
+        if life.native:
+            hashes = masquerade.native_hashes(life.network, life.id, life.ifname)
+            yield "nft", masquerade.NATIVE, f"{hashes}, net: {life.network}, if: {life.ifname}, id: {life.id}", life.ip
+            yield "nft", ports.NATIVE[0], life.id, life.ip
+            return
+        yield "nat", Rule("POSTROUTING", ("-s", host, "--comment", comment, "-j", owner.masquerade_chain))
+        yield "nat", Rule(owner.masquerade_chain, ("--comment", comment, "-j", "MASQUERADE"))
+        yield (
+            "nat",
+            Rule(ports.ENTRY, ("-p", "udp", "--comment", f"dnat {comment}", "--dports", port, "-j", owner.dnat_chain)),
+        )
+        yield (
+            "nat",
+            Rule(owner.dnat_chain, ("-p", "udp", "--dport", port, "-j", "DNAT", "--to-destination", f"{life.ip}:80")),
+        )
+
+    def of_kind(self, kind):
+        return [thing[1] if len(thing) == 2 else thing for thing in self.things if thing[0] == kind]
+
+    def lost(self, life):
+        return self.has[life] - self.things.keys()
+
+    def remove(self, doomed):
+        self.things = {thing: None for thing in self.things if not doomed(thing)}
+
+    def listings(self):
+        listings = Listings()
+        for name in ("filter", "nat"):
+            listings.tables[TOOL, name] = Table(
+                name, "".join(f"{rule.line()}\n" for rule in self.of_kind(name)).encode()
+            )
+        for thing in self.of_kind("nft"):
+            _, (family, table, chain), comment, ip = thing
+            match = {"match": {"op": "==", "left": {"payload": {"field": "saddr"}}, "right": ip}}
+            expression = match if chain == masquerade.NATIVE[2] else {"dnat": {"addr": ip}}
+            rule = {"family": family, "table": table, "chain": chain, "handle": thing, "comment": comment}
+            listings.native.setdefault(thing[1], []).append({**rule, "expr": [expression]})
+        return listings
+
+    def recorded(self, cause, *lives):
+        records = (self.records[life.attachment] for life in lives) if lives else self.records.values()
+        return [Target(record.attachment, cause, why.RECORD, record) for record in records]
+
+    def from_stdin(self, life):
+        return [Target(life.attachment, why.DEL, why.STDIN, replace(self._record(life), inside={}, state="adding"))]
+
+    def unrecorded(self, take_leases=True):
+        found = with_leases(marked_rules(self.listings()), self.of_kind("lease"))
+        ids = {(one.network, one.container_id) for one in self.records}
+        chosen = [m for m in found if (m.network, m.container_id) not in ids and (take_leases or found[m].chains)]
+        folders = {mark: (f"{DEFAULT_LEASE_ROOT}/{mark.network}",) if mark.network else () for mark in chosen}
+        return [
+            Target(Attachment(leak.mark.network, leak.mark.container_id, ""), why.UNLISTED, why.MARKS, leak=leak)
+            for leak in as_leaks(found, folders, take_leases=take_leases)
+        ]
+
+    def facts(self, target):
+        own, record = target.attachment, target.record
+        lives = [life for life in self.lives if life.id == own.container_id and life.state != DEAD]
+        if target.source == why.RECORD:
+            lives = [life for life in lives if life.netns == record.origin.netns]
+        there = [life for life in lives if ("interface", life) in self.things]
+        seen = record and lives and (lives[0].state == ALIVE or target.cause == why.DEL)
+        indexes = frozenset(life.index for life in there) if seen else None
+        others = (one for key, one in self.records.items() if key.container_id == own.container_id and key != own)
+        return Facts(
+            target,
+            judge(record, Sighting(indexes=indexes, thorough=not lives)) if record else "unknown",
+            inside={life.ifname: (life.index, f"mac{life.index}") for life in there} if seen else None,
+            addresses_inside=tuple((life.ip, life.index) for life in there) if seen else (),
+            siblings=tuple(chain for one in others for chain in one.chains),
+            leases=tuple(one for one in self.of_kind("lease") if one.container_id == own.container_id and record),
+        )
+
+    def node(self, census):
+        holders = {
+            ip: Holders(
+                ip,
+                tuple(record for record in self.records.values() if ip in record.ips),
+                tuple(lease for lease in self.of_kind("lease") if lease.ip == ip),
+                frozenset(
+                    (one.netns, one.index)
+                    for one in self.of_kind("interface")
+                    if census and (one.ip, one.state) == (ip, ALIVE)
+                ),
+            )
+            for ip in {life.ip for life in self.lives}
+        }
+        return Node(self.listings(), holders, "now", frozenset(life.folder for life in self.lives))
+
+    def plan(self, targets, histories=None):
+        census = any(target.cause not in why.RUNTIMES_OWN for target in targets)
+        return plan([self.facts(target) for target in targets], self.node(census), histories or {})
+
+    def tear_down(self, targets, fail=lambda action: None):
+        """As `execute` does it. `fail` gives an action's error. Returns the last agenda of each target."""
+        histories, agendas = {target: {} for target in targets}, {}
+        for _ in range(20):
+            planned, disturbed = self.plan([one for one in targets if one not in agendas], histories), set()
+            for step in planned.steps:
+                error = None
+                if disturbed.isdisjoint(step.targets):
+                    self.done.append(step.action)
+                    if not (error := fail(step.action)):
+                        self.perform(step.targets[0], step.action)
+                    for target in step.targets:
+                        histories[target].setdefault(step.name, []).append(Attempt(step.action, error))
+                if error or not disturbed.isdisjoint(step.targets):
+                    disturbed.update(step.targets)
+            agendas |= {one.target: one for one in planned.agendas if not (one.target in disturbed or one.unfinished)}
+            if len(agendas) == len(targets):
+                return [agendas[target] for target in targets]
+        raise AssertionError("planning again never came to an end")
+
+    def perform(self, target, action):
+        if isinstance(action, do.Restore):
+            for change in action.changes:
+                self.remove(
+                    lambda t, c=change: t[0] == c.table and (t[1] in c.delete or t[1].chain in c.drop + c.reset)
+                )
+        elif isinstance(action, do.Commit):
+            self.remove(lambda thing: thing in [command["delete"]["rule"]["handle"] for command in action.commands])
+        elif isinstance(action, do.DeleteLinks):
+            self.remove(lambda thing: thing[0] == "interface" and thing[1].index in action.indexes)
+        elif isinstance(action, do.FreeLeases):
+            self.remove(lambda thing: thing[1] in action.leases)
+        elif isinstance(action, do.Forget):
+            del self.records[target.attachment]
+        elif isinstance(action, do.Call):
+            self._call(target.attachment.container_id, action)
+
+    def _call(self, container_id, call):
+        """The stock plugins take whatever has their names."""
+        chain, delegate = call.chain, call.delegate
+        owner, key = owner_of(container_id, chain), (chain.network, container_id, chain.ifname)
+        if delegate.ipam_type == "host-local":
+            self.remove(lambda t: t[0] == "lease" and (t[1].network, t[1].container_id, t[1].ifname) == key)
+        if delegate.type == "bridge" and call.netns and not call.ipam:
+            self.remove(lambda t: t[0] == "interface" and (t[1].id, t[1].ifname) == key[1:])
+            if delegate.masquerades and call.interface:
+                self.remove(lambda t: t[0] == "nat" and owner.masquerade_chain in (t[1].chain, t[1].target))
+        elif delegate.type == "firewall":
+            self.remove(lambda t: t[0] == "filter" and t[1].source_ip in chain.ips)
+        elif delegate.port_mappings:
+            self.remove(lambda t: t[0] == "nat" and owner.dnat_chain in (t[1].chain, t[1].target))
+            self.remove(lambda t: t[0] == "nft" and t[2] == container_id)
