@@ -120,9 +120,9 @@ def build_parser() -> argparse.ArgumentParser:
         sub[name].add_argument("--dry-run", action="store_true", help="say what would be done")
     cleanup = sub["cleanup"].add_argument
     cleanup("--network", metavar="NAME", help="only this network")
-    cleanup("--valid", metavar="FILE", help="its live container IDs, one a line, - for stdin: sweep all others' rules")
+    cleanup("--valid", metavar="FILE", help="that network's live container IDs, one a line, or - for stdin")
     cleanup(
-        "--unrecorded", action="store_true", help="also remove its rules and leases that have no record and are dead"
+        "--unrecorded", action="store_true", help="also remove that network's dead rules and leases that have no record"
     )
     cleanup("--lease-dir", metavar="DIR", action="append", help="host-local's dataDir, if it isn't a usual one")
     cleanup("--check", action="store_true", help="change nothing, and exit 1 if there is something to remove")
@@ -131,7 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     cleanup(
         "--force",
         action="store_true",
-        help="accept an empty list or an incomplete census; let --all cut live host links",
+        help="go on with an empty list, or when some containers can't be seen; with --all, cut live host links",
     )
     _add_mending(sub)
     for one in sub.values():
