@@ -14,7 +14,13 @@ from tests.lab.host import sh
 
 NOMAD = (bridge(default=True), FIREWALL, PORTMAP)
 HOST_BRIDGE = bridge(30, ipMasq=False)
-ONE_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
+
+
+def one_port(number):
+    return {"portMappings": [{"hostPort": number, "containerPort": 80, "protocol": "tcp"}]}
+
+
+ONE_PORT = one_port(8080)
 
 
 def add_and_del(lab, attachments, meter):
@@ -76,14 +82,14 @@ def calls(new_lab, options):
             (
                 "ADD + DEL: bridge, firewall, portmap",
                 "the same plugins, bare",
-                1.4,
+                0.95,
                 partial(add_and_del, lab, {"eth0": wrapped(*NOMAD)}),
                 partial(add_and_del, lab, {"eth0": stock(*NOMAD)}),
             ),
             (
                 "ADD + DEL: macvlan, and a bridge on host0",
                 "the same plugins, bare",
-                2.3,
+                1.8,
                 partial(add_and_del, lab, {"eth0": wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"})}),
                 pair,
             ),
@@ -170,7 +176,7 @@ def burst(new_lab, options):
             containers = [lab.container() for _ in range(100)]
             began = time.perf_counter()
             with ThreadPoolExecutor(16) as pool:
-                list(pool.map(lambda container: lab.add(conflist, container, runtime=ONE_PORT).ok(), containers))
+                list(pool.map(lambda n: lab.add(conflist, containers[n], runtime=one_port(9000 + n)).ok(), range(100)))
             return (time.perf_counter() - began) * 1e3
 
     ours, theirs = map(median, zip(*([turn(wrapped(*NOMAD)), turn(stock(*NOMAD))] for _ in range(3)), strict=True))

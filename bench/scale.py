@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.measure import Cost, print_table
-from bench.ratios import NOMAD, ONE_PORT
+from bench.ratios import NOMAD, ONE_PORT, one_port
 from tests.lab.conflists import wrapped
 from tests.lab.host import DATA_DIR, sh
 
@@ -48,11 +48,11 @@ def populate(lab, count):
             return text
 
         path = DATA_DIR / f"attachments/{own_id}/net@eth0.json"
-        claim = DATA_DIR / "addresses" / own_address / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]
-        for folder in (path.parent, claim.parent):
-            folder.mkdir(0o700)
+        path.parent.mkdir(0o700)
         path.write_text(as_own(record))
-        claim.symlink_to(path)
+        for claims in (DATA_DIR / "addresses" / name for name in (own_address, "tcp-8080")):
+            claims.mkdir(0o700, exist_ok=True)
+            (claims / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]).symlink_to(path)
         Path("/var/lib/cni/networks/net", own_address).write_bytes(f"{own_id}\r\neth0".encode())
         for table, lines in rules.items():
             copies[table] += map(as_own, lines)
@@ -66,13 +66,13 @@ def populate(lab, count):
 def commands(lab, ids, meter):
     """GC and cleanup each have one dead attachment to find among the live ones."""
     container = lab.container()
-    yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=ONE_PORT))
+    yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=one_port(8081)))
     yield "DEL", meter(partial(lab.delete, CONFLIST, container))
     yield "list", meter(partial(lab.cli, "list"))
     valid = [{"containerID": one, "ifname": "eth0"} for one in ids]
     netconf = {**lab.netconf(CONFLIST), "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid}
     for name, action in (("GC", partial(lab.invoke, "GC", netconf)), ("cleanup", partial(lab.cli, "cleanup"))):
-        lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
+        lab.attached(CONFLIST, runtime=one_port(8081)).destroy()
         yield name, meter(action)
         assert len(lab.records()) == len(ids)
 

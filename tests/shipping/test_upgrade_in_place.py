@@ -44,3 +44,16 @@ def test_attachments_of_each_shape_are_checked_and_removed_whole_after_an_upgrad
         lab.delete(conflist, container).ok()
     lab.cli("cleanup", "--all").ok()
     assert (lab.state(), [container.links() for _, container in stopped]) == (before, [[]] * len(SHAPES))
+
+
+def test_after_a_downgrade_the_old_release_opens_the_new_records(lab, tmp_path):
+    attached = [(one, lab.attached(one, runtime=ports(8100 + i))) for i, one in enumerate(SHAPES)]
+    listed = lab.cli("list", "--json").ok()
+    done = run_installer("--bin-dir", tmp_path / "bin", source=released_source(tmp_path / "source"))
+    assert done.returncode == 0, done.stderr
+    lab.executable = tmp_path / "bin/cni-order"
+
+    assert lab.cli("list", "--json").ok() == listed
+    for conflist, container in attached:
+        lab.delete(conflist, container).ok()
+    assert lab.records() == []
