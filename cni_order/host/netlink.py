@@ -7,18 +7,38 @@ from _socket import AF_INET, AF_INET6
 from ..spec.addresses import Cidr
 from ..spec.routes import MAIN_TABLE, RoutingRule
 from .netns import Netns
+from .nlattr import attribute
 from .nlsocket import CREATE_NEW
-from .pyroute import encode, fibmsg, ifaddrmsg, ifinfmsg, ndmsg, rtmsg
-from .rtnetlink import FIND_SOURCE, IFF_UP, NUD_PERMANENT, PROTOCOL_KERNEL, Rtnetlink
+from .pyroute import encode, fibmsg, ifaddrmsg, ndmsg, rtmsg
+from .rtnetlink import (
+    FIND_SOURCE,
+    IFF_UP,
+    IFLA_ADDRESS,
+    IFLA_IFNAME,
+    IFLA_LINKINFO,
+    IFLA_MTU,
+    LINK,
+    NUD_PERMANENT,
+    PROTOCOL_KERNEL,
+    Rtnetlink,
+)
 
 _NEWLINK, _NEWADDR, _NEWROUTE, _NEWNEIGH, _NEWRULE = 16, 20, 24, 28, 32
 _CREATE_OR_REPLACE = 0x500
+_IFLA_NET_NS_FD, _INFO_KIND, _INFO_DATA, _VETH_PEER = 28, 1, 2, 1
 _IFA_F_NODAD, _IFA_F_NOPREFIXROUTE = 0x2, 0x200
 _RTN_UNICAST, _SCOPE_LINK, _TO_TABLE = 1, 253, 1
 
 
+def packed_mac(mac: str) -> bytes:
+    return bytes.fromhex(mac.replace(":", ""))
+
+
 class Netlink(Rtnetlink):
-    """Routes and rules get the protocol `kernel`: systemd-networkd deletes any other that it didn't make."""
+    """Routes and rules get the protocol `kernel`: systemd-networkd deletes any other that it didn't make.
+
+    Links are described without pyroute2, whose class for them takes as long to load as the rest of it that we use.
+    """
 
     def add_veth(
         self,
@@ -29,18 +49,23 @@ class Netlink(Rtnetlink):
         mtu: int | None = None,
         indexes: tuple[int, int] = (0, 0),
     ) -> None:
-        ours, theirs = macs or (None, None)
-        far = {"IFLA_IFNAME": peer, "IFLA_ADDRESS": theirs, "IFLA_MTU": mtu, "IFLA_NET_NS_FD": peer_netns.fd}
-        described = {"index": indexes[1], "attrs": [[k, v] for k, v in far.items() if v is not None]}
-        info = {"attrs": [["IFLA_INFO_KIND", "veth"], ["IFLA_INFO_DATA", {"attrs": [["VETH_INFO_PEER", described]]}]]}
-        attrs: dict[str, object] = {"IFLA_IFNAME": name, "IFLA_ADDRESS": ours, "IFLA_MTU": mtu, "IFLA_LINKINFO": info}
-        self.socket.request(_NEWLINK, CREATE_NEW, encode(ifinfmsg, attrs, index=indexes[0]))
+        def end(side: int, name: str) -> bytes:
+            fields = attribute(IFLA_IFNAME, name) + (attribute(IFLA_MTU, mtu) if mtu else b"")
+            return (
+                LINK.pack(indexes[side], 0, 0)
+                + fields
+                + (attribute(IFLA_ADDRESS, packed_mac(macs[side])) if macs else b"")
+            )
+
+        far = attribute(_VETH_PEER, end(1, peer) + attribute(_IFLA_NET_NS_FD, peer_netns.fd))
+        info = attribute(IFLA_LINKINFO, attribute(_INFO_KIND, "veth") + attribute(_INFO_DATA, far))
+        self.socket.request(_NEWLINK, CREATE_NEW, end(0, name) + info)
 
     def set_up(self, name: str) -> None:
-        self.socket.request(_NEWLINK, 0, encode(ifinfmsg, {"IFLA_IFNAME": name}, flags=IFF_UP, change=IFF_UP))
+        self.socket.request(_NEWLINK, 0, LINK.pack(0, IFF_UP, IFF_UP) + attribute(IFLA_IFNAME, name))
 
-    def set_link(self, index: int, attribute: str, setting: object) -> None:
-        self.socket.request(_NEWLINK, 0, encode(ifinfmsg, {attribute: setting}, index=index))
+    def set_link(self, index: int, kind: int, setting: bytes | int) -> None:
+        self.socket.request(_NEWLINK, 0, LINK.pack(index, 0, 0) + attribute(kind, setting))
 
     def add_address(self, index: int, address: Cidr) -> None:
         """Usable at once, and with no route of its own."""

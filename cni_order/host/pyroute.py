@@ -18,13 +18,12 @@ from typing import Any
 
 from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
-from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from .nlsocket import HEADER
 
-__all__ = ["encode", "fibmsg", "ifaddrmsg", "ifinfmsg", "ndmsg", "rtmsg"]
+__all__ = ["encode", "fibmsg", "ifaddrmsg", "ndmsg", "rtmsg"]
 
 
 def encode(kind: Any, attrs: dict[str, object], **fields: object) -> bytes:

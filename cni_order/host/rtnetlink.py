@@ -21,15 +21,15 @@ PROTOCOL_KERNEL, PROTOCOL_STATIC = 2, 4
 FIND_SOURCE = 0x10000
 IFF_UP, NUD_PERMANENT = 0x1, 0x80
 _GETLINK, _GETADDR, _DELROUTE, _GETROUTE, _GETNEIGH, _DELRULE, _GETRULE = 18, 22, 25, 26, 30, 33, 34
-_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_ALIAS, _IFLA_GROUP, _IFLA_MASK = 1, 3, 4, 18, 20, 27, 29
-_IFLA_LINK, _IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF = 5, 37, 90, 1, 3, 7, 0x2
+IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINKINFO, IFLA_ALIAS, IFLA_GROUP, _IFLA_MASK = 1, 3, 4, 18, 20, 27, 29
+IFLA_LINK, IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF = 5, 37, 90, 1, 3, 7, 0x2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
 _FRA_PROTOCOL = 21
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH = 0x2000
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
-_LINK = struct.Struct("=4xiI4x")  # Index and flags.
+LINK = struct.Struct("=4xiII")  # Index, flags, and which of those to change.
 _ADDRESS = struct.Struct("=B3xi")  # Family and index.
 _NEIGHBOUR = struct.Struct("=B3xiH2x")  # Family, index and state.
 _ROUTE = struct.Struct("=BBB2xB2xI")  # Family, destination and source lengths, protocol and flags. A rule's is alike.
@@ -65,7 +65,7 @@ class Rtnetlink:
 
     def link(self, name: str) -> Link | None:
         try:
-            return _link(self.socket.request(_GETLINK, 0, bytes(16) + attribute(_IFLA_IFNAME, name))[0])
+            return _link(self.socket.request(_GETLINK, 0, bytes(16) + attribute(IFLA_IFNAME, name))[0])
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise
@@ -78,7 +78,7 @@ class Rtnetlink:
     def empty_groups(self, groups: set[int]) -> set[int]:
         """Those of these device groups that no link is in."""
         everything = b"".join(self._link_messages())
-        return {group for group in groups if attribute(_IFLA_GROUP, group) not in everything}
+        return {group for group in groups if attribute(IFLA_GROUP, group) not in everything}
 
     def _link_messages(self) -> list[bytes]:
         return self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS)
@@ -182,16 +182,16 @@ def _route_head(version: int, length: int = 0, flags: int = 0) -> bytes:
 
 
 def _link(data: bytes) -> Link:
-    index, flags = _LINK.unpack_from(data, HEADER.size)
-    fields = attributes(data, HEADER.size + _LINK.size)
+    index, flags, _ = LINK.unpack_from(data, HEADER.size)
+    fields = attributes(data, HEADER.size + LINK.size)
     return Link(
         index=index,
-        name=text(fields[_IFLA_IFNAME]),
-        kind=text(attributes(fields.get(_IFLA_LINKINFO, b"")).get(1)),
-        mac=fields.get(_IFLA_ADDRESS, b"").hex(":"),
-        mtu=number(fields[_IFLA_MTU]),
-        alias=text(fields.get(_IFLA_ALIAS)),
+        name=text(fields[IFLA_IFNAME]),
+        kind=text(attributes(fields.get(IFLA_LINKINFO, b"")).get(1)),
+        mac=fields.get(IFLA_ADDRESS, b"").hex(":"),
+        mtu=number(fields[IFLA_MTU]),
+        alias=text(fields.get(IFLA_ALIAS)),
         up=bool(flags & IFF_UP),
-        group=number(fields.get(_IFLA_GROUP)),
-        leads_to=(number(fields[_IFLA_NETNS]), number(fields.get(_IFLA_LINK))) if _IFLA_NETNS in fields else None,
+        group=number(fields.get(IFLA_GROUP)),
+        leads_to=(number(fields[IFLA_NETNS]), number(fields.get(IFLA_LINK))) if IFLA_NETNS in fields else None,
     )

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from ..host import tc
-from ..host.netlink import Netlink
+from ..host.netlink import Netlink, packed_mac
 from ..host.netns import Netns
-from ..host.rtnetlink import PROTOCOL_KERNEL, PROTOCOL_STATIC, Link
+from ..host.rtnetlink import IFLA_ADDRESS, IFLA_ALIAS, IFLA_GROUP, IFLA_MTU, PROTOCOL_KERNEL, PROTOCOL_STATIC, Link
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, CniError
@@ -124,12 +124,16 @@ class Wire:
         for end, view, link in self._ends(host, container):
             change = partial(view.netlink.set_link, link.index)
             if link.mac != end.mac:
-                yield Flaw(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, "IFLA_ADDRESS", end.mac))
+                yield Flaw(
+                    f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac))
+                )
             if link.mtu != (mtu := self.plan.mtu):
-                yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, "IFLA_MTU", mtu))
+                yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, IFLA_MTU, mtu))
             if end.on_host and link.alias != self.names.unguarded_mark:
                 if link.alias != (mark := self.names.mark):
-                    yield Flaw(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, "IFLA_IFALIAS", mark))
+                    yield Flaw(
+                        f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode())
+                    )
                 yield from self._guard(view.netlink, link.index) if self.plan.backend else ()
             if end.on_host:  # Those in the container are its own to change.
                 yield from _sysctl_flaws(end, view.netlink.netns)
@@ -145,7 +149,7 @@ class Wire:
                     tc.attach(netlink.socket, index, side, program)
             except tc.UnsupportedError:
                 self.check_needs_no_guard()
-                netlink.set_link(index, "IFLA_IFALIAS", self.names.unguarded_mark)
+                netlink.set_link(index, IFLA_ALIAS, self.names.unguarded_mark.encode())
 
         if not all(tc.is_attached(netlink.socket, index, side, program) for side, program in programs.items()):
             yield Flaw(f"{self.outer} lacks its guard", attach)
@@ -199,7 +203,7 @@ class Wire:
                 view.netlink.delete_route(link.index, Route(address, None, table=link.group or MAIN_TABLE))
         else:
             _write_sysctls(end, view.netlink.netns)
-        view.netlink.set_link(link.index, "IFLA_GROUP", end.group)
+        view.netlink.set_link(link.index, IFLA_GROUP, end.group)
 
 
 def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:

@@ -237,6 +237,5 @@ def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, 
 
 
 def _preload_host_link() -> None:
-    """pyroute2 and netaddr load while the first delegate runs."""
-    for module in ("..hostlink.linking",):
-        import_module(module, __package__)
+    """pyroute2 loads while the first delegate runs."""
+    import_module("..hostlink.linking", __package__)
