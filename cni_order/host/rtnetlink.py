@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from ..spec.addresses import Cidr
 from ..spec.routes import Route, RoutingRule
-from ..spec.value import value
+from ..spec.value import replace, value
 from .netns import Netns
 from .nlattr import attribute, attributes, number, text
 from .nlsocket import DUMP, HEADER, ROUTE, NetlinkSocket
@@ -25,7 +25,7 @@ IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINKINFO, IFLA_ALIAS, IFLA_GROUP, _IFL
 IFLA_LINK, IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF = 5, 37, 90, 1, 3, 7, 0x2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
-_FRA_PROTOCOL = 21
+_FRA_PROTOCOL, _BY_KERNEL = 21, bytes([PROTOCOL_KERNEL])
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH = 0x2000
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
@@ -153,18 +153,20 @@ class Rtnetlink:
             self.socket.request(_DELROUTE, 0, bytes(head) + b"".join(attribute(*field) for field in fields))
 
     def routing_rules(self) -> list[tuple[RoutingRule, bytes]]:
-        """Those with the protocol `kernel`, or with none before Linux 4.17. Each with what deletes it."""
+        """Each with the description that deletes it."""
         found, versions = [], {family: version for version, family in _FAMILIES.items()}
         for data in self.socket.request(_GETRULE, DUMP, bytes(_ROUTE.size)):
             family, _, length, _, flags = _ROUTE.unpack_from(data, HEADER.size)
-            fields = attributes(data, HEADER.size + _ROUTE.size)
-            if family in versions and fields.get(_FRA_PROTOCOL) in (None, bytes([PROTOCOL_KERNEL])):
+            if family in versions:
+                fields = attributes(data, HEADER.size + _ROUTE.size)
                 priority, table, mark, mask = (
                     number(fields.get(kind)) for kind in (_FRA_PRIORITY, _FRA_TABLE, _FRA_FWMARK, _FRA_FWMASK)
                 )
                 source = Cidr(fields[_FRA_SRC], length) if length else None
                 local, finds_source = text(fields.get(_FRA_IIFNAME)) == "lo", bool(flags & FIND_SOURCE)
                 rule = RoutingRule(versions[family], priority, table, source, local, (mark, mask), finds_source)
+                if fields.get(_FRA_PROTOCOL, _BY_KERNEL) != _BY_KERNEL:  # Before Linux 4.17 a rule has no protocol.
+                    rule = replace(rule, by_kernel=False)
                 found.append((rule, data[HEADER.size :]))
         return found
 

@@ -50,7 +50,7 @@ def inner_number(plan: LinkPlan) -> int:
 
 
 def is_ours(rule: RoutingRule) -> bool:
-    return rule.priority in (BEFORE_MAIN, AFTER_MAIN) and rule.table & NUMBERS_MASK == NUMBERS
+    return rule.by_kernel and rule.priority in (BEFORE_MAIN, AFTER_MAIN) and rule.table & NUMBERS_MASK == NUMBERS
 
 
 def of_family(cidrs: Iterable[Cidr], version: int) -> list[Cidr]:

@@ -27,6 +27,7 @@ class RoutingRule:
     local: bool = False
     mark: tuple[int, int] = (0, 0)  # Value and mask.
     finds_source: bool = False  # IPv6: match too if no source is chosen yet and the route would give this one.
+    by_kernel: bool = True  # Its protocol, which those that we add claim too.
 
     def __str__(self) -> str:
         mark = " fwmark {:#x}/{:#x}".format(*self.mark) if self.mark[1] else ""
