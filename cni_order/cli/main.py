@@ -19,14 +19,18 @@ from .console import Console, UsageError
 
 # Each command's module, summary and examples.
 _COMMANDS = {
-    "list": ("listing", "list the attachments", ["list", "list --json"]),
-    "show": ("show", "show one attachment in full", ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"]),
+    "list": ("listing", "list the containers on each network", ["list", "list --json"]),
+    "show": (
+        "show",
+        "show one container's addresses, interfaces and rules",
+        ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
+    ),
     "wrap": ("wrap", "print a conflist with cni-order in it", ["wrap 10-lan.conflist", "wrap --host-link lan.conf"]),
     "validate": ("validate", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
     "try": ("trial", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
         "cleanup",
-        "tear down what is dead, then exit",
+        "remove what dead containers have left",
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
     ),
     "repair": ("repair", "put back what live containers have lost", ["repair --dry-run", "repair"]),
@@ -81,7 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
     style = argparse.RawDescriptionHelpFormatter
     parser = _Parser(
         "cni-order",
-        description="Inspect and mend cni-order's attachments. With CNI_COMMAND set, this is the plugin.",
+        description="Set up, inspect and mend container networks. With CNI_COMMAND set, this is the plugin.",
         epilog=_examples([examples[0] for _, _, examples in _COMMANDS.values()])
         + "\n\nexit status: 0 done, 1 problems remain, 2 wrong call",
         formatter_class=style,
@@ -102,15 +106,15 @@ def build_parser() -> argparse.ArgumentParser:
         for name, (_, summary, examples) in _COMMANDS.items()
     }
     sub["show"].add_argument("query", metavar="QUERY", help="an ID prefix, address, host interface or chain name")
-    sub["validate"].add_argument("files", metavar="FILE", nargs="+")
+    sub["validate"].add_argument("files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once")
     sub["validate"].add_argument("--json", action="store_true", help="print JSON")
-    sub["try"].add_argument("file", metavar="FILE")
+    sub["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
     sub["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
     sub["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
     sub["apply"].add_argument("--json", action="store_true", help="print JSON")
     for name in ("validate", "try", "apply"):
         sub[name].add_argument("--name", type=_network, help="the network's name, if the file leaves it to Multus")
-    sub["wrap"].add_argument("file", metavar="FILE")
+    sub["wrap"].add_argument("file", metavar="FILE", help="a conflist, or one plugin's .conf")
     form = sub["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
@@ -127,7 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     cleanup("--lease-dir", metavar="DIR", action="append", help="host-local's dataDir, if it isn't a usual one")
     cleanup("--check", action="store_true", help="change nothing, and exit 1 if there is something to remove")
     cleanup("--json", action="store_true", help="print JSON")
-    cleanup("--all", action="store_true", help="also remove our shared chains, for uninstalling")
+    cleanup("--all", action="store_true", help="also remove cni-order's shared rules, for uninstalling")
     cleanup(
         "--force",
         action="store_true",
