@@ -32,8 +32,9 @@ def keep() -> None:
         return code
 
     SourceFileLoader.source_to_code = compile_and_save  # type: ignore[assignment]
-    if not os.path.exists(cache_from_source(__file__)):
-        SourceFileLoader(__name__, __file__).get_code(__name__)
+    for loaded in (__file__, _RELEASE + "cni_order/__init__.py"):
+        if not os.path.exists(cache_from_source(loaded)):
+            SourceFileLoader(__name__, loaded).get_code(__name__)
 
 
 def _save(source: str, code: object, *, sync: bool) -> None:

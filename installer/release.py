@@ -25,7 +25,7 @@ from cni_order.spec.document import on_fallback; print(on_fallback())
 def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
     """Equal digests make equal releases."""
     total = hashlib.sha256(" ".join((*target, *without_orjson)).encode())
-    for path in (LOCK, _BYTECODE, *sorted((SOURCE / "cni_order").rglob("*.py"))):
+    for path in (LOCK, _BYTECODE, SOURCE / "installer/release.py", *sorted((SOURCE / "cni_order").rglob("*.py"))):
         total.update(f"\0{path.relative_to(SOURCE)}\0".encode() + path.read_bytes())
     return total.hexdigest()[:16]
 
@@ -54,6 +54,8 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
             archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
     copy("cni_order", destination)
     shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
+    with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, which may be 0.1.0's.
+        file.write("\nimport cni_order_bytecode\n\ncni_order_bytecode.keep()\n")
 
 
 def prepare(folder: Path) -> bool:

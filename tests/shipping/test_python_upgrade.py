@@ -105,6 +105,13 @@ def test_copies_of_old_and_new_executables_outlive_upgrades_and_a_downgrade(lab,
     assert does_the_main_job(lab, copies["0.1.0"])
     assert (succeeds(copies["0.1.0"], "--version"), tree(install.folder)) == (current, before)
 
+    # The old copy's Python need not be the one that the new release was compiled for.
+    for path in list(install.folder.rglob("*.pyc")):
+        path.unlink()
+    container = attach(lab)
+    lab.check(CONFLIST, container).ok()
+    assert traced_call(lab, "CHECK", container, os.path.realpath(sys.executable)) == ([], True)
+
     assert install(source=old).returncode == 0
     assert succeeds(install.executable, "--version") == "cni-order v0.1.0"
     assert does_the_main_job(lab, copies["new"])
