@@ -20,7 +20,7 @@ from . import syscalls
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
-_SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8913, 0x8921, 0x8927, 0x8933
+_SIOCGIFNAME, _SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8910, 0x8913, 0x8921, 0x8927, 0x8933
 
 
 def abi_numbers(machine: str) -> tuple[int, int, int]:
@@ -118,9 +118,8 @@ class Netns:
             return {name: index for index, name in _socket.if_nameindex()}
 
     def name(self, index: int) -> str | None:
-        with self.entered(), suppress(OSError):
-            return _socket.if_indextoname(index)
-        return None
+        answer = self._ioctl(_SIOCGIFNAME, bytes(16) + index.to_bytes(4, sys.byteorder))
+        return os.fsdecode(answer[:16].partition(b"\0")[0]) if answer else None
 
     def index(self, name: str) -> int | None:
         answer = self._ask(_SIOCGIFINDEX, name)
@@ -142,8 +141,12 @@ class Netns:
         raw = name.encode(errors="surrogateescape")
         if not 0 < len(raw) <= 15 or b":" in raw or b"\0" in raw:  # The kernel would read another name.
             return None
+        answer = self._ioctl(request, raw)
+        return answer and answer[16:]
+
+    def _ioctl(self, request: int, start: bytes) -> bytes | None:
         try:
-            return fcntl.ioctl(self._socket.fileno(), request, raw.ljust(40, b"\0"))[16:]
+            return fcntl.ioctl(self._socket.fileno(), request, start.ljust(40, b"\0"))
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import _socket
-import errno
 import os
 import struct
-from collections.abc import Sequence
 
 from .netns import Netns
 
@@ -15,7 +13,6 @@ REQUEST, ACK, DUMP, CREATE_NEW = 0x1, 0x4, 0x300, 0x600
 HEADER = struct.Struct("=IHHII")
 _ERROR, _DONE = 2, 3
 _DUMP_INTERRUPTED = 0x10
-_DELLINK, _SETLINK, _IFLA_GROUP = 17, 19, 27
 
 
 class NetlinkSocket:
@@ -47,23 +44,3 @@ class NetlinkSocket:
                     return replies, consistent
                 replies.append(data[offset : offset + length])
                 offset += (length + 3) & ~3
-
-
-def delete_link(netns: Netns, index: int) -> None:
-    delete_links(netns, [index])
-
-
-def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
-    """A missing link is no error. The messages are bare headers, so that DEL need not load pyroute2.
-
-    The kernel waits tens of milliseconds after each deletion, but only once for a group of links.
-    """
-    socket = NetlinkSocket(ROUTE, netns)
-    group = struct.pack("=HHI", 8, _IFLA_GROUP, int.from_bytes(os.urandom(3), "big") | 0x2300_0000)
-    messages = [(_SETLINK, struct.pack("=4xi8x", index) + group) for index in indexes] + [(_DELLINK, bytes(16) + group)]
-    for kind, payload in [(_DELLINK, struct.pack("=4xi8x", indexes[0]))] if len(indexes) == 1 else messages:
-        try:
-            socket.request(kind, 0, payload)
-        except OSError as error:
-            if error.errno != errno.ENODEV:
-                raise

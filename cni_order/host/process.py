@@ -6,7 +6,6 @@ pipes attended here, what is left of it is `posix_spawn`, which spares every cal
 
 from __future__ import annotations
 
-import copy
 import errno
 import os
 import select
@@ -50,8 +49,8 @@ class Runner:
         self.meanwhile: list[Callable[[], object]] = []
 
     def with_timeout(self, timeout: float) -> Runner:
-        other = copy.copy(self)
-        other.timeout = timeout
+        other = Runner(self._env, timeout)
+        other._found, other.meanwhile = self._found, self.meanwhile
         return other
 
     def which(self, name: str) -> str | None:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from ..context import Context
+from ..host.links import delete_links
 from ..host.netns import Netns
-from ..host.nlsocket import delete_links
 from ..objects import leases
 from ..records.model import ATTACHED
 from ..spec.errors import IO_FAILURE, CniError, Failures, RefusedError, as_cni_error
