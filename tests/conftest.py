@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.lab")
+pytest.register_assert_rewrite("tests.kernel.walk", "tests.kernel.walk_mending", "tests.lab")
 
 from tests.lab import product  # noqa: E402
 from tests.lab.host import SYSTEM_PATH, Lab  # noqa: E402

@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 
 from ..context import Context
-from ..maintenance.watch import watch
+from ..maintenance.watch import stop, watch
 from ..spec.parameters import NAME_RULE, is_name
 from .console import Console, UsageError
 
@@ -16,7 +16,8 @@ def run(args: Namespace, context: Context, console: Console) -> int:
     for network in args.unrecorded:
         if not is_name(network):
             raise UsageError(f"--unrecorded: {network} {NAME_RULE}")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
     for report in watch(context, args.interval, args.unrecorded):
         console.report(report, as_json=False)
         sys.stdout.flush()

@@ -6,7 +6,7 @@ Each job runs in a child, so nothing that it reads or caches outlives it, and a 
 from __future__ import annotations
 
 import multiprocessing
-import signal
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -41,7 +41,6 @@ class _Job:
         sender.close()
 
     def _run(self, sender: Connection) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Our parent ends us.
         try:
             sender.send(self._work())
         except Exception as error:
@@ -101,6 +100,16 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
         if cleaning.answer in ready:
             cleanup_due, legacy = now + interval, _uses_legacy(context)
             yield cleaning.news(cleaning.finish())
+
+
+def stop(number: int, frame: object) -> None:
+    """A signal handler. It can't raise SystemExit, which is lost if it strikes inside a finalizer.
+
+    A job is as safe to kill as a call is.
+    """
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(0)
 
 
 def _clean(context: Context, unrecorded: Sequence[str]) -> Report:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.kernel import walk_mending  # noqa: F401 (it adds its steps)
 from tests.kernel.walk import Walk
 from tests.lab.tools import newest_plugins
 

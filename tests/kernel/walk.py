@@ -128,12 +128,16 @@ class Walk:
             print(f"Seed {self.seed}. The steps:", *self.log, sep="\n")
             raise
 
-    def _run(self, steps):
-        for network in self.networks:  # Bridges and shared chains stay once they are made.
+    def _settled_state(self):
+        """Bridges and shared chains stay once they are made, unless a flush takes them."""
+        for network in self.networks:
             container = self.lab.attached(self.conflist(network), runtime=ports(8080))
             self.lab.delete(self.conflist(network), container).ok()
             container.destroy()
-        before = self.lab.state()
+        return self.lab.state()
+
+    def _run(self, steps):
+        before = self._settled_state()
         for _ in range(steps):
             self.random.choices(list(STEPS), list(STEPS.values()))[0](self)
             self.check()
@@ -144,7 +148,8 @@ class Walk:
         self.age_leases()
         for network in self.networks:
             self.lab.cli("cleanup", "--network", network, "--unrecorded").ok()
-        assert self.lab.state() == before
+        assert set(self.lab.state()) <= set(before)
+        assert self._settled_state() == before
 
 
 @step(9)
