@@ -12,7 +12,7 @@ from ..host.netns import Netns
 from ..hostlink import mending
 from ..objects.restore.gaps import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps
 from ..objects.restore.restorer import Restorer, withheld
-from ..records.model import ADDING, ATTACHED, Record
+from ..records.model import ADDING, Record
 from ..spec.errors import Failures
 from ..spec.value import replace
 from ..teardown.liveness import DETACHED, LIVE, UNKNOWN
@@ -66,12 +66,13 @@ class Mender:
         for done, record in enumerate(records):
             self._progress(done, len(records), "finding the containers")
             seen = sight.look(record)
-            if seen.state == LIVE:
-                live.append((record, seen.netns))
+            if seen.state in (LIVE, DETACHED):
+                live += [(record, seen.netns)] if seen.state == LIVE else []
+                if (gone := _gone(record, seen.netns)) and is_at_rest(self._context, record):
+                    message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
+                    self._note(Finding("restart-needed", ERROR, message, _RESTART))
             elif record.state == ADDING and not is_at_rest(self._context, record):
                 self._busy(record)  # A flush may have taken what its first delegates wrote.
-            elif record.state == ATTACHED and seen.state == DETACHED:
-                self.report.findings += [_detached(record)] if is_at_rest(self._context, record) else []
             elif seen.state == UNKNOWN:
                 message = f"{record.attachment}: its netns can't be seen from here"
                 self._note(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
@@ -141,11 +142,15 @@ class Mender:
         self.report.findings.append(finding)
 
 
+def _gone(record: Record, netns: Netns | None) -> set[str]:
+    """The interfaces that its plugins made, and that are no longer in its netns."""
+    made = (chain.ifname for chain in record.chains if chain.ifname in record.inside)
+    return {name for name in made if netns and not netns.name(record.inside[name][0])}
+
+
 def _as_attached(live: tuple[Record, Netns | None]) -> Record:
-    """The record without the interfaces that have gone from its netns."""
-    record, netns = live
-    gone = {name for name, (index, _) in record.inside.items() if netns and not netns.name(index)}
-    return replace(record, chains=tuple(chain for chain in record.chains if chain.ifname not in gone))
+    gone = _gone(*live)
+    return replace(live[0], chains=tuple(chain for chain in live[0].chains if chain.ifname not in gone))
 
 
 def is_at_rest(context: Context, record: Record) -> bool:
@@ -153,11 +158,6 @@ def is_at_rest(context: Context, record: Record) -> bool:
     with context.locks.idle_containers([record.attachment.container_id]) as locked:
         current = context.store.load(record.attachment) if locked else None
         return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
-
-
-def _detached(record: Record) -> Finding:
-    message = f"{record.attachment}: its interface is gone, as happens when its master or its host end is deleted"
-    return Finding("restart-needed", ERROR, message, _RESTART)
 
 
 def _failed(message: str) -> Finding:

@@ -36,6 +36,7 @@ class Schedule:
         self.due = max(self.due, self._not_before)
         if restored:  # Polling can't see a loss that leaves the tables as they were before the repair.
             self._soon(now)
+            self._retry_in = 1
         if unsettled:
             self._soon(now + self._retry_in)
         self._retry_in = min(self._retry_in * 2, _LONGEST_PAUSE) if unsettled else 1

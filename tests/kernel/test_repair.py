@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, stock, wrapped
-from tests.lab.host import HOME, sh
+from tests.lab.host import HOME, sh, wait_until
 from tests.lab.product import STOCK_PLUGINS, released_source, run_installer
 from tests.lab.reloads import flush, troubles
 from tests.lab.tools import fetched
@@ -184,6 +184,36 @@ def test_nothing_comes_back_for_the_dead_the_detached_or_the_unwrapped(lab):
     reply = repair(lab)
 
     assert (reply.status, troubles(reply), reply.json["changed"], lab.rules()) == (1, {"restart-needed"}, [], [])
+
+
+def test_of_two_interfaces_the_one_that_is_gone_gets_nothing_back_and_is_reported(lab):
+    lab.attached(wrapped(bridge(), bridge(70, ifname="aux0"))).sh("ip link del aux0")
+    flush()
+
+    reply = repair(lab)
+
+    assert (troubles(reply), "aux0 is gone" in reply.stdout) == ({"restart-needed"}, True)
+    assert set(re.findall(r"-s (\S+)/32", " ".join(lab.rules()))) == {"10.88.0.2"}
+
+
+@pytest.mark.parametrize("conflist", [wrapped(*NOMAD), wrapped(macvlan(), hostLink={})], ids=["plugins", "link"])
+def test_a_del_that_ends_while_repair_is_looking_is_not_undone(lab, conflist):
+    container = lab.attached(conflist, runtime=ports(8080))
+    flush()
+    sh("iptables -t nat -N THEIRS")  # So that there is a table to list.
+    slow, looking = HOME / "path/iptables-nft-save", HOME / "looking"
+    pause = f"touch {looking}; for _ in $(seq 600); do [ -e {looking} ] || break; sleep 0.1; done"
+    slow.write_text(f'#!/bin/sh\nrm {slow}; {pause}\nexec /usr/sbin/iptables-nft-save "$@"\n')
+    slow.chmod(0o755)
+    repairing = lab.start([lab.executable, "repair", "--json", "--timeout", "90"])
+    wait_until(looking.exists)
+
+    lab.delete(conflist, container).ok()
+    after = lab.state()
+    slow.symlink_to("/usr/sbin/xtables-nft-multi")
+    looking.unlink()
+
+    assert (lab.finish(repairing).ok()["changed"], lab.state()) == ([], after)
 
 
 @pytest.mark.parametrize("plugins", [NOMAD, NATIVE], ids=["iptables", "native"])

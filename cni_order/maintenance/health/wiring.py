@@ -37,7 +37,8 @@ def _on_host(host: Netns, record: Record, chain: Chain) -> Iterator[Finding]:
     listed = chain.result.interfaces if chain.result else ()
     for name in (item.name for item in listed if not item.in_sandbox and item.name in record.outside):
         if (flags := host.flags(name)) is None:
-            yield _gone(record, f"{name} on the host")
+            message = f"{record.attachment}: {name} on the host is gone"
+            yield Finding("restart-needed", ERROR, message, "Restart the container.")
         elif not flags & _UP:
             yield _down(record, name)
 
@@ -47,9 +48,7 @@ def _inside(netns: Netns | None, record: Record, chain: Chain) -> Iterator[Findi
         return
     # A tap has no carrier until its program opens it. A master that no config names shows only in the carrier.
     needed = _UP | (_RUNNING if chain.may_have(known.ON_A_MASTER) else 0)
-    if not (name := netns.name(record.inside[chain.ifname][0])):
-        yield _gone(record, chain.ifname)
-    elif (netns.flags(name) or 0) & needed != needed:
+    if (name := netns.name(record.inside[chain.ifname][0])) and (netns.flags(name) or 0) & needed != needed:
         message = f"{record.attachment}: {name} is down or has no carrier"
         yield Finding("interface-down", ERROR, message, "Set it, or its master, up.")
 
@@ -70,7 +69,3 @@ def _gateways(own: set[str], record: Record, chain: Chain) -> Iterator[Finding]:
 
 def _down(record: Record, name: str) -> Finding:
     return Finding("interface-down", ERROR, f"{record.attachment}: {name} is down", f"Run ip link set {name} up.")
-
-
-def _gone(record: Record, what: str) -> Finding:
-    return Finding("restart-needed", ERROR, f"{record.attachment}: {what} is gone", "Restart the container.")
