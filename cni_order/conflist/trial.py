@@ -85,7 +85,8 @@ class _Runtime:
             try:
                 self._call(verb, plugin)
             except Exception as error:
-                if not (isinstance(error, DelegateError) and known.means(error.said, known.PORTS_UNCHECKED)):
+                said = error.said if isinstance(error, DelegateError) and plugin.has(known.MAPS_PORTS) else ""
+                if not known.means(said, known.PORTS_UNCHECKED):
                     yield Step(FAILED, f"{verb}: {as_cni_error(error).msg}")
                     return
                 yield Step("note", f"this old {plugin.type} fails every CHECK, unless it is one of the delegates")

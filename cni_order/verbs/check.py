@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ..config.chains import Chain
+from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -85,17 +85,18 @@ def _check_chains(context: Context, record: Record, path: str, final: Result | N
                     try:
                         delegates.call("CHECK", delegate, chain, path)
                     except DelegateError as error:
-                        if not _is_false_alarm(context, record, chain, path, error.said):
+                        if not _is_false_alarm(context, record, chain, delegate, path, error.said):
                             raise
     return failures
 
 
-def _is_false_alarm(context: Context, record: Record, chain: Chain, path: str, said: str) -> bool:
+def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: Delegate, path: str, said: str) -> bool:
     """Where a stock plugin is known to look in the wrong place, we look for ourselves."""
-    if known.means(said, known.ROUTE_NOT_IN_MAIN):
+    # Other plugins share the stock ones' code for routes, but may also check routes that we know nothing of.
+    if known.means(said, known.ROUTE_NOT_IN_MAIN) and (delegate.is_stock or chain.moves_routes):
         netns = Netns.open(path)
         return netns is not None and later.has_only_moved_routes(netns, chain)
-    if known.means(said, known.PORTS_UNCHECKED):
+    if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
         from ..objects.restore.gaps import lacks_ports
 
         return not lacks_ports(context, record, chain)

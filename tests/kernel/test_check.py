@@ -95,3 +95,10 @@ def test_a_delegate_that_checks_its_mtu_is_told_the_one_that_tuning_set(lab):
         [1500, 1400],
         [1400, 1400],
     ]
+
+
+@pytest.mark.parametrize("said", ["could not check ipv4 dnat: no chain", "policy route not found in routing table"])
+def test_another_plugins_failure_is_not_excused_for_sounding_like_a_stock_one(lab, said):
+    conflist = wrapped(macvlan(), scripted(CHECK={"stdout": {"code": 999, "msg": said}, "exit": 1}))
+
+    assert said in lab.check(conflist, lab.attached(conflist)).error(999)
