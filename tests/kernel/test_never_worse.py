@@ -164,7 +164,7 @@ def test_wrapped_is_never_worse_than_bare(executable, turn, chain, release):
     folder, version = RELEASES[release]
     real, plugins = fetched(folder), CHAINS[chain]
     bare = life(executable, real, stock(*plugins, version=version))
-    assert "error" not in bare or chain in OPTIONAL, bare
+    assert "error" not in bare or (chain in OPTIONAL and "operation not supported" in bare["error"]), bare
 
     for form, conflist in forms(plugins, version).items():
         ours = life(executable, real, conflist)
