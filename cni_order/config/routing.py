@@ -62,9 +62,10 @@ def _default_routes(chain: Chain) -> set[tuple[int, int, int]]:
 
 
 def default_route_conflicts(chains: Iterable[Chain]) -> Iterator[ConfigError]:
+    """What a plugin before us set doesn't count, since another may have moved it."""
     setters: dict[tuple[int, int, int], Chain] = {}
     for chain in chains:
-        for route in sorted(_default_routes(chain)) if chain.delegates and not chain.moves_routes else ():
+        for route in sorted(_default_routes(chain)) if not chain.may_have(known.MOVES_ROUTES) else ():
             first = setters.setdefault(route, chain)
             if first is not chain:
                 yield ConfigError(

@@ -99,6 +99,9 @@ def _host_link(conflist: Conflist, plugin: Delegate, ordered: Ordered) -> Findin
     if not ordered.primary_only.addresses:
         text = f"{where}: the primary interface gets no IPv4 or IPv6 address"
         yield Finding("link-impossible", ERROR, text, "give it an ipam")
-    for chain in conflist.chains_of(conflist.plugins[: conflist.plugins.index(plugin) + 1]):
+    refused = {chain.ifname for chain in conflist.ours[plugin].chains if chain.obstacle_to_host_link}
+    for chain in conflist.chains_up_to(plugin):
         if (chain.ifname, True) == ordered.primary and chain.obstacle_to_host_link:
-            yield Finding("link-impossible", ERROR, f"{where}: {chain.obstacle_to_host_link}", "remove hostLink")
+            # A gateway before the wrapper leaves a link that works, though it isn't the only way to the host.
+            severity = ERROR if chain.ifname in refused or chain.moves_routes else WARNING
+            yield Finding("link-impossible", severity, f"{where}: {chain.obstacle_to_host_link}", "remove hostLink")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 from ..config.chains import OUR_TYPE, Delegate
 from ..config.routing import default_route_conflicts
 from ..delegates import Delegates
 from ..findings import ERROR, WARNING, Finding
+from ..host import builds
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..spec import versions
@@ -18,22 +21,20 @@ from .loading import Conflist, at
 
 
 def plugins(conflist: Conflist, delegates: Delegates) -> Findings:
-    speaking: dict[Delegate, list[str]] = {}
     for plugin in (*conflist.ours, *conflist.members):
-        severity = WARNING if plugin.type == OUR_TYPE or plugin in conflist.drop_ins else ERROR
+        severity = WARNING if plugin.type == OUR_TYPE else ERROR
         for name, key in ((plugin.type, "type"), (plugin.ipam_type, "ipam.type")):
             try:
                 if name:
                     delegates.find(name, at(plugin, key))
                 if key == "type" and name != OUR_TYPE:
-                    speaking[plugin] = delegates.supported(plugin.type, plugin.path)
                     yield from _version(conflist, plugin, delegates)
             except MissingPluginError as error:
                 yield Finding("plugin-missing", severity, *explained(error))
             except CniError as error:
                 remedy = "upgrade the plugin, or use a cniVersion that it speaks"
                 yield Finding("plugin-version", severity, error.msg, remedy)
-    yield from _ignored_keys(conflist, {plugin: theirs for plugin, theirs in speaking.items() if plugin.is_stock})
+    yield from _ignored_keys(conflist, delegates)
 
 
 def _version(conflist: Conflist, plugin: Delegate, delegates: Delegates) -> Findings:
@@ -46,17 +47,26 @@ def _version(conflist: Conflist, plugin: Delegate, delegates: Delegates) -> Find
         yield Finding("plugin-version", WARNING, text, "upgrade it")
 
 
-def _ignored_keys(conflist: Conflist, speaking: dict[Delegate, list[str]]) -> Findings:
-    for plugin, theirs in speaking.items():
-        for key, wanted, version, release in known.NEWER_SETTINGS:
-            if get(plugin.config, key) == wanted and version not in theirs:
-                text = f"{at(plugin, key)}: this {plugin.type} is too old for {wanted}"
-                yield Finding("plugin-too-old", ERROR, text, f"upgrade to plugins {release}, or remove the key")
-    if conflist.ours and not any(default_route_conflicts(conflist.chains)):
-        old = {plugin for plugin, theirs in speaking.items() if known.ROUTE_OPTIONS_SINCE not in theirs}
+def _ignored_keys(conflist: Conflist, delegates: Delegates) -> Findings:
+    def lacks(name: str | None, feature: str) -> bool:
+        try:
+            return known.is_stock(name) and not builds.supports(delegates.find(str(name), ""), feature)
+        except MissingPluginError:
+            return False
+
+    for plugin, (trait, key, wanted, feature, release, vital) in product(conflist.members, known.NEWER_SETTINGS):
+        if plugin.has(trait) and get(plugin.config, key) == wanted and lacks(plugin.type, feature):
+            text = f"{at(plugin, key)}: this {plugin.type} is too old for {key if wanted is True else wanted}"
+            remedy = f"upgrade to plugins {release}, or remove the key"
+            yield Finding("plugin-too-old", ERROR if vital else WARNING, text, remedy)
+    for chains in map(conflist.chains_on_add, conflist.ours):
+        if any(default_route_conflicts(chains)):
+            continue
+        members = (delegate for chain in chains for delegate in chain.delegates)
+        old = {d for d in members if lacks(d.type, known.ROUTE_OPTIONS) or lacks(d.ipam_type, known.ROUTE_OPTIONS)}
         as_run = [
             replace(chain, delegates=tuple(_without_route_options(d) if d in old else d for d in chain.delegates))
-            for chain in conflist.chains
+            for chain in chains
         ]
         for error in default_route_conflicts(as_run):
             text = f"{error.fault}, as plugins before 1.6 ignore a route's priority and table"

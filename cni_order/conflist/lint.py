@@ -64,9 +64,12 @@ def _suffix(conflist: Conflist) -> Findings:
 
 def our_entry(conflist: Conflist) -> Findings:
     for plugin, settings in conflist.ours.items():
-        seen = conflist.chains_of(conflist.plugins[: conflist.plugins.index(plugin) + 1])
-        for error in config_conflicts(replace(settings, chains=tuple(seen))):
-            yield Finding("chains-conflict", ERROR, *explained(error))
+        refused, every = (
+            [explained(error) for error in config_conflicts(replace(settings, chains=tuple(chains)))]
+            for chains in (conflist.chains_on_add(plugin), conflist.chains_up_to(plugin))
+        )
+        for conflict in dict.fromkeys(refused + every):
+            yield Finding("chains-conflict", ERROR if conflict in refused else WARNING, *conflict)
         yield from _capabilities(plugin, settings)
         yield from _slips(settings)
         for key, fault in misplaced_keys(plugin.config).items():

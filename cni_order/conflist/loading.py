@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from ..config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_type
 from ..config.reader import Reader
 from ..config.settings import OWN_KEYS, Settings, read_settings
+from ..known.plugins import SETS_LO
 from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
 from ..spec import limits, versions
 from ..spec.document import MAX_BYTES, Json, decode, describe, get, without
@@ -53,6 +54,20 @@ class Conflist:
     def is_checked(self) -> bool:
         """Whether a runtime may call CHECK."""
         return versions.has_verb(self.version, "CHECK") and not _is_on(self.document, "disableCheck")
+
+    @property
+    def without_drop_ins(self) -> Conflist:
+        """As older runtimes read it."""
+        plugins = [plugin for plugin in self.plugins if plugin not in self.drop_ins]
+        return replace(self, plugins=plugins, drop_ins=[], ours={p: self.ours[p] for p in plugins if p in self.ours})
+
+    def chains_up_to(self, plugin: Delegate) -> list[Chain]:
+        return self.chains_of(self.plugins[: self.plugins.index(plugin) + 1])
+
+    def chains_on_add(self, wrapper: Delegate) -> list[Chain]:
+        """A wrapper's own chains. Of the plugins before it, its ADD knows only that they made the interface."""
+        made = not all(plugin.has(SETS_LO) for plugin in self.plugins[: self.plugins.index(wrapper)])
+        return [replace(chain, inherited=made and chain.ifname == FIRST_IFNAME) for chain in self.ours[wrapper].chains]
 
     def chains_of(self, plugins: Iterable[Delegate]) -> list[Chain]:
         """What acts on each interface, in order, inside cni-order or beside it."""

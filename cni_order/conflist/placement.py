@@ -52,7 +52,8 @@ def _after(plugin: Delegate, settings: Settings, reported: set[str]) -> Findings
         text = f"{what} would route replies past the host link"
         yield Finding("outside-wrapper", ERROR, text, "remove it, or hostLink")
     elif uses_addresses and reported and FIRST_IFNAME not in reported:
-        yield Finding("outside-wrapper", ERROR, f"{what} isn't told the address of {FIRST_IFNAME}", _MOVE)
+        severity = WARNING if plugin.has(known.FORWARDS) else ERROR  # It serves any address that it is told.
+        yield Finding("outside-wrapper", severity, f"{what} isn't told the address of {FIRST_IFNAME}", _MOVE)
     elif plugin.has(known.MAPS_PORTS) and settings.host_link:
         yield Finding("outside-wrapper", WARNING, f"{what} maps ports that the host link doesn't know of", _MOVE)
     elif plugin.has(known.MAKES_INTERFACE):

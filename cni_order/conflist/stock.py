@@ -8,7 +8,7 @@ from ..config.routing import lease_ranges
 from ..findings import ERROR, WARNING, Finding
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.document import Json, describe, get
+from ..spec.document import Json, describe, get, objects
 from ..spec.parameters import IFNAME_RULE, is_ifname
 from .lint import Findings
 from .loading import Conflist, at
@@ -22,6 +22,7 @@ def refusals(conflist: Conflist) -> Findings:
         yield from (finding for delegate in chain.delegates for finding in _types(delegate))
         for delegate in (delegate for delegate in chain.delegates if delegate.has(known.MAKES_INTERFACE)):
             yield from _wire(delegate)
+            yield from _ipam(delegate)
             yield from _pool(delegate) if delegate.has(known.LEASES_IN_FILES) else ()
 
 
@@ -54,11 +55,35 @@ def _wire(delegate: Delegate) -> Findings:
     if delegate.has(known.NEEDS_MASTER_NAMED) and not get(delegate.config, "master"):
         text = f"{at(delegate, 'master')}: is missing"
         yield Finding("plugin-config", ERROR, text, "name one of the host's interfaces")
+    mode, modes = get(delegate.config, "mode"), known.MODES.get(delegate.type)
+    if modes and isinstance(mode, str) and mode not in ("", *modes):
+        text = f"{at(delegate, 'mode')}: {delegate.type} has no mode {describe(mode)}"
+        yield Finding("plugin-config", ERROR, text, f"use one of {', '.join(modes)}")
+
+
+def _ipam(delegate: Delegate) -> Findings:
+    ipam, where = get(delegate.config, "ipam"), at(delegate, "ipam")
+    if not get(ipam, "type") and (ipam or delegate.has(known.NEEDS_IPAM)):
+        severity, outcome = (ERROR, "fails") if delegate.has(known.NEEDS_IPAM) else (WARNING, "gives no address")
+        text = f"{where}.type: is missing, so {delegate.type} {outcome}"
+        yield Finding("plugin-config", severity, text, "name an IPAM plugin")
+    lists = {"routes": "dst"} if delegate.has(known.LEASES_IN_FILES) or delegate.has(known.FIXED_ADDRESSES) else {}
+    if delegate.has(known.FIXED_ADDRESSES) and "ips" not in delegate.capabilities:  # The runtime's replace them unread.
+        lists["addresses"] = "address"
+    for name, key in lists.items():
+        for given in filter(None, (get(item, key) for item in objects(ipam, name))):
+            try:
+                Cidr.parse(given)
+            except ValueError:
+                text = f"{where}.{name}: {describe(given)} is not a CIDR"
+                yield Finding("plugin-config", ERROR, text, 'write an address and a prefix length, like "192.0.2.0/24"')
 
 
 def _pool(delegate: Delegate) -> Findings:
     ranges, where = lease_ranges(delegate), at(delegate, "ipam")
-    if not ranges and "ipRanges" not in delegate.capabilities:
+    if objects(delegate.config, "ipam", "ranges"):
+        yield Finding("plugin-config", ERROR, f"{where}.ranges: must be a list of lists", 'write [[{"subnet": ...}]]')
+    elif not ranges and "ipRanges" not in delegate.capabilities:
         text = f"{where}: has no subnet, so ADD fails unless another program writes one in"
         yield Finding("plugin-config", WARNING, text, 'add "subnet" or "ranges"')
     for fault, remedy in filter(None, map(_range_fault, ranges)):

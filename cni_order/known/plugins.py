@@ -26,28 +26,33 @@ NEEDS_INTERFACE = "can fail once its interface is gone, with nothing left on the
 # What it asks of the plugins around it.
 MAKES_INTERFACE = "makes the interface that CNI_IFNAME names"
 NEEDS_PREVIOUS = "fails unless a plugin has run before it"
+NEEDS_IPAM = "fails without an IPAM plugin"
 NEEDS_MASTER_NAMED = "doesn't fall back on the default route's interface as its master"
 CHECKS_MTU = "fails CHECK unless the interface has the MTU of its config"
 LOSES_ROUTES = "may drop the routes that it should move"
 
-# Features that change the rules which a plugin writes. Each is text that only executables with the feature hold.
+# Features that older releases lack. Each is text that only executables with the feature hold.
 IN_EVERY_BUILD = "CNI_CONTAINERID"
 SPOOF_CHECK, INGRESS_POLICY = "macspoofchk", "ingressPolicy"  # From 1.1.
 MASQ_ALL = "masqAll"  # From 1.2.
 NATIVE_MASQUERADE, NATIVE_PORTS = "cni_plugins_masquerade", "cni_hostport"  # From 1.6.
+ROUTE_OPTIONS = 'json:"priority'  # From 1.6: a route's `priority` and `table`.
 ISOLATED = "same-bridge|isolated"  # From 1.7.
 ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 
 DEFAULT_BRIDGE = "cni0"
 SOURCE_ROUTER = "sbr"
-# A plugin may print no release, so its age is told by the specification versions that it speaks. These are settings
-# that older ones ignore or refuse: the key, its value, a version that shows it may be new enough, and the release.
+# Settings that older plugins ignore or refuse: the trait of those that read it, the key, its value, the feature, the
+# release that brought it, and whether the network is of no use without it.
 NEWER_SETTINGS = (
-    ("ingressPolicy", "same-bridge", "1.0.0", "1.1"),
-    ("ingressPolicy", "isolated", "1.1.0", "1.7"),
-    ("ipMasqBackend", "nftables", "1.1.0", "1.6"),
-    ("backend", "nftables", "1.1.0", "1.6"),
+    (FORWARDS, "ingressPolicy", "same-bridge", INGRESS_POLICY, "1.1", True),
+    (FORWARDS, "ingressPolicy", "isolated", ISOLATED, "1.7", True),
+    (MASQUERADES, "ipMasqBackend", "nftables", NATIVE_MASQUERADE, "1.6", True),
+    (MAPS_PORTS, "backend", "nftables", NATIVE_PORTS, "1.6", True),
+    (ON_A_BRIDGE, "macspoofchk", True, SPOOF_CHECK, "1.1", False),
+    (MAPS_PORTS, "masqAll", True, MASQ_ALL, "1.2", False),
 )
+MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
 # The commonest keys, by the trait of the plugins that read them. Go refuses a value of another type.
 KEY_TYPES: dict[str, dict[str, type]] = {
     MAKES_VETH: {"mtu": int, "ipMasq": bool},
@@ -56,21 +61,20 @@ KEY_TYPES: dict[str, dict[str, type]] = {
     TUNES: {"mtu": int, "mac": str, "promisc": bool},
     MAPS_PORTS: {"snat": bool},
 }
-ROUTE_OPTIONS_SINCE = "1.1.0"  # A route's `priority` and `table`.
 
 _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},
-    "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, MASQUERADES, RELEASES_WITHOUT_NETNS},
+    "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, NEEDS_IPAM, MASQUERADES, RELEASES_WITHOUT_NETNS},
     "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "vlan": {CHECKS_MTU, MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "host-device": {MAKES_INTERFACE, TAKES_A_DEVICE, NEEDS_INTERFACE},
-    "dummy": {MAKES_INTERFACE},
+    "dummy": {MAKES_INTERFACE, NEEDS_IPAM},
     "tap": {MAKES_INTERFACE},
     "loopback": {SETS_LO},
     "portmap": {MAPS_PORTS, NEEDS_PREVIOUS},
     "firewall": {FORWARDS, NEEDS_PREVIOUS},
-    "bandwidth": {SHAPES},
+    "bandwidth": {SHAPES, NEEDS_PREVIOUS},
     "tuning": {TUNES, NEEDS_PREVIOUS},
     "sbr": {MOVES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "vrf": {MOVES_ROUTES, LOSES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},

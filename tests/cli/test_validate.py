@@ -1,12 +1,26 @@
 """validate's findings: none on a config that works, and one with its remedy on a config that won't."""
 
 import json
+import os
+import shutil
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, ipam, macvlan, ptp, scripted, stock, wrapped
+from tests.lab.conflists import (
+    BANDWIDTH,
+    FIREWALL,
+    PORTMAP,
+    bridge,
+    chained,
+    ipam,
+    macvlan,
+    ptp,
+    scripted,
+    stock,
+    wrapped,
+)
 from tests.lab.host import HOME
-from tests.lab.tools import fetched
+from tests.lab.tools import fetched, newest_plugins
 
 ISOLATING = {**FIREWALL, "ingressPolicy": "same-bridge"}
 AUX = bridge(30, ifname="aux0")
@@ -75,18 +89,25 @@ FAULTS = {
     "isolation after": (stock(wrapper(bridge()), ISOLATING), "error outside-wrapper"),
     "sbr after a link": (stock(wrapper(macvlan(), hostLink={}), {"type": "sbr"}), "error outside-wrapper"),
     "portmap after a link": (stock(wrapper(macvlan(), hostLink={}), PORTMAP), "warning outside-wrapper"),
-    "a gateway before a link": (stock(bridge(), wrapper(PORTMAP, hostLink={})), "error link-impossible"),
+    "a gateway before a link": (stock(bridge(), wrapper(PORTMAP, hostLink={})), "warning link-impossible"),
+    "sbr before a link": (stock(macvlan(), {"type": "sbr"}, wrapper(PORTMAP, hostLink={})), "error link-impossible"),
     "a maker before, with report": (
         stock(macvlan(), wrapper(bridge(ifname="net1"), secondaryAddresses="report")),
         "warning outside-wrapper",
     ),
     "default routes before and inside": (
         stock(macvlan(), wrapper(bridge(default=True, ifname="net1"))),
+        "warning chains-conflict",
+    ),
+    "default routes inside, after loopback": (
+        stock({"type": "loopback"}, wrapper(macvlan(), bridge(default=True, ifname="net1"))),
         "error chains-conflict",
     ),
     "priority on old plugins": (wrapped(with_priority(1), with_priority(2, ifname="net1")), "error plugin-too-old"),
     "two makers of eth0": (wrapped(macvlan(), bridge()), "error chain-order"),
     "portmap first": (wrapped(PORTMAP, bridge()), "error chain-order"),
+    "masqAll on old plugins": (wrapped(bridge(), {**PORTMAP, "masqAll": True}), "warning plugin-too-old"),
+    "an ipam with no type": (wrapped(macvlan(ipam={"subnet": "10.0.0.0/24"})), "warning plugin-config"),
     "a number as text": (wrapped(macvlan(mtu="1400")), "error plugin-config"),
     "a switch as text": (wrapped(bridge(ipMasq="true")), "error plugin-config"),
     "host bits": (wrapped(leasing(subnet="10.0.0.1/24")), "error plugin-config"),
@@ -125,8 +146,35 @@ WORKING = {
         )
     ),
     "a link on a vendor's own IPAM": wrapped(scripted(), hostLink={}),
+    "an address that the runtime replaces": wrapped(
+        macvlan(ipam={"type": "static", "addresses": [{"address": ""}]}, capabilities={"ips": True})
+    ),
     "loopback first": wrapped({"type": "loopback"}, ptp()),
 }
+REFUSED = {
+    "bandwidth first": wrapped(BANDWIDTH, bridge()),
+    "ptp with no ipam": wrapped(ptp(ipam={})),
+    "another plugin's mode": wrapped(macvlan(mode="l2")),
+    "an address with no length": wrapped(macvlan(ipam={"type": "static", "addresses": [{"address": "10.0.0.4"}]})),
+    "a route to a word": wrapped(leasing(subnet="10.0.0.0/24", routes=[{"dst": "default"}])),
+    "ranges in one list": wrapped(leasing(ranges=[{"subnet": "10.0.0.0/24"}])),
+}
+RUNNING = {
+    "a default route before": stock(macvlan(), wrapper(bridge(default=True, ifname="net1"))),
+    "a default route that sbr moved before": stock(
+        macvlan(), {"type": "sbr"}, wrapper({"type": "tuning"}, bridge(default=True, ifname="net1"))
+    ),
+    "firewall after, for the primary": stock(wrapper(macvlan(), AUX, primary={"ifname": "aux0"}), FIREWALL),
+}
+
+
+@pytest.mark.parametrize("case", [*REFUSED, *RUNNING])
+def test_it_fails_just_when_add_does(lab, case):
+    conflist = {**REFUSED, **RUNNING}[case]
+
+    errors = [alarm for alarm in alarms(validated(lab, conflist)) if alarm.startswith("error")]
+
+    assert [len(errors), lab.add(conflist, lab.container()).status] == [case in REFUSED] * 2
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -149,6 +197,51 @@ def test_newer_plugins_can_do_what_older_ones_are_refused(lab):
         found.append(alarms(validated(lab, conflist)))
 
     assert found == [["error plugin-too-old"] * 2, []]
+
+
+@pytest.mark.parametrize(("policy", "text"), [("same-bridge", b"ingressPolicy"), ("isolated", b"same-bridge|isolated")])
+def test_a_plugin_that_speaks_the_latest_version_may_still_lack_a_setting(lab, policy, text):
+    """As release 1.0 lacks the first, and 1.6 the second."""
+    conflist = wrapped(bridge(), {**FIREWALL, "ingressPolicy": policy})
+    lab.plugins = shutil.copytree(newest_plugins(), HOME / "copies", copy_function=os.symlink)
+    assert alarms(validated(lab, conflist)) == []
+
+    firewall = lab.plugins / "firewall"
+    older = firewall.read_bytes().replace(text, b"x" * len(text))
+    firewall.unlink()
+    firewall.write_bytes(older)
+    firewall.chmod(0o755)
+
+    assert alarms(validated(lab, conflist)) == ["error plugin-too-old"]
+
+
+def test_a_spoof_check_that_would_be_ignored_is_named(lab):
+    lab.plugins = fetched("containernetworking-plugins-bullseye/usr/lib/cni")
+
+    assert alarms(validated(lab, wrapped(bridge(macspoofchk=True), version="0.4.0"))) == ["warning plugin-too-old"]
+
+
+def test_a_script_in_a_plugins_place_is_not_called_old(lab):
+    real, lab.plugins = newest_plugins(), HOME / "scripts"
+    lab.plugins.mkdir()
+    for name in ("bridge", "host-local", "firewall"):
+        (lab.plugins / name).write_text(f'#!/bin/sh\n: "$CNI_CONTAINERID"\nexec {real / name}\n')
+        (lab.plugins / name).chmod(0o755)
+
+    assert "error plugin-too-old" not in alarms(validated(lab, wrapped(bridge(), ISOLATING)))
+
+
+def test_what_only_a_drop_in_breaks_is_a_warning(lab):
+    files = {"net.conflist": wrapped(macvlan()), "net/a.conf": ptp()}
+
+    assert "warning chain-order" in (found := alarms(validated(lab, files)))
+    assert not any(alarm.startswith("error") for alarm in found)
+
+
+def test_isolation_in_a_drop_in_holds_on_no_runtime(lab):
+    files = {"net.conflist": wrapped(bridge()), "net/a.conf": ISOLATING}
+
+    assert alarms(validated(lab, files)) == ["error outside-wrapper", "warning drop-in"]
 
 
 def test_isolation_holds_inside_and_is_lost_where_validate_says_so(lab):

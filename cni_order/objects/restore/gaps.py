@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 from ...config.chains import Chain
 from ...context import Context
-from ...host import libcni
+from ...host import builds, libcni
 from ...host.process import find_program
 from ...known import plugins as known
 from ...records.model import Record
@@ -123,23 +121,11 @@ def lacks_ports(context: Context, record: Record, chain: Chain) -> bool:
 
 
 def _made(context: Context, present: Present, record: Record, chain: Chain) -> Made:
+    path = record.cni_path + context.path
     return Made(
         owner_of(record.attachment.container_id, chain),
         chain,
         has_iptables=bool(context.firewalls.default(4)),
-        supports=lambda delegate, feature: _supports(delegate.type, record.cni_path + context.path, feature),
+        supports=lambda delegate, feature: builds.supports(find_program(delegate.type, path), feature),
         firewalld_runs=present.firewalld_runs,
     )
-
-
-@cache
-def _supports(plugin: str, path: tuple[str, ...], feature: str) -> bool:
-    """Distributions' builds state no version, so look for the feature's own text. Assume it of any other program."""
-    try:
-        with (
-            open(find_program(plugin, path) or "", "rb") as file,
-            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-        ):
-            return data.find(feature.encode()) >= 0 or data.find(known.IN_EVERY_BUILD.encode()) < 0
-    except (OSError, ValueError):
-        return True
