@@ -41,7 +41,7 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
     suspects = {policy.number(plan): plan.backend for plan in links.values() if plan and plan.backend}
     with charged_to(failures.values()):
         if links and _without_links(Rtnetlink(context.host), suspects):  # Most DELs need not wait for the lock.
-            with context.locks.named([LOCK]):
+            with context.locks.node_wide(LOCK):
                 _remove_unused(context, suspects)
     return failures
 
@@ -88,13 +88,13 @@ def _with_rules(context: Context) -> dict[int, str]:
 def unused(context: Context) -> list[str]:
     """The rules whose last link has gone with no DEL, in words."""
     suspects = _with_rules(context)
-    with context.locks.named([LOCK]):
+    with context.locks.node_wide(LOCK):
         numbers = _without_links(Rtnetlink(context.host), suspects)
     return [f"the rules of host link group {number:#x}, which has no link" for number in sorted(numbers)]
 
 
 def remove_unused(context: Context) -> None:
-    with context.locks.named([LOCK]):
+    with context.locks.node_wide(LOCK):
         _remove_unused(context, _with_rules(context))
 
 
@@ -119,7 +119,7 @@ def remove_shared(context: Context) -> None:
     """For uninstalling. A link must never be up without its rules, so one that remains stops this."""
     from .backends import released
 
-    with context.locks.named([LOCK]):
+    with context.locks.node_wide(LOCK):
         links = [link.name for link in Rtnetlink(context.host).links(PREFIX) if link.group]
         if users := sorted(map(str, marked(context))) or links:
             raise CniError(IO_FAILURE, f"the host link of {users[0]} still needs them")

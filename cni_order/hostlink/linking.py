@@ -49,7 +49,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     wire, host, container = Wire(record, netns), View(context.host, blank=True), View(netns, blank=True)
     if wire.plan.keeps_client:
         mending.sync_container(context, wire, write=True)
-    with context.locks.named([LOCK]):
+    with context.locks.node_wide(LOCK):
         mending.sync_rules(context, host, [wire], write=True)
         wire.add_pair(host, netns)
         for stage in (wire.devices, wire.paths):

@@ -84,7 +84,7 @@ def differences(context: Context, live: Live) -> list[Difference]:
 def restore(context: Context, live: Live) -> list[Difference]:
     """Returns what differed: all that is `restorable` has been restored. Hold the containers' locks."""
     wires, host = _wires(live), View(context.host)
-    with context.locks.named([LOCK]):
+    with context.locks.node_wide(LOCK):
         shared = [Difference(None, text) for text in sync_rules(context, host, wires, write=True)]
         found = {wire: own for wire in wires if (own := _of_link(context, host, wire))}
         for stage in (Wire.pair, Wire.devices, Wire.paths):

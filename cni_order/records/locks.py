@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from ..config.settings import DEFAULT_DATA_DIR
 from ..host.folders import make_private_folder, open_regular
 from ..spec.digest import sha512
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
@@ -65,11 +66,24 @@ class Locks:
 
     @contextmanager
     def named(self, names: Iterable[str]) -> Iterator[None]:
-        """Short locks, on addresses and shared chains. A delegate runs under one only to act on that address."""
+        """Short locks, as on addresses. A delegate runs under one only to act on that address."""
         with self._open(inherit=True) as fd:
             for name in sorted(set(names)):  # One order for all, so no two wait for each other.
                 if not self._wait(fd, _offset("name", name)):
                     raise self._busy(f"another call that is working on {name}")
+            yield
+
+    @contextmanager
+    def node_wide(self, name: str) -> Iterator[None]:
+        """On what networks share whatever their dataDir, so in the default folder unless that can't be written."""
+        common = Locks(DEFAULT_DATA_DIR, self._timeout)
+        common._creates = self._creates
+        try:
+            with common._open(strict=True):
+                pass
+        except CniError:
+            common = self
+        with common.named([name]):
             yield
 
     @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import macvlan, ptp, scripted, wrapped
-from tests.lab.host import HOME, sh
+from tests.lab.host import HOME, sh, wait_until
 from tests.lab.traffic import reaches
 
 CONFLIST = wrapped(
@@ -159,6 +159,23 @@ def test_a_groups_last_del_never_takes_the_rules_of_its_next_add(lab, kind):
         list(pool.map(come_and_go, [lab.container(), lab.container()]))
 
     assert lab.state() == before
+
+
+def test_a_del_in_another_data_folder_never_takes_the_rules_of_an_add_under_way(lab):
+    """A stand-in for nft holds the ADD where its rules are written and its link isn't made."""
+    leaving = wrapped(macvlan(start=7), hostLink={}, name="other", dataDir="/run/elsewhere")
+    conflist, container = wrapped(macvlan(), hostLink={"backend": "nftables", "allow": []}), lab.container()
+    other = lab.attached(leaving)
+    stand_in = HOME / "path/nft"
+    stand_in.write_text('#!/bin/sh\n/usr/sbin/nft "$@" || exit\nif mkdir /run/lab/held 2>/dev/null; then sleep 2; fi\n')
+    stand_in.chmod(0o755)
+    adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(conflist))
+    wait_until((HOME / "held").exists)
+
+    lab.delete(leaving, other).ok()
+
+    lab.finish(adding).ok()
+    lab.check(conflist, container).ok()
 
 
 @pytest.mark.parametrize("kind", ["iptables", "nftables"])

@@ -56,7 +56,7 @@ class Restorer:
             (lambda part: isinstance(part, ZoneSource), self._zone_sources),
         ]
         gaps = withheld(gaps)
-        with self._context.locks.named([_LOCK]):
+        with self._context.locks.node_wide(_LOCK):
             for concerns, write in steps:
                 by_record: dict[Record, list[Gap]] = {}
                 for gap in (gap for gap in gaps if not gap.obstacle and any(map(concerns, gap.parts))):
