@@ -14,6 +14,7 @@ from .rtnetlink import (
     FIND_SOURCE,
     IFF_UP,
     IFLA_ADDRESS,
+    IFLA_GROUP,
     IFLA_IFNAME,
     IFLA_LINKINFO,
     IFLA_MTU,
@@ -48,7 +49,10 @@ class Netlink(Rtnetlink):
         macs: tuple[str, str] | None = None,
         mtu: int | None = None,
         indexes: tuple[int, int] = (0, 0),
+        group: int = 0,
     ) -> None:
+        """`group` is that of the end that stays here."""
+
         def end(side: int, name: str) -> bytes:
             fields = attribute(IFLA_IFNAME, name) + (attribute(IFLA_MTU, mtu) if mtu else b"")
             return (
@@ -59,7 +63,7 @@ class Netlink(Rtnetlink):
 
         far = attribute(_VETH_PEER, end(1, peer) + attribute(_IFLA_NET_NS_FD, peer_netns.fd))
         info = attribute(IFLA_LINKINFO, attribute(_INFO_KIND, "veth") + attribute(_INFO_DATA, far))
-        self.socket.request(_NEWLINK, CREATE_NEW, end(0, name) + info)
+        self.socket.request(_NEWLINK, CREATE_NEW, end(0, name) + attribute(IFLA_GROUP, group) + info)
 
     def set_up(self, name: str) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(0, IFF_UP, IFF_UP) + attribute(IFLA_IFNAME, name))

@@ -104,10 +104,14 @@ class Wire:
         return outside[0] if outside else 0, inside[0] if inside else 0
 
     def add_pair(self, host: View, netns: Netns) -> None:
-        """With the recorded indexes, if any, by which a teardown knows the ends."""
-        macs = self.outer.mac, self.inner.mac
+        """With the recorded indexes, if any, by which a teardown knows the ends.
+
+        The host end is in its group from the start, or no rule would apply to a link that is left half made.
+        """
+        outer, inner = self.outer, self.inner
+        macs = outer.mac, inner.mac
         try:
-            host.netlink.add_veth(self.outer.name, self.inner.name, netns, macs, self.plan.mtu, self._indexes)
+            host.netlink.add_veth(outer.name, inner.name, netns, macs, self.plan.mtu, self._indexes, outer.group)
         except OSError as error:
             raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
 

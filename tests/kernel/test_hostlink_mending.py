@@ -112,6 +112,19 @@ def test_a_link_that_cannot_be_mended_is_reported_and_the_others_are_mended(lab)
     lab.check(conflist, plain).ok()
 
 
+@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
+def test_a_link_that_repair_can_only_half_remake_opens_no_port(lab, servers, backend):
+    site = Site(lab, servers, backend, strict=False)
+    site.listen(None, 22)
+    container = site.attach({"allow": [], "routes": BEHIND})
+    sh(f"ip link del {container.host_end}")
+    container.sh(f"ip route add {BEHIND[1]} dev eth0 metric 1024")
+
+    assert "already has a route" in lab.cli("repair").stdout
+
+    site.expect(lambda _: {Flow(container, V4.host, 22): None})
+
+
 def test_repair_takes_no_address_from_a_link_that_has_it_now(lab):
     lab.uplink("lan1")
     first = lab.attached(wrapped(macvlan(), hostLink={}))
