@@ -167,6 +167,20 @@ def test_through_the_host_go_only_routes_mapped_ports_and_from(site):
     )
 
 
+def test_a_routed_container_reaches_a_neighbours_host_port_at_the_fixed_address_or_by_routes(site):
+    site.attach({}, 8080)
+    client = site.attach({"allow": both(8080), "routes": [f"{V4.mgmt}/32", f"{V6.mgmt}/128"]}, routed=True)
+
+    site.expect(lambda net: {Flow(client, address, 8080): net.fixed for address in (net.fixed, net.mgmt)})
+
+
+def test_from_serves_a_strict_container_on_a_vlan_where_the_host_has_a_macvlan(site):
+    batch(None, "link add shim link lan1 up type macvlan mode bridge", "addr add 10.61.0.200/24 dev shim")
+    proxy, container = site.on_bridge(), site.attach({"from": BRIDGE}, routed=True)
+
+    site.expect(lambda _: {Flow(proxy, container.ip[0], 80): V4.fixed})
+
+
 @pytest.mark.parametrize("strict", [False])
 def test_a_client_that_came_by_another_way_gets_the_replies_that_leave_by_the_link(site):
     """The host is on this VLAN through a macvlan of its own, so it needs no link."""
