@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from ..host.folders import list_folder, open_file, open_regular
 from ..known import plugins as known
+from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
 from .needs import Made, Need
@@ -20,21 +21,28 @@ def read(folder: str, ip: str) -> Lease | None:
     try:
         with open_file(f"{folder}/{ip}") as file:
             container_id, ifname, *_ = (file.read(65536) or b"").decode(errors="replace").split() + [""] * 2
-            return Lease(folder, ip, container_id, ifname, os.fstat(file.fileno()).st_mtime)
+            holder = (container_id, ifname) if is_name(container_id) else ("", "")  # A crash can leave zeros.
+            return Lease(folder, ip, *holder, os.fstat(file.fileno()).st_mtime)
     except OSError as error:
         return None if error.errno in (errno.ENOENT, errno.ENAMETOOLONG) else Lease(folder, ip, None)
 
 
 def in_folder(folder: str) -> list[Lease]:
     """This reads every lease of a network. A folder that can't be listed is an OSError."""
-    names = (name for name in list_folder(folder) if not name.strip("0123456789abcdef.:"))
-    return list(filter(None, (read(folder, ip) for ip in names)))
+    return list(filter(None, (read(folder, name) for name in list_folder(folder) if _is_address(name))))
+
+
+def _is_address(name: str) -> bool:
+    try:
+        return bool(Cidr.host(name))
+    except ValueError:
+        return False
 
 
 def folders_in(root: str) -> list[str]:
-    """One for each network. Other files may stand beside them."""
+    """One for each network. Other files may stand beside them, such as the dhcp daemon's socket."""
     paths = (f"{root}/{name}" for name in list_folder(root) if is_name(name))
-    return [path for path in paths if not os.path.isfile(path)]
+    return [path for path in paths if os.path.isdir(path) or not os.path.exists(path)]  # Or it can't be asked.
 
 
 @contextmanager

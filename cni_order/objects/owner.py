@@ -109,7 +109,7 @@ def is_marked(comment: str) -> bool:
 
 @comparable
 class Lease:
-    """One of host-local's files. `container_id` is empty for an empty file, and None for one that can't be read."""
+    """One of host-local's files. `container_id` is empty if it names nobody, and None if it can't be read."""
 
     folder: str
     ip: str

@@ -8,7 +8,6 @@ from ..objects import masquerade
 from ..objects.kinds import KINDS
 from ..objects.owner import Lease, Mark, whole_mark
 from ..objects.sweep import Listings
-from ..spec.parameters import is_name
 from .facts import Leak
 
 
@@ -40,8 +39,8 @@ def with_leases(rules: dict[Mark, Marked], leases: Iterable[Lease]) -> dict[Mark
     """
     found = {mark: under for mark, under in rules.items() if mark.network}
     for lease in leases:
-        named = is_name(lease.container_id or "")
-        mark = whole_mark(lease.network, str(lease.container_id)) if named else Mark(lease.network, "", lease.path)
+        holder = lease.container_id
+        mark = whole_mark(lease.network, holder) if holder else Mark(lease.network, "", lease.path)
         under = found.setdefault(mark, Marked())
         under.leases.append(lease)
         under.ips.add(lease.ip)

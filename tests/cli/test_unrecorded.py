@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import time
 from pathlib import Path
 
@@ -57,14 +58,32 @@ def test_the_dead_lose_their_rules_and_leases_and_all_else_stays(lab, rules):
     assert lab.cli(*args, "--check", "--json").ok()["changed"] == []
 
 
-def test_an_empty_lease_stays_while_its_address_is_in_use(lab):
-    lab.attached(stock(macvlan()))
-    (LEASES / "192.168.50.100").write_text("")
+@pytest.mark.parametrize("text", ["", "\0" * 70], ids=["empty", "zeroed"])
+def test_a_lease_that_names_nobody_stays_with_the_rules_while_its_address_is_in_use(lab, text):
+    lab.attached(stock(bridge(), FIREWALL, PORTMAP), runtime=ports(8080))
+    (LEASES / "10.88.0.2").write_text(text)
     age()
+    before = lab.state()
 
     lab.cli(*UNRECORDED).ok()
 
-    assert (LEASES / "192.168.50.100").exists()
+    assert lab.state() == before
+
+
+def test_what_else_stands_in_a_lease_folder_or_beside_it_is_no_lease(lab):
+    """The dhcp daemon's socket is in /run/cni, where Nomad keeps its leases."""
+    plugins, root = (bridge(ipam={**bridge()["ipam"], "dataDir": "/run/cni"}), FIREWALL), Path("/run/cni")
+    lab.attached(stock(*plugins))
+    os.mknod(root / "dhcp.sock", stat.S_IFSOCK)
+    (root / "net/10.88.0.2.bac").write_text("gone")
+    before = lab.state()
+
+    lab.delete(wrapped(*plugins), lab.attached(wrapped(*plugins))).ok()
+    lab.attached(stock(*plugins)).destroy()
+    age(root / "net")
+    lab.cli(*UNRECORDED).ok()
+
+    assert lab.state() == before
 
 
 def test_a_dry_run_prints_the_plan_and_makes_no_file(lab):
