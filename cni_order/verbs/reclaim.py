@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from ..config.chains import Chain
 from ..context import Context
@@ -38,24 +39,29 @@ def meet(context: Context, record: Record, holders: Sequence[Record], wanted: fr
 
 def free_leases(context: Context, record: Record, network: str, most: int) -> bool:
     """After an IPAM plugin has failed, tear down some of its network's dead. Says whether that has freed anything."""
-    sight, freed = Sight(context.host), 0
-    for found in context.store.all():
-        leasing = isinstance(found, Record) and any(one.network == network and one.delegates for one in found.chains)
-        if isinstance(found, Record) and leasing and sight.look(found).state == DEAD:
-            freed += _tear_down(context, record, [found])
-            if freed >= most:
-                break
-    return bool(freed)
+    sight = Sight(context.host)
+    dead = (
+        found
+        for found in context.store.all()
+        if isinstance(found, Record)
+        and any(one.network == network and one.delegates for one in found.chains)
+        and sight.look(found).state == DEAD
+    )
+    while batch := list(islice(dead, most)):
+        if _tear_down(context, record, batch):
+            return True
+        most *= 2  # Each batch takes a census.
+    return False
 
 
 def _tear_down(context: Context, record: Record, dead: Sequence[Record]) -> int:
-    """Another's trouble is no reason to fail this ADD."""
+    """Says how many records have gone. Another's trouble is no reason to fail this ADD."""
     targets, removed = [Target(one.attachment, ABANDONED, RECORD, one) for one in dead], 0
     try:
         for outcome in collect(context, targets, held=record.attachment.container_id):
             reason = outcome.failures.merged().msg if outcome.failures else outcome.spared
             context.log.warning(f"{outcome.target} is dead and in the way: {reason or 'it has been torn down'}")
-            removed += not reason
+            removed += not context.store.load(outcome.target.attachment)
     except CniError as error:
         context.log.failure(error)
     return removed

@@ -116,3 +116,11 @@ def test_a_failure_that_is_not_for_want_of_an_address_is_reported_as_it_was(lab)
 
     assert "Link not found" in lab.add(wrapped(macvlan()), lab.container()).error()
     assert lab.records() == []
+
+
+def test_a_dead_record_that_cannot_be_removed_does_not_keep_a_failing_add_trying(lab):
+    lab.attached(wrapped(macvlan())).destroy()
+    sh("mount", "--bind", *lab.records() * 2)
+    sh("ip link set lan0 down name lan9")
+
+    assert "Link not found" in lab.add(wrapped(macvlan()), lab.container(), prefix=["timeout", "20"]).error()
