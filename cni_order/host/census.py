@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from ..spec.errors import CniError
-from .interfaces import Interfaces
+from ..spec.errors import IO_FAILURE, CniError
+from .interfaces import Interfaces, Use
 from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
@@ -118,6 +118,12 @@ class Census:
             with suppress(OSError):
                 self.closed |= {inode} & {mounted for mounted, _ in _mounts(thread)}
         return None
+
+    def uses(self) -> dict[str, set[Use]]:
+        """Where each address is. A netns that can't be read may have any, so that is an error."""
+        if self.interfaces.unread:
+            raise CniError(IO_FAILURE, self.interfaces.unread[0])
+        return self.interfaces.uses
 
     @cached_property
     def interfaces(self) -> Interfaces:

@@ -222,7 +222,8 @@ class _Cleanup:
             and not (options.force and options.unrecorded)
             and (blind := blind_spot(self._context, network, survey))
         ):
-            targets = [target for target in targets if target not in unproved]
+            left = set(unproved)
+            targets = [target for target in targets if target not in left]
             self._say_blind(unproved, blind)
         self._collect(targets)
 

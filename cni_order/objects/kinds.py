@@ -34,3 +34,8 @@ if TYPE_CHECKING:
 
 
 KINDS: tuple[Kind, ...] = (ports, forwarding, masquerade, spoofcheck)
+
+
+def named_addresses(owner: Owner, listings: Listings) -> set[str]:
+    """Those that the rules of any kind under an owner's marks name."""
+    return {ip for kind in KINDS for ip in kind.addresses(owner, listings)} - {""}

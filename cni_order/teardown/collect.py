@@ -29,11 +29,11 @@ def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = Fals
                 context.locks.without_writing() if dry_run else nullcontext(),
                 context.locks.idle_containers(ids) as idle,
             ):
-                busy = [target for target in batch if target.attachment.container_id in ids - idle]
-                current = (_as_it_is_now(context, target) for target in batch if target not in busy)
+                busy = ids - idle
+                current = (_as_it_is_now(context, one) for one in batch if one.attachment.container_id not in busy)
                 outcomes = tear_down(context, list(filter(None, current)), dry_run=dry_run)
             yield from outcomes
-            yield from (Outcome(target, Failures(), BUSY) for target in busy)
+            yield from (Outcome(one, Failures(), BUSY) for one in batch if one.attachment.container_id in busy)
 
 
 def _as_it_is_now(context: Context, target: Target) -> Target | None:

@@ -50,11 +50,13 @@ def tear_down(context: Context, targets: Sequence[Target], *, dry_run: bool = Fa
             disturbed = (
                 set() if dry_run else _execute(context, planned.steps, observer.namespaces, histories, address_locks)
             )
+        steps: dict[Target, list[Step]] = {target: [] for target in pending}
+        for step in planned.steps if dry_run else ():
+            steps[step.targets[0]].append(step)
         for agenda in planned.agendas:
             target = agenda.target
             if dry_run or not (target in disturbed or agenda.unfinished):
-                steps = tuple(step for step in planned.steps if step.targets[0] is target) if dry_run else ()
-                outcomes[target] = Outcome(target, agenda.failures, agenda.job.spared, steps)
+                outcomes[target] = Outcome(target, agenda.failures, agenda.job.spared, tuple(steps[target]))
                 for note in agenda.notes:
                     context.log.warning(f"{target}: {note}" if len(targets) > 1 else note)
     return [outcomes[target] for target in targets]

@@ -10,12 +10,12 @@ from ..config.chains import Chain
 from ..context import Context
 from ..host.netns import Netns, boot_id
 from ..objects import leases
-from ..objects.kinds import KINDS
+from ..objects.kinds import KINDS, named_addresses
 from ..objects.listing import list_owners
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
 from ..objects.tuning import backup_path
 from ..records.model import ATTACHED, Record
-from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
+from ..spec.errors import CniError, Failures, as_cni_error
 from ..spec.value import replace
 from . import facts as why
 from .facts import Facts, Holders, Link, Node, Target
@@ -47,8 +47,7 @@ class Observer:
         ]
         listings = list_owners(context, wanted, whole=whole, broken=broken)
         named = {
-            facts: {ip for owner, _ in own for kind in KINDS for ip in kind.addresses(owner, listings)} - {""}
-            for facts, own in owners.items()
+            facts: {ip for owner, _ in own for ip in named_addresses(owner, listings)} for facts, own in owners.items()
         }
         ips = ips.union(*named.values(), *({lease.ip for lease in facts.leases} for facts in observed))
         ips = ips.union(*(facts.claims for facts in observed if facts.target.source == why.DAMAGED))
@@ -65,10 +64,7 @@ class Observer:
     def _uses(self) -> Mapping[str, set[why.Use]]:
         from ..host.census import Census  # A runtime's own call does without.
 
-        found = Census(self._context.host).interfaces
-        if found.unread:
-            raise CniError(IO_FAILURE, found.unread[0])
-        return found.uses
+        return Census(self._context.host).uses()
 
     def _facts(self, target: Target) -> Facts:
         record, unknown = target.record, Failures()

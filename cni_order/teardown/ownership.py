@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..config.chains import Chain
 from ..known import plugins as known
 from ..objects import forwarding, masquerade, ports, spoofcheck
-from ..objects.kinds import KINDS
+from ..objects.kinds import KINDS, named_addresses
 from ..objects.owner import Owner, lease_folder, owner_of
 from ..objects.tuning import backup_path
 from ..records.model import Record
@@ -168,13 +168,13 @@ def _with_chain(job: Job, record: Record, chain: Chain, node: Node) -> Job:
             return job
         share = unproved
     chain, own = share.chain, share.owner.ips
-    named = {ip for kind in KINDS for ip in kind.addresses(share.owner, node.listings)} - {""}
+    named = named_addresses(share.owner, node.listings)
     in_use = _in_use(facts, record, chain, own | named, node)
     if reason := _reason_to_wait(facts, share, in_use, node):
         return Job(facts, spared=reason)
     kept = in_use | {ip for ip in own | named if _is_siblings(facts, share, ip, node)}
     leased = own_ips(facts, replace(chain, result=None))
-    if leased & (in_use | _inside_elsewhere(facts)) or (in_use and not leased):
+    if leased & (in_use | _inside_elsewhere(facts, chain)) or (in_use and not leased):
         note = f"a later ADD of {chain.ifname} has {min(kept)}, and is not this one's to undo"
         share = Share(chain, share.owner, share.kinds - {spoofcheck.NAME}, SUPERSEDED, veths=share.veths)
         job = replace(job, notes=(*job.notes, note))
@@ -323,7 +323,7 @@ def _is_siblings(facts: Facts, share: Share, ip: str, node: Node) -> bool:
         return True
     if any(ip in other.ips for other in facts.siblings) or _is_leased_to_sibling(facts, chain, ip):
         return True
-    if ip in _inside_elsewhere(facts):
+    if ip in _inside_elsewhere(facts, chain):
         return True
     lease = lease_in(node.of(ip), [lease_folder(chain)])
     doubtful = facts.unknown or (lease and lease.container_id is None)
@@ -337,17 +337,23 @@ def _is_leased_to_sibling(facts: Facts, chain: Chain, ip: str) -> bool:
     )
 
 
-def _inside_elsewhere(facts: Facts) -> frozenset[str]:
-    """The addresses on those interfaces of the netns that aren't this attachment's."""
-    ours = set(own_links(facts).values())
-    return frozenset(ip for ip, index in facts.addresses_inside if index not in ours)
+def _inside_elsewhere(facts: Facts, chain: Chain) -> frozenset[str]:
+    """The addresses that other ADDs gave to the netns's other interfaces.
+
+    A container may move its address, as to a bridge of its own. Only an ADD of the same ifname can have the same lease.
+    """
+    ours, leased = set(own_links(facts).values()), own_ips(facts, replace(chain, result=None))
+    namesake, _ = (facts.inside or {}).get(chain.ifname, (0, ""))
+    return frozenset(
+        ip for ip, index in facts.addresses_inside if index not in ours and (index == namesake or ip not in leased)
+    )
 
 
 def _leak(facts: Facts, leak: Leak, node: Node) -> Job:
-    mark, since = leak.mark, facts.target.since
+    mark, owner, since = leak.mark, leak_owner(leak), facts.target.since
     if any(other.network == mark.network != "" or other.ips & leak.ips for other in facts.siblings):
         return Job(facts, spared="it has a record now")
-    for ip in sorted(leak.ips):
+    for ip in sorted(leak.ips | named_addresses(owner, node.listings)):  # It may have restarted since it was found.
         holders = node.of(ip)
         if not mark.container_id and holders.claimants:
             return Job(facts, spared=f"a record has {ip}")
@@ -363,6 +369,5 @@ def _leak(facts: Facts, leak: Leak, node: Node) -> Job:
         for lease in current
     ):
         return Job(facts, spared="its lease is too recent to judge")
-    owner = leak_owner(leak)
     ifb = facts.outside.get(owner.ifb) if leak.owns_ifb else None
     return Job(facts, (Share(Chain("", mark.network), owner, leak_kinds(leak), ifb=ifb[0] if ifb else None),))

@@ -71,12 +71,12 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
 
 
 def _begin(agenda: Agenda) -> bool:
-    """A teardown that is killed must never be taken for live. A runtime seldom repeats its DEL, so that goes on."""
+    """A teardown that is killed must never be taken for live. A DEL or rollback is seldom repeated, so it goes on."""
     target, record = agenda.target, agenda.target.record
     whole = target.source == why.RECORD and target.cause not in (why.CUT, why.CUT_BY_FORCE)
     if record and whole and record.state == ATTACHED and agenda.job.facts.state != DEAD:
         if error := agenda.error(_MARK):
-            if target.cause != why.DEL:
+            if target.cause not in (why.DEL, why.ROLLBACK):
                 agenda.failures.append(error)
                 return False
             agenda.notes.append(error.msg)

@@ -133,5 +133,5 @@ def _in_use(context: Context, chain: Chain, listed: set[tuple[str, str]]) -> set
     }
     if set(held.values()) <= listed:
         return set()
-    uses = Census(context.host).interfaces.uses
+    uses = Census(context.host).uses()
     return {holder for ip, holder in held.items() if ip in uses}

@@ -252,3 +252,16 @@ def test_a_link_that_was_cut_by_force_stays_cut(lab):
         [],
         None,
     )
+
+
+@pytest.mark.parametrize("added", [wrapped, stock])
+def test_an_address_that_the_container_moved_to_its_own_bridge_is_not_taken_for_a_later_add(lab, added):
+    # A netns with no link to any host counts in every lab's census, so no other test may use this subnet.
+    plugins = (bridge(63), FIREWALL, PORTMAP)
+    lab.attached(wrapped(*plugins), runtime=ports(8080))
+    before, container = lab.state(), lab.attached(added(*plugins), runtime=ports(8081))
+    container.sh("ip -batch -", stdin="link add own type bridge\naddr add 10.63.0.3/16 dev own\nlink del eth0")
+
+    lab.delete(wrapped(*plugins), container).ok()
+
+    assert lab.state() == before

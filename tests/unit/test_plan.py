@@ -9,7 +9,7 @@ from cni_order.spec.errors import CniError, DelegateError, RefusedError
 from cni_order.spec.value import replace
 from cni_order.teardown import actions as do
 from cni_order.teardown import liveness
-from cni_order.teardown.facts import ABANDONED, DEL, UNLISTED, Holders
+from cni_order.teardown.facts import ABANDONED, DEL, ROLLBACK, UNLISTED, Holders
 from cni_order.teardown.liveness import Sighting, judge
 from cni_order.teardown.plan import plan
 from tests.unit.world import ALIVE, DEAD, FROZEN, HIDDEN, Life, World
@@ -102,6 +102,17 @@ def test_what_each_situation_costs(situation):
     assert [kinds(world.lost(life)) for life in lives] == [expected, *[set()] * (len(lives) - 1)]
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_an_id_that_restarts_on_another_address_after_its_rules_were_listed_keeps_its_new_ones(native):
+    keys = {"recorded": False, "leased": False, "native": native}
+    targets = World(Life(**keys)).unrecorded()
+    world = World(Life(**keys), Life(ip=OTHER_IP, state=ALIVE, **keys))
+
+    world.tear_down(targets)
+
+    assert world.lost(world.lives[1]) == set()
+
+
 def test_a_del_marks_then_unlinks_then_sweeps_once_and_only_then_lets_the_lease_go():
     world = World(Life(state=ALIVE))
 
@@ -141,8 +152,8 @@ def test_while_rules_or_flows_may_stay_so_do_the_lease_and_the_record(failing, e
     assert (len(world.of_kind("lease")), world.done[-1].record.failure) == (1, error.msg)
 
 
-@pytest.mark.parametrize(("cause", "goes_on"), [(DEL, True), (UNLISTED, False)])
-def test_only_the_runtimes_del_goes_on_when_the_record_cannot_be_marked(cause, goes_on):
+@pytest.mark.parametrize(("cause", "goes_on"), [(DEL, True), (ROLLBACK, True), (UNLISTED, False)])
+def test_only_a_del_or_a_failed_add_goes_on_when_the_record_cannot_be_marked(cause, goes_on):
     world = World(Life(state=HIDDEN))
 
     world.tear_down(world.recorded(cause), lambda action: CniError(5, "full") if isinstance(action, do.Save) else None)
