@@ -22,7 +22,8 @@ from .actions import Call, DeleteLinks
 from .agenda import Agenda
 from .facts import Node
 from .holders import lease_in
-from .ownership import FOLLOWED, MISSING, PRESENT, SUPERSEDED, Share, own_ips
+from .scope import leased_ips
+from .shares import PRESENT, SUPERSEDED, Share
 
 _NO_NETNS = (UNKNOWN_CONTAINER, INVALID_NETNS)
 
@@ -34,13 +35,10 @@ def can_do_without_interface(share: Share, found: Found) -> bool:
     return chain.is_stock and not needed and (not chain.masquerades or masquerade.NAME in found.removed)
 
 
-def plan_calls(agenda: Agenda, share: Share, found: Found, node: Node, released: frozenset[str]) -> None:
-    """`released` are the addresses that nobody else holds."""
+def plan_calls(agenda: Agenda, share: Share, found: Found, node: Node) -> None:
     chain = share.chain
     if share.interface == SUPERSEDED:
         return
-    has_netns = share.interface in (PRESENT, FOLLOWED, MISSING)
-    there = share.interface in (PRESENT, FOLLOWED)
     blocked = agenda.blocked and share.owner.ips
     last_leasing = max((number for number, one in enumerate(chain.delegates) if one.ipam_type), default=0)
     called = [
@@ -48,10 +46,10 @@ def plan_calls(agenda: Agenda, share: Share, found: Found, node: Node, released:
         for number, delegate in reversed(list(enumerate(chain.delegates)))
         if not (blocked and number <= last_leasing) and not _would_only_harm(agenda, share, delegate)
     ]
-    waiting = [delegate for _, delegate in called if _is_due(agenda, delegate, there)]
+    waiting = [delegate for _, delegate in called if _is_due(agenda, delegate, share.has_interface)]
     for delegate in waiting:
-        told = _as_told(share, delegate, found, node, released)
-        call = Call(_request(agenda, share, delegate, found), told, has_netns, there)
+        told = _as_told(share, delegate, found, node)
+        call = Call(_request(agenda, share, delegate, found), told, share.has_netns, share.has_interface)
         agenda.add(_name(delegate), call, by_address=delegate.has(known.FORWARDS) and bool(told.ips))
     failed = any(agenda.error(_name(delegate)) for _, delegate in called)
     if failed and (waiting or _deletes_stuck_interface(agenda, share)):
@@ -59,7 +57,7 @@ def plan_calls(agenda: Agenda, share: Share, found: Found, node: Node, released:
         return
     stuck = failed and share.interface == PRESENT and not chain.inherited and chain.ifname != "lo"
     for number, delegate in called:
-        _settle(agenda, share, number, delegate, stuck=stuck, has_netns=has_netns)
+        _settle(agenda, share, number, delegate, stuck=stuck)
 
 
 def _name(delegate: Delegate) -> str:
@@ -83,7 +81,7 @@ def _would_only_harm(agenda: Agenda, share: Share, delegate: Delegate) -> bool:
     if delegate.has(known.SETS_LO):  # Its DEL takes lo down, under the container's other networks too.
         assert facts.target.record
         others = set(facts.inside or ()) - {"lo", *facts.target.record.ifnames}
-        return share.interface in (PRESENT, FOLLOWED, MISSING) and bool(others)
+        return share.has_netns and bool(others)
     return False
 
 
@@ -99,16 +97,16 @@ def _request(agenda: Agenda, share: Share, delegate: Delegate, found: Found) -> 
     return replace(delegate, config=config)
 
 
-def _as_told(share: Share, delegate: Delegate, found: Found, node: Node, released: frozenset[str]) -> Chain:
+def _as_told(share: Share, delegate: Delegate, found: Found, node: Node) -> Chain:
     """The chain, with only those addresses that the delegate may act on."""
     chain = share.chain
     if not chain.result:
         return chain
-    withheld = set(chain.ips - released)
+    withheld = set(chain.ips - share.owner.free)
     if delegate.has(known.FORWARDS):
         backend = get(delegate.config, "backend")
         withheld |= found.removed if backend == "iptables" or not (backend or node.firewalld) else set()
-    if chain.has(known.LEASES_IN_FILES) and share.interface not in (PRESENT, FOLLOWED):
+    if chain.has(known.LEASES_IN_FILES) and not share.has_interface:
         # A released address could be leased again, without our lock, while the delegate runs.
         withheld |= {
             ip
@@ -124,23 +122,22 @@ def _deletes_stuck_interface(agenda: Agenda, share: Share) -> bool:
     name = f"delete {share.chain.ifname} after its plugin"
     if share.interface != PRESENT or not agenda.is_due(name):
         return False
-    if share.veths:
-        agenda.add(name, DeleteLinks(False, share.veths))
-    elif share.index and not share.chain.added:
-        agenda.add(name, DeleteLinks(True, (share.index,)))
-    return bool(share.veths or (share.index and not share.chain.added))
+    indexes = share.veths or ((share.index,) if share.index and not share.chain.added else ())
+    if indexes:
+        agenda.add(name, DeleteLinks(not share.veths, indexes))
+    return bool(indexes)
 
 
-def _settle(agenda: Agenda, share: Share, number: int, delegate: Delegate, *, stuck: bool, has_netns: bool) -> None:
+def _settle(agenda: Agenda, share: Share, number: int, delegate: Delegate, *, stuck: bool) -> None:
     """Release a lease that the delegate didn't, and report its failure or excuse it."""
     chain, error = share.chain, agenda.error(_name(delegate))
-    skipped = not has_netns and not known.has(delegate.type, known.RELEASES_WITHOUT_NETNS)
+    skipped = not share.has_netns and not known.has(delegate.type, known.RELEASES_WITHOUT_NETNS)
     if delegate.ipam_type and (error or skipped) and not stuck:  # An interface that is stuck keeps its address.
         name = f"{_name(delegate)}.ipam"
         if name not in agenda.history:
             agenda.add(name, Call(delegate, chain, ipam=True))
         elif failure := agenda.error(name):
-            leased = own_ips(agenda.job.facts, replace(chain, result=None))
+            leased = leased_ips(agenda.job.facts, chain)
             _report(agenda, failure, excused=not leased and _never_worked(agenda, share, number, failure))
     if error:
         expected = _never_worked(agenda, share, number, error) or _lacks_its_interface(share, delegate, error)
@@ -160,11 +157,11 @@ def _never_worked(agenda: Agenda, share: Share, number: int, error: CniError) ->
 
 
 def _lacks_its_interface(share: Share, delegate: Delegate, error: CniError) -> bool:
-    if not isinstance(error, DelegateError) or error.code == TRY_AGAIN_LATER or share.interface in (PRESENT, FOLLOWED):
+    if not isinstance(error, DelegateError) or error.code == TRY_AGAIN_LATER or share.has_interface:
         return False
     if known.has(delegate.type, known.NEEDS_INTERFACE):
         return True
-    return share.interface != MISSING and (error.code in _NO_NETNS or known.means(error.said, known.NO_NETNS))
+    return not share.has_netns and (error.code in _NO_NETNS or known.means(error.said, known.NO_NETNS))
 
 
 def _report(agenda: Agenda, error: CniError, *, excused: bool) -> None:

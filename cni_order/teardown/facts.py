@@ -30,9 +30,8 @@ DAMAGED = "a config, as its record is damaged"
 MARKS = "the marks on its rules and leases"
 
 Link = tuple[int, str]  # Index and MAC.
-Use = tuple[
-    tuple[int, int | None], int
-]  # Where an address is: the netns's inode and cookie, and the interface's index.
+# Where an address is: the netns's inode and cookie, and the interface's index.
+Use = tuple[tuple[int, int | None], int]
 
 
 @value
@@ -62,6 +61,10 @@ class Target:
     previous: Result | None = None  # Its prevResult.
     since: float = float("inf")  # What began after this moment can't have been on the caller's list.
 
+    @property
+    def only_link(self) -> bool:
+        return self.cause in (CUT, CUT_BY_FORCE)
+
     def __str__(self) -> str:
         if self.leak:
             mark = self.leak.mark
@@ -69,8 +72,7 @@ class Target:
             if not mark.container_id:
                 return f"the ownerless lease {self.leak.leases[0].path}"
             return f"the {what} of {mark.network or '?'}/{mark.container_id}{'...' if mark.cut else ''}"
-        whole = self.record and self.cause not in (CUT, CUT_BY_FORCE)
-        return str(self.attachment) if whole else f"the host link of {self.attachment}"
+        return str(self.attachment) if self.record and not self.only_link else f"the host link of {self.attachment}"
 
 
 @value

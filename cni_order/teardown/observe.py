@@ -20,7 +20,7 @@ from ..spec.value import replace
 from . import facts as why
 from .facts import Facts, Holders, Link, Node, Target
 from .liveness import UNKNOWN
-from .ownership import chains_of, leak_kinds, leak_owner, own_ips, own_links, possible_kinds
+from .scope import chains_of, leak_kinds, leak_owner, own_ips, own_links, possible_kinds
 from .sight import Sight
 
 

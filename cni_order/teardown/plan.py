@@ -25,7 +25,8 @@ from .calls import can_do_without_interface, plan_calls
 from .facts import Facts, Node, Target
 from .holders import doubt, held_by_another
 from .liveness import DEAD
-from .ownership import FOLLOWED, MISSING, PRESENT, Share, decide
+from .ownership import decide
+from .shares import FOLLOWED, MISSING, PRESENT, Share
 
 _MARK, _CUT, _DROP = "mark the record", "delete the host link", "drop chains"
 _TRIES = 3
@@ -56,14 +57,13 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
     steps += _transactions([one for one in acting if any(share.kinds for share in shares[one])], shares, sweep)
     steps += _forget_flows(shares, sweep, node, going)
     for agenda in acting:
-        if agenda.job.facts.claims and not agenda.blocked and agenda.target.cause not in (why.CUT, why.CUT_BY_FORCE):
+        if agenda.job.facts.claims and not agenda.blocked and not agenda.target.only_link:
             agenda.add("withdraw", do.Withdraw(agenda.job.facts.claims), by_address=True)
             steps += agenda.take()
     steps += _unlink(acting)
     for agenda in acting:
         for share in shares[agenda]:
-            released = _not_held(agenda, share, node, going, known.FORWARDS)
-            plan_calls(agenda, share, sweep.found(share.owner), node, released)
+            plan_calls(agenda, share, sweep.found(share.owner), node)
             _after_calls(agenda, share)
         _conclude(agenda)
         steps += agenda.take()
@@ -73,7 +73,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
 def _begin(agenda: Agenda) -> bool:
     """A teardown that is killed must never be taken for live. A DEL or rollback is seldom repeated, so it goes on."""
     target, record = agenda.target, agenda.target.record
-    whole = target.source == why.RECORD and target.cause not in (why.CUT, why.CUT_BY_FORCE)
+    whole = target.source == why.RECORD and not target.only_link
     if record and whole and record.state == ATTACHED and agenda.job.facts.state != DEAD:
         if error := agenda.error(_MARK):
             if target.cause not in (why.DEL, why.ROLLBACK):
@@ -93,10 +93,8 @@ def _not_held(agenda: Agenda, share: Share, node: Node, going: set[object], trai
 
 
 def _with_free(agenda: Agenda, share: Share, node: Node, going: set[object]) -> Share:
-    if forwarding.NAME not in share.kinds:
-        return share
     free = _not_held(agenda, share, node, going, known.FORWARDS)
-    for ip in sorted(share.owner.ips - free):
+    for ip in sorted(share.owner.ips - free) if forwarding.NAME in share.kinds else ():
         if not any(forwarding.find(table, [ip]) for _, table in node.listings.each("filter")):
             continue
         if error := doubt(node.of(ip)):
@@ -233,7 +231,7 @@ def _conclude(agenda: Agenda) -> None:
             )
     elif not record or target.source not in (why.RECORD, why.DAMAGED):
         return
-    elif target.cause in (why.CUT, why.CUT_BY_FORCE):
+    elif target.only_link:
         if agenda.job.unlinks and not agenda.failures:  # Without it in the record, `repair` won't bring it back.
             agenda.once("note the cut", do.Save(replace(record, link=None)))
     else:
