@@ -9,7 +9,7 @@ from ..config.settings import Settings
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..records.identity import find_netns
+from ..records.identity import find_netns, is_recorded
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import INVALID_CONFIG, CniError
@@ -49,10 +49,15 @@ def admit(
             if find_netns(found, request.parameters.netns):
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
+    if stale and netns and not any(is_recorded(record, netns) for record in stale):
+        # What is in here came later, with no record, and tearing those down would take its lease and rules.
+        _refuse_existing(request, chains, ifnames, netns)
     for record in stale:
         context.log.info(f"tearing down {record.attachment}, which an earlier ADD left")
         _replace(context, request, record, previous)
-    _refuse_existing(context, request, chains, ifnames, netns)
+    if netns:
+        _refuse_existing(request, chains, ifnames, netns)
+    _refuse_existing_device(context, request, chains)
     if damaged and not previous:
         _replace(context, request, None, None)
 
@@ -111,27 +116,27 @@ def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], o
     return None
 
 
-def _refuse_existing(
-    context: Context, request: Request, chains: tuple[Chain, ...], ifnames: list[str], netns: Netns | None
-) -> None:
+def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[str], netns: Netns) -> None:
     """Refuse to take over what no record explains: our rollback, or DEL, would remove it."""
+    if not (others := set(netns.names()) - {"lo"}):
+        return
     for ifname in ifnames:
-        if netns and ifname != "lo" and netns.index(ifname):
+        if ifname != "lo" and netns.index(ifname):
             raise CniError(
                 INVALID_CONFIG, f"the container already has an interface named {ifname}; choose another ifname"
             )
-    others = set(netns.names()) - {"lo"} if netns else set()
     for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):
-        if others or chain.has(known.SHAPES):
-            _refuse_shared_names(context, request.attachment.container_id, chain, others)
+        from ..objects import leases  # Most containers have no interface yet.
+        from ..objects.owner import lease_folder
+
+        for lease in leases.in_folder(lease_folder(chain)):
+            if lease.container_id == request.attachment.container_id and lease.ifname in others:
+                raise _sharing(chain, lease.ifname)
 
 
-def _refuse_shared_names(context: Context, container_id: str, chain: Chain, other_ifnames: set[str]) -> None:
-    from ..objects import leases  # Most containers have no interface yet.
-    from ..objects.owner import lease_folder, owner_of
+def _refuse_existing_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:
+    for chain in (chain for chain in chains if chain.has(known.SHAPES) and not chain.inherited):
+        from ..objects.owner import owner_of  # Few chains have that plugin.
 
-    for lease in leases.in_folder(lease_folder(chain)) if other_ifnames else ():
-        if lease.container_id == container_id and lease.ifname in other_ifnames:
-            raise _sharing(chain, lease.ifname)
-    if chain.has(known.SHAPES) and context.host.index(ifb := owner_of(container_id, chain).ifb):
-        raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")
+        if context.host.index(ifb := owner_of(request.attachment.container_id, chain).ifb):
+            raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

@@ -265,3 +265,16 @@ def test_an_address_that_the_container_moved_to_its_own_bridge_is_not_taken_for_
     lab.delete(wrapped(*plugins), container).ok()
 
     assert lab.state() == before
+
+
+@pytest.mark.parametrize("ifname", ["eth0", "eth1"])
+def test_an_add_that_is_refused_for_a_later_unwrapped_life_takes_nothing_from_it(lab, ifname):
+    old = lab.attached(wrapped(*NOMAD), runtime=ports(8080))
+    old.destroy()
+    (LEASES / "10.88.0.2").unlink()
+    new = lab.attached(stock(*NOMAD), old.id, runtime=ports(8081))
+    before = lab.state()
+
+    lab.add(wrapped(*NOMAD), new, ifname).error(7)
+
+    assert lab.state() == before
