@@ -79,8 +79,7 @@ def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    brought = {"subprocess"} if sys.version_info < (3, 11) else set()  # There pyroute2 brings it, through `platform`.
-    assert heavy(modules) == {"orjson", "pyroute2", *brought}
+    assert heavy(modules) == {"orjson", "pyroute2"}
     parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
     assert parts == {"common", "netlink", "netlink.exceptions", "netlink.rtnl"}
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
