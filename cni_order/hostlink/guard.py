@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
-from .policy import ADMITTED, LOOPBACK, TO_LINK, allowed_ports, of_family, reachable, versions
+from .policy import ADMITTED, ASIDE, LOOPBACK, TO_LINK, allowed_ports, of_family, reachable, versions
 
 # An instruction is a code, the distances to jump if true and if false, and a constant or a label. A text is a label.
 Program = list[tuple[int, int, int, int | str] | str]
@@ -66,7 +66,7 @@ def egress(plan: LinkPlan) -> bytes:
             *([_do(_JUMP, _PASS)] if plan.allow is None else _syn_acks(version)),
         ]
 
-    program = [_do(_WORD, _MARK), *_if(_IF_ANY_BIT, TO_LINK, _PASS), *_by_family(plan, family), "port"]
+    program = [_do(_WORD, _MARK), *_if(_IF_ANY_BIT, TO_LINK | ASIDE, _PASS), *_by_family(plan, family), "port"]
     for first, last in allowed_ports(plan, "tcp"):
         program += [(_IF_AT_LEAST, 0, 2, first), (_IF_ABOVE, 1, 0, last), _do(_RETURN, _CONTINUE)]
     return _assemble(program)

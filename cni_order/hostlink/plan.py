@@ -99,6 +99,8 @@ def host_end(names: Names, plan: LinkPlan) -> End:
     sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
     if plan.maps_ports or any(service.on_loopback for service in plan.services):  # A host port is on 127.0.0.1 too.
         sysctls["ipv4/route_localnet"] = "1"
+    if plan.backend:  # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
+        sysctls["ipv4/rp_filter"] = "2"
     routes = [
         Route(address, fixed, table=group or MAIN_TABLE)
         for fixed in plan.fixed

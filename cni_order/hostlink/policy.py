@@ -24,6 +24,9 @@ BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
 TO_LINK = 0x01000000  # Its connection belongs on a link.
 ADMITTED = 0x02000000  # Before routing: its source is in a `from`. After: our rules grant it.
 ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse-path filter needs to know.
+# In place of TO_LINK, if a linked container began the connection and it came by another way, such as a router. With
+# TO_LINK, its replies and a reverse-path filter would look for that container on its own link.
+ASIDE = 0x08000000  # It is a bit of the connection's mark too.
 # Bits of a connection's mark, which keep it on its link.
 DIALLED = 0x01000000  # A container began it, and our rules passed it.
 SERVED = 0x02000000  # It came to a container by a mapped port or by `from`.
@@ -88,6 +91,8 @@ def routing_rules(table: int, plan: LinkPlan) -> list[RoutingRule]:
             finds_source = version == 6 and source in plan.fixed
             rules.append(RoutingRule(version, BEFORE_MAIN, table, source, local=True, finds_source=finds_source))
         marked: list[tuple[Cidr | None, int]] = [(None, TO_LINK)]
+        if of_family(plan.host, version):  # The host's own route to these leads nowhere. Others it reaches by a router.
+            marked.append((None, ASIDE))
         marked += [(cidr if cidr.prefix else None, ADMITTED) for cidr in of_family(plan.clients, version)]
         marked += [(cidr, ROUTED) for cidr in of_family(plan.routes, version) if version == 4]
         rules += [RoutingRule(version, BEFORE_MAIN, table, source, mark=(bit, bit)) for source, bit in marked]

@@ -174,6 +174,25 @@ def test_a_routed_container_reaches_a_neighbours_host_port_at_the_fixed_address_
     site.expect(lambda net: {Flow(client, address, 8080): net.fixed for address in (net.fixed, net.mgmt)})
 
 
+@either_filter
+@pytest.mark.parametrize("filter_uses_marks", [0, 1])
+def test_a_routed_container_reaches_its_neighbours_host_ports_through_the_router(site, filter_uses_marks):
+    sysctl("net.ipv4.conf.all.src_valid_mark", filter_uses_marks)
+    site.attach({}, 8080)
+    site.attach({"clientAddress": "keep"}, 8081)
+    site.attach({"allow": []}, 8082, routed=True)
+    plain, linked = (site.attach(link, routed=True) for link in (None, {"allow": []}))
+
+    site.expect(
+        lambda net: {
+            **{Flow(one, net.mgmt, 8080): net.fixed for one in (plain, linked)},
+            **{Flow(one, net.mgmt, 8081): one.ip[net.index] for one in (plain, linked)},
+            Flow(plain, net.mgmt, 8082): net.fixed,
+            Flow(linked, net.mgmt, 8082): net.mgmt,  # The host sends this one on through the router.
+        }
+    )
+
+
 def test_from_serves_a_strict_container_on_a_vlan_where_the_host_has_a_macvlan(site):
     batch(None, "link add shim link lan1 up type macvlan mode bridge", "addr add 10.61.0.200/24 dev shim")
     proxy, container = site.on_bridge(), site.attach({"from": BRIDGE}, routed=True)

@@ -17,7 +17,7 @@ from ...records.link import LinkPlan
 from ...ruleset import Change, Rule, Table
 from .. import policy
 from ..names import PREFIX
-from ..policy import ADMITTED, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, Policies, of_family
+from ..policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, Policies, of_family
 from . import comment
 
 HOST, THRU, LINK, PORT, PEER, KEEP, DNAT, SNAT = (
@@ -75,10 +75,11 @@ _SHARED_IN_MANGLE: Chains = {
     _PRE: [
         f"{_FROM_LINK} -j {_SOURCE}",
         f"-j {_MARK}",
-        "-m conntrack ! --ctstate NEW -j RETURN",
         # The mark would lead the reverse path astray, so this is a linked container that came by another way.
-        f"{_has(TO_LINK)} -m rpfilter -m rpfilter --validmark --invert {_set(0, TO_LINK)}",
-        f"-g {PEER}",
+        f"{_STATE} NEW {_has(TO_LINK)} -m rpfilter -m rpfilter --validmark --invert {_set(ASIDE, target='CONNMARK')}",
+        f"{_has(ASIDE, 'connmark')} -m conntrack --ctdir ORIGINAL {_set(ASIDE, TO_LINK)}",
+        f"{_has(ASIDE, 'connmark')} -m conntrack --ctdir REPLY {_set(0, TO_LINK)}",
+        f"{_STATE} NEW -g {PEER}",
     ],
     _SOURCE: [
         _set(TO_LINK),  # With it, the reverse path of a primary address is its own link, and no other's is.

@@ -13,7 +13,7 @@ from ...records.link import LinkPlan
 from ...spec.value import value
 from .. import policy
 from ..names import PREFIX
-from ..policy import ADMITTED, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, of_family
+from ..policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, of_family
 from . import comment
 
 TABLE = "cni_order"
@@ -82,7 +82,9 @@ SHARED = {
             f"{_FROM_LINK} ct direction original {_UNTRANSLATED} {_set(ROUTED, TO_LINK)}",
             *_MARKS,
             # The mark would lead the reverse path astray, so this is a linked container that came by another way.
-            f"ct state new {_has(TO_LINK)} fib saddr . iif oif exists {_OTHER_PATH} {_set(0, TO_LINK)}",
+            f"ct state new {_has(TO_LINK)} fib saddr . iif oif exists {_OTHER_PATH} {_set(ASIDE, kind='ct')}",
+            f"{_has(ASIDE, 'ct')} ct direction original {_set(ASIDE, TO_LINK)}",
+            f"{_has(ASIDE, 'ct')} ct direction reply {_set(0, TO_LINK)}",
         ],
         ("filter", "prerouting", _AFTER_DNAT),
     ),
