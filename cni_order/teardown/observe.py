@@ -160,14 +160,14 @@ class Observer:
         )
 
     def _with_addresses(self, facts: Facts, named: set[str]) -> Facts:
-        """Another interface of the netns matters only if it may have an address that we are about to act on."""
+        """They matter where another interface may have an address that we act on, or no record says whose one is."""
         record, netns = facts.target.record, self.namespaces.get(facts.target)
         if not record or not netns or not facts.inside:
             return facts
         recorded = {index for index, _ in record.inside.values()} if facts.target.source == why.RECORD else set()
         others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
         intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
-        if not others or intact or not (named or record.ips or facts.leases):
+        if not (others or (not recorded and facts.leases)) or intact or not (named or record.ips or facts.leases):
             return facts
         from ..host.interfaces import addresses  # A healthy DEL does without both.
         from ..host.rtnetlink import Rtnetlink

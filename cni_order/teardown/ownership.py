@@ -40,7 +40,7 @@ def decide(facts: Facts, node: Node) -> Job:
         return _leak(facts, target.leak, node)
     job = _of_link(facts)
     for chain in chains_of(facts):
-        share, note = share_of(facts, chain)
+        share, note = share_of(facts, chain, node)
         job = replace(job, notes=(*job.notes, note)) if note else job
         job = _with_share(job, share, node) if share else job
         if job.spared:

@@ -10,7 +10,7 @@ from ..objects.tuning import backup_path
 from ..records.model import Record
 from ..spec.value import replace, value
 from . import facts as why
-from .facts import Facts
+from .facts import Facts, Node
 from .scope import leased_ips, own_ips, possible_kinds
 
 # Where a chain's interface is.
@@ -43,13 +43,13 @@ class Share:
         return self.has_interface or self.interface == MISSING
 
 
-def share_of(facts: Facts, chain: Chain) -> tuple[Share | None, str]:
+def share_of(facts: Facts, chain: Chain, node: Node) -> tuple[Share | None, str]:
     """With a note on what is left, if anything is."""
     record = facts.target.record
     assert record
     if facts.target.source == why.RECORD:
         return _recorded(facts, record, chain), ""
-    return _unrecorded(facts, record, chain)
+    return _unrecorded(facts, record, chain, node)
 
 
 def _recorded(facts: Facts, record: Record, chain: Chain) -> Share:
@@ -84,12 +84,14 @@ def _is_as_recorded(facts: Facts, record: Record, name: str, mac: str) -> bool:
     return facts.same_boot and there is not None and (there[0] == recorded[0] if recorded else there[1] == mac)
 
 
-def _unrecorded(facts: Facts, record: Record, chain: Chain) -> tuple[Share | None, str]:
+def _unrecorded(facts: Facts, record: Record, chain: Chain, node: Node) -> tuple[Share | None, str]:
     """The ADD may have been refused, this may be a second DEL, or the container may be older than the wrapping."""
     target, there = facts.target, (facts.inside or {}).get(chain.ifname)
     damaged, first = target.source == why.DAMAGED, chain.ifname == target.attachment.ifname
     listed = chain.result and chain.result.interface(chain.ifname)
     proved = bool(listed and there and listed.mac == there[1])
+    if there and (damaged or (first and not chain.named)):  # Else the lease may be another network's.
+        proved |= _has_leased_address(facts, chain, there[0], node)
     if _sibling_has_ifname(facts, chain):
         return None, f"leaving {chain.ifname} alone: it belongs to another attachment"
     if there and not proved and not damaged and (chain.named or not first):
@@ -106,6 +108,12 @@ def _unrecorded(facts: Facts, record: Record, chain: Chain) -> tuple[Share | Non
     share = _share(facts, chain, interface, veths, owns_ifname=proved or not there or damaged or leased, ran=ran)
     stays = there and interface == GONE and chain.ifname != "lo"
     return share, f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC" if stays else ""
+
+
+def _has_leased_address(facts: Facts, chain: Chain, index: int, node: Node) -> bool:
+    """Whether an interface has an address that is leased for this chain, and to nobody else on any network."""
+    own = (node.of(ip) for ip in leased_ips(facts, chain) if (ip, index) in facts.addresses_inside)
+    return any(len(holders.leases) == 1 and not holders.claimants and not holders.unknown for holders in own)
 
 
 def _share(facts: Facts, chain: Chain, interface: str, veths: dict[str, int], *, owns_ifname: bool, ran: bool) -> Share:

@@ -278,3 +278,17 @@ def test_an_add_that_is_refused_for_a_later_unwrapped_life_takes_nothing_from_it
     lab.add(wrapped(*NOMAD), new, ifname).error(7)
 
     assert lab.state() == before
+
+
+@pytest.mark.parametrize("at_the_path", ["the same container", "another, with that address on another network"])
+def test_with_no_record_and_no_prev_result_a_lease_shows_whose_the_interface_is(lab, at_the_path):
+    container = there = lab.attached(stock(macvlan()))
+    if at_the_path != "the same container":
+        lab.uplink("lan1")
+        container.destroy()
+        there = lab.container(name=container.name)
+        lab.add(stock(macvlan(master="lan1"), name="other"), there).ok()
+
+    lab.delete(wrapped(macvlan()), container, previous=None).ok()
+
+    assert (there.links(), list(LEASES.glob("192.*"))) == ([] if there is container else ["eth0"], [])
