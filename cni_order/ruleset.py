@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from .spec.value import comparable
 
 _PLAIN = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.,:/+![]-"
-_FEW_SEARCHES = 16
+_FEW_SEARCHES, _RULES_KEPT = 16, 8192
 # The options whose values are read. Their values are never taken for options.
 _FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
 
@@ -96,6 +96,7 @@ class Table:
         self.name = name
         self.text = listing.decode(errors="surrogateescape")
         self._searches = 0
+        self._parse = lru_cache(_RULES_KEPT)(parse_rule)  # A plan asks for the same rules several times.
         self.unreadable = unreadable  # Chains that exist but can't be listed. They are not empty chains.
 
     @cached_property
@@ -125,19 +126,19 @@ class Table:
         return chain in self._lines or chain in self.unreadable
 
     def rules(self, chain: str) -> list[Rule]:
-        return [parse_rule(line) or Rule(chain, ()) for line in self._lines.get(chain, ())]
+        return [self._parse(line) or Rule(chain, ()) for line in self._lines.get(chain, ())]
 
     def naming(self, word: str) -> list[Rule]:
         """Candidates for rules with this target, source or destination. Compare their fields to be sure."""
         self._searches += 1
         if self._searches > _FEW_SEARCHES:
-            return list(filter(None, map(parse_rule, self._mentions.get(word, ()))))
+            return list(filter(None, map(self._parse, self._mentions.get(word, ()))))
         lines, found = [], self.text.find(f" {word}")
         while found >= 0:  # For one attachment, searching the text is far quicker than indexing it.
             end = self.text.find("\n", found) % (len(self.text) + 1)
             lines.append(self.text[self.text.rfind("\n", 0, found) + 1 : end])
             found = self.text.find(f" {word}", end)
-        return list(filter(None, (parse_rule(line) for line in lines if word in _mentioned(line))))
+        return list(filter(None, (self._parse(line) for line in lines if word in _mentioned(line))))
 
     def jumps_to(self, chain: str) -> list[Rule]:
         return [rule for rule in self.naming(chain) if rule.target == chain]

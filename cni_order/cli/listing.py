@@ -7,17 +7,13 @@ from argparse import Namespace
 
 from ..context import Context
 from ..maintenance.inventory import summaries
-from ..records.model import Record
 from ..spec.document import Json
 from ..teardown.sight import Sight
 from .console import Console, count
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
-    found = list(context.store.all())
-    for error in (one for one in found if not isinstance(one, Record)):
-        console.complain(error.msg)
-    rows = summaries(found, Sight(context.host))
+    rows = summaries(context.store.all(), Sight(context.host), console.complain)
     if args.json:
         console.json(rows)
     else:

@@ -80,6 +80,7 @@ class _Cleanup:
         self._find = self._report.findings.append
         self._targets: list[Target] = []
         self._staying: dict[Attachment, bool] = {}  # With whether it has a host link.
+        self._recorded: set[tuple[str, str]] = set()  # Their chains' networks, each with the ID.
         self._unusable: list[UnusableRecordError] = []
         self._spared: dict[str, list[str]] = {}  # By reason.
 
@@ -128,6 +129,7 @@ class _Cleanup:
                 self._targets.append(Target(found.attachment, cause, why.RECORD, found, since=self._started))
                 continue
             self._staying[found.attachment] = bool(found.link)
+            self._recorded.update((chain.network, found.attachment.container_id) for chain in found.chains)
             hidden += not look.visible
             if unlisted:
                 self._spared.setdefault("not on the list, but still in a live netns", []).append(str(found.attachment))
@@ -201,7 +203,7 @@ class _Cleanup:
 
     def _unrecorded(self) -> None:
         options, network = self._options, self._options.network
-        survey = Survey(self._context, options.lease_roots)
+        survey = Survey(self._context, options.lease_roots, self._recorded)
         if survey.failures:
             self._note("the search for unrecorded rules", survey.failures)
         since = self._started - LEASE_GRACE * options.unrecorded

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from .. import hostlink
@@ -24,12 +24,17 @@ from ..spec.value import replace
 from ..teardown.sight import Sight
 
 
-def summaries(found: Iterable[Record | UnusableRecordError], sight: Sight) -> list[Json]:
+def summaries(
+    found: Iterable[Record | UnusableRecordError], sight: Sight, complain: Callable[[str], object] = lambda _: None
+) -> list[Json]:
+    """One record at a time, as thousands wouldn't fit in a small node's memory."""
     rows = []
     for one in found:
         if isinstance(one, Record):
             rows.append(summary(one, sight))
-        elif one.attachment:
+            continue
+        complain(one.msg)
+        if one.attachment:
             rows.append(
                 {**_identity(one.attachment), **dict.fromkeys(("primary", "workload", "created")), "state": "partial"}
             )
@@ -41,11 +46,12 @@ def _identity(attachment: Attachment) -> Json:
 
 
 def summary(record: Record, sight: Sight) -> Json:
+    look = sight.look(record)
     return {
         **_identity(record.attachment),
         "primary": record.primary_ip,
-        "state": sight.state(record),
-        "verified": sight.look(record).visible,
+        "state": look.word(record),
+        "verified": look.visible,
         "workload": workload(record.cni_args),
         "created": int(record.created),
     }

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from .kinds import Kind
 
 
+_WORTH_ASKING = 50  # With more chains than this, the whole table is about to be listed anyway.
+
+
 def list_owners(
     context: Context, owners: Iterable[tuple[Owner, Kind]], *, whole: bool = False, broken: Mapping[str, CniError] = {}
 ) -> Listings:
@@ -58,7 +61,7 @@ def list_marks(context: Context) -> Listings:
 
 def _read(tool: Iptables, table: str, entries: dict[str, str], whole: bool) -> Table:
     """Where the kernel can say that a chain doesn't exist, the long chain that would jump to it isn't listed."""
-    chains = [chain for chain in entries if tool.may_have(table, chain)]
+    chains = [chain for chain in entries if len(entries) > _WORTH_ASKING or tool.may_have(table, chain)]
     return tool.survey(table, sorted({*chains, *map(entries.__getitem__, chains)} - {""}), whole and bool(chains))
 
 

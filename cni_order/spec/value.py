@@ -29,6 +29,9 @@ else:
 
         def __init__(self, *args, **named):
             fields = vars(self)
+            if len(args) == len(names) and not named:
+                fields.update(zip(names, args))  # noqa: B905 (the keyword would double the cost)
+                return
             fields.update(defaults)
             fields.update(zip(names, args, strict=False), **named)
             if len(args) > len(names) or fields.keys() != allowed:

@@ -24,6 +24,10 @@ class Look:
     netns: Netns | None
     visible: bool  # It is dead, or at its path. If not, we may lack the runtime's mounts.
 
+    def word(self, record: Record) -> str:
+        """The state as `list` gives it."""
+        return "dead" if self.state == DEAD else "live" if record.state == ATTACHED else "partial"
+
 
 class Sight:
     """One census serves all records. Make a new one to look again."""
@@ -45,10 +49,6 @@ class Sight:
         netns, seen = (netns, _found(netns)) if netns else self._search(record) if search else (None, Sighting())
         state = judge(record, seen)
         return Look(state, netns, at_path or state == DEAD)
-
-    def state(self, record: Record) -> str:
-        """The word that `list` has for it."""
-        return "dead" if self.look(record).state == DEAD else "live" if record.state == ATTACHED else "partial"
 
     def shares_host(self, record: Record) -> bool:
         """Whether our rules and links are the ones that its ADD saw."""

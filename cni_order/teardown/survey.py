@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 
 from .. import hostlink
@@ -23,7 +23,9 @@ from .liveids import LiveIds
 class Survey:
     """Rules are listed before records, as an ADD writes them the other way round."""
 
-    def __init__(self, context: Context, lease_roots: Sequence[str]) -> None:
+    def __init__(self, context: Context, lease_roots: Sequence[str], recorded: Container[tuple[str, str]] = ()) -> None:
+        """`recorded` has networks and IDs whose records were just seen, and needn't be read again."""
+        self._recorded = recorded
         self._context = context
         self._roots = lease_roots
         listings = list_marks(context)
@@ -96,6 +98,8 @@ class Survey:
         return any(held) and all(live.keep(lease.container_id or "") for lease in held if lease)
 
     def _is_recorded(self, mark: Mark) -> bool:
+        if (mark.network, mark.container_id) in self._recorded:
+            return True
         if mark.cut:
             return self._recorded_ids.keep(mark.container_id, cut=True)
         return any(

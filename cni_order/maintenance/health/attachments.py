@@ -24,7 +24,7 @@ def unfinished(context: Context, found: Sequence[Record | UnusableRecordError], 
             )
             remedy = "Upgrade cni-order." if one.newer else remedy
             yield Finding("record-unusable", ERROR, one.msg, remedy)
-        elif (state := sight.state(one)) != "live" and is_at_rest(context, one):
+        elif (state := sight.look(one).word(one)) != "live" and is_at_rest(context, one):
             why = f": {one.failure}" if one.failure else "" if state == "dead" else ": its ADD or DEL was cut short"
             message, remedy = f"{one.attachment} is {state}{why}", "Run cni-order cleanup."
             if state == "dead":
