@@ -11,6 +11,10 @@ ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
 Progress = Callable[[int, int, str], object]
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 @comparable
 class Finding:
     """`id` names the kind of finding. It is public: scripts and alerts match on it."""

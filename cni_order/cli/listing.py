@@ -6,10 +6,11 @@ import time
 from argparse import Namespace
 
 from ..context import Context
+from ..findings import count
 from ..maintenance.inventory import summaries
 from ..spec.document import Json
 from ..teardown.sight import Sight
-from .console import Console, count
+from .console import Console
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from _socket import AF_INET, AF_INET6
 
 from ..spec.addresses import Cidr
-from ..spec.routes import MAIN_TABLE, RoutingRule
+from ..spec.results import MAIN_TABLE
+from ..spec.routes import RoutingRule
 from .netns import Netns
 from .nlattr import attribute
 from .nlsocket import CREATE_NEW

@@ -9,7 +9,7 @@ from ..context import Context
 from ..host.netns import Netns
 from ..records.link import LinkPlan, link_to_json
 from ..records.model import Record
-from ..spec.routes import MAIN_TABLE
+from ..spec.results import MAIN_TABLE
 from ..spec.value import replace
 from . import flows, mending, remove_remains
 from .linking import primary_addresses

@@ -8,7 +8,8 @@ from ..config.hostlink import HostLink
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.errors import INVALID_CONFIG, CniError
-from ..spec.routes import MAIN_TABLE, Route
+from ..spec.results import MAIN_TABLE
+from ..spec.routes import Route
 from ..spec.value import replace, value
 from . import policy
 from .names import Names

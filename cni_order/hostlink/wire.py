@@ -13,7 +13,8 @@ from ..host.rtnetlink import IFLA_ADDRESS, IFLA_ALIAS, IFLA_GROUP, IFLA_MTU, PRO
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.routes import MAIN_TABLE, Route, RoutingRule
+from ..spec.results import MAIN_TABLE
+from ..spec.routes import Route, RoutingRule
 from ..spec.value import value
 from . import guard, policy
 from .names import Names

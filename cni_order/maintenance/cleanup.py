@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from .. import hostlink
 from ..context import Context, Request
-from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report
+from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
 from ..known.runtimes import LEASE_FOLDERS
 from ..objects import leases
 from ..records.model import Record
@@ -91,7 +91,7 @@ class _Cleanup:
             return self._refuse(Finding("cleanup-refused", ERROR, message, "make it root's alone"))
         self._read_records()
         if options.everything and not options.force and (in_use := self._in_use()):
-            message = f"--all: {_count(len(in_use), 'attachment')} may be live, such as {min(in_use)}"
+            message = f"--all: {count(len(in_use), 'attachment')} may be live, such as {min(in_use)}"
             return self._refuse(Finding("cleanup-refused", ERROR, message, "stop them, or add --force"))
         self._collect(self._targets)
         for unusable in self._unusable:
@@ -137,7 +137,7 @@ class _Cleanup:
                 self._claim_ports(found)
         if hidden:
             remedy = "Run cleanup with the runtime's mounts, or say who is live with --network NAME --valid FILE."
-            message = f"skipped {_count(hidden, 'attachment')} whose netns can't be seen from here"
+            message = f"skipped {count(hidden, 'attachment')} whose netns can't be seen from here"
             self._find(Finding("cleanup-hidden", NOTE, message, remedy))
 
     def _claim_ports(self, record: Record) -> None:
@@ -243,14 +243,14 @@ class _Cleanup:
         assert self._valid
         self._report.live += sum(self._valid.keep(one) for one in unrecorded if one.lower() not in recorded)
         number = sum(known.keep(one, cut=True) for one in wanted)
-        message = f"{number} of the {_count(len(wanted), 'listed ID')} can be found on {self._options.network}"
+        message = f"{number} of the {count(len(wanted), 'listed ID')} can be found on {self._options.network}"
         remedy = "Are they the right kind? They must be those that the runtime gives as CNI_CONTAINERID."
         self._find(Finding("cleanup-recognised", NOTE if number else WARNING, message, "" if number else remedy))
 
     def _mention(self, targets: list[Target]) -> None:
         for network, number in sorted(Counter(target.attachment.network for target in targets).items()):
             names = ", ".join([str(target) for target in targets if target.attachment.network == network][:_NAMED])
-            message = f"left {_count(number, 'container')} with no record, which may be live: {names}"
+            message = f"left {count(number, 'container')} with no record, which may be live: {names}"
             remedy = f"To remove the dead ones: cni-order cleanup --network {network or 'NAME'} --unrecorded"
             self._find(Finding("cleanup-unrecorded", NOTE, message, remedy))
 
@@ -270,7 +270,3 @@ class _Cleanup:
                 remove(self._context)
         for subject in subjects:
             self._note(subject, failures)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

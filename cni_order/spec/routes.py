@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from .addresses import Cidr
+from .results import MAIN_TABLE
 from .value import comparable
-
-MAIN_TABLE = 254
 
 
 @comparable
