@@ -19,6 +19,30 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
 }
 
+# use_suite SUITE: set $apt to the options that give apt a state of its own, for that Debian suite.
+use_suite() {
+    state=$PWD/.cache/apt/$1
+    mkdir -p "$state/lists/partial"
+    touch "$state/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian $1 main" \
+        >"$state/sources.list"
+    apt="-qq -o Dir::Etc::sourcelist=$state/sources.list -o Dir::Etc::sourceparts=- -o Dir::Cache=$state
+        -o Dir::State::lists=$state/lists -o Dir::State::status=$state/status -o APT::Sandbox::User=root"
+    # shellcheck disable=SC2086
+    apt-get $apt update
+}
+
+# need_from SUITE PACKAGE: unpack a package of that suite into .cache/tools, without installing it.
+need_from() {
+    folder=$PWD/.cache/tools/$2-$1
+    [ -e "$folder/fetched" ] && return 0
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    use_suite "$1"
+    # shellcheck disable=SC2086
+    (cd "$folder" && apt-get $apt download "$2" && dpkg-deb -x ./*.deb . && rm ./*.deb && touch fetched)
+}
+
 need_plugins() {
     need_packages containernetworking-plugins iptables nftables iproute2 python3 python3-venv "$@"
 }
