@@ -17,6 +17,8 @@ from ..spec.errors import DECODING_FAILURE, IO_FAILURE, TRY_AGAIN_LATER, CniErro
 
 # A runtime's PATH may lack these, and the stock plugins need iptables as much as we do.
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+# When a child's time is up, on the monotonic clock. If we are killed, that tells the next call when to end it.
+DEADLINE = "CNI_ORDER_DEADLINE"
 _STDERR_KEPT = 16 * 1024
 _SIGKILL = 9
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a child would go on ignoring.
@@ -72,8 +74,10 @@ class Runner:
         label = label or os.path.basename(argv[0])
         child = _Child(stdin)
         try:
-            child.start(argv, {**self._env, **(env or {"LC_ALL": "C"})}, label)
-            deadline = time.monotonic() + self.timeout + grace
+            allowed = self.timeout + grace
+            own = {DEADLINE: f"{time.monotonic() + allowed:.1f}"}
+            child.start(argv, {**self._env, **(env or {"LC_ALL": "C"}), **own}, label)
+            deadline = time.monotonic() + allowed  # Starting may have waited for an upgrade.
             child.pump(0)
             while self.meanwhile:
                 self.meanwhile.pop(0)()

@@ -2,7 +2,8 @@
 
 A container's lock is two bytes. The caller holds the first, which ends with the caller. The second is
 inherited by every program that it starts. So if a runtime kills us and a delegate runs on, the next call
-waits for that delegate instead of tearing down under its feet.
+waits for that delegate instead of tearing down under its feet. Whoever meets such an orphan's lock, of any kind,
+ends it when its time is up.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import fcntl
 import os
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from ..config.settings import DEFAULT_DATA_DIR
 from ..host.folders import make_private_folder, open_regular
@@ -21,6 +23,8 @@ from ..spec.digest import sha512
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 
 _BAD_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_RANGE = struct.Struct("hhqqi4x")
+_BRIEFLY = 1.0
 
 
 class Locks:
@@ -43,33 +47,39 @@ class Locks:
         """One lock covers all of a container's attachments, since they can share rules and interface names."""
         offset = _offset("container", container_id)
         with self._open() as caller, self._open(inherit=True) as children:
-            if not self._wait(caller, offset):
+            if not wait_for(lambda: _try(caller, offset), self._timeout):
                 raise self._busy(f"another call for container {container_id}")
-            if not self._wait(children, offset + 1):
-                self._end_orphans(offset + 1)
-                if not self._wait(children, offset + 1):
-                    raise self._busy(f"a delegate of an earlier call for container {container_id}")
+            if not self._take_inherited(children, offset + 1):
+                raise self._busy(f"a delegate of an earlier call for container {container_id}")
             yield
 
     @contextmanager
-    def idle_containers(self, container_ids: Iterable[str]) -> Iterator[set[str]]:
-        """Lock those of the containers that nobody is working on, without waiting, and say which."""
-        with self._open(strict=True) as caller, self._open(inherit=True, strict=True) as children:
+    def idle_containers(self, container_ids: Iterable[str], *, strict: bool = True) -> Iterator[set[str]]:
+        """Lock those of the containers that nobody is working on, without waiting, and say which.
+
+        If `strict`, a disk that can't be written is an error.
+        """
+        with self._open(strict=strict) as caller, self._open(inherit=True, strict=strict) as children:
             locked = set()
             for container_id in container_ids:
                 offset = _offset("container", container_id)
-                if _try(caller, offset) and _try(children, offset + 1):
+                if _try(caller, offset) and (_try(children, offset + 1) or self._take_if_overdue(children, offset + 1)):
                     locked.add(container_id)
                 else:
                     _release(caller, offset, 1)
             yield locked
 
+    def is_busy(self, container_id: str) -> bool:
+        """Whether a call, or a delegate of one, is working on a container. Asking takes no lock."""
+        with self.without_writing(), self._open() as fd:
+            return fd is not None and _is_held(fd, _offset("container", container_id), 2)
+
     @contextmanager
     def named(self, names: Iterable[str]) -> Iterator[None]:
         """Short locks, as on addresses. A delegate runs under one only to act on that address."""
-        with self._open(inherit=True) as fd:
+        with self._open(), self._open(inherit=True) as fd:  # The first tells us from an orphan.
             for name in sorted(set(names)):  # One order for all, so no two wait for each other.
-                if not self._wait(fd, _offset("name", name)):
+                if not self._take_inherited(fd, _offset("name", name)):
                     raise self._busy(f"another call that is working on {name}")
             yield
 
@@ -99,7 +109,7 @@ class Locks:
     def _open_file(self, strict: bool) -> int | None:
         """A runtime seldom repeats a DEL, so unless `strict` a full or read-only disk doesn't stop a call.
 
-        No ADD can begin there. If the file can at least be read, calls that began before are waited for.
+        No ADD can begin there. If the file can at least be read, calls still take turns.
         """
         if not self._creates and not os.path.lexists(self._path):
             return None
@@ -116,24 +126,36 @@ class Locks:
         except OSError as error:
             raise CniError(IO_FAILURE, f"can't take the lock {self._path}: {error.strerror}") from None
 
-    def _wait(self, fd: int | None, offset: int) -> bool:
-        return wait_for(lambda: _try(fd, offset), self._timeout)
+    def _take_inherited(self, fd: int | None, offset: int) -> bool:
+        """An orphan that holds it is ended at its own timeout, or at ours if that comes first."""
+        take, latest = partial(_try, fd, offset), time.monotonic() + self._timeout
+        if wait_for(take, min(self._timeout, _BRIEFLY)):  # Looking for orphans means walking /proc.
+            return True
+        due = min((latest, *self._orphans(offset).values()))
+        if wait_for(take, due - time.monotonic()):
+            return True
+        ended = _end(self._orphans(offset))
+        return wait_for(take, max(latest - time.monotonic(), _BRIEFLY * ended))
+
+    def _take_if_overdue(self, fd: int | None, offset: int) -> bool:
+        orphans = self._orphans(offset)
+        overdue = orphans and min(orphans.values()) < time.monotonic()
+        return bool(overdue and _end(orphans)) and wait_for(partial(_try, fd, offset), _BRIEFLY)
+
+    def _orphans(self, offset: int) -> dict[int, float]:
+        from ..host.orphans import holding  # Few calls meet one.
+
+        return holding(self._path, offset) if self._creates else {}  # A dry run ends nobody.
 
     def _busy(self, holder: str) -> CniError:
         return CniError(TRY_AGAIN_LATER, f"waited {self._timeout:g} s for {holder}")
 
-    def _end_orphans(self, offset: int) -> None:
-        """Kill the processes that hold an inherited lock. Their caller is dead and their time is up."""
-        import glob
 
-        lock = os.stat(self._path)
-        for path in glob.glob("/proc/[0-9]*/fd/*"):
-            with suppress(OSError):
-                if os.path.basename(os.readlink(path)) == "lock" and os.path.samestat(os.stat(path), lock):
-                    with open(path.replace("/fd/", "/fdinfo/"), "rb") as info:
-                        holds = f" {offset} {offset}\n".encode() in info.read()
-                    if holds:
-                        os.kill(int(path.split("/")[2]), 9)
+def _end(pids: Collection[int]) -> bool:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, 9)
+    return bool(pids)
 
 
 def wait_for(take: Callable[[], bool], timeout: float) -> bool:
@@ -150,24 +172,32 @@ def _offset(kind: str, name: str) -> int:
     return int(sha512(f"{kind} {name}")[:15], 16) * 4
 
 
-def _set(fd: int, kind: int, offset: int, length: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, length, 0))
+def _control(fd: int, command: int, kind: int, offset: int, length: int) -> int:
+    """Returns the kind of lock that the kernel answers with."""
+    return int(_RANGE.unpack(fcntl.fcntl(fd, command, _RANGE.pack(kind, os.SEEK_SET, offset, length, 0)))[0])
+
+
+def _is_held(fd: int, offset: int, length: int) -> bool:
+    """By another."""
+    return _control(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, offset, length) != fcntl.F_UNLCK
 
 
 def _try(fd: int | None, offset: int) -> bool:
     if fd is None:
         return True
-    # On a read-only disk only a shared lock can be had. It still waits for a call that began before.
     writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
     try:
-        _set(fd, fcntl.F_WRLCK if writable else fcntl.F_RDLCK, offset, 1)
+        _control(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK if writable else fcntl.F_RDLCK, offset, 1)
     except OSError as error:
         if error.errno not in (errno.EAGAIN, errno.EACCES):
             raise
+        return False
+    if not writable and _is_held(fd, offset, 1):  # On a read-only disk only a shared lock can be had, so give way.
+        _release(fd, offset, 1)
         return False
     return True
 
 
 def _release(fd: int | None, offset: int, length: int) -> None:
     if fd is not None:
-        _set(fd, fcntl.F_UNLCK, offset, length)
+        _control(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset, length)
