@@ -40,11 +40,11 @@ _NS_GET_NSTYPE, _NS_GET_MNTNS_ID, _SO_NETNS_COOKIE = abi_numbers(os.uname().mach
 class Netns:
     """While this is open the namespace lives, so its inode number can't pass to another."""
 
-    def __init__(self, path: str, fd: int) -> None:
+    def __init__(self, path: str, fd: int, is_own: bool | None = None) -> None:
         self.path = path
         self.fd = fd
         self.inode = os.fstat(fd).st_ino
-        self.is_own = self.inode == os.stat(OWN).st_ino
+        self.is_own = self.inode == os.stat(OWN).st_ino if is_own is None else is_own
 
     def __del__(self) -> None:
         os.close(self.fd)
@@ -55,8 +55,14 @@ class Netns:
         try:
             if os.stat(path).st_dev != os.stat(OWN).st_dev:
                 return None
+            syscalls.prepare_to_enter()
             netns = cls(path, os.open(path, OPEN_FLAGS))
-            return netns if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) == syscalls.CLONE_NEWNET else None
+            if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != syscalls.CLONE_NEWNET:
+                return None
+            # A file that was opened through a mount keeps `umount` from working, so open it again from inside.
+            with suppress(CniError), netns.entered():
+                return cls(path, os.open(OWN, OPEN_FLAGS), netns.is_own)
+            return netns
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESRCH, errno.ENOTTY, errno.ENAMETOOLONG):
                 return None

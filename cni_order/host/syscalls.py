@@ -26,6 +26,12 @@ def _libc(name: str, *args: object) -> None:
         raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
 
 
+def prepare_to_enter() -> None:
+    """Loading ctypes takes milliseconds."""
+    if not hasattr(os, "setns"):
+        _function("setns")
+
+
 def enter_netns(fd: int) -> None:
     if setns := getattr(os, "setns", None):
         setns(fd, CLONE_NEWNET)
