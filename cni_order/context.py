@@ -84,6 +84,7 @@ class Context:
         self.path = path
         self.timeout = timeout or default
         self._stated_timeout = timeout
+        self.longest_timeout = float("inf")  # For a record's delegates.
         self.store = Store(data_dir)
         self.locks = Locks(data_dir, self.timeout)
         self.host = Netns.own()
@@ -112,7 +113,7 @@ class Context:
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
-        runner = self.runner.with_timeout(max(record.timeout, self._stated_timeout or 0))
+        runner = self.runner.with_timeout(min(max(record.timeout, self._stated_timeout or 0), self.longest_timeout))
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)
 
 

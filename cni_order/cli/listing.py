@@ -14,7 +14,7 @@ from .console import Console
 
 
 def run(args: Namespace, context: Context, console: Console) -> int:
-    rows = summaries(context.store.all(), Sight(context.host), console.complain)
+    rows = summaries(context.store.all(), Sight(context), console.complain)
     if args.json:
         console.json(rows)
     else:

@@ -24,7 +24,7 @@ def run(args: Namespace, context: Context, console: Console) -> int:
             records.append(found)
         elif found.attachment and found.attachment.container_id.startswith(args.query):
             console.complain(found.msg)
-    matches, sight = matching(records, args.query), Sight(context.host)
+    matches, sight = matching(records, args.query), Sight(context)
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
         return 1

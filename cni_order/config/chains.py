@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
 from ..spec import limits, versions
 from ..spec.document import Json, describe, get, objects, without
+from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.parameters import NAME_RULE, is_name
 from ..spec.results import Result
 from ..spec.value import value
@@ -114,6 +117,21 @@ class Chain:
         return {item.name: item.mac for item in listed if not item.in_sandbox and known.is_stock_veth(item.name)}
 
     @property
+    def shows_on_master(self) -> bool:
+        """Whether a master on the host lists its interface's MAC while that is up."""
+        return any(
+            one.has(known.SHOWS_ON_MASTER)
+            and get(one.config, "mode") != "passthru"
+            and not get(one.config, "linkInContainer")
+            for one in self.delegates
+        )
+
+    @property
+    def leaves_no_sign(self) -> bool:
+        """Whether its interface is known to be one that the host can't see."""
+        return self.has(known.MAKES_INTERFACE) and not (self.has(known.MAKES_VETH) or self.shows_on_master)
+
+    @property
     def moves_routes(self) -> bool:
         return self.has(known.MOVES_ROUTES)
 
@@ -135,6 +153,29 @@ class Chain:
     def may_have(self, trait: str) -> bool:
         """We don't know which plugins came before us in the conflist."""
         return self.inherited or self.has(trait)
+
+
+def would_share_rules(chain: Chain, other: Chain) -> bool:
+    """Of one container."""
+    return chain.network == other.network and chain.names_objects_after_network
+
+
+def sharing(chain: Chain, ifname: str) -> CniError:
+    return CniError(
+        INVALID_CONFIG,
+        f'{chain.delegates[0].path}: this container already uses the network name "{chain.network}" on {ifname}, '
+        f"so {chain.ifname} would share its masquerade, port or bandwidth rules; use another name",
+    )
+
+
+def conflicts(chains: Sequence[Chain]) -> Iterator[CniError]:
+    """What is wrong between the delegates of one config."""
+    if len(chains) > 1:
+        from .routing import default_route_conflicts
+
+        yield from default_route_conflicts(chains)
+    for chain in chains:
+        yield from (sharing(chain, one.ifname) for one in chains if one is not chain and would_share_rules(chain, one))
 
 
 def is_plugin_name(text: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ..config.chains import Delegate
+from ..config.chains import Delegate, conflicts
 from ..config.hostlink import misplaced_keys
 from ..config.reader import probably_meant
 from ..config.settings import Settings
@@ -14,8 +14,6 @@ from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_S
 from ..spec import versions
 from ..spec.document import BOM, get
 from ..spec.errors import CniError, ConfigError
-from ..spec.value import replace
-from ..verbs.admission import config_conflicts
 from .loading import LIST_KEYS, Conflist, at
 
 Findings = Iterator[Finding]
@@ -65,7 +63,7 @@ def _suffix(conflist: Conflist) -> Findings:
 def our_entry(conflist: Conflist) -> Findings:
     for plugin, settings in conflist.ours.items():
         refused, every = (
-            [explained(error) for error in config_conflicts(replace(settings, chains=tuple(chains)))]
+            [explained(error) for error in conflicts(list(chains))]
             for chains in (conflist.chains_on_add(plugin), conflist.chains_up_to(plugin))
         )
         for conflict in dict.fromkeys(refused + every):

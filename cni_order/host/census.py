@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
+from ..known.plugins import is_daemon
+from ..known.runtimes import is_pause
 from ..spec.errors import IO_FAILURE, CniError
 from .interfaces import Interfaces, Use
 from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
@@ -27,9 +30,11 @@ class Census:
         self._host = host
         self._paths: dict[int, list[str]] = {}  # The ways to each netns, by inode number.
         self._mounted: dict[int, dict[str, int]] = {}  # The mount namespaces that have it, by a thread of each.
-        self._inhabitants: dict[int, str] = {}  # A thread in each.
+        self._inhabitants: dict[int, dict[str, str]] = {}  # The processes in each, with a thread that is there.
+        self._openers: dict[int, set[str]] = {}  # The processes that have it open,
+        self._visitors: dict[int, set[str]] = {}  # and apart from those, the ones that are cni-order.
         self._views: set[tuple[int, str]] = set()
-        self.mount_namespaces: set[tuple[int, int | None]] = set()
+        self._mount_namespaces: set[tuple[int, int | None]] = set()
         self.unread: list[str] = []  # What couldn't be read, and so may hold any netns.
         self.closed: set[int] = set()  # Namespaces that are there, but can't be opened.
         self._forbidden: list[str] = []
@@ -59,11 +64,12 @@ class Census:
 
     def _thread(self, thread: str) -> None:
         path = f"/proc/{thread}/ns/net"
-        view = 0, thread.partition("/")[0]
+        pid = thread.partition("/")[0]
+        view = 0, pid
         try:
             inode = _inode(os.readlink(path))
             self._paths.setdefault(inode, []).append(path)
-            self._inhabitants.setdefault(inode, thread)
+            self._inhabitants.setdefault(inode, {}).setdefault(pid, thread)
             # A process under chroot is shown only the mounts below its root.
             view = _inode(os.readlink(f"/proc/{thread}/ns/mnt")), os.readlink(f"/proc/{thread}/root")
         except PermissionError:
@@ -73,7 +79,7 @@ class Census:
                 self._paths.setdefault(inode, []).append(f"/proc/{thread}/root{target}")
                 self._mounted.setdefault(inode, {})[thread] = view[0]
             self._views.add(view)
-            self.mount_namespaces.add(mount_namespace(thread))
+            self._mount_namespaces.add(mount_namespace(thread))
 
     def _place_forbidden(self) -> None:
         """A process with more privileges than ours, often init, shows its mounts but not its netns or its files.
@@ -81,7 +87,7 @@ class Census:
         Each netns has files of its own in /proc, so those say whether it shares one with a process that we can see.
         """
         seen = set()
-        for thread in self._inhabitants.values():
+        for thread in (next(iter(inside.values())) for inside in self._inhabitants.values()):
             with suppress(OSError):
                 seen.add(os.stat(f"/proc/{thread}/net/dev").st_ino)
         for thread in self._forbidden:
@@ -98,10 +104,38 @@ class Census:
             info = dict(line.split(b":\t", 1) for line in file.read(200).split(b"\n")[:4] if b":\t" in line)
         if int(info.get(b"ino", _FIRST_NAMESPACE_INODE)) >> 29 != _FIRST_NAMESPACE_INODE >> 29:
             return
-        if int(info[b"flags"], 8) & OPEN_FLAGS != OPEN_FLAGS:  # Else it is cni-order, only looking.
-            status = os.stat(path)
-            if status.st_dev == os.fstat(self._host.fd).st_dev:
-                self._paths.setdefault(status.st_ino, []).append(path)
+        status = os.stat(path)
+        if status.st_dev != os.fstat(self._host.fd).st_dev:
+            return
+        if int(info[b"flags"], 8) & OPEN_FLAGS == OPEN_FLAGS:
+            self._visitors.setdefault(status.st_ino, set()).add(pid)
+        else:
+            self._openers.setdefault(status.st_ino, set()).add(pid)
+            self._paths.setdefault(status.st_ino, []).append(path)
+
+    def has_view(self, mount_ns: tuple[int, int | None], pid_ns: int | None) -> bool:
+        """Whether it has seen all that a process in these namespaces could."""
+        return mount_ns in self._mount_namespaces and (pid_ns == namespace_of("pid") or sees_all_processes())
+
+    def is_held(self, inode: int) -> bool:
+        """Whether anything but dhcp's daemon keeps a netns."""
+        holders = {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())}
+        return self.is_mounted(inode) or not all(map(self._is_daemon, holders))
+
+    def is_mounted(self, inode: int) -> bool:
+        return inode in self._mounted
+
+    def task(self, inode: int) -> str | None:
+        """In words, a process in a netns that would lose by losing its network."""
+        for pid in self._inhabitants.get(inode, ()):
+            argv = _arguments(pid)
+            if argv[0] and not (is_pause(argv) or self._is_daemon(pid) or pid in self._visitors.get(inode, ())):
+                return f"{os.path.basename(argv[0])[:64]}, process {pid}"
+        return None
+
+    def _is_daemon(self, pid: str) -> bool:
+        """Unlike a container's own, the host's has a thread on the host."""
+        return pid in self._inhabitants.get(self._host.inode, ()) and is_daemon(_arguments(pid))
 
     def open(self, inode: int) -> Netns | None:
         for path in self._paths.get(inode, ()):
@@ -129,15 +163,33 @@ class Census:
     def interfaces(self) -> Interfaces:
         own = mount_namespace()[0]
         namespaces = filter(None, (self.open(inode) for inode in self._paths if inode != self._host.inode))
-        found = Interfaces(self._host, ((one, own in self._mounted.get(one.inode, {}).values()) for one in namespaces))
+        found = Interfaces(
+            self._host,
+            ((one, own in self._mounted.get(one.inode, {}).values(), self.is_held(one.inode)) for one in namespaces),
+        )
         found.gaps += [f"can't read {what}" for what in self.unread]
         return found
+
+
+def settled_census(host: Netns) -> Census:
+    """A netns that has just been destroyed keeps its interfaces for a moment, and they look like a hidden one's."""
+    if not (census := Census(host)).interfaces.gaps:
+        return census
+    time.sleep(0.3)
+    return Census(host)
 
 
 def _mounts(thread: str) -> list[tuple[int, str]]:
     with open(f"/proc/{thread}/mountinfo", "rb") as file:
         lines = [line.split(b" ") for line in file if b" - nsfs " in line]
     return [(_inode(words[3].decode()), _unescape(words[4])) for words in lines if words[3].startswith(b"net:[")]
+
+
+def _arguments(pid: str) -> list[str]:
+    """One that is empty, if the process has gone or is the kernel's."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read(4096)).removesuffix("\0").split("\0")
+    return [""]
 
 
 def _inode(link: str) -> int:

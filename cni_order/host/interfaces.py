@@ -16,8 +16,8 @@ _LO = 1
 class Interfaces:
     """Only this host's containers count. One whose interfaces all lead to another netns has its own host there."""
 
-    def __init__(self, host: Netns, namespaces: Iterable[tuple[Netns, bool]]) -> None:
-        """Each netns comes with whether it is mounted where we are."""
+    def __init__(self, host: Netns, namespaces: Iterable[tuple[Netns, bool, bool]]) -> None:
+        """Each netns comes with whether it is mounted where we are, and whether it is alive."""
         self.uses: dict[str, set[Use]] = {}
         self.kinds: dict[str, str] = {}  # The kind of interface that has each address.
         self.gaps: list[str] = []  # Why there may be containers that weren't seen.
@@ -26,21 +26,20 @@ class Interfaces:
         netlink = Rtnetlink(host)
         links = {link.index: link for link in netlink.links("")}
         self._macs = {link.mac for link in links.values()}
-        masters = {index: link.name for index, link in links.items() if link.kind != "vxlan"}  # It lists others' MACs.
-        self.macs_on_masters = {mac: masters[index] for index, mac in netlink.extra_macs() if index in masters}
-        for netns, mounted_here in namespaces:
+        listed = macs_on_masters(netlink)
+        for netns, mounted_here, alive in namespaces:
             try:
-                self._add(host, netns, mounted_here)
+                self._add(host, netns, mounted_here, alive)
             except (CniError, OSError) as error:
                 self.unread.append(f"can't read the interfaces of a netns: {as_cni_error(error).msg}")
         self.gaps += self.unread
         for link in links.values():
             if link.kind == "veth" and link.leads_to and link.index not in self._peers and host.index(link.name):
                 self.gaps.append(f"the other end of {link.name} can't be seen")
-        for mac in sorted(self.macs_on_masters.keys() & {mac for _, mac in netlink.extra_macs()} - self._macs):
-            self.gaps.append(f"{self.macs_on_masters[mac]} has an interface, {mac}, that can't be seen")
+        for mac in sorted(listed.keys() & macs_on_masters(netlink).keys() - self._macs):
+            self.gaps.append(f"{host.name(listed[mac])} has an interface, {mac}, that can't be seen")
 
-    def _add(self, host: Netns, netns: Netns, mounted_here: bool) -> None:
+    def _add(self, host: Netns, netns: Netns, mounted_here: bool, alive: bool) -> None:
         netlink = Rtnetlink(netns)
         links = {link.index: link for link in netlink.links("")}
         host_id = netlink.id_of(host)  # Listing the links is what makes the kernel number the namespaces.
@@ -49,12 +48,22 @@ class Interfaces:
             return
         self._peers.update(ours.values())
         self._macs |= {link.mac for link in links.values()}
+        if not alive:
+            return
         found = addresses(netlink)
         for ip, index in found:
             self.uses.setdefault(ip, set()).add(((netns.inode, netns.cookie), index))
             self.kinds.setdefault(ip, links[index].kind if index in links else "")
         if all(index == _LO for _, index in found):  # A sandbox such as gVisor takes the addresses for itself.
             self.gaps += [f"a container's {link.name} is up and has no address" for link in ours if link.up]
+
+
+def macs_on_masters(netlink: Rtnetlink) -> dict[str, int]:
+    """Those of the macvlans that are up, each with its master's index."""
+    found = netlink.extra_macs()
+    links = map(netlink.link, filter(None, map(netlink.netns.name, {index for index, _ in found})))
+    masters = {link.index for link in links if link and link.kind != "vxlan"}  # That lists other machines' MACs.
+    return {mac: index for index, mac in found if index in masters}
 
 
 def addresses(netlink: Rtnetlink) -> list[tuple[str, int]]:

@@ -1,7 +1,7 @@
 """The built-in host link: a veth pair with no IPAM, and the routes, guard and rules that go with it.
 
 This is what teardown sees of it, and nothing here may load pyroute2, since DEL does without. `linking` is its part
-in ADD and CHECK, `mending` in `repair`, `changing` in `apply`, and `surroundings` in `doctor`.
+in ADD, `mending` in CHECK and `repair`, `changing` in `apply`, and `surroundings` in `doctor`.
 """
 
 from __future__ import annotations

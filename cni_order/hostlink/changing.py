@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..config.hostlink import IPTABLES, HostLink
 from ..context import Context
 from ..host.netns import Netns
+from ..records.identity import Opener
 from ..records.link import LinkPlan, link_to_json
 from ..records.model import Record
 from ..spec.results import MAIN_TABLE
@@ -22,7 +23,7 @@ def replan(context: Context, record: Record, netns: Netns, wanted: HostLink) -> 
     assert record.link and record.result
     plan = with_settings(record.link, wanted, primary_addresses(record.result, record.primary))
     plan = plan if plan.backend else replace(plan, backend=IPTABLES, converted=True)
-    wire, inside = Wire(replace(record, link=plan), netns), View(netns)
+    wire, inside = Wire(replace(record, link=plan), lambda: netns), View(netns)
     if (link := View(context.host).netlink.link(wire.outer.name)) and link.alias == wire.names.unguarded_mark:
         wire.check_needs_no_guard()
     for cidr in (cidr for cidr in plan.routes if cidr not in record.link.routes):
@@ -50,7 +51,7 @@ def _show(setting: object) -> str:
     return str(setting or "whatever the host's firewall allows")
 
 
-def change(context: Context, links: Sequence[tuple[Record, Netns, LinkPlan]]) -> list[mending.Difference]:
+def change(context: Context, links: Sequence[tuple[Record, Opener, LinkPlan]]) -> list[mending.Difference]:
     """Each link with its old plan. Its record has the new one, and is saved: so `repair` can finish this.
 
     Returns what could not be done. Hold the containers' locks.

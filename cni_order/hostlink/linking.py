@@ -1,8 +1,6 @@
-"""The host link's part in ADD and CHECK."""
+"""The host link's part in ADD."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 from ..config.hostlink import HostLink, misplaced_keys
 from ..config.settings import Primary
@@ -46,7 +44,7 @@ def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, n
 def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> Ordered:
     """Rules first: the link is never up without them. Returns the result with both ends in it."""
     assert ordered.primary
-    wire, host, container = Wire(record, netns), View(context.host, blank=True), View(netns, blank=True)
+    wire, host, container = Wire(record, lambda: netns), View(context.host, blank=True), View(netns, blank=True)
     if wire.plan.keeps_client:
         mending.sync_container(context, wire, write=True)
     with context.locks.node_wide(LOCK):
@@ -65,8 +63,3 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         full=replace(ordered.full, interfaces=interfaces),
         primary_only=replace(ordered.primary_only, interfaces=interfaces),
     )
-
-
-def differences(context: Context, record: Record, netns: Netns) -> Iterator[str]:
-    for difference in mending.differences(context, [(record, netns)]):
-        yield difference.text + " (cni-order repair restores that)" * difference.restorable

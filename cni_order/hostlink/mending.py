@@ -1,20 +1,16 @@
-"""Live links against their records, for `repair`, `apply` and `doctor`. Each function takes many links at once."""
+"""Live links against their records, for CHECK and the commands. Each function takes many links at once."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ..context import Context
-from ..host.netns import Netns
-from ..records.model import Record
+from ..records.identity import Live
 from ..spec.errors import CniError, as_cni_error
 from ..spec.parameters import Attachment
 from ..spec.value import comparable
 from . import LOCK, backends, policy
 from .wire import View, Wire, routing_rule_flaws
-
-# Attached records, each with its open netns if that can be seen. Those without a link are passed over.
-Live = Sequence[tuple[Record, Netns | None]]
 
 
 @comparable
@@ -27,7 +23,7 @@ class Difference:
 
 
 def _wires(live: Live) -> list[Wire]:
-    return [Wire(record, netns) for record, netns in live if record.link]
+    return [Wire(record, opener) for record, opener in live if record.link]
 
 
 def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bool) -> list[str]:
@@ -52,9 +48,9 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
 
 
 def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
-    if not wire.plan.backend or not wire.netns:
+    if not wire.plan.backend or not (netns := wire.open_netns()):
         return []
-    found = backends.named(wire.plan.backend).sync_container(context, wire.netns, wire.plan, write)
+    found = backends.named(wire.plan.backend).sync_container(context, netns, wire.plan, write)
     return [f"in the container, {text}" for text in found]
 
 

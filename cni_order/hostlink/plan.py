@@ -15,6 +15,9 @@ from . import policy
 from .names import Names
 from .policy import of_family
 
+# Set when an end comes up, and never checked. NetworkManager resets this one on every interface as it exits.
+HARMLESS = ("ipv6/addr_gen_mode",)
+
 
 def refusal(why: str, key: str = "") -> CniError:
     return CniError(INVALID_CONFIG, f"hostLink{key and '.'}{key}: {why}")

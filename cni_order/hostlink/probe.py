@@ -65,12 +65,12 @@ def _probes(stack: ExitStack, host: Netns, wire: Wire) -> Iterator[_Probe]:
         if client.connect_ex((address.ip, port)) == errno.EINPROGRESS:
             yield _Probe(wire, netns is host, what, client)
 
-    plan = wire.plan
+    plan, netns = wire.plan, wire.open_netns()
     for fixed in plan.fixed:
         ports = [one.port for one in plan.services if one.protocol == "tcp" and one.target.version == fixed.version]
         ports += [first for first, _ in policy.allowed_ports(plan, "tcp")]
         for port in list(dict.fromkeys(ports))[:_MOST_PORTS]:
-            yield from dial(wire.netns, fixed, port, f"{port}/tcp at {fixed.ip}") if wire.netns else ()
+            yield from dial(netns, fixed, port, f"{port}/tcp at {fixed.ip}") if netns else ()
         address = policy.of_family(plan.container, fixed.version)[0]
         yield from dial(host, address, _DISCARD_PORT, f"the host's connections to {address.ip}")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..config.hostlink import NFTABLES
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding
+from ..records.identity import Live
 from ..records.link import LinkPlan
 from . import mending, policy, probe
 from .names import PREFIX
@@ -19,9 +20,9 @@ _REMEDY = (
 )
 
 
-def findings(context: Context, live: mending.Live) -> Iterator[Finding]:
+def findings(context: Context, live: Live) -> Iterator[Finding]:
     """What is wrong around the links, and is not ours to restore."""
-    wires = [Wire(record, netns) for record, netns in live if record.link]
+    wires = [Wire(record, opener) for record, opener in live if record.link]
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
     if unguarded := [wire for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
@@ -35,7 +36,9 @@ def findings(context: Context, live: mending.Live) -> Iterator[Finding]:
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
-    damaged = {one.attachment for one in mending.differences(context, [(one.record, one.netns) for one in samples])}
+    damaged = {
+        one.attachment for one in mending.differences(context, [(one.record, one.open_netns) for one in samples])
+    }
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in probe.blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"

@@ -10,6 +10,7 @@ from ..host import tc
 from ..host.netlink import Netlink, packed_mac
 from ..host.netns import Netns
 from ..host.rtnetlink import IFLA_ADDRESS, IFLA_ALIAS, IFLA_GROUP, IFLA_MTU, PROTOCOL_KERNEL, PROTOCOL_STATIC, Link
+from ..records.identity import Opener
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, CniError
@@ -18,7 +19,7 @@ from ..spec.routes import Route, RoutingRule
 from ..spec.value import value
 from . import guard, policy
 from .names import Names
-from .plan import End, container_end, host_end, refusal
+from .plan import HARMLESS, End, container_end, host_end, refusal
 
 
 @value
@@ -79,9 +80,9 @@ class Wire:
     Where the container's netns is out of our sight, only the host's side is compared.
     """
 
-    def __init__(self, record: Record, netns: Netns | None) -> None:
+    def __init__(self, record: Record, open_netns: Opener) -> None:
         assert record.link
-        self.record, self.netns, self.plan = record, netns, record.link
+        self.record, self.open_netns, self.plan = record, open_netns, record.link
         self.names = Names(record.attachment)
         self.outer, self.inner = host_end(self.names, self.plan), container_end(self.names, self.plan)
 
@@ -117,7 +118,7 @@ class Wire:
             raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
 
     def look_inside(self) -> View | None:
-        return View(self.netns) if self.netns else None
+        return View(netns) if (netns := self.open_netns()) else None
 
     def _ends(self, host: View, container: View | None) -> Iterator[tuple[End, View, Link]]:
         for end, view in ((self.inner, container), (self.outer, host)):
@@ -140,7 +141,7 @@ class Wire:
                         f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode())
                     )
                 yield from self._guard(view.netlink, link.index) if self.plan.backend else ()
-            if end.on_host:  # Those in the container are its own to change.
+            if end.on_host and link.up:  # Those in the container are its own to change.
                 yield from _sysctl_flaws(end, view.netlink.netns)
             if not link.up:
                 yield Flaw(f"{end} is down", partial(_set_up, end, view.netlink))
@@ -222,8 +223,7 @@ def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:
 
 
 def _set_up(end: End, netlink: Netlink) -> None:
-    if not end.on_host:
-        _write_sysctls(end, netlink.netns)
+    _write_sysctls(end, netlink.netns)
     netlink.set_up(end.name)
 
 
@@ -241,7 +241,7 @@ def _write_sysctls(end: End, netns: Netns) -> None:
 
 def _sysctl_flaws(end: End, netns: Netns) -> Iterator[Flaw]:
     wrong = []
-    for key, setting in end.sysctls.items():
+    for key, setting in (item for item in end.sysctls.items() if item[0] not in HARMLESS):
         with suppress(FileNotFoundError), open(_path(end, key), "rb", buffering=0) as file:
             if file.read(16).strip() != setting.encode():
                 wrong.append(f"{key.partition('/')[2]}={setting}")

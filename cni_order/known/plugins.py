@@ -7,6 +7,7 @@ MAKES_VETH = "makes a veth pair"
 ON_A_BRIDGE = "plugs into the bridge that its config names"
 ON_A_MASTER = "makes its interface on a master"
 SHOWS_ON_MASTER = "its interface's MAC is listed by its master"
+HAS_MASTERS_MAC = "its interface has its master's MAC"
 TAKES_A_DEVICE = "moves a device of the host into the container"
 HOST_IS_GATEWAY = "always makes the host the gateway"
 MASQUERADES = "obeys ipMasq"
@@ -66,8 +67,16 @@ _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},
     "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, NEEDS_IPAM, MASQUERADES, RELEASES_WITHOUT_NETNS},
     "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "vlan": {CHECKS_MTU, MAKES_INTERFACE, NEEDS_MASTER_NAMED, ON_A_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, HAS_MASTERS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "vlan": {
+        CHECKS_MTU,
+        MAKES_INTERFACE,
+        NEEDS_MASTER_NAMED,
+        ON_A_MASTER,
+        HAS_MASTERS_MAC,
+        RELEASES_WITHOUT_NETNS,
+        NEEDS_INTERFACE,
+    },
     "host-device": {MAKES_INTERFACE, TAKES_A_DEVICE, NEEDS_INTERFACE},
     "dummy": {MAKES_INTERFACE, NEEDS_IPAM},
     "tap": {MAKES_INTERFACE},
@@ -87,6 +96,8 @@ _STOCK = {
 PORTS_UNCHECKED = "looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does"
 ROUTE_NOT_IN_MAIN = "didn't find a route in the main table, which is the only one that it looks in"
 NO_NETNS = "can't do without the netns, which is gone"
+NO_ADDRESS = "found the pool full, or the address that was asked for taken"
+MAC_TAKEN = "found its MAC on another interface of the same master"
 
 _PHRASES = {
     NO_NETNS: (
@@ -96,6 +107,14 @@ _PHRASES = {
         "unknown fs magic",
         "[cni_netns] missing",
     ),
+    NO_ADDRESS: (
+        "no ip addresses available",  # host-local
+        "is not available in range",
+        "dhcp.allocate",
+        "could not allocate ip",  # whereabouts
+        "exhausted",
+    ),
+    MAC_TAKEN: ("address already in use",),
     PORTS_UNCHECKED: ("could not check ipv4 dnat", "could not check ipv6 dnat"),
     ROUTE_NOT_IN_MAIN: ("failed to find gateway", "not found in routing table"),
 }
@@ -112,6 +131,11 @@ def is_stock(plugin: str | None) -> bool:
 
 def has(plugin: str | None, trait: str) -> bool:
     return trait in _STOCK.get(plugin or "", ())
+
+
+def is_daemon(argv: list[str]) -> bool:
+    """Whether a process is the dhcp plugin's daemon, which keeps each container's netns open until its DEL."""
+    return argv[0].endswith("dhcp") and "daemon" in argv[1:2]
 
 
 def is_stock_veth(name: str) -> bool:

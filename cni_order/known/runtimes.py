@@ -44,6 +44,12 @@ def is_podman(cni_args: str) -> bool:
     return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
 
 
+def is_pause(argv: list[str]) -> bool:
+    """Whether a process is there only to hold a sandbox's namespaces: Nomad's and Kubernetes', or podman's."""
+    program = argv[0].rpartition("/")[2]
+    return program == "pause" or (program == "catatonit" and argv[1:] == ["-P"])
+
+
 def workload(cni_args: str) -> str | None:
     """Nomad's job and group, or a pod's namespace and name."""
     args = split_args(cni_args)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -41,8 +40,6 @@ def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool
     if exposed := context.store.exposure():
         message = f"refusing to write rules from records: others can write {exposed}"
         return Report([Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")])
-    # Each container's netns is open meanwhile.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     return _Applying(context, plugin, settings, dry_run).run(conflist.network)
 
 
@@ -99,29 +96,10 @@ class _Applying:
 
     def _change(self, attachments: Sequence[Attachment]) -> None:
         """Under their containers' locks, so that no DEL finishes just before we write its rules."""
-        context, sight, links = self._context, Sight(self._context.host), []
+        context, sight, links = self._context, Sight(self._context), []
         for record in map(context.store.load, attachments):
-            if not isinstance(record, Record) or (seen := sight.look(record)).state not in (LIVE, UNKNOWN):
-                continue
-            for key in _needing_restart(record, self._plugin, self._wanted):
-                self._restarts[key].append(record.attachment)
-            if not (record.link and self._wanted):
-                continue
-            if not (netns := sight.shares_host(record) and seen.netns):
-                self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
-                continue
-            try:
-                changed = replace(record, link=changing.replan(context, record, netns, self._wanted))
-                assert changed.link
-                words = list(changing.changed_keys(record.link, changed.link))
-                if words and not self._dry_run:
-                    context.store.save(changed)
-            except CniError as refusal:
-                self._fail(f"{record.attachment}: {refusal.msg}")
-                continue
-            verb = "would change" if self._dry_run else "changed"
-            self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
-            links.append((changed, netns, record.link))
+            if isinstance(record, Record) and (changed := self._replanned(record, sight)) and record.link:
+                links.append((changed, sight.opener(changed), record.link))
         self._links += len(links)
         failures = Failures()
         with failures:
@@ -129,6 +107,29 @@ class _Applying:
                 self._fail(f"{left.attachment}: {left.text}", "Restart the container.")
         for error in failures:
             self._fail(error.msg)
+
+    def _replanned(self, record: Record, sight: Sight) -> Record | None:
+        """Its record, saved with the new settings, if it has a live link that can take them."""
+        if (seen := sight.look(record)).state not in (LIVE, UNKNOWN):
+            return None
+        for key in _needing_restart(record, self._plugin, self._wanted):
+            self._restarts[key].append(record.attachment)
+        if not (record.link and self._wanted):
+            return None
+        if not (netns := sight.shares_host(record) and seen.netns):
+            self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
+            return None
+        try:
+            plan = changing.replan(self._context, record, netns, self._wanted)
+            words = list(changing.changed_keys(record.link, plan))
+            if words and not self._dry_run:
+                self._context.store.save(replace(record, link=plan))
+        except CniError as refusal:
+            self._fail(f"{record.attachment}: {refusal.msg}")
+            return None
+        verb = "would change" if self._dry_run else "changed"
+        self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
+        return replace(record, link=plan)
 
     def _conclude(self, network: str) -> None:
         findings = self._report.findings

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from ..config.chains import Chain
 from ..conflist.loading import files_in, load
 from ..context import Context
-from ..host.census import Census, sees_all_processes
+from ..host.census import sees_all_processes, settled_census
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS
 from ..records.model import Record
@@ -20,10 +19,7 @@ from ..teardown.survey import Survey
 
 def blind_spot(context: Context, network: str, survey: Survey) -> str:
     """Why a live container of the network may be out of sight. Empty if none can be."""
-    seen = Census(context.host).interfaces
-    if seen.gaps:  # A netns that has just been destroyed keeps its interfaces for a moment.
-        time.sleep(0.3)
-        seen = Census(context.host).interfaces
+    seen = settled_census(context.host).interfaces
     if seen.gaps:
         return seen.gaps[0]
     makers = [one for chain in _chains(context, network) for one in chain.delegates if one.has(known.MAKES_INTERFACE)]

@@ -19,8 +19,8 @@ from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace, value
 from ..teardown import facts as why
-from ..teardown.collect import BUSY, collect, remove_unfinished_writes
-from ..teardown.execute import Outcome
+from ..teardown.collect import collect, remove_unfinished_writes
+from ..teardown.execute import BUSY, Outcome
 from ..teardown.facts import Target
 from ..teardown.liveids import LiveIds
 from ..teardown.liveness import DEAD, LIVE, PARTIAL
@@ -118,7 +118,7 @@ class _Cleanup:
 
     def _read_records(self) -> None:
         """Only to choose candidates: each is judged again under its lock."""
-        sight, hidden = Sight(self._context.host), 0
+        sight, hidden = Sight(self._context), 0
         for found in self._context.store.all(self._options.network):
             if not isinstance(found, Record):
                 self._unusable.append(found)

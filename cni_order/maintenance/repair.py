@@ -1,24 +1,25 @@
-"""`repair`: make the host as live attachments' records say. Host links come first, as their rules guard the host."""
+"""`repair` and CHECK: make the host as live attachments' records say.
+
+Host links come first, as their rules guard the host.
+"""
 
 from __future__ import annotations
 
-import resource
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Progress, Report
 from ..host.netns import Netns
-from ..hostlink import mending
 from ..objects.restore.gaps import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps
 from ..objects.restore.restorer import Restorer, withheld
+from ..records.identity import Live, Opener
 from ..records.model import ADDING, Record
-from ..spec.errors import Failures
+from ..spec.errors import INTERNAL, CniError, Failures
 from ..spec.value import replace
 from ..teardown.liveness import DETACHED, LIVE, UNKNOWN
 from ..teardown.sight import Sight
 
-Live = list[tuple[Record, Netns | None]]  # Out of sight, a container is known to be live by its host end.
 _RESTART = "Restart the container."
 
 
@@ -52,22 +53,33 @@ class Mender:
     So a repair with nothing to do delays no DEL, and none brings back what a DEL has just removed.
     """
 
-    def __init__(self, context: Context, *, dry_run: bool, wait: bool, progress: Progress) -> None:
+    def __init__(
+        self, context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
+    ) -> None:
         self._context = context
         self._dry_run = dry_run
         self._wait = wait
         self._progress = progress
         self.report = Report()
-        # Each live attachment's netns is open meanwhile.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self.unmended = Failures()  # Of what is reported, that which is known to be wrong still.
+
+    def mend_locked(self, record: Record, opener: Opener) -> None:
+        """One attachment, whose lock the caller holds. Unless it lacks something, only its own chains are listed."""
+        live = [(record, opener)]
+        with self.unmended:
+            if self._links_in_need(live):
+                self._links(live)
+        if Gaps(self._context, [_as_attached(*live[0])], whole=False).found:
+            self._rules(live)
 
     def live(self, records: Sequence[Record]) -> Live:
-        sight, live = Sight(self._context.host), []
+        """Out of sight, a container is known to be live by its host end."""
+        sight, live = Sight(self._context), []
         for done, record in enumerate(records):
             self._progress(done, len(records), "finding the containers")
             seen = sight.look(record)
             if seen.state in (LIVE, DETACHED):
-                live += [(record, seen.netns)] if seen.state == LIVE else []
+                live += [(record, sight.opener(record))] if seen.state == LIVE else []
                 if (gone := _gone(record, seen.netns)) and is_at_rest(self._context, record):
                     message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
                     self._note(Finding("restart-needed", ERROR, message, _RESTART))
@@ -90,7 +102,8 @@ class Mender:
     def _under_locks(self, records: list[Record], restore: Callable[[Live], None]) -> None:
         if not records:
             return
-        with self._context.locks.idle_containers({record.attachment.container_id for record in records}) as locked:
+        ids = {record.attachment.container_id for record in records}
+        with self._context.locks.idle_containers(ids, strict=False) as locked:  # No record is written.
             restore(self._again([record for record in records if record.attachment.container_id in locked]))
         for record in (record for record in records if record.attachment.container_id not in locked):
             if not self._wait:
@@ -103,32 +116,40 @@ class Mender:
 
     def _again(self, records: list[Record]) -> Live:
         """As they are now: a DEL, an ADD or `apply` may have come between."""
-        sight, current = Sight(self._context.host), (self._context.store.load(record.attachment) for record in records)
-        looks = ((record, sight.look(record)) for record in current if isinstance(record, Record))
-        return [(record, seen.netns) for record, seen in looks if seen.state == LIVE]
+        sight, current = Sight(self._context), (self._context.store.load(record.attachment) for record in records)
+        usable = (record for record in current if isinstance(record, Record))
+        return [(record, sight.opener(record)) for record in usable if sight.look(record).state == LIVE]
 
     def _links_in_need(self, live: Live) -> list[Record]:
+        if not any(record.link for record, _ in live):
+            return []
+        from ..hostlink import mending  # It loads pyroute2, which most CHECKs do without.
+
         differing = {difference.attachment for difference in mending.differences(self._context, live)}
         return [record for record, _ in live if record.link and (None in differing or record.attachment in differing)]
 
     def _links(self, live: Live) -> None:
+        from ..hostlink import mending
+
         for difference in (mending.differences if self._dry_run else mending.restore)(self._context, live):
             what = f"{difference.attachment or 'host links'}: {difference.text}"
             if difference.restorable:
                 self._changed(what)
             else:
                 self._note(Finding("restart-needed", ERROR, what, _RESTART))
+                self.unmended.append(CniError(INTERNAL, f"hostLink: {difference.text}"))
 
     def _rules_in_need(self, live: Live) -> list[Record]:
-        gaps = Gaps(self._context, list(map(_as_attached, live)))
+        gaps = Gaps(self._context, [_as_attached(*one) for one in live])
         self.report.findings += _unknown_plugins(gaps.unknown)
         return list(dict.fromkeys(gap.record for gap in gaps.found))
 
     def _rules(self, live: Live) -> None:
-        gaps = Gaps(self._context, list(map(_as_attached, live)))
+        gaps = Gaps(self._context, [_as_attached(*one) for one in live])
         for gap in withheld(gaps.found) if self._dry_run else Restorer(self._context, gaps.present).restore(gaps.found):
             if gap.obstacle:
-                self._note(_left(gap))
+                self._note(left := _left(gap))
+                self.unmended += [CniError(INTERNAL, left.message)] if gap.parts else []
             else:
                 self._changed(f"{gap.record.attachment}: {gap.need.what}")
 
@@ -148,16 +169,15 @@ def _gone(record: Record, netns: Netns | None) -> set[str]:
     return {name for name in made if netns and not netns.name(record.inside[name][0])}
 
 
-def _as_attached(live: tuple[Record, Netns | None]) -> Record:
-    gone = _gone(*live)
-    return replace(live[0], chains=tuple(chain for chain in live[0].chains if chain.ifname not in gone))
+def _as_attached(record: Record, opener: Opener) -> Record:
+    gone = _gone(record, opener())
+    return replace(record, chains=tuple(chain for chain in record.chains if chain.ifname not in gone))
 
 
 def is_at_rest(context: Context, record: Record) -> bool:
     """Whether no call is working on it, and none has since it was read."""
-    with context.locks.idle_containers([record.attachment.container_id]) as locked:
-        current = context.store.load(record.attachment) if locked else None
-        return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
+    current = None if context.locks.is_busy(record.attachment.container_id) else context.store.load(record.attachment)
+    return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
 
 
 def _failed(message: str) -> Finding:
@@ -170,7 +190,7 @@ def _left(gap: Gap) -> Finding:
         message = f"{what}: the address is now leased to {gap.detail}"
         return Finding("address-taken", ERROR, message, "Restart one of the two containers.")
     if gap.obstacle == PORT_TAKEN:
-        remedy = "If that container is dead, run cni-order cleanup and then repair. Otherwise give one another port."
+        remedy = "Give one of the two containers another port. If none has that address, run repair on the host itself."
         return Finding("port-taken", ERROR, f"{what}: the port now leads to {gap.detail}", remedy)
     if gap.obstacle == UNPROVEN:
         return Finding("restart-needed", ERROR, f"{what}: nothing records how portmap was configured", _RESTART)

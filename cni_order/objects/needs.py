@@ -9,7 +9,7 @@ from ..ruleset import Rule
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.value import value
-from .owner import Lease, Owner
+from .owner import Lease, Mark, Owner
 
 
 @value
@@ -83,7 +83,19 @@ class ZoneSource:
     source: str
 
 
-Part = Rules | NativeRules | PluginRun | ZoneSource | Lease
+@value
+class Mapped:
+    """One of portmap's translations, as it stands on the host. As a part of a need, it is in the way."""
+
+    host_ip: str
+    target: str
+    mark: Mark | None
+    tool: str = ""  # The iptables program that has `rules`, the translation last. Otherwise it is `native`.
+    rules: tuple[Rule, ...] = ()
+    native: Json | None = None
+
+
+Part = Rules | NativeRules | PluginRun | ZoneSource | Lease | Mapped
 
 
 @value

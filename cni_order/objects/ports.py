@@ -65,8 +65,13 @@ def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
             if mark := iptables_mark(comment, chain):
                 yield from ((mark, chain, ip) for ip in {"", *(rule.dnat_ip for rule in table.rules(chain))})
     for rule in (rule for where in NATIVE for rule in listings.native.get(where, ())):
-        if is_name(comment := native.comment(rule)) and (ip := native_target(rule)):
-            yield Mark("", comment, "", cut=len(comment) == native.COMMENT_LIMIT), rule["table"], ip
+        if (mark := native_mark(rule)) and (ip := native_target(rule)):
+            yield mark, rule["table"], ip
+
+
+def native_mark(rule: Json) -> Mark | None:
+    comment = native.comment(rule)
+    return Mark("", comment, "", cut=len(comment) == native.COMMENT_LIMIT) if is_name(comment) else None
 
 
 def needs(made: Made) -> Iterator[Need]:

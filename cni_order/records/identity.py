@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from ..host.netns import Netns, boot_id
+from ..known import plugins as known
 from ..spec.results import Result
 from .model import Record
+
+# Opens a record's netns anew, if it can be seen. One that is held open can't end, so commands keep this instead.
+Opener = Callable[[], Netns | None]
+Live = Sequence[tuple[Record, Opener]]
 
 
 def is_recorded(record: Record, netns: Netns) -> bool:
@@ -21,7 +28,17 @@ def is_recorded(record: Record, netns: Netns) -> bool:
         for item in chain.result.interfaces
         if item.in_sandbox
     }
-    return any(netns.mac(name) == mac for name, mac in macs.items() if mac.strip("0:"))
+    if not any(netns.mac(name) == mac for name, mac in macs.items() if mac.strip("0:")):
+        return False
+    shared = any(chain.has(known.HAS_MASTERS_MAC) and chain.ips for chain in record.chains)
+    return not shared or bool(record.ips & addresses_in(netns))
+
+
+def addresses_in(netns: Netns) -> set[str]:
+    from ..host.interfaces import addresses  # Only kernels without a cookie need these.
+    from ..host.rtnetlink import Rtnetlink
+
+    return {ip for ip, _ in addresses(Rtnetlink(netns))}
 
 
 def find_netns(record: Record, path: str = "") -> Netns | None:

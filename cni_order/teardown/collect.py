@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 from ..context import Context
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import Failures
 from ..spec.value import replace
-from .execute import Outcome, tear_down
+from .execute import BUSY, Outcome, tear_down
 from .facts import DAMAGED, MARKS, RECORD, Target
 
-BUSY = "a call is working on it"
-# A batch's locks are held, and its rules removed, together. The kernel's list of locks gets slow as it grows.
+# A batch's rules are removed together, under all of its locks. The kernel's list of locks gets slow as it grows.
 _RECORDS_AT_ONCE, _MARKS_AT_ONCE = 100, 2000
 
 
@@ -24,16 +23,42 @@ def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = Fals
     for group, size in ((recorded, _RECORDS_AT_ONCE), (marked, _MARKS_AT_ONCE)):
         for start in range(0, len(group), size):
             batch = group[start : start + size]
-            ids = {target.attachment.container_id for target in batch} - {held}
-            with (
-                context.locks.without_writing() if dry_run else nullcontext(),
-                context.locks.idle_containers(ids) as idle,
-            ):
-                busy = ids - idle
-                current = (_as_it_is_now(context, one) for one in batch if one.attachment.container_id not in busy)
-                outcomes = tear_down(context, list(filter(None, current)), dry_run=dry_run)
-            yield from outcomes
-            yield from (Outcome(one, Failures(), BUSY) for one in batch if one.attachment.container_id in busy)
+            with context.locks.without_writing() if dry_run else nullcontext(), ExitStack() as stack:
+                locks = _BatchLocks(context, stack, held)
+                idle = locks.take(batch)
+                current = list(filter(None, (_as_it_is_now(context, one) for one in idle)))
+                outcomes = tear_down(context, current, locks.hold, dry_run=dry_run)
+            yield from (one for one in outcomes if one.spared != BUSY or _as_it_is_now(context, one.target))
+            yield from (Outcome(one, Failures(), BUSY) for one in batch if one not in idle)
+
+
+class _BatchLocks:
+    def __init__(self, context: Context, stack: ExitStack, held: str) -> None:
+        self._context = context
+        self._stack = stack
+        self._held = held
+        self._ids: set[str] = set()
+        self._whole = True  # No lock has been given up yet.
+
+    def take(self, targets: Sequence[Target]) -> dict[Target, None]:
+        """Give up what is held, lock those of these that are idle, and say which."""
+        self._stack.close()
+        wanted = {target.attachment.container_id for target in targets} - {self._held}
+        self._ids = self._stack.enter_context(self._context.locks.idle_containers(wanted)) | {self._held}
+        return dict.fromkeys(target for target in targets if target.attachment.container_id in self._ids)
+
+    def hold(self, targets: Sequence[Target]) -> Sequence[Target]:
+        if self._whole and self._ids == {self._held, *(target.attachment.container_id for target in targets)}:
+            return targets
+        self._whole = False
+        return [one for one in self.take(targets) if _is_same_life(one, _as_it_is_now(self._context, one))]
+
+
+def _is_same_life(before: Target, now: Target | None) -> bool:
+    """Between two of our turns, another call may have torn it down, and an ADD made it anew."""
+    if now and now.source == RECORD and now.record and before.record:
+        return now.record.created == before.record.created
+    return bool(now)
 
 
 def _as_it_is_now(context: Context, target: Target) -> Target | None:

@@ -3,105 +3,156 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from ..context import Context
 from ..host.links import delete_links
-from ..host.netns import Netns
 from ..objects import leases
-from ..records.model import ATTACHED
+from ..records.identity import Opener
+from ..records.model import ATTACHED, Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, RefusedError, as_cni_error
 from ..spec.value import value
 from . import actions as do
 from .actions import Attempt, History
 from .agenda import Step
-from .facts import Target
+from .facts import Node, Target
 from .observe import Observer
 from .plan import plan
+
+BUSY, UNCALLED = "a call is working on it", "its rules are gone, and its delegates are left for cleanup"
+# Holds the locks of these targets' containers from now on, and no others. Returns those that it could get unchanged.
+Hold = Callable[[Sequence[Target]], Sequence[Target]]
 
 
 @value
 class Outcome:
     target: Target
     failures: Failures
-    spared: str = ""  # Why it was left alone.
+    spared: str = ""  # Why it was left alone, or not finished.
     steps: tuple[Step, ...] = ()  # Of a dry run: those that it is the first target of.
 
 
-def tear_down(context: Context, targets: Sequence[Target], *, dry_run: bool = False) -> list[Outcome]:
+def tear_down(
+    context: Context, targets: Sequence[Target], hold: Hold = list, *, dry_run: bool = False
+) -> list[Outcome]:
     """Go on past any failure. The caller holds the containers' locks."""
-    histories: dict[Target, History] = {target: {} for target in targets}
-    outcomes: dict[Target, Outcome] = {}
-    broken: dict[str, CniError] = {}
-    while pending := [target for target in targets if target not in outcomes]:
-        errors = (
-            attempt.error for target in pending for attempts in histories[target].values() for attempt in attempts
-        )
-        whole = any(isinstance(error, RefusedError) for error in errors)
+    teardown = _Teardown(context, targets, hold)
+    while pending := [target for target in targets if target not in teardown.outcomes]:
+        teardown.round(pending, dry_run)
+    return [teardown.outcomes[target] for target in targets]
+
+
+class _Teardown:
+    """A delegate may hang. So all else is done first, for all targets, and each is called under its own locks alone."""
+
+    def __init__(self, context: Context, targets: Sequence[Target], hold: Hold) -> None:
+        self._context = context
+        self._hold = hold
+        self._histories: dict[Target, History] = {target: {} for target in targets}
+        self._broken: dict[str, CniError] = {}
+        self._namespaces: Mapping[Target, Opener] = {}
+        self._disturbed: set[Target] = set()  # Those for which this round's plan no longer holds.
+        self.outcomes: dict[Target, Outcome] = {}
+
+    def round(self, pending: Sequence[Target], dry_run: bool) -> None:
+        held = self._held(pending)
+        attempts = (attempt for target in held for some in self._histories[target].values() for attempt in some)
+        whole = any(isinstance(attempt.error, RefusedError) for attempt in attempts)
         with ExitStack() as address_locks:
-            observer = Observer(context)
+            observer = Observer(self._context)
             try:
-                observed, node = observer.observe(pending, address_locks, whole=whole, broken=broken)
+                observed, node = observer.observe(held, address_locks, whole=whole, broken=self._broken)
             except (CniError, OSError) as error:
-                outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in pending}
-                break
-            broken, planned = node.listings.errors, plan(observed, node, histories)
-            disturbed = (
-                set() if dry_run else _execute(context, planned.steps, observer.namespaces, histories, address_locks)
-            )
-        steps: dict[Target, list[Step]] = {target: [] for target in pending}
+                self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in held}
+                return
+            self._broken, self._namespaces, self._disturbed = node.listings.errors, observer.namespaces, set()
+            planned = plan(observed, node, self._histories)
+            first, own = _from_first_call(planned.steps)
+            for step in () if dry_run else first:
+                self._do(step)
+        for target, steps in () if dry_run else own.items():
+            self._call_delegates(target, steps, node)
+        shown: dict[Target, list[Step]] = {target: [] for target in held}
         for step in planned.steps if dry_run else ():
-            steps[step.targets[0]].append(step)
-        for agenda in planned.agendas:
+            shown[step.targets[0]].append(step)
+        for agenda in (agenda for agenda in planned.agendas if agenda.target not in self.outcomes):
             target = agenda.target
-            if dry_run or not (target in disturbed or agenda.unfinished):
-                outcomes[target] = Outcome(target, agenda.failures, agenda.job.spared, tuple(steps[target]))
+            if dry_run or not (target in self._disturbed or agenda.unfinished):
+                self.outcomes[target] = Outcome(target, agenda.failures, agenda.job.spared, tuple(shown[target]))
                 for note in agenda.notes:
-                    context.log.warning(f"{target}: {note}" if len(targets) > 1 else note)
-    return [outcomes[target] for target in targets]
+                    self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
 
+    def _held(self, targets: Sequence[Target]) -> Sequence[Target]:
+        held = self._hold(targets)
+        self.outcomes |= {target: Outcome(target, Failures(), BUSY) for target in set(targets).difference(held)}
+        return held
 
-def _execute(
-    context: Context,
-    steps: Sequence[Step],
-    namespaces: Mapping[Target, Netns],
-    histories: dict[Target, History],
-    address_locks: ExitStack,
-) -> set[Target]:
-    """Returns the targets for which the plan no longer holds."""
-    disturbed: set[Target] = set()
-    last_by_address = max((number for number, step in enumerate(steps) if step.by_address), default=-1)
-    for number, step in enumerate(steps):
-        if number > last_by_address:
-            address_locks.close()
-        if not disturbed.isdisjoint(step.targets):
-            disturbed.update(step.targets)
-            continue
+    def _call_delegates(self, target: Target, steps: Sequence[Step], node: Node) -> None:
+        if target in self._disturbed:
+            return
+        if target.only_rules:
+            self.outcomes[target] = Outcome(target, Failures(), UNCALLED)
+        elif self._held([target]):
+            for step in steps:
+                self._do(step, node)
+
+    def _do(self, step: Step, unlocked: Node | None = None) -> None:
+        """`unlocked` is what was observed, if the addresses' locks have been released since."""
+        context, action = self._context, step.action
+        if not self._disturbed.isdisjoint(step.targets):
+            self._disturbed.update(step.targets)
+            return
         try:
-            errors = _perform(context, step, namespaces.get(step.targets[0]))
+            with ExitStack() as locks:
+                if unlocked and step.by_address and isinstance(action, do.Call):
+                    locks.enter_context(context.locks.named(action.chain.ips))
+                    if _has_new_holder(context, step.targets[0], action.chain.ips, unlocked):
+                        self._disturbed.update(step.targets)
+                        return
+                errors = _perform(context, step, self._namespaces.get(step.targets[0], lambda: None))
         except Exception as error:
             errors = dict.fromkeys(step.targets, failure := as_cni_error(error))
             context.log.trace(failure)  # Now, as the next plan may find another way.
             failure.trace = ""
         for target in step.targets:
-            histories[target].setdefault(step.name, []).append(Attempt(step.action, errors.get(target)))
-        disturbed.update(target for target in step.targets if target in errors)
+            self._histories[target].setdefault(step.name, []).append(Attempt(action, errors.get(target)))
+        self._disturbed.update(target for target in step.targets if target in errors)
         if not errors and context.log.shows("info"):
-            for line in str(step.action).split("\n"):
+            for line in str(action).split("\n"):
                 context.log.info(line)
-    return disturbed
 
 
-def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[object, CniError]:  # noqa: C901 (a table)
+def _from_first_call(steps: Sequence[Step]) -> tuple[list[Step], dict[Target, list[Step]]]:
+    """The steps that wait for no delegate, and each target's others. Those are all its own."""
+    first: list[Step] = []
+    own: dict[Target, list[Step]] = {}
+    for step in steps:
+        if isinstance(step.action, do.Call) or step.targets[0] in own:
+            own.setdefault(step.targets[0], []).append(step)
+        else:
+            first.append(step)
+    return first, own
+
+
+def _has_new_holder(context: Context, target: Target, ips: frozenset[str], before: Node) -> bool:
+    return any(
+        isinstance(found, Record)
+        and all((one.attachment, one.created) != (found.attachment, found.created) for one in before.of(ip).claimants)
+        for ip in ips
+        for found in context.store.claimants(ip, but=target.attachment)
+    )
+
+
+def _perform(context: Context, step: Step, opener: Opener) -> Mapping[object, CniError]:  # noqa: C901 (a table)
     """Returns the errors that concern only some of its targets."""
     target, action = step.targets[0], step.action
     match action:
         case do.Save():
             context.store.save(action.record, lasting=action.record.state == ATTACHED)
         case do.DeleteLinks():
-            assert netns or not action.inside
-            delete_links(netns if netns and action.inside else context.host, action.indexes)
+            if netns := opener() if action.inside else context.host:
+                delete_links(netns, action.indexes)
         case do.Unlink():
             from ..hostlink import remove_remains  # Most attachments have no host link.
 
@@ -124,7 +175,8 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
         case do.Call() if action.ipam:
             context.delegates(target.record).release_lease(action.delegate, action.chain)
         case do.Call():
-            path = "" if not (netns and action.netns) else netns.path if netns.still_at_path else netns.held_path
+            netns = opener() if action.netns else None
+            path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
             context.delegates(target.record).call("DEL", action.delegate, action.chain, path)
         case do.RemoveFile():
             with suppress(FileNotFoundError):

@@ -60,6 +60,7 @@ class Target:
     netns: str = ""  # The path that the runtime gave.
     previous: Result | None = None  # Its prevResult.
     since: float = float("inf")  # What began after this moment can't have been on the caller's list.
+    only_rules: bool = False  # Its host ports are wanted, and nobody can wait for its delegates. The record stays.
 
     @property
     def only_link(self) -> bool:

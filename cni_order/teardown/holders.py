@@ -62,5 +62,13 @@ def held_by_another(facts: Facts, holders: Holders, names: Names, going: Collect
         or any(
             not names(one.container_id) and one.container_id not in ids and one.container_id not in going
             for one in holders.leases
+            if one.container_id or not record  # A power cut can empty the one that its record's ADD wrote.
         )
     )
+
+
+def emptied_leases(facts: Facts, holders: Holders, folder: str, going: Collection[object]) -> list[Lease]:
+    """An address's lease that names nobody, if nobody else is known to have that address."""
+    own = facts.target.record and facts.target.record.origin.netns
+    taken = any(one.attachment not in going for one in holders.claimants) or any(u[0] != own for u in holders.uses)
+    return [one for one in holders.leases if (one.folder, one.container_id) == (folder, "") and not taken]

@@ -16,17 +16,15 @@ UNKNOWN = "unknown"
 class Sighting:
     """What a search for a record's netns found."""
 
-    same_boot: bool = True
+    same_boot: bool = True  # As far as can be told.
     indexes: frozenset[int] | None = None  # Of the interfaces in it, if it was found.
     thorough: bool = False  # The search saw all that the ADD did, and nothing that it couldn't rule out.
     trace_on_host: bool = False  # The host has a veth or a MAC that can only be there while its interface is.
 
 
 def judge(record: Record, seen: Sighting) -> str:
-    if not seen.same_boot:
-        return DEAD
     if seen.indexes is None:
-        if seen.thorough:
+        if seen.thorough or not (seen.same_boot or seen.trace_on_host):
             return DEAD
         return LIVE if seen.trace_on_host and record.state == ATTACHED else UNKNOWN
     if record.state != ATTACHED:

@@ -14,7 +14,9 @@ from ..objects.kinds import KINDS, named_addresses
 from ..objects.listing import list_owners
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
 from ..objects.tuning import backup_path
+from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
+from ..records.store import UnusableRecordError
 from ..spec.errors import CniError, Failures, as_cni_error
 from ..spec.value import replace
 from . import facts as why
@@ -29,10 +31,10 @@ class Observer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._sight = Sight(context.host)
+        self._sight = Sight(context)
         self._leases: dict[str, dict[str | None, list[Lease]]] = {}  # By folder and ID.
         self._folders: dict[str, list[str]] = {}  # By root.
-        self.namespaces: dict[Target, Netns] = {}
+        self.namespaces: dict[Target, Opener] = {}
 
     def observe(
         self, targets: Sequence[Target], locks: ExitStack, *, whole: bool, broken: Mapping[str, CniError]
@@ -70,7 +72,9 @@ class Observer:
         record, unknown = target.record, Failures()
         facts, netns = self._life(target)
         if netns:
-            self.namespaces[target] = netns
+            # A runtime may take the path away at any moment. Anybody else's turn may be long in coming.
+            own = target.cause in why.RUNTIMES_OWN
+            self.namespaces[target] = (lambda: netns) if own or not record else self._sight.opener(record)
             inside = {name: (index, netns.mac(name) or "") for name, index in netns.indexes().items()}
             facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
         chains, container_id = chains_of(facts), target.attachment.container_id
@@ -106,8 +110,8 @@ class Observer:
         if given and record.origin.netns and given.inode == record.origin.netns[0]:
             return Facts(target, UNKNOWN), given  # The ADD holds it open, so the number is proof even with no cookie.
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
-        search = target.cause not in why.RUNTIMES_OWN or any(not chain.veths for chain in record.chains)
-        look = self._sight.look(record, target.netns, search=search)
+        search = self._sight.may_be_out_of_reach if target.cause in why.RUNTIMES_OWN else bool
+        look = self._sight.look(record, target.netns, search)
         same_boot, same_host = record.origin.boot_id == boot_id(), self._sight.shares_host(record)
         return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
 
@@ -131,8 +135,10 @@ class Observer:
             return frozenset()
         if target.source == why.RECORD:
             return record.ips | record.ports
-        lost = any(store.has_claim(attachment, ip) for ip in record.ips) and not store.load(attachment)
-        return frozenset(store.claims_of(attachment) if lost or target.source == why.DAMAGED else ())
+        found = store.load(attachment)
+        lost = not found and any(store.has_claim(attachment, ip) for ip in record.ips)
+        newer = isinstance(found, UnusableRecordError) and found.newer  # It stays, but must not speak for an address.
+        return frozenset(store.claims_of(attachment) if lost or newer or target.source == why.DAMAGED else ())
 
     def _leases_of(self, folder: str, container_id: str) -> list[Lease]:
         if folder not in self._leases:
@@ -161,8 +167,8 @@ class Observer:
 
     def _with_addresses(self, facts: Facts, named: set[str]) -> Facts:
         """They matter where another interface may have an address that we act on, or no record says whose one is."""
-        record, netns = facts.target.record, self.namespaces.get(facts.target)
-        if not record or not netns or not facts.inside:
+        record, opener = facts.target.record, self.namespaces.get(facts.target)
+        if not record or not opener or not facts.inside:
             return facts
         recorded = {index for index, _ in record.inside.values()} if facts.target.source == why.RECORD else set()
         others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
@@ -172,7 +178,7 @@ class Observer:
         from ..host.interfaces import addresses  # A healthy DEL does without both.
         from ..host.rtnetlink import Rtnetlink
 
-        return replace(facts, addresses_inside=tuple(addresses(Rtnetlink(netns))))
+        return replace(facts, addresses_inside=tuple(addresses(Rtnetlink(netns)))) if (netns := opener()) else facts
 
 
 def _owners(facts: Facts) -> Iterator[tuple[Owner, frozenset[str]]]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..known import plugins as known
 from ..objects import forwarding, masquerade, native, ports, spoofcheck
 from ..objects.kinds import KINDS
+from ..objects.owner import lease_folder
 from ..objects.sweep import Sweep
 from ..records.model import ATTACHED, DELETING, port_name
 from ..ruleset import Change
@@ -23,7 +24,7 @@ from .actions import Action, History
 from .agenda import Agenda, Step
 from .calls import can_do_without_interface, plan_calls
 from .facts import Facts, Node, Target
-from .holders import doubt, held_by_another
+from .holders import doubt, emptied_leases, held_by_another
 from .liveness import DEAD
 from .ownership import decide
 from .shares import FOLLOWED, MISSING, PRESENT, Share
@@ -65,6 +66,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
         for share in shares[agenda]:
             plan_calls(agenda, share, sweep.found(share.owner), node)
             _after_calls(agenda, share)
+            _free_emptied(agenda, share, node, going)
         _conclude(agenda)
         steps += agenda.take()
     return Plan(tuple(steps), tuple(agendas))
@@ -218,6 +220,16 @@ def _after_calls(agenda: Agenda, share: Share) -> None:
         agenda.once(f"delete link {index}", do.DeleteLinks(False, (index,)))
     if share.backup:
         agenda.once(f"remove {share.backup}", do.RemoveFile(share.backup))
+
+
+def _free_emptied(agenda: Agenda, share: Share, node: Node, going: set[object]) -> None:
+    """host-local doesn't sync a lease, and its DEL can't free one that a power cut has emptied."""
+    stuck = agenda.failures and share.interface == PRESENT
+    if agenda.target.source != why.RECORD or agenda.unfinished or agenda.blocked or stuck:
+        return
+    folder, known_ips = lease_folder(share.chain), (ip for ip in sorted(share.owner.ips) if not doubt(node.of(ip)))
+    if found := [one for ip in known_ips for one in emptied_leases(agenda.job.facts, node.of(ip), folder, going)]:
+        agenda.once(f"free {folder}", do.FreeLeases(folder, tuple(found)))
 
 
 def _conclude(agenda: Agenda) -> None:

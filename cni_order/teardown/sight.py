@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Collection
 from functools import cached_property
 
-from ..host.netns import Netns, boot_id, namespace_of
-from ..records.identity import find_netns, is_recorded
+from ..context import Context
+from ..host.netns import Netns, boot_id, mount_namespace
+from ..known import plugins as known
+from ..records.identity import Opener, addresses_in, find_netns, is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import CniError
 from ..spec.value import value
@@ -18,11 +22,11 @@ if TYPE_CHECKING:
 
 @value
 class Look:
-    """`netns` keeps the namespace alive, so don't hold on to this."""
+    """`netns` keeps the namespace alive, so don't hold on to this. A dead one has it if dhcp's daemon does."""
 
     state: str  # One of those in `liveness`.
     netns: Netns | None
-    visible: bool  # It is dead, or at its path. If not, we may lack the runtime's mounts.
+    visible: bool  # It is dead, or was found, and not by a mount that we lack.
 
     def word(self, record: Record) -> str:
         """The state as `list` gives it."""
@@ -32,61 +36,131 @@ class Look:
 class Sight:
     """One census serves all records. Make a new one to look again."""
 
-    def __init__(self, host: Netns) -> None:
-        self._host = host
+    def __init__(self, context: Context) -> None:
+        self._host = context.host
+        self._store = context.store
 
-    def look(self, record: Record, path: str = "", *, search: bool = True) -> Look:
-        """`path` is where a runtime says that the netns is. Without `search`, no census is taken."""
+    def look(self, record: Record, path: str = "", search: Callable[[Record], bool] = bool) -> Look:
+        """`path` is where a runtime says that the netns is. If it isn't, `search` says whether to take a census."""
         if record.origin.boot_id != boot_id():
-            return Look(judge(record, Sighting(same_boot=False)), None, visible=True)
-        try:
-            netns = find_netns(record, path)
-        except CniError:
-            if not search:
-                raise
-            netns = None  # The census says whether a path that can't be opened matters.
-        at_path = bool(netns) and self.shares_host(record)
-        netns, seen = (netns, _found(netns)) if netns else self._search(record) if search else (None, Sighting())
+            netns, seen, visible = None, self._across_boots(record), False
+        elif netns := self._at_path(record, path, search):
+            seen, visible = _found(netns), self.shares_host(record)
+        else:
+            netns, seen = self._search(record) if search(record) else (None, Sighting())
+            same_mounts = record.origin.mount_ns == mount_namespace()
+            visible = netns is not None and (same_mounts or not self.census.is_mounted(netns.inode))
         state = judge(record, seen)
-        return Look(state, netns, at_path or state == DEAD)
+        return Look(state, netns, visible or state == DEAD)
+
+    def opener(self, record: Record) -> Opener:
+        return lambda: self.look(record).netns
 
     def shares_host(self, record: Record) -> bool:
         """Whether our rules and links are the ones that its ADD saw."""
-        here = (self._host.inode, self._host.cookie)
-        return record.origin.boot_id != boot_id() or record.origin.host_netns == here
+        return record.origin.boot_id != boot_id() or record.origin.host_netns == (self._host.inode, self._host.cookie)
+
+    def may_be_out_of_reach(self, record: Record) -> bool:
+        """Whether an interface of its may be left that can't be deleted from the host's side."""
+        return any(
+            not chain.veths
+            and not (
+                chain.shows_on_master
+                and chain.ifname in record.inside
+                and record.inside[chain.ifname][1] not in self._macs_on_masters
+            )
+            for chain in record.chains
+        )
 
     @cached_property
-    def _census(self) -> Census:
+    def census(self) -> Census:
         from ..host.census import Census  # Only a netns that isn't at its path needs it.
 
         return Census(self._host)
 
-    def _search(self, record: Record) -> tuple[Netns | None, Sighting]:
-        from ..host.census import sees_all_processes
+    def _at_path(self, record: Record, path: str, search: Callable[[Record], bool]) -> Netns | None:
+        try:
+            netns = find_netns(record, path)
+        except CniError:
+            if not search(record):
+                raise
+            return None  # The census says whether a path that can't be opened matters.
+        return None if netns and self._is_anothers(record, netns) else netns
 
+    def _search(self, record: Record) -> tuple[Netns | None, Sighting]:
         origin = record.origin
         if not origin.netns or not self.shares_host(record):
             return None, Sighting()
-        census, (inode, cookie) = self._census, origin.netns
+        census, (inode, cookie) = self.census, origin.netns
+        thorough = census.has_view(origin.mount_ns, origin.pid_ns) and not census.unread
         netns = census.open(inode)
-        if netns and is_recorded(record, netns):
-            return netns, _found(netns)
-        # Without a cookie, an interface that was deleted looks just like an inode number that was reused.
-        doubt = cookie is None if netns else inode in census.closed
-        same_view = origin.mount_ns in census.mount_namespaces and (
-            origin.pid_ns == namespace_of("pid") or sees_all_processes()
-        )
-        if same_view and not doubt and not census.unread:
+        anothers = netns and self._is_anothers(record, netns)
+        if netns and not anothers and is_recorded(record, netns):
+            return netns, Sighting(thorough=True) if thorough and not census.is_held(inode) else _found(netns)
+        # Without a cookie, an interface that was deleted can look just like an inode number that was reused.
+        doubt = cookie is None and not anothers if netns else inode in census.closed
+        if thorough and not doubt:
             return None, Sighting(thorough=True)
-        return None, Sighting(trace_on_host=self._has_trace(record))
+        return None, Sighting(trace_on_host=self._has_host_end(record) or bool(self._listed_macs(record)))
 
-    def _has_trace(self, record: Record) -> bool:
-        from ..hostlink import Names
+    def _is_anothers(self, record: Record, netns: Netns) -> bool:
+        """Without a cookie: whether the netns that has the record's inode number is provably another container's."""
+        if netns.cookie is not None and record.origin.netns and record.origin.netns[1] is not None:
+            return False
+        ips = addresses_in(netns)
+        others = [
+            one
+            for one in self._store.claimants(*ips, but=record.attachment)
+            if isinstance(one, Record)
+            and one.attachment.container_id != record.attachment.container_id
+            and is_recorded(one, netns)
+        ]
+        if is_recorded(record, netns):  # Two containers can be given one MAC in turn, or share a netns.
+            rivals = (one for one in others if one.inside.keys() & record.inside.keys() - {"lo"})
+            return any(one.created > record.created or not record.ips & ips for one in rivals)
+        # A veth doesn't outlive its peer, and a netns doesn't give an index out twice.
+        indexes = (record.inside[one.ifname][0] for one in record.chains if one.veths and one.ifname in record.inside)
+        return bool(others) or (any(map(netns.name, indexes)) and not self._has_host_end(record))
 
-        ends = {Names(record.attachment).host_end, *(name for chain in record.chains for name in chain.veths)}
-        return any(
-            self._host.index(name) == index for name, (index, _) in record.outside.items() if name in ends
-        ) or any(mac in self._census.interfaces.macs_on_masters for _, mac in record.inside.values())
+    def _across_boots(self, record: Record) -> Sighting:
+        """A container, such as a toolbox on the host's network, can have a boot ID of its own."""
+        traced = self._has_host_end(record) or any(
+            self._last_users.get(mac) in (None, record.attachment) for mac in self._listed_macs(record)
+        )
+        # For want of a sign, the clock may make us wait.
+        undecided = (
+            any(chain.leaves_no_sign for chain in record.chains)
+            and record.origin.host_netns == (self._host.inode, self._host.cookie)
+            and 0 <= time.time() - record.created < time.clock_gettime(time.CLOCK_BOOTTIME)
+        )
+        return Sighting(same_boot=undecided, trace_on_host=traced)
+
+    def _has_host_end(self, record: Record) -> bool:
+        ends = {name for chain in record.chains for name in chain.veths}
+        if record.link:
+            from ..hostlink import Names  # Most attachments have no host link.
+
+            ends.add(Names(record.attachment).host_end)
+        return any(self._host.index(name) == index for name, (index, _) in record.outside.items() if name in ends)
+
+    def _listed_macs(self, record: Record) -> list[str]:
+        """A master's own MAC may be listed for another reason, as when it is a bridge's port."""
+        shared = {chain.ifname for chain in record.chains if chain.has(known.HAS_MASTERS_MAC)}
+        return [mac for name, (_, mac) in record.inside.items() if name not in shared and mac in self._macs_on_masters]
+
+    @cached_property
+    def _macs_on_masters(self) -> Collection[str]:
+        from ..host.interfaces import macs_on_masters  # A netns that is at its path needs none of this.
+        from ..host.rtnetlink import Rtnetlink
+
+        return macs_on_masters(Rtnetlink(self._host))
+
+    @cached_property
+    def _last_users(self) -> dict[str, object]:
+        """For each MAC, the attachment that was given it last."""
+        records = (one for one in self._store.all() if isinstance(one, Record))
+        ordered = sorted(records, key=lambda one: (one.origin.boot_id == boot_id(), one.created))
+        return {mac: one.attachment for one in ordered for _, mac in one.inside.values()}
 
 
 def _found(netns: Netns) -> Sighting:

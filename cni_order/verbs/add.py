@@ -5,9 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from importlib import import_module
-from itertools import count
 
-from ..config.chains import Chain
+from ..config.chains import Chain, conflicts
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
@@ -16,11 +15,19 @@ from ..known.runtimes import is_podman
 from ..ordering import Ordered, behind_previous, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
-from ..spec.errors import INVALID_CONFIG, INVALID_NETNS, TRY_AGAIN_LATER, CniError, Failures, as_cni_error
+from ..spec.errors import (
+    INVALID_CONFIG,
+    INVALID_NETNS,
+    TRY_AGAIN_LATER,
+    CniError,
+    DelegateError,
+    Failures,
+    as_cni_error,
+)
 from ..spec.results import Result
 from ..spec.value import replace
 from . import podman
-from .admission import admit, config_conflicts
+from .admission import admit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +37,7 @@ if TYPE_CHECKING:
 def add(context: Context, request: Request) -> Result:
     settings = request.settings
     settings.problems.check()
-    Failures(config_conflicts(settings)).check()
+    Failures(conflicts(settings.chains)).check()
     previous, netns = request.previous(), request.open_netns()
     chains = _chains(request, previous)
     from_podman = is_podman(request.parameters.args)
@@ -47,13 +54,19 @@ def add(context: Context, request: Request) -> Result:
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
-        for tries in count():
+        room = None
+        while True:
             adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
             try:
                 ordered = adding.run()
                 break
             except CniError:
-                if not adding.made_room(2**tries):
+                if not adding.shortage:
+                    raise
+                from .reclaim import Room
+
+                room = room or Room(context, request)
+                if not room.make(*adding.shortage):
                     raise
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
@@ -95,7 +108,9 @@ class _Adding:
         self._previous = previous
         self._claimed: frozenset[str] = frozenset()
         self._met: set[str] = set()
-        self._leasing_on: str | None = None  # The network of a delegate with an IPAM plugin, while it runs.
+        self.shortage: tuple[Chain, str] | None = (
+            None  # If it was undone for want of an address or a MAC: whose, which.
+        )
         self.record = record
 
     def run(self) -> Ordered:
@@ -132,14 +147,6 @@ class _Adding:
                 self._save()
             meet(self._context, self.record, holders, wanted)
 
-    def made_room(self, most: int) -> bool:
-        """After a failure that may have been for want of an address, whether dead holders have given some up."""
-        if not self._leasing_on:
-            return False
-        from .reclaim import free_leases
-
-        return free_leases(self._context, self.record, self._leasing_on, most)
-
     def _run_chains(self) -> None:
         delegates = self._context.delegates(self.record)
         if self._request.settings.host_link:
@@ -155,9 +162,12 @@ class _Adding:
         if chain.ips or any(one.added for one in chains):
             self._save()
         steps = list(chain.delegates)
-        self._leasing_on = chain.network if steps[chain.added].ipam_type else None
-        steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
-        self._leasing_on = None
+        try:
+            steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
+        except DelegateError as error:
+            lacking = (one for one in (known.MAC_TAKEN, known.NO_ADDRESS) if known.means(error.said, one))
+            self.shortage = next(((chain, one) for one in lacking), None)
+            raise
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
@@ -228,7 +238,7 @@ class _Adding:
             undoing += tear_down(self._context, [target])[0].failures
         if not undoing:
             return cause
-        self._leasing_on = None
+        self.shortage = None
         return CniError(cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details)
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ..config.chains import Chain
-from ..config.settings import Settings
+from ..config.chains import Chain, sharing, would_share_rules
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -14,18 +11,6 @@ from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Result
-
-
-def config_conflicts(settings: Settings) -> Iterator[CniError]:
-    """What is wrong between the delegates of one config."""
-    if len(settings.chains) > 1:
-        from ..config.routing import default_route_conflicts
-
-        yield from default_route_conflicts(settings.chains)
-    for chain in settings.chains:
-        for other in settings.chains:
-            if other is not chain and _would_share_rules(chain, other):
-                yield _sharing(chain, other.ifname)
 
 
 def admit(
@@ -49,6 +34,8 @@ def admit(
             if find_netns(found, request.parameters.netns):
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
+    if stale or damaged:
+        _refuse_stranding(context, request, stale, chains if damaged else (), netns)
     if stale and netns and not any(is_recorded(record, netns) for record in stale):
         # What is in here came later, with no record, and tearing those down would take its lease and rules.
         _refuse_existing(request, chains, ifnames, netns)
@@ -79,21 +66,31 @@ def _refuse_repeat(context: Context, request: Request, record: Record) -> None:
     from ..teardown.liveness import LIVE
     from ..teardown.sight import Sight
 
-    look = Sight(context.host).look(record, request.parameters.netns, search=False)
+    look = Sight(context).look(record, request.parameters.netns, search=lambda _: False)
     if look.state == LIVE and look.netns and not (record.chained and request.settings.chained):
         raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
 
 
-def _would_share_rules(chain: Chain, other: Chain) -> bool:
-    return chain.network == other.network and chain.names_objects_after_network
+def _refuse_stranding(
+    context: Context, request: Request, stale: list[Record], unrecorded: tuple[Chain, ...], netns: Netns | None
+) -> None:
+    """Nomad leaves an allocation's tasks in the old netns, and moves them only if the ADD fails.
 
+    For the `unrecorded` chains, the container's leases lead to that netns.
+    """
+    from ..objects import leases
+    from ..objects.owner import lease_folder
+    from ..teardown.sight import Sight
 
-def _sharing(chain: Chain, ifname: str) -> CniError:
-    return CniError(
-        INVALID_CONFIG,
-        f'{chain.delegates[0].path}: this container already uses the network name "{chain.network}" on {ifname}, '
-        f"so {chain.ifname} would share its masquerade, port or bandwidth rules; use another name",
-    )
+    sight, own = Sight(context), request.attachment
+    old = {found.inode: record.attachment for record in stale if (found := sight.look(record).netns)}
+    for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
+        if lease.container_id == own.container_id and not context.store.claimants(lease.ip, but=own):
+            old |= {inode: own for (inode, _), _ in sight.census.interfaces.uses.get(lease.ip, ())}
+    for inode, attachment in old.items():
+        if not (netns and netns.inode == inode) and (task := sight.census.task(inode)):
+            message = f"{attachment} is still attached in another netns, where {task}, would lose its network"
+            raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
 
 
 def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:
@@ -104,8 +101,8 @@ def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], o
             )
     for chain in chains:
         for theirs in other.chains:
-            if _would_share_rules(chain, theirs):
-                return _sharing(chain, theirs.ifname)
+            if would_share_rules(chain, theirs):
+                return sharing(chain, theirs.ifname)
     link = request.settings.host_link
     if link and other.link and (taken := set(link.addresses) & set(other.link.fixed)):
         return CniError(
@@ -131,7 +128,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
 
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id == request.attachment.container_id and lease.ifname in others:
-                raise _sharing(chain, lease.ifname)
+                raise sharing(chain, lease.ifname)
 
 
 def _refuse_existing_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:

@@ -1,4 +1,4 @@
-"""CHECK: is the attachment as its ADD left it?"""
+"""CHECK: make the attachment as its ADD left it, and then judge. A runtime destroys a network that fails."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..known import plugins as known
+from ..maintenance.repair import Mender
+from ..objects.restore.gaps import lacks_ports
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
 from ..spec.results import Result
 from ..spec.value import replace
+from ..teardown.liveness import LIVE
+from ..teardown.sight import Sight
 from . import later
 
 
@@ -65,13 +69,23 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     final = None
     with suppress(CniError):  # The record is enough.
         final = request.previous()
-    failures = _check_chains(context, record, record.origin.path if same else request.parameters.netns, final)
-    if record.link and netns:
-        from ..hostlink.linking import differences
-
-        with failures:
-            failures += [CniError(INTERNAL, f"hostLink: {text}") for text in differences(context, record, netns)]
+    failures = _mend(context, record, netns) if netns else Failures()
+    failures += _check_chains(context, record, record.origin.path if same else request.parameters.netns, final)
     failures.check()
+
+
+def _mend(context: Context, record: Record, netns: Netns) -> Failures:
+    """What can't be looked at is left to the delegates to judge."""
+    if Sight(context).look(record, netns.path).state != LIVE:
+        return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
+    mender, troubles = Mender(context), Failures()
+    with troubles:
+        mender.mend_locked(record, lambda: netns)
+    for verb, what in mender.report.changed:
+        context.log.warning(f"{verb} {what}")
+    for message in (*(one.message for one in mender.report.findings), *(error.msg for error in troubles)):
+        context.log.warning(message)
+    return mender.unmended
 
 
 def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
@@ -97,7 +111,5 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         netns = Netns.open(path)
         return netns is not None and later.has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
-        from ..objects.restore.gaps import lacks_ports
-
         return not lacks_ports(context, record, chain)
     return False

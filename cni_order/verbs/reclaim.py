@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from copy import copy
 from itertools import islice
 
-from ..config.chains import Chain
-from ..context import Context
+from ..config.chains import Chain, Delegate
+from ..context import Context, Request
 from ..known import plugins as known
-from ..records.model import Record, port_name
+from ..records.locks import wait_for
+from ..records.model import DELETING, Record, port_name
 from ..spec.document import Json, get
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.errors import INVALID_CONFIG, CniError, Failures
+from ..spec.parameters import Attachment
 from ..teardown.collect import collect
+from ..teardown.execute import BUSY, Outcome
 from ..teardown.facts import ABANDONED, RECORD, Target
 from ..teardown.liveness import DEAD, LIVE
 from ..teardown.sight import Sight
@@ -19,9 +24,14 @@ from ..teardown.sight import Sight
 
 def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
     """`holders` have claimed some of the addresses and ports that are `wanted` for `record`."""
-    sight = Sight(context.host)
+    sight = Sight(context)
     states = {holder: sight.look(holder).state for holder in holders}
-    _tear_down(context, record, [holder for holder in holders if states[holder] == DEAD])
+    dead = [
+        Target(one.attachment, ABANDONED, RECORD, one, only_rules=not one.ips & wanted and _can_be_put_off(one))
+        for one in holders
+        if states[one] == DEAD
+    ]
+    _tear_down(context, record.attachment, dead)
     live = [holder for holder in holders if states[holder] == LIVE]
     for holder in live:
         if ip := duplicate_address(record, holder):
@@ -37,34 +47,89 @@ def meet(context: Context, record: Record, holders: Sequence[Record], wanted: fr
             )
 
 
-def free_leases(context: Context, record: Record, network: str, most: int) -> bool:
-    """After an IPAM plugin has failed, tear down some of its network's dead. Says whether that has freed anything."""
-    sight = Sight(context.host)
-    dead = (
-        found
-        for found in context.store.all()
-        if isinstance(found, Record)
-        and any(one.network == network and one.delegates for one in found.chains)
-        and sight.look(found).state == DEAD
-    )
-    while batch := list(islice(dead, most)):
-        if _tear_down(context, record, batch):
-            return True
-        most *= 2  # Each batch takes a census.
-    return False
+def _can_be_put_off(holder: Record) -> bool:
+    """Whether it has a delegate that may take any time, and that isn't needed to free its host ports."""
+    others = [one for chain in holder.chains for one in chain.delegates if not one.is_stock or not _has_stock_ipam(one)]
+    return bool(others) and not any(one.port_mappings for one in others)
 
 
-def _tear_down(context: Context, record: Record, dead: Sequence[Record]) -> int:
-    """Says how many records have gone. Another's trouble is no reason to fail this ADD."""
-    targets, removed = [Target(one.attachment, ABANDONED, RECORD, one) for one in dead], 0
+def _has_stock_ipam(delegate: Delegate) -> bool:
+    return not delegate.ipam_type or (known.is_stock(delegate.ipam_type) and not delegate.has(known.NEEDS_DAEMON))
+
+
+class Room:
+    """For one ADD that keeps failing for want of an address or a MAC. It tries each dead holder once."""
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self._context = context
+        self._request = request
+        self._deadline = time.monotonic() + context.timeout
+        self._at_once = 1
+        self._tried: set[Attachment] = set()
+        self._holders: set[Attachment] | None = None  # At the last look.
+
+    def make(self, chain: Chain, lacking: str) -> bool:
+        """Says whether another try may succeed."""
+        context, sight = self._context, Sight(self._context)
+        holders = [one for one in context.store.all() if isinstance(one, Record) and self._holds(one, chain, lacking)]
+        before, self._holders = self._holders, {one.attachment for one in holders}
+        holders.sort(key=lambda one: (bool(one.failure), _can_be_put_off(one)))  # The quickest first.
+        looks = ((one, sight.look(one)) for one in holders if one.attachment not in self._tried)
+        dead = (one for one, look in looks if look.state == DEAD and (look.netns or lacking != known.MAC_TAKEN))
+        leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
+        while self._has_time() and (batch := list(islice(dead, self._at_once))):
+            self._at_once *= 2  # Each batch takes a census.
+            targets = [Target(one.attachment, ABANDONED, RECORD, one) for one in batch]
+            spared = {
+                one.target.attachment: one.spared for one in _tear_down(context, self._request.attachment, targets)
+            }
+            leaving |= {one.container_id for one, why in spared.items() if why == BUSY}
+            self._tried |= {one.attachment for one in batch if spared.get(one.attachment) != BUSY}
+            if not all(spared.get(one.attachment) for one in batch):
+                return True
+        # Another call may have freed one since this try began. host-local is quick to ask again.
+        freed = chain.has(known.LEASES_IN_FILES) if before is None else bool(before - self._holders - self._tried)
+        return self._has_time() and (freed or self._wait_for(leaving - {self._request.attachment.container_id}))
+
+    def _holds(self, record: Record, chain: Chain, lacking: str) -> bool:
+        """Whether it may have what the chain lacks."""
+        if lacking == known.MAC_TAKEN:
+            return any(_wires(one) & _wires(chain) for one in record.chains)
+        asked = self._request.requested_ips if chain.ifname == self._request.attachment.ifname else frozenset()
+        families = {":" in ip for ip in asked}  # Of the other family, any address will do.
+        return any(
+            one.network == chain.network
+            and one.delegates
+            and (not one.ips or any(ip in asked or (":" in ip) not in families for ip in one.ips))
+            and (one.ips or not self._context.locks.is_busy(record.attachment.container_id))  # Else it is asking too.
+            for one in record.chains
+        )
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._deadline
+
+    def _wait_for(self, container_ids: set[str]) -> bool:
+        """Only for calls that are under way: the runtime's next may be waiting for this one."""
+        locks = self._context.locks
+        if not (busy := [one for one in container_ids if locks.is_busy(one)]):
+            return not all(map(self._context.store.of_container, container_ids))  # One may just have ended.
+        self._context.log.warning(f"waiting for the teardown of {min(busy)}, which may free what this ADD needs")
+        return wait_for(lambda: not all(map(locks.is_busy, busy)), self._deadline - time.monotonic())
+
+
+def _tear_down(context: Context, own: Attachment, dead: Sequence[Target]) -> list[Outcome]:
+    """Another's trouble is no reason to fail this ADD, nor its delegates' timeout one to outlast ours."""
+    outcomes, hurried = [], copy(context)
+    hurried.longest_timeout = context.timeout
     try:
-        for outcome in collect(context, targets, held=record.attachment.container_id):
+        for outcome in collect(hurried, dead, held=own.container_id):
             reason = outcome.failures.merged().msg if outcome.failures else outcome.spared
             context.log.warning(f"{outcome.target} is dead and in the way: {reason or 'it has been torn down'}")
-            removed += not context.store.load(outcome.target.attachment)
+            outcomes.append(outcome)
     except CniError as error:
         context.log.failure(error)
-    return removed
+        return [Outcome(target, Failures(), error.msg) for target in dead]
+    return outcomes
 
 
 def duplicate_address(record: Record, holder: Record) -> str | None:

@@ -45,6 +45,7 @@ def test_dead_attachments_go_in_one_restore_for_each_family_and_live_ones_stay(l
 
 def test_a_record_from_before_a_reboot_is_dead_whatever_is_at_its_path(lab):
     container = lab.attached(wrapped(macvlan()))
+    container.sh("ip link set eth0 address 02:00:00:00:00:09")  # A new boot's interface has a new MAC.
     (path,) = lab.records()
     record = json.loads(path.read_text())
     path.write_text(json.dumps({**record, "origin": {**record["origin"], "bootID": "earlier"}}))

@@ -60,6 +60,7 @@ def test_check_tells_portmaps_false_alarm_from_a_lost_mapping(lab):
     lab.check(conflist, container).ok()
 
     sh("ip6tables -t nat -F CNI-HOSTPORT-DNAT")
+    lab.attached(conflist, runtime=ports(8080))  # It has the port now, so CHECK can't restore it.
 
     assert "portmap" in lab.check(conflist, container).error()
 

@@ -249,6 +249,19 @@ def test_a_record_from_a_newer_format_is_never_deleted(lab):
     assert (record.read_text(), container.links()) == (newer, [])
 
 
+@pytest.mark.parametrize("previous", [..., None], ids=["with prevResult", "without"])
+def test_the_del_of_a_newer_record_leaves_no_claim_against_the_next_holder(lab, previous):
+    container = lab.attached(NOMAD, runtime=ports(8080))
+    (record,), address = lab.records(), container.addresses()[0]
+    record.write_text(json.dumps({**json.loads(record.read_text()), "format": 2}))
+    lab.delete(NOMAD, container, previous=previous).ok()
+    before = lab.state()
+
+    lab.delete(NOMAD, lab.attached(NOMAD, runtime=ports(8080), CNI_ARGS=f"IgnoreUnknown=1;IP={address}")).ok()
+
+    assert (lab.state(), [item for item in before if "/addresses/" in item]) == (before, [])
+
+
 def test_a_held_xtables_lock_gives_11_and_keeps_the_record(lab):
     lab.use_backend("legacy")
     conflist = wrapped(bridge(), FIREWALL, timeout=2)

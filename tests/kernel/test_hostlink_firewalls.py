@@ -61,9 +61,8 @@ def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab,
 
     firewalld.reload()
     site.expect(always)
-    lab.check(container.conflist, container).error()
     assert blocked(lab) == []
-    lab.cli("repair").ok()
+    assert "restored" in lab.cli("repair").ok()
     site.expect(always, with_rules)
 
 

@@ -1,4 +1,4 @@
-"""A host link that was damaged: what CHECK says, and what `repair` brings back."""
+"""A host link that was damaged: what `repair` and CHECK say, and bring back."""
 
 import json
 import os
@@ -19,7 +19,7 @@ LINK = {
     "from": BRIDGE,
     "clientAddress": "keep",
 }
-# What CHECK must say, and the command that causes it, on the host unless it starts with `inside`.
+# What they must say, and the command that causes it, on the host unless it starts with `inside`.
 WIRING = {
     "on the host is down": "ip link set {end} down",
     "in the container is down": "inside ip link set host0 down",
@@ -67,7 +67,7 @@ def group_of(container):
     [("nftables", WIRING), ("iptables-nft", IPTABLES), ("iptables-legacy", IPTABLES), ("nftables", NFTABLES)],
     ids=["wiring", "iptables-nft", "iptables-legacy", "nftables"],
 )
-def test_check_says_what_differs_and_repair_restores_it(lab, servers, backend, damages):
+def test_repair_and_check_say_what_differs_and_restore_it(lab, servers, backend, damages):
     site = Site(lab, servers, backend)
     site.listen(None, 22, 8500)
     site.listen(site.behind, 80)
@@ -79,8 +79,10 @@ def test_check_says_what_differs_and_repair_restores_it(lab, servers, backend, d
         run = container.sh if command.startswith("inside") else sh
         run(command.removeprefix("inside").format(end=container.host_end, group=group))
 
-        assert complaint in lab.check(container.conflist, container).error()
         assert complaint in lab.cli("repair").ok()
+        run(command.removeprefix("inside").format(end=container.host_end, group=group))
+        checked = lab.check(container.conflist, container)
+        assert (checked.ok(), complaint in checked.stderr) == ("", True)
 
     lab.check(container.conflist, container).ok()
     assert set(before) <= set(lab.state())

@@ -48,8 +48,7 @@ def test_they_work_pass_check_are_repaired_converted_and_torn_down_whole(release
     site.expect(flows)
     for command in ("iptables -t mangle -F", "ip6tables -t mangle -F", f"ip link set {first.host_end} down"):
         sh(command)
-    assert "rules differ" in lab.check(conflist, second).error()
-    lab.cli("repair").ok()
+    assert "rules differ" in lab.cli("repair").ok()
     lab.check(conflist, second).ok()
     site.expect(flows)
     assert "release 0.1 made its link" in lab.cli("doctor").stdout

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
-from tests.lab.host import sh, sysctl, wait_until
+from tests.lab.host import sh, sysctl
 from tests.lab.traffic import reaches
 
 LEASES = Path("/var/lib/cni/networks/net")
@@ -44,19 +44,49 @@ def test_a_full_pool_stays_full_while_its_holder_lives_even_without_a_path(lab):
         assert lab.state() == before
 
 
-def test_an_add_does_not_wait_for_a_dead_holder_that_a_call_is_working_on(lab):
-    conflist = wrapped(ONE_ADDRESS, scripted(), timeout=60)
-    dead = lab.attached(wrapped(ONE_ADDRESS, scripted(DEL={"wait_for": "/run/lab/go"})))
+def test_as_many_adds_together_as_a_full_pool_has_dead_holders_all_start(lab):
+    pool = {"type": "host-local", "subnet": "10.88.0.0/24", "rangeStart": "10.88.0.2", "rangeEnd": "10.88.0.9"}
+    conflist = wrapped(bridge(ipam=pool), FIREWALL)
+    for dead in [lab.attached(conflist) for _ in range(8)]:
+        dead.destroy()
+    containers = [lab.container() for _ in range(8)]
+
+    adding = [lab.start([lab.executable], lab.environment("ADD", one), lab.netconf(conflist)) for one in containers]
+
+    assert len({lab.finish(child).ok()["ips"][0]["address"] for child in adding}) == 8
+    assert {path.parent.name for path in lab.records()} == {one.id for one in containers}
+
+
+@pytest.mark.parametrize("content", [b"", bytes(70)], ids=["empty", "zeros"])
+@pytest.mark.parametrize("taker", ["cleanup", "DEL", "another's ADD", "its own ADD"])
+def test_a_lease_that_a_power_cut_emptied_goes_with_its_record(lab, taker, content):
+    conflist = wrapped(ONE_ADDRESS, FIREWALL)
+    dead = lab.attached(conflist)
     dead.destroy()
-    deleting = lab.start([lab.executable], lab.environment("DEL", dead), lab.netconf(conflist))
-    wait_until(lambda: lab.calls("DEL"))
+    (LEASES / "10.88.0.2").write_bytes(content)
 
-    reply = lab.add(conflist, lab.container())
+    if taker in ("cleanup", "DEL"):
+        (lab.cli("cleanup") if taker == "cleanup" else lab.delete(conflist, dead)).ok()
+        assert [item for item in lab.state() if "10.88.0.2" in item] == []
 
-    assert ("a call is working on it" in reply.stderr, deleting.poll()) == (True, None)
-    assert "no IP addresses available" in reply.error()
-    Path("/run/lab/go").touch()
-    lab.finish(deleting).ok()
+    assert lab.attached(conflist, dead.id if taker == "its own ADD" else None).addresses() == ["10.88.0.2"]
+
+
+@pytest.mark.parametrize("holder", [wrapped, stock])
+def test_an_empty_lease_stays_if_its_address_has_passed_to_a_live_container(lab, holder):
+    dead = lab.attached(wrapped(ONE_ADDRESS))
+    saved = {path: path.read_bytes() for path in lab.records()}
+    lab.delete(wrapped(ONE_ADDRESS), dead).ok()
+    dead.destroy()
+    lab.attached(holder(ONE_ADDRESS))
+    for path, record in saved.items():
+        path.parent.mkdir()
+        path.write_bytes(record)
+    (LEASES / "10.88.0.2").write_bytes(b"")
+
+    lab.cli("cleanup").ok()
+
+    assert (LEASES / "10.88.0.2").exists()
 
 
 @pytest.mark.parametrize("mode", ["wrapped", "chained"])
@@ -109,18 +139,31 @@ def test_the_same_address_is_let_in_on_another_master_or_from_another_ipam(lab):
     assert [lab.attached(conflist).addresses() for conflist in others] == [["192.168.50.77"]] * 2
 
 
-def test_a_failure_that_is_not_for_want_of_an_address_is_reported_as_it_was(lab):
-    lab.attached(stock(macvlan()))
-    lab.attached(wrapped(macvlan())).destroy()
-    sh("ip link set lan0 down name lan9")
+def test_a_failure_that_is_not_for_want_of_an_address_is_not_tried_again(lab):
+    for dead in [lab.attached(wrapped(macvlan())) for _ in range(7)]:
+        dead.destroy()
+    conflist = wrapped(macvlan(master="lan9"), logLevel="debug")
 
-    assert "Link not found" in lab.add(wrapped(macvlan()), lab.container()).error()
-    assert lab.records() == []
+    reply = lab.add(conflist, lab.container())
+
+    assert "Link not found" in reply.error()
+    assert (reply.stderr.count("ADD delegates[0]"), len(lab.records())) == (1, 7)
+
+
+def test_only_the_dead_holder_of_the_address_that_is_asked_for_could_make_room(lab):
+    lab.attached(stock(bridge()))
+    lab.attached(wrapped(bridge(), scripted())).destroy()
+
+    reply = lab.add(wrapped(bridge()), lab.container(), CNI_ARGS="IgnoreUnknown=1;IP=10.88.0.2")
+
+    assert ("is not available" in reply.error(), lab.calls("DEL")) == (True, [])
 
 
 def test_a_dead_record_that_cannot_be_removed_does_not_keep_a_failing_add_trying(lab):
-    lab.attached(wrapped(macvlan())).destroy()
+    lab.attached(wrapped(ONE_ADDRESS)).destroy()
     sh("mount", "--bind", *lab.records() * 2)
-    sh("ip link set lan0 down name lan9")
+    (LEASES / "10.88.0.2").write_text("another\r\neth0")
 
-    assert "Link not found" in lab.add(wrapped(macvlan()), lab.container(), prefix=["timeout", "20"]).error()
+    reply = lab.add(wrapped(ONE_ADDRESS), lab.container(), prefix=["timeout", "60"])
+
+    assert "no IP addresses available" in reply.error()

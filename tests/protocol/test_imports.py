@@ -62,7 +62,7 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
         assert "cli" not in ours(modules)
     assert ["objects" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [
         False,
-        False,
+        True,
         False,
         True,
     ]

@@ -78,7 +78,7 @@ class Health:
         yield from networks.other_data_folders(context, self._conflists)
 
     def _read_records(self) -> Iterator[Finding]:
-        found, sight = list(self._context.store.all()), Sight(self._context.host)
+        found, sight = list(self._context.store.all()), Sight(self._context)
         self._records = [one for one in found if isinstance(one, Record)]
         self.attachments = summaries(found, sight)
         return attachments.unfinished(self._context, found, sight)

@@ -34,7 +34,7 @@ def unfinished(context: Context, found: Sequence[Record | UnusableRecordError], 
 
 
 def alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
-    mender = Mender(context, dry_run=True, wait=False, progress=lambda *_: None)
+    mender = Mender(context, dry_run=True, wait=False)
     live = mender.live(records)
     yield Finding("attachments", OK, f"{len(live)} live attachment{'' if len(live) == 1 else 's'}")
     yield from wiring.examine(context, live)

@@ -10,8 +10,9 @@ from ...findings import ERROR, WARNING, Finding
 from ...host.netns import Netns
 from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
+from ...records.identity import Live
 from ...records.model import Record
-from ..repair import Live, is_at_rest
+from ..repair import is_at_rest
 
 _UP, _RUNNING = 0x1, 0x40
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
@@ -19,8 +20,8 @@ _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 
 def examine(context: Context, live: Live) -> Iterator[Finding]:
     own = {address.ip for _, address in Rtnetlink(context.host).addresses()}
-    for record, netns in live:
-        found = []
+    for record, opener in live:
+        found, netns = [], opener()
         for chain in (chain for chain in record.chains if chain.ips):
             found += list(_on_host(context.host, record, chain)) or list(_inside(netns, record, chain))
             found += _gateways(own, record, chain)

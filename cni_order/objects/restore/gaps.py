@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from ...config.chains import Chain
 from ...context import Context
@@ -17,9 +18,13 @@ from ...spec.errors import Failures
 from ...spec.value import replace, value
 from .. import leases, masquerade, portmap, ports
 from ..kinds import KINDS
-from ..needs import Made, Need, Part, Rules
+from ..needs import Made, Mapped, Need, Part, Rules
 from ..owner import Lease, owner_of
 from .present import Present
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...host.census import Census
 
 # Why a gap can't be filled.
 ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, FAILED = "address taken", "port taken", "unproven", "failed"
@@ -39,9 +44,12 @@ class Gap:
 class Gaps:
     """One look at some records, oldest first: their rules then come back in the order in which they were made."""
 
-    def __init__(self, context: Context, records: Sequence[Record]) -> None:
+    def __init__(self, context: Context, records: Sequence[Record], *, whole: bool = True) -> None:
+        """Without `whole`, others' chains aren't listed, so what stands in the way isn't known."""
         self._context = context
-        self.present = Present(context)
+        self._whole = whole
+        self._holders = {ip: record.attachment.container_id for record in records for ip in record.ips}
+        self.present = Present(context, whole=whole)
         self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we leave alone. "" is those before us.
         self.found: list[Gap] = []
         owners = [owner_of(one.attachment.container_id, c) for one in records for c in one.chains if c.inherited]
@@ -88,7 +96,7 @@ class Gaps:
                 continue
             asked = [portmap.Mapping.read(entry) for entry in objects(record.config, "runtimeConfig", "portMappings")]
             for need in (mapping.need(target, ()) for mapping in asked if mapping.serves(target)):
-                if not (need.port and target.ip in self.present.port_targets(need.port, target.ip)):
+                if all(one.target != target.ip for one in self._mappings(need)):
                     yield need
             if not asked and made.owner.dnat_chain in nat and not nat.jumps_to(made.owner.dnat_chain):
                 yield Need(f"the port mappings to {target.ip}", ())
@@ -97,11 +105,33 @@ class Gaps:
         if not need.parts:
             return [Gap(record, need, obstacle=UNPROVEN)]
         parts = self.present.lacking(need)
-        return [Gap(record, need, parts, *self._obstacle(need, parts))] if parts else []
+        mappings = self._mappings(need) if self._whole else []
+        stale = [one for one in mappings if self._is_stale(one, record, need)]
+        targets = {one.target for one in mappings if one not in stale}
+        if parts and targets and need.ip not in targets:
+            return [Gap(record, need, parts, PORT_TAKEN, min(targets))]
+        return [Gap(record, need, (*stale, *parts), *self._obstacle(parts))] if parts or stale else []
 
-    def _obstacle(self, need: Need, parts: Sequence[Part]) -> tuple[str, str]:
-        if need.port and (targets := self.present.port_targets(need.port, need.ip)) and need.ip not in targets:
-            return PORT_TAKEN, min(targets)
+    def _mappings(self, need: Need) -> list[Mapped]:
+        return self.present.mappings(need.port, need.ip) if need.port else []
+
+    def _is_stale(self, mapped: Mapped, record: Record, need: Need) -> bool:
+        """Whether it provably serves no container. One that leads to this address, for another, serves it amiss."""
+        if not mapped.mark or mapped.mark.names(self._holders.get(mapped.target)):
+            return False
+        seen = self._census.interfaces
+        users = {netns for netns, _ in seen.uses.get(mapped.target, ())}
+        users -= {record.origin.netns} if mapped.target == need.ip else set()
+        return not users and not seen.gaps and self._census.has_view(record.origin.mount_ns, record.origin.pid_ns)
+
+    @cached_property
+    def _census(self) -> Census:
+        """After the listings, since an ADD configures its address before it writes rules."""
+        from ...host.census import settled_census  # Few host ports are contested.
+
+        return settled_census(self._context.host)
+
+    def _obstacle(self, parts: Sequence[Part]) -> tuple[str, str]:
         for part in parts:
             if isinstance(part, Lease) and (found := leases.read(part.folder, part.ip)) and found.container_id:
                 return ADDRESS_TAKEN, f"{found.container_id} {found.ifname}".strip()

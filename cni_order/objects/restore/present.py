@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from ...context import Context
 from ...host import firewalld
 from ...host.iptables import Iptables
+from ...ruleset import Rule
 from ...spec.document import Json, get
 from ...spec.errors import IO_FAILURE, CniError
 from .. import leases, native, ports
-from ..needs import Need, Part, Port, Rules, ZoneSource
-from ..owner import Lease
+from ..needs import Mapped, Need, Part, Port, Rules, ZoneSource
+from ..owner import Lease, iptables_mark
 from .difference import Listed, ListedNative, chains_of
 
 TYPE_CHECKING = False
@@ -98,30 +99,34 @@ class Present:
             return self.zones is not None and part.source not in self.zones
         if isinstance(part, Lease):
             return not leases.is_same(leases.read(part.folder, part.ip), part)
-        return self.native(part.table).lacks(part)
+        return isinstance(part, Mapped) or self.native(part.table).lacks(part)
 
-    def port_targets(self, port: Port, ip: str) -> set[str]:
-        """The addresses, of the same family as this one, to which portmap's rules send a host port."""
+    def mappings(self, port: Port, ip: str) -> list[Mapped]:
+        """Where portmap's rules send a host port, in the family of this address."""
         found = self._once("ports", self._mapped).get((":" in ip, port.protocol, port.number), ())
-        return {target for host_ip, target in found if not host_ip or not port.host_ip or host_ip == port.host_ip}
+        return [one for one in found if not one.host_ip or not port.host_ip or one.host_ip == port.host_ip]
 
-    def _mapped(self) -> dict[tuple[bool, str, int], list[tuple[str, str]]]:
-        index: dict[tuple[bool, str, int], list[tuple[str, str]]] = {}
-        for port, target in (*self._mapped_by_iptables(), *self._mapped_natively()):
-            index.setdefault((":" in target, port.protocol, port.number), []).append((port.host_ip, target))
+    def _mapped(self) -> dict[tuple[bool, str, int], list[Mapped]]:
+        index: dict[tuple[bool, str, int], list[Mapped]] = {}
+        for protocol, number, one in (*self._mapped_by_iptables(), *self._mapped_natively()):
+            index.setdefault((":" in one.target, protocol, number), []).append(one)
         return index
 
-    def _mapped_by_iptables(self) -> Iterator[tuple[Port, str]]:
+    def _mapped_by_iptables(self) -> Iterator[tuple[str, int, Mapped]]:
         for tool in self._context.firewalls.all:
             table = self.table(tool, "nat").table
-            jumps = {(jump.target, jump.value("-p")) for jump in table.rules(ports.ENTRY)}
-            for chain, protocol in jumps:
-                for rule in table.rules(chain):
-                    if rule.dnat_ip and rule.value("-p") == protocol and rule.value("--dport").isdigit():
+            jumps = {(jump.target, jump.value("-p")): jump.comment for jump in table.rules(ports.ENTRY)}
+            for (chain, protocol), comment in jumps.items():
+                mark, before = iptables_mark(comment, chain), list[Rule]()
+                for rule in (rule for rule in table.rules(chain) if rule.value("-p") == protocol):
+                    if not rule.dnat_ip:  # It asks for the translation that follows it to be masqueraded.
+                        before.append(rule)
+                    elif (number := rule.value("--dport")).isdigit():
+                        rules, before = (*(one for one in before if one.value("--dport") == number), rule), []
                         host_ip = rule.value("-d").partition("/")[0]
-                        yield Port(protocol, int(rule.value("--dport")), host_ip), rule.dnat_ip
+                        yield protocol, int(number), Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
 
-    def _mapped_natively(self) -> Iterator[tuple[Port, str]]:
+    def _mapped_natively(self) -> Iterator[tuple[str, int, Mapped]]:
         for family in ("ip", "ip6"):
             for rule in self.native({"family": family, "name": "cni_hostport"}).rules:
                 if len(expressions := rule.get("expr", ())) < 2:
@@ -129,4 +134,5 @@ class Present:
                 match, last = expressions[-2:]
                 protocol, number = get(match, "match", "left", "payload", "protocol"), get(match, "match", "right")
                 if isinstance(target := get(last, "dnat", "addr"), str) and isinstance(number, int):
-                    yield Port(protocol, number, native.matched(rule, "daddr") or ""), target
+                    host_ip = native.matched(rule, "daddr")
+                    yield protocol, number, Mapped(host_ip, target, ports.native_mark(rule), native=rule)

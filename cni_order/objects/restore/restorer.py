@@ -1,4 +1,6 @@
-"""Filling gaps: leases first, then one transaction for nftables and for each family's iptables, then firewalld."""
+"""Filling gaps: leases first, then what is in the way, one transaction for nftables and for each family's iptables,
+and then firewalld.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +10,13 @@ from functools import partial
 
 from ...context import Context
 from ...host import conntrack, firewalld
+from ...host.iptables import Iptables
 from ...records.model import Record
-from ...ruleset import Change
+from ...ruleset import Change, Rule
 from ...spec.errors import TRY_AGAIN_LATER, Failures
 from ...spec.value import replace
-from .. import leases
-from ..needs import NativeRules, Part, PluginRun, Rules, ZoneSource
+from .. import leases, native
+from ..needs import Mapped, NativeRules, Part, PluginRun, Rules, ZoneSource
 from ..owner import Lease
 from .gaps import FAILED, Gap
 from .present import Present
@@ -49,6 +52,7 @@ class Restorer:
         """Returns the gaps again. Those without an obstacle have been filled."""
         steps: list[tuple[Callable[[Part], bool], Callable[[list[Gap]], None]]] = [
             (lambda part: isinstance(part, Lease), self._leases),
+            (lambda part: isinstance(part, Mapped), self._stale_mappings),
             (lambda part: isinstance(part, NativeRules), self._native_rules),
             (lambda part: isinstance(part, PluginRun), self._plugin_runs),
             (lambda part: isinstance(part, Rules) and part.version == 4, partial(self._iptables, 4)),
@@ -85,6 +89,17 @@ class Restorer:
     def _leases(self, gaps: list[Gap]) -> None:
         for lease in (part for part in _parts(gaps) if isinstance(part, Lease)):
             leases.restore(lease, self._context.timeout)
+
+    def _stale_mappings(self, gaps: list[Gap]) -> None:
+        stale = list(dict.fromkeys(part for part in _parts(gaps) if isinstance(part, Mapped)))
+        for name in {one.tool for one in stale} - {""}:
+            tool = self._context.firewalls.named(name)
+            tool.converge(partial(_removal, tool, [rule for one in stale if one.tool == name for rule in one.rules]))
+        if commands := native.removal(filter(None, (one.native for one in stale)), ()):
+            self._context.nft.apply(commands)
+        self._present.forget()
+        with suppress(OSError):
+            conntrack.forget_mapped_udp(self._context.host, {one.target for one in stale} - {g.need.ip for g in gaps})
 
     def _native_rules(self, gaps: list[Gap]) -> None:
         tables: dict[tuple[str, str], list[NativeRules]] = {}
@@ -129,6 +144,11 @@ class Restorer:
         if ips := {gap.need.ip for gap in gaps if gap.need.ip and not gap.need.guards}:
             with suppress(OSError):
                 conntrack.forget_unanswered(self._context.host, ips, ports)
+
+
+def _removal(tool: Iptables, rules: list[Rule], _refused: bool) -> list[Change]:
+    listed = tool.read("nat", {rule.chain for rule in rules})
+    return [Change("nat", delete=[rule for rule in dict.fromkeys(rules) if rule in listed.rules(rule.chain)])]
 
 
 def _parts(gaps: Iterable[Gap]) -> list[Part]:

@@ -1,0 +1,130 @@
+"""Who is alive when the usual signs mislead: another boot ID, dhcp's daemon, or an inode that has passed on."""
+
+import json
+import os
+import uuid
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, stock, wrapped
+from tests.lab.dhcp import serve_dhcp
+from tests.lab.host import HOME, sh, wait_until
+from tests.lab.tools import newest_plugins
+
+MAC = "02:00:00:00:00:42"
+FIXED_MAC = {"CNI_ARGS": f"IgnoreUnknown=1;MAC={MAC}"}
+
+
+def states(lab, **keys):
+    return {row["containerID"]: row["state"] for row in lab.cli("list", "--json", **keys).ok()}
+
+
+def toolbox():
+    """It has the host's network and records, and its own processes, mounts and boot ID."""
+    (HOME / "boot_id").write_text(f"{uuid.uuid4()}\n")
+    script = f'umount -R /run/netns; mount --bind {HOME}/boot_id /proc/sys/kernel/random/boot_id; exec "$@"'
+    return ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh"]
+
+
+def edit(lab, container, change):
+    (path,) = (path for path in lab.records() if path.parent.name == container.id)
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+SEEN_FROM_THE_HOST = {
+    "veth": wrapped(bridge(), FIREWALL, PORTMAP),
+    "macvlan": wrapped(macvlan(), PORTMAP),
+    "link": wrapped(macvlan(), PORTMAP, hostLink={}),
+    "no sign at all": wrapped(macvlan(mode="passthru"), PORTMAP),
+}
+
+
+@pytest.mark.parametrize("kind", SEEN_FROM_THE_HOST)
+def test_a_toolbox_with_a_boot_id_of_its_own_spares_the_living(lab, kind):
+    container = lab.attached(SEEN_FROM_THE_HOST[kind], runtime=ports(8080))
+    before = lab.state()
+
+    lab.cli("cleanup", prefix=toolbox()).ok()
+
+    assert (lab.state(), states(lab, prefix=toolbox())) == (before, {container.id: "live"})
+
+
+def test_an_interface_speaks_only_for_the_last_record_that_names_it(lab):
+    conflist = wrapped(macvlan())
+    lab.attached(conflist, "earlier", **FIXED_MAC).destroy()
+    wait_until(lambda: MAC not in sh("bridge fdb"))
+    lab.attached(conflist, "later", **FIXED_MAC)
+
+    assert states(lab, prefix=toolbox()) == {"earlier": "dead", "later": "live"}
+
+
+def test_after_a_reboot_a_successor_with_the_same_mac_keeps_no_record_alive(lab):
+    conflist = wrapped(macvlan())
+    old = lab.attached(conflist, "old", **FIXED_MAC)
+    old.destroy()
+    edit(lab, old, lambda record: record.update(created=2e10, origin=record["origin"] | {"bootID": "earlier"}))
+    wait_until(lambda: MAC not in sh("bridge fdb"))
+    lab.attached(conflist, "new", **FIXED_MAC)
+
+    assert states(lab) == {"old": "dead", "new": "live"}
+
+
+@pytest.mark.parametrize("release", ["installed", "newest"])
+@pytest.mark.parametrize("taker", ["cleanup", "a successor with its MAC", "itself"])
+def test_dhcps_daemon_keeps_no_container_alive(lab, taker, release):
+    lab.plugins = newest_plugins() if release == "newest" else lab.plugins
+    serve_dhcp(lab, lab.plugins, last=69)
+    conflist = wrapped(macvlan(ipam={"type": "dhcp"}))
+    lab.attached(conflist, "living")
+    lab.attached(conflist, "dead", **FIXED_MAC).destroy()
+    assert states(lab) == {"living": "live", "dead": "dead"} and MAC in sh("bridge fdb")
+
+    if taker == "cleanup":
+        assert "1 removed" in lab.cli("cleanup").ok()
+        assert MAC not in sh("bridge fdb")
+    else:
+        new = lab.attached(conflist, "dead" if taker == "itself" else "new", **FIXED_MAC)
+        assert MAC in new.sh("ip link") and states(lab) == {"living": "live", new.id: "live"}
+
+
+def test_a_container_that_runs_a_dhcp_daemon_itself_is_alive(lab):
+    container = lab.attached(wrapped(macvlan()))
+    lab.start(["nsenter", f"--net={container.netns}", f"{lab.plugins}/dhcp", "daemon"])
+    wait_until(lambda: os.path.exists("/run/cni/dhcp.sock"))
+    container.destroy(wait=False)
+
+    assert states(lab) == {container.id: "live"}
+
+
+def without_cookie(inode):
+    """As Linux 5.10 would have it. The guest's tests meet the real thing."""
+    return lambda record: record["origin"].update(netns={"inode": inode, "cookie": None})
+
+
+@pytest.mark.parametrize("case", ["recorded", "recorded, with the same MAC", "not recorded"])
+def test_an_inode_that_has_passed_to_another_container_keeps_no_record_alive(lab, case):
+    conflist, keys = wrapped(bridge(), FIREWALL), FIXED_MAC if "MAC" in case else {}
+    dead = lab.attached(conflist, "dead", **keys)
+    dead.destroy()
+    new = lab.attached(stock(bridge(), FIREWALL) if case == "not recorded" else conflist, "new", **keys)
+    for container in (dead,) if case == "not recorded" else (dead, new):
+        edit(lab, container, without_cookie(os.stat(new.netns).st_ino))
+    theirs = [item for item in lab.state() if "10.88.0.3" in item]
+
+    assert states(lab)["dead"] == "dead" and states(lab).get("new", "live") == "live"
+    lab.cli("cleanup").ok()
+
+    assert [item for item in lab.state() if "10.88.0.2" in item or "dead" in item] == []
+    assert ([item for item in lab.state() if "10.88.0.3" in item], new.links()) == (theirs, ["eth0"])
+
+
+def test_a_del_takes_no_census_for_a_macvlan_that_its_master_no_longer_lists(lab):
+    container = lab.attached(wrapped(macvlan()), **FIXED_MAC)
+    container.destroy()
+    wait_until(lambda: MAC not in sh("bridge fdb"))
+
+    lab.delete(wrapped(macvlan()), container, prefix=["strace", "-qq", f"-o{HOME}/trace", "-etrace=file"]).ok()
+
+    assert ("/proc/1/" in (HOME / "trace").read_text(), lab.records()) == (False, [])

@@ -1,0 +1,83 @@
+"""A saved firewall brings back the port mappings of containers that have gone. They give way to a live one's."""
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, native, ports, scripted, stock, wrapped
+from tests.lab.host import DATA_DIR, sh, sysctl
+from tests.lab.namespaces import tmpfs
+from tests.lab.reloads import flush, troubles
+from tests.lab.tools import newest_plugins
+from tests.lab.traffic import reaches
+
+PLUGINS = (bridge(default=True), FIREWALL, PORTMAP)
+
+
+def is_served(lab):
+    return reaches(lab.lan.netns, "192.168.50.1", 8080, timeout=2) == "192.168.50.254"
+
+
+def replace_and_restore(lab, conflist, how="iptables", **keys):
+    """Returns the successor."""
+    sysctl("net.ipv4.ip_forward", 1)
+    old = lab.attached(conflist, runtime={"portMappings": [{**one, "containerPort": 79} for one in PORTS]})
+    saved = sh("iptables-save") if how == "iptables" else "flush ruleset\n" + sh("nft list ruleset")
+    lab.delete(conflist, old).ok()
+    old.destroy()
+    new = lab.attached(conflist, runtime=ports(8080), **keys)
+    sh("iptables-restore" if how == "iptables" else "nft -f -", stdin=saved)
+    return new
+
+
+PORTS = ports(8080)["portMappings"]
+
+
+@pytest.mark.parametrize("mender", ["repair", "CHECK"])
+@pytest.mark.parametrize("case", ["another address", "the same address", "native"])
+def test_a_restored_mapping_of_a_replaced_container_gives_way(lab, servers, case, mender):
+    lab.plugins = newest_plugins() if case == "native" else lab.plugins
+    conflist = wrapped(*(native(bridge(default=True), PORTMAP) if case == "native" else PLUGINS))
+    asked = "IgnoreUnknown=1;IP=10.88.0.2" if case == "the same address" else None
+    new = replace_and_restore(lab, conflist, "nft" if case == "native" else "iptables", CNI_ARGS=asked)
+    servers.listen(new.netns, 80)
+    stale = lab.state()
+    assert (troubles(lab.cli("doctor", "--json")) - {"leaks"}, lab.state()) == ({"repair-needed"}, stale)
+
+    (lab.cli("repair") if mender == "repair" else lab.check(conflist, new)).ok()
+
+    assert is_served(lab)
+    lab.cli("repair", "--check").ok()
+
+
+@pytest.mark.parametrize("earlier", [wrapped, stock], ids=["with a record", "without"])
+def test_a_dead_mapping_that_stands_ahead_of_a_live_one_gives_way(lab, servers, earlier):
+    sysctl("net.ipv4.ip_forward", 1)
+    old = lab.attached(earlier(*PLUGINS, scripted()), runtime=ports(8080))
+    servers.listen(lab.attached(wrapped(*PLUGINS), runtime=ports(8080)).netns, 80)
+    assert (lab.cli("repair", "--json").ok()["changed"], is_served(lab)) == ([], False)
+    old.destroy()
+
+    lab.cli("repair").ok()
+
+    assert (is_served(lab), lab.calls("DEL")) == (True, [])
+
+
+def test_a_mapping_whose_target_may_be_out_of_sight_stays(lab):
+    replace_and_restore(lab, wrapped(*PLUGINS))
+    hide = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", 'umount -R /run/netns; exec "$@"', "-"]
+
+    reply = lab.cli("repair", "--json", prefix=hide)
+
+    assert troubles(reply) == {"port-taken"} and "10.88.0.2:79" in " ".join(lab.rules())
+
+
+def test_repair_restores_the_rules_while_the_data_folder_is_read_only(lab):
+    DATA_DIR.mkdir()
+    tmpfs(DATA_DIR)
+    lab.attached(wrapped(*PLUGINS), runtime=ports(8080))
+    before = lab.state()
+    sh(f"mount -o remount,ro {DATA_DIR}")
+    flush()
+
+    lab.cli("repair").ok()
+
+    assert lab.state() == before
