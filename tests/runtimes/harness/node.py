@@ -20,6 +20,8 @@ PLUGINS = Path("/opt/cni/bin")
 CONFLISTS = Path("/etc/cni/net.d")
 LOGS = Path("/var/lib/logs")
 ROOTFS = Path("/var/lib/rootfs")
+DOCKER_NETNS = Path("/run/docker/netns")
+MACHINE_WIDE = ("/proc/sys/fs", "/proc/sys/kernel", "/proc/sys/vm", "/sys/kernel", "/sys/module")
 PATIENCE = 180  # Seconds. Only a failing test waits that long.
 
 
@@ -56,17 +58,21 @@ class Node:
         boot_id = self.write(HOME / "boot_id", f"{uuid.uuid4()}\n")
         new_boot = f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id"
         sh(new_boot)
+        DOCKER_NETNS.mkdir(parents=True)
+        sh("mount", "--bind", "--make-shared", DOCKER_NETNS, DOCKER_NETNS)
         self._cgroups = self._power.enter_context(Cgroups())
         script = [
             "mount -t sysfs sysfs /sys",
             *self._cgroups.mount_commands(),
             new_boot,  # Again, in its own /proc.
             "echo node >/proc/sys/kernel/hostname",
+            # dockerd and the kubelet would tune these, and no namespace has its own.
+            *(f"mount --rbind {path} {path}; mount -o remount,bind,ro {path}" for path in MACHINE_WIDE),
             "echo up",
             # The shell reaps orphans while it waits. When its input closes, all on the node die with it.
             "cat; exit",
         ]
-        # /run/netns is a shared mount, so the test sees the namespaces that the runtimes put there.
+        # /run/netns and Docker's folder are shared mounts, so the test sees the namespaces that runtimes put there.
         unshare = "unshare --pid --fork --mount-proc --propagation unchanged --cgroup --uts --ipc"
         self._init = self._power.enter_context(
             subprocess.Popen(
@@ -87,7 +93,7 @@ class Node:
             upper.mkdir(parents=True)
             work.mkdir(parents=True)
             sh(f"mount -t overlay -o lowerdir={folder},upperdir={upper},workdir={work} overlay {folder}")
-        for folder in ("/etc/cni", "/opt/cni", "/opt/containerd", "/var/cache", "/dev/shm"):
+        for folder in ("/etc/cni", "/opt/cni", "/opt/containerd", "/var/cache", "/var/log", "/dev/shm"):
             os.makedirs(folder, exist_ok=True)
             tmpfs(folder)
         PLUGINS.mkdir()
