@@ -1,26 +1,26 @@
 """containerd, through `ctr --cni` and through CRI. Both use the first conflist in the folder."""
 
-import hashlib
 import json
-import platform
 import re
-import tarfile
 from pathlib import Path
 
 from tests.lab.host import HOME
 from tests.lab.product import STOCK_PLUGINS
 from tests.lab.tools import fetched
 
+from . import images
 from .cnitool import first_address
 from .node import CONFLISTS, PLUGINS, ROOTFS, Workload, eventually, installed
 
 NEWER = "containerd-testing/usr/bin"
+SOCKET = "unix:///run/containerd/containerd.sock"
 WITHOUT_CRI = 'disabled_plugins = ["io.containerd.grpc.v1.cri"]'
 WITH_CRI = f"""
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "localhost/pause:1"
+sandbox_image = "{images.PAUSE}"
 restrict_oom_score_adj = true
 disable_apparmor = true
+disable_hugetlb_controller = true
 containerd.snapshotter = "native"
 
 [plugins."io.containerd.grpc.v1.cri".cni]
@@ -30,7 +30,7 @@ conf_dir = "{CONFLISTS}"
 WITH_CRI_2 = f"""
 [plugins."io.containerd.cri.v1.images"]
 snapshotter = "native"
-pinned_images.sandbox = "localhost/pause:1"
+pinned_images.sandbox = "{images.PAUSE}"
 
 [plugins."io.containerd.cri.v1.runtime"]
 restrict_oom_score_adj = true
@@ -78,40 +78,25 @@ class Ctr:
         self._node.wait(self._clients[workload.id])
 
 
-def _pause_image(rootfs):
-    """An archive as `docker save` writes it."""
-    layer, config, manifest, image = (HOME / n for n in ("layer.tar", "c.json", "manifest.json", "pause.tar"))
-    with tarfile.open(layer, "w") as archive:
-        archive.add(rootfs, ".")
-    layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"]}
-    machine = platform.machine()
-    system = {"os": "linux", "architecture": {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)}
-    command = {"Entrypoint": ["/bin/busybox", "sleep", "9999"]}
-    config.write_text(json.dumps({**system, "config": command, "rootfs": layers}))
-    manifest.write_text(
-        json.dumps([{"Config": config.name, "RepoTags": ["localhost/pause:1"], "Layers": [layer.name]}])
-    )
-    with tarfile.open(image, "w") as archive:
-        for path in (layer, config, manifest):
-            archive.add(path, path.name)
-    return image
+def start_cri(node, major=1):
+    _start_daemon(node, major, WITH_CRI_2 if major == 2 else WITH_CRI)
+    ctr = ["ctr", "--namespace", "k8s.io", "image"]
+    local = ["--local"] * (major == 2)  # Its transfer service unpacks only for the default snapshotter.
+    node.run(*ctr, "import", *local, "--snapshotter", "native", images.archive(node))
+    # Until CRI has noticed both images, and named them by their IDs too, it would try to pull them.
+    eventually(lambda: node.run(*ctr, "ls", "--quiet").count("\nsha256:") == 2)
 
 
 class Cri:
     def __init__(self, node, major=1):
         self._node = node
         self._grpcurl = fetched("grpcurl-1.9.3/bin/grpcurl")
-        _start_daemon(node, major, WITH_CRI_2 if major == 2 else WITH_CRI)
-        ctr = ["ctr", "--namespace", "k8s.io", "image"]
-        local = ["--local"] * (major == 2)  # Its transfer service unpacks only for the default snapshotter.
-        node.run(*ctr, "import", *local, "--snapshotter", "native", _pause_image(node.rootfs()))
-        # Until CRI has noticed the image, and named it by its ID too, it would try to pull it.
-        eventually(lambda: "\nsha256:" in node.run(*ctr, "ls", "--quiet"))
+        start_cri(node, major)
 
     def _call(self, method, request):
         return self._node.call(
             *(self._grpcurl, "-plaintext", "-import-path", Path(__file__).parent, "-proto", "cri.proto"),
-            *("-d", json.dumps(request), "unix:///run/containerd/containerd.sock"),
+            *("-d", json.dumps(request), SOCKET),
             f"runtime.v1.RuntimeService/{method}",
         )
 
