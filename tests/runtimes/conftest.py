@@ -10,12 +10,13 @@ from tests.lab.tools import fetched  # noqa: E402
 from tests.runtimes.harness.cnitool import Cnitool  # noqa: E402
 from tests.runtimes.harness.containerd import Cri, Ctr  # noqa: E402
 from tests.runtimes.harness.node import LOGS, PLUGINS, Node  # noqa: E402
-from tests.runtimes.harness.nomad import Nomad  # noqa: E402
+from tests.runtimes.harness.nomad import DockerNomad, Nomad  # noqa: E402
 from tests.runtimes.harness.podman import Podman  # noqa: E402
 
 RUNTIMES = {
     "nomad": Nomad,
     "nomad-1.3": partial(Nomad, version="1.3.14"),
+    "nomad-docker": DockerNomad,
     "podman": Podman,
     "ctr": Ctr,
     "cri": Cri,
@@ -39,14 +40,23 @@ def runtime(request, node):
 
 
 @pytest.fixture
-def nomad(node):
+def versioned_bridge(node):
     """Nomad calls CHECK only if `bridge` says that it is 1.3.0 or later, and this build doesn't know."""
     plugins = fetched("cni-plugins-1.3.0/lib/cni")
     node.use_plugins(plugins)
     about = "echo CNI bridge plugin v1.3.0 >&2"
     script = f'#!/bin/sh\nif [ "$CNI_COMMAND" ]; then exec "{plugins}/bridge"; fi\n{about}\n'
     node.write(PLUGINS / "bridge", script).chmod(0o755)
+
+
+@pytest.fixture
+def nomad(node, versioned_bridge):
     return Nomad(node)
+
+
+@pytest.fixture
+def docker_nomad(node, versioned_bridge):
+    return DockerNomad(node)
 
 
 @pytest.fixture

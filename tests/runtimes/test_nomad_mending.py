@@ -119,7 +119,7 @@ def test_with_watch_on_every_port_and_check_outlives_a_reload_and_a_flush(firewa
 def test_cleanup_unrecorded_keeps_the_built_in_bridge_network_clean(node, nomad, servers):
     first, second, survivor = nomad.start_many(None, 3)
     servers.listen(survivor.netns, 80)
-    (port,) = (one["Value"] for one in nomad.api(f"allocation/{survivor.id}")["AllocatedResources"]["Shared"]["Ports"])
+    port = nomad.host_port(survivor)
     leases = Path("/run/cni/nomad")
 
     def remains(workload):

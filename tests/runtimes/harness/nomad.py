@@ -1,6 +1,7 @@
 """A Nomad server and client, which talk to nothing outside the node."""
 
 import json
+import time
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
@@ -8,7 +9,9 @@ from http.client import HTTPConnection
 from tests.lab.host import HOME
 from tests.lab.tools import fetched
 
-from .node import CONFLISTS, PATIENCE, PLUGINS, Workload, eventually, installed
+from . import images
+from .docker import Docker
+from .node import CONFLISTS, PATIENCE, PLUGINS, ROOTFS, Workload, eventually, installed
 
 SERVER_PORT, CLIENT_PORT = 5646, 4646
 COMMON = """
@@ -50,22 +53,37 @@ client {{
   gc_disk_usage_threshold = 100
   options = {{
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
-    "driver.allowlist" = "raw_exec"
-  }}
-}}
-plugin "raw_exec" {{
-  config {{
-    enabled = true
+    "driver.allowlist" = "DRIVER"
   }}
 }}
 """
+RAW_EXEC = """
+plugin "raw_exec" {
+  config {
+    enabled = true
+  }
+}
+"""
+DOCKER = f"""
+plugin "docker" {{
+  config {{
+    infra_image = "{images.PAUSE}"
+    gc {{
+      image = false
+    }}
+  }}
+}}
+"""
+CHECK = {"Type": "http", "Path": "/", "Interval": 10**9, "Timeout": 5 * 10**9}
 
 
-def _job(network, count):
+def _job(network, count, driver, config, check):
+    checks = [{**CHECK, "AddressMode": check}] if check else []
     task = {
-        "Name": "sleep",
-        "Driver": "raw_exec",
-        "Config": {"command": "/bin/sleep", "args": ["9999"]},
+        "Name": "task",
+        "Driver": driver,
+        "Config": config,
+        "KillTimeout": 10**9,
         "Resources": {"CPU": 20, "MemoryMB": 32},
         "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
     }
@@ -80,7 +98,9 @@ def _job(network, count):
         "Networks": [
             {"Mode": f"cni/{network}" if network else "bridge", "DynamicPorts": [{"Label": "http", "To": 80}]}
         ],
-        "Services": [{"Name": "web", "Provider": "nomad", "PortLabel": "http", "AddressMode": "alloc"}],
+        "Services": [
+            {"Name": "web", "Provider": "nomad", "PortLabel": "http", "AddressMode": "alloc", "Checks": checks}
+        ],
         "Tasks": [task],
     }
     return {"ID": "web", "Datacenters": ["dc1"], "TaskGroups": [group]}
@@ -88,6 +108,8 @@ def _job(network, count):
 
 class Nomad:
     """It runs one job, `web`, with a service of the same name. The agents start with the first job."""
+
+    _driver, _plugin = "raw_exec", RAW_EXEC
 
     def __init__(self, node, version="1.11.3"):
         self._node = node
@@ -122,15 +144,18 @@ class Nomad:
         self._spawn("server", SERVER)
         ready = "operator/keyring/keys" if self._has_keyring else "status/leader"
         eventually(lambda: self._poll(ready, port=SERVER_PORT))
-        self._start_client()
+        self.start_client()
 
-    def _start_client(self):
-        self._client = self._spawn("client", CLIENT)
+    def start_client(self):
+        self._client = self._spawn("client", CLIENT.replace("DRIVER", self._driver) + self._plugin)
         eventually(lambda: [node["Status"] for node in self._poll("nodes") or ()] == ["ready"])
 
-    def restart_client(self):
+    def stop_client(self):
         self._node.terminate(self._client)
-        self._start_client()
+
+    def restart_client(self):
+        self.stop_client()
+        self.start_client()
 
     def attributes(self):
         return self.api(f"node/{self.api('nodes')[0]['ID']}")["Attributes"]
@@ -141,15 +166,26 @@ class Nomad:
         self.cli("job", "run", "-detach", path)
         return self.running(count)
 
-    def start_many(self, network, count):
-        """A network of None is Nomad's built-in bridge."""
+    def start_many(self, network, count, check=None):
+        """A network of None is Nomad's built-in bridge.
+
+        The task sleeps, unless `check` gives the address mode of a health check. Then it is the web server.
+        """
         if not self._client:
             self.start_agents()
-        self.api("jobs", "POST", {"Job": _job(network, count)})
+        job = _job(network, count, self._driver, self._task_config(web=bool(check)), check)
+        self.api("jobs", "POST", {"Job": job})
         return self.running(count)
 
-    def start(self, network):
-        return self.start_many(network, 1)[0]
+    def start(self, network, check=None):
+        return self.start_many(network, 1, check)[0]
+
+    def _task_config(self, web):
+        command, *args = images.web_server(self._node, ROOTFS) if web else ("/bin/sleep", "9999")
+        return {"command": command, "args": args}
+
+    def _netns(self, allocation):
+        return f"/run/netns/{allocation}"
 
     def running(self, count):
         """The job's allocations, once they all run and are registered."""
@@ -162,9 +198,16 @@ class Nomad:
             return len(services) == count and services
 
         return [
-            Workload(one["AllocID"], f"/run/netns/{one['AllocID']}", one["Address"])
+            Workload(one["AllocID"], self._netns(one["AllocID"]), one["Address"])
             for one in sorted(eventually(registered), key=lambda one: one["AllocID"])
         ]
+
+    def status(self, workload):
+        return self.api(f"allocation/{workload.id}")["ClientStatus"]
+
+    def host_port(self, workload):
+        (port,) = self.api(f"allocation/{workload.id}")["AllocatedResources"]["Shared"]["Ports"]
+        return port["Value"]
 
     def task(self, workload):
         (state,) = self.api(f"allocation/{workload.id}")["TaskStates"].values()
@@ -173,6 +216,11 @@ class Nomad:
     def checks(self, workload):
         return list(self.api(f"client/allocation/{workload.id}/checks").values())
 
+    def wait_for_health(self, workload):
+        """Until a check that was made after this call has passed."""
+        since = time.time()
+        eventually(lambda: any(c["Status"] == "success" and c["Timestamp"] > since for c in self.checks(workload)))
+
     def wait_for_teardown(self, *workloads):
         """An allocation is complete before its DEL has run. Collecting it waits for that too."""
         for workload in workloads:
@@ -180,12 +228,41 @@ class Nomad:
 
     def _collected(self, workload):
         try:
-            if complete := self.api(f"allocation/{workload.id}")["ClientStatus"] == "complete":
+            if over := self.status(workload) in ("complete", "failed"):
                 self.api(f"client/allocation/{workload.id}/gc")
         except ConnectionError:
             return False
-        return complete
+        return over
 
     def stop(self, *workloads):
         self.api("job/web", "DELETE")
         self.wait_for_teardown(*workloads)
+
+
+class DockerNomad(Nomad):
+    """With the Docker driver. An allocation's netns is that of its pause container, which the task joins."""
+
+    _driver, _plugin = "docker", DOCKER
+
+    def __init__(self, node, live_restore=False):
+        super().__init__(node)
+        self.docker = Docker(node, live_restore)
+
+    def _task_config(self, web):
+        return {"image": images.WEB, **({} if web else {"entrypoint": ["/bin/busybox", "sleep", "9999"]})}
+
+    def _netns(self, allocation):
+        return self.docker.inspect(f"nomad_init_{allocation}")["NetworkSettings"]["SandboxKey"]
+
+    def kill_pause(self, workload, by_docker=False):
+        """dockerd unmounts its netns. Unless it did the killing, it then starts the container again in a new one."""
+        name = f"nomad_init_{workload.id}"
+        if by_docker:
+            self.docker.run("kill", name)
+        else:
+            self._node.run("sh", "-c", f"kill -KILL {self.docker.inspect(name)['State']['Pid']}")
+            eventually(lambda: (now := self.docker.inspect(name))["RestartCount"] and now["State"]["Pid"])
+        eventually(lambda: self._node.call("mountpoint", workload.netns).status)
+
+    def kill_task(self, workload):
+        self.docker.run("kill", f"task-{workload.id}")
