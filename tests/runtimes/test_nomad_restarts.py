@@ -1,8 +1,13 @@
 """Allocations that outlive their agent, their conflist or their machine's uptime."""
 
+import pytest
+
 from tests.lab.conflists import ptp, wrapped
+from tests.lab.host import sh, sysctl
 from tests.lab.traffic import reaches
-from tests.runtimes.harness.networks import LOGGED, succeeded, with_everything
+from tests.runtimes.harness.calls import Calls
+from tests.runtimes.harness.images import browse
+from tests.runtimes.harness.networks import LOGGED, succeeded, with_everything, with_host_link
 from tests.runtimes.harness.node import LOGS, eventually
 
 
@@ -23,6 +28,30 @@ def test_an_agent_restart_checks_the_allocation_and_keeps_it(node, nomad, server
     nomad.stop(workload)
     assert succeeded("ADD", workload.id) == 1 and nomad.task(workload)["Restarts"] == 0
     assert node.lab.state() == before
+
+
+@pytest.mark.parametrize("driver", ["nomad", "docker_nomad"])
+def test_an_agent_restart_after_a_firewall_flush_keeps_the_task_and_restores_its_port(request, node, driver):
+    nomad, calls = request.getfixturevalue(driver), Calls(node)
+    node.configure(with_host_link())
+    sysctl("net.ipv4.ip_forward", 1)
+    workload = nomad.start("net", check="alloc")
+    nomad.wait_for_health(workload)
+    started, port = nomad.task(workload)["StartedAt"], nomad.host_port(workload)
+    sh("nft flush ruleset")
+    assert not browse(node.lab.lan.netns, "192.168.50.1", port)
+
+    nomad.restart_client()
+
+    eventually(lambda: calls.replies("CHECK"))[0].ok()
+    nomad.wait_for_health(workload)
+    assert browse(node.lab.lan.netns, "192.168.50.1", port) and browse(None, "192.168.50.1", port)
+    assert nomad.running(1) == [workload]
+    assert (nomad.task(workload)["StartedAt"], nomad.task(workload)["Restarts"]) == (started, 0)
+    nomad.stop(workload)
+    assert len(calls.replies("ADD")) == 1
+    traces = (workload.id, workload.reported, "link cnio-", "file ")
+    assert [line for line in node.lab.state() if any(trace in line for trace in traces)] == []
 
 
 def test_after_a_reboot_the_same_allocation_comes_back_with_one_set_of_leases(node, nomad, servers):
