@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("tests.runtimes.harness")
 from tests.lab.tools import fetched  # noqa: E402
 from tests.runtimes.harness.cnitool import Cnitool  # noqa: E402
 from tests.runtimes.harness.containerd import Cri, Ctr  # noqa: E402
+from tests.runtimes.harness.kubernetes import Kubernetes  # noqa: E402
 from tests.runtimes.harness.node import LOGS, PLUGINS, Node  # noqa: E402
 from tests.runtimes.harness.nomad import DockerNomad, Nomad  # noqa: E402
 from tests.runtimes.harness.podman import Podman  # noqa: E402
@@ -57,6 +58,12 @@ def nomad(node, versioned_bridge):
 @pytest.fixture
 def docker_nomad(node, versioned_bridge):
     return DockerNomad(node)
+
+
+@pytest.fixture
+def kubernetes(node):
+    """Starts the cluster, given kube-proxy's mode and flags. Configure the node first."""
+    return partial(Kubernetes, node)
 
 
 @pytest.fixture
