@@ -26,6 +26,7 @@ IFLA_LINK, IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF =
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
 _FRA_PROTOCOL, _BY_KERNEL = 21, bytes([PROTOCOL_KERNEL])
+_IFLA_MASTER = 10
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH = 0x2000
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
@@ -48,6 +49,7 @@ class Link:
     alias: str
     up: bool
     group: int
+    master: int  # The index of the bridge that it is a port of, or zero.
     leads_to: tuple[int, int] | None = None  # If its peer or master is in another netns: that one's ID, and its index.
 
 
@@ -135,15 +137,18 @@ class Rtnetlink:
                 found.setdefault(number(fields.get(_RTA_OIF)), {})[route] = protocol
         return found
 
-    def host_route(self, address: Cidr) -> int | None:
-        """The index of the link by which this namespace would reach the address, if by a route to it alone."""
+    def route_to(self, address: Cidr) -> tuple[int, bool] | None:
+        """The index of the link by which this namespace would reach the address, and whether by a route to it alone."""
         query = _route_head(address.version, address.alone.prefix, _FIB_MATCH) + attribute(_RTA_DST, address.packed)
         try:
             reply = self.socket.request(_GETROUTE, 0, query)[0]
+            exact = _ROUTE.unpack_from(reply, HEADER.size)[1] == address.alone.prefix
+            if _RTA_OIF not in attributes(reply, HEADER.size + _ROUTE.size):  # It has several ways, so ask for one.
+                query = _route_head(address.version, address.alone.prefix) + attribute(_RTA_DST, address.packed)
+                reply = self.socket.request(_GETROUTE, 0, query)[0]
         except OSError:  # No route, or one that rejects.
             return None
-        exact = _ROUTE.unpack_from(reply, HEADER.size)[1] == address.alone.prefix
-        return number(attributes(reply, HEADER.size + _ROUTE.size).get(_RTA_OIF)) if exact else None
+        return number(attributes(reply, HEADER.size + _ROUTE.size).get(_RTA_OIF)), exact
 
     def delete_route(self, index: int, route: Route) -> None:
         head = bytearray(_route_head(route.destination.version, route.destination.prefix))
@@ -195,5 +200,6 @@ def _link(data: bytes) -> Link:
         alias=text(fields.get(IFLA_ALIAS)),
         up=bool(flags & IFF_UP),
         group=number(fields.get(IFLA_GROUP)),
+        master=number(fields.get(_IFLA_MASTER)),
         leads_to=(number(fields[IFLA_NETNS]), number(fields.get(IFLA_LINK))) if IFLA_NETNS in fields else None,
     )

@@ -213,7 +213,7 @@ class Wire:
 
 
 def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:
-    if end.on_host and netlink.host_route(route.destination) not in (None, index):
+    if end.on_host and (way := netlink.route_to(route.destination)) and way[1] and way[0] != index:
         rule = "networks with a host link must not overlap"
         raise refusal(f"the host already routes {route.destination.ip} to another attachment's link; {rule}")
     try:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from importlib import import_module
 
-from ..config.chains import Chain, conflicts
+from ..config.chains import Chain, Delegate, conflicts
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
@@ -163,7 +163,7 @@ class _Adding:
             self._save()
         steps = list(chain.delegates)
         try:
-            steps[chain.added], result = delegates.add(steps[chain.added], chain, self._request.parameters.netns)
+            steps[chain.added], result = self._call(delegates, steps[chain.added], chain)
         except DelegateError as error:
             lacking = (one for one in (known.MAC_TAKEN, known.NO_ADDRESS) if known.means(error.said, one))
             self.shortage = next(((chain, one) for one in lacking), None)
@@ -173,6 +173,13 @@ class _Adding:
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
         self._meet_holders(self.record.ips)
+
+    def _call(self, delegates: Delegates, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
+        if not (delegate.has(known.MAPS_PORTS) and delegate.port_mappings):
+            return delegates.add(delegate, chain, self._request.parameters.netns)
+        from ..objects.localnet import add_portmap  # Many containers have no host port.
+
+        return add_portmap(self._context, self.record, delegate, chain, self._request.parameters.netns)
 
     def _order(self) -> Ordered:
         chains = self.record.chains

@@ -51,6 +51,7 @@ class Health:
             "plugins": lambda: host.plugins(context),
             "installation": host.python,
             "iptables": lambda: host.iptables(context),
+            "loopback": lambda: host.loopback(context),
             "data folder": lambda: host.data_folder(context),
             "records": self._read_records,
             "conflists": self._read_conflists,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from ...delegates import Delegates
 from ...findings import ERROR, NOTE, OK, WARNING, Finding
 from ...host.folders import list_folder
 from ...host.process import find_program
+from ...objects import localnet
 from ...spec.document import MAX_BYTES, on_fallback
 from ...spec.errors import CniError
 
@@ -68,6 +70,16 @@ def iptables(context: Context) -> Iterator[Finding]:
         yield Finding("iptables-mixed", WARNING, f"iptables: a mix: {mix}", remedy)
     else:
         yield Finding("iptables", OK, f"iptables: back end {default.backend}")
+
+
+def loopback(context: Context) -> Iterator[Finding]:
+    for name in localnet.exposing(context.host):
+        message = f"route_localnet is on for {name}, so other machines can reach what listens on this host's 127.0.0.1"
+        remedy = (
+            f"Run sysctl -w {shlex.quote(f'net/ipv4/conf/{name}/route_localnet')}=0. "
+            "Containers behind it then need a host link to serve their host ports at 127.0.0.1."
+        )
+        yield Finding("loopback-exposed", WARNING, message, remedy)
 
 
 def data_folder(context: Context) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from ...ruleset import Change, Rule
 from ...spec.errors import TRY_AGAIN_LATER, Failures
 from ...spec.value import replace
 from .. import leases, native
+from ..localnet import add_portmap
 from ..needs import Mapped, NativeRules, Part, PluginRun, Rules, ZoneSource
 from ..owner import Lease
 from .gaps import FAILED, Gap
@@ -117,7 +118,7 @@ class Restorer:
             if isinstance(part, PluginRun)
         }
         for record, run in runs.values():
-            self._context.delegates(record).add(run.delegate, run.chain, record.origin.path)
+            add_portmap(self._context, record, run.delegate, run.chain, record.origin.path)
 
     def _iptables(self, version: int, gaps: list[Gap]) -> None:
         tool = self._present.default_tool(version)

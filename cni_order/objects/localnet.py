@@ -1,0 +1,67 @@
+"""portmap's `route_localnet`, which it sets for good on whichever interface routes the container's address.
+
+That lets the host dial a host port at 127.0.0.1. On an interface that leads off the node, it also lets other machines
+dial whatever listens on the host's 127.0.0.1.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+
+from ..config.chains import Chain, Delegate
+from ..context import Context
+from ..host.netns import Netns
+from ..host.rtnetlink import Link, Rtnetlink
+from ..host.sandbox import with_hidden
+from ..records.model import Record
+from ..spec.document import get
+from ..spec.results import Result
+
+_FOLDER = "/proc/sys/net/ipv4/conf"
+_CONTAINERS_ENDS = ("veth", "cnio-")
+
+
+def add_portmap(
+    context: Context, record: Record, delegate: Delegate, chain: Chain, path: str
+) -> tuple[Delegate, Result]:
+    """portmap's ADD. It is shown an empty folder for an uplink's settings, unless a host port would stop working."""
+    add, netlink = partial(context.delegates(record).add, delegate, chain, path), Rtnetlink(context.host)
+    listed = chain.result.addresses if chain.result and get(delegate.config, "snat") is not False else ()
+    target = next((a.cidr for a in listed if a.cidr.version == 4 and a.interface == (chain.ifname, True)), None)
+    name = target and (route := netlink.route_to(target)) and context.host.name(route[0])
+    if not name or _is_on(name) or not (link := netlink.link(name)) or not leads_off_the_node(netlink, link):
+        return add()
+    own = (netns := Netns.open(path)) and Rtnetlink(netns).link(chain.ifname)
+    beneath = own and own.leads_to and own.leads_to[1] == link.index  # It is the container's master, or its host end.
+    if own and beneath and own.kind == "veth":
+        return add()
+    # A master can't reach its own macvlans, and a host link serves 127.0.0.1 itself.
+    if beneath or (get(record.config, "hostLink") is not None and not chain.host_is_gateway):
+        return with_hidden(f"{_FOLDER}/{name}", add)
+    context.log.warning(f"portmap sets route_localnet on {name}, so other machines can reach the host's 127.0.0.1")
+    return add()
+
+
+def _is_on(name: str) -> bool:
+    with suppress(FileNotFoundError), open(f"{_FOLDER}/{name}/route_localnet", "rb") as file:
+        return file.read().strip() != b"0"
+    return False
+
+
+def leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
+    """A veth is an uplink where the node is a container itself. Then it isn't named as a container's end is."""
+    if link.kind == "bridge":
+        ports = (one for one in netlink.links("") if one.master == link.index and one.kind != "tun")
+        return any(leads_off_the_node(netlink, one) for one in ports)
+    if link.kind == "veth":
+        return bool(link.leads_to) and not link.name.startswith(_CONTAINERS_ENDS)
+    return link.name != "lo"
+
+
+def exposing(host: Netns) -> list[str]:
+    """The interfaces that have it on by themselves. For `all`, kube-proxy has a firewall rule."""
+    netlink = Rtnetlink(host)
+    opened = [link for link in netlink.links("") if _is_on(link.name) and leads_off_the_node(netlink, link)]
+    addressed = {index for index, address in netlink.addresses() if address.version == 4}
+    return [link.name for link in opened if link.index in addressed or link.kind != "veth"]
