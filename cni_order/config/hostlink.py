@@ -54,7 +54,7 @@ def read_host_link(reader: Reader) -> HostLink:
     backend = reader.choice("backend", ("auto", IPTABLES, NFTABLES))
     addresses = _addresses(reader)
     return HostLink(
-        ifname=reader.ifname("ifname") or "host0",
+        ifname=_ifname(reader),
         addresses=addresses,
         routes=_routes(reader),
         allow=_allow(reader),
@@ -71,6 +71,13 @@ def misplaced_keys(netconf: Json) -> dict[str, str]:
     given = {key.lower() for key, content in netconf.items() if content is not None}
     faults = {"allow": "is ignored here, so it closes no port"}
     return {key: faults.get(key, "is ignored here") for key in KEYS if {"hostlink", key.lower()} <= given}
+
+
+def _ifname(reader: Reader) -> str:
+    name = reader.ifname("ifname") or "host0"
+    if name in ("all", "default") or "%" in name:
+        reader.invalid("ifname", f"{describe(name)} means something else to the kernel", "choose another name")
+    return name
 
 
 def _addresses(reader: Reader) -> tuple[Cidr, ...]:

@@ -29,6 +29,10 @@ class Flow:
     server: tuple[Cidr, int]
     status: int
 
+    @property
+    def answered(self) -> bool:
+        return bool(self.status & _SEEN_REPLY)
+
 
 def forget_mapped_udp(host: Netns, ips: Collection[str]) -> None:
     """The UDP flows that a port mapping sent to one of the addresses."""
@@ -42,11 +46,11 @@ def forget_mapped_udp(host: Netns, ips: Collection[str]) -> None:
 
 def forget_unanswered(host: Netns, ips: Collection[str], ports: Collection[int]) -> None:
     """The flows from one of the addresses, or to one of the ports, that have had no reply and so lose nothing."""
-    forget(
-        host,
-        lambda flow: flow.client.ip in ips or flow.dialled[1] in ports,
-        lambda data: not attributes(data, HEADER.size + 4)[_STATUS][-1] & _SEEN_REPLY,
-    )
+    forget(host, lambda flow: flow.client.ip in ips or flow.dialled[1] in ports, is_unanswered)
+
+
+def is_unanswered(entry: bytes) -> bool:
+    return not attributes(entry, HEADER.size + 4)[_STATUS][-1] & _SEEN_REPLY
 
 
 def forget(host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[bytes], bool] = bool) -> None:

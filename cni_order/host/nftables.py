@@ -8,13 +8,14 @@ import struct
 from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, CniError, RefusedError
 from .netns import Netns
-from .nlattr import attribute, attributes, text
+from .nlattr import attribute, attributes, text, values
 from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 from .process import Runner
 
 _FAMILIES = {"inet": 1, "ip": 2, "bridge": 7, "ip6": 10}
-_GETTABLE, _GETCHAIN, _GETRULE, _GETELEMENT = 0xA01, 0xA04, 0xA07, 0xA0D
+_GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETELEMENT = 0xA01, 0xA04, 0xA07, 0xA0A, 0xA0D
 _TABLE_NAME, _TABLE_FLAGS, _CHAIN_NAME, _RULE_CHAIN, _RULE_NOTES, _SET_NAME = 1, 2, 3, 2, 7, 2
+_ELEMENTS, _KEY, _DATA, _FLAGS, _VERDICT, _CHAIN = 3, 1, 2, 3, 2, 2
 _DORMANT = 1
 _ABSENT = (errno.ENOENT, errno.ERANGE, errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP, errno.EAFNOSUPPORT)
 
@@ -46,16 +47,22 @@ def comments(host: Netns, family: str, table: str) -> dict[str, list[str]]:
 
 def undecoded_rules(host: Netns, family: str, table: str) -> bytes:
     """Their comments are in there, in whichever way iptables-nft stored them."""
-    return _joined(_ask(host, _GETRULE, DUMP, family, table))
+    return b"".join(value for found in _ask(host, _GETRULE, DUMP, family, table) for value in found.values())
 
 
-def undecoded_elements(host: Netns, family: str, table: str, name: str) -> bytes:
-    """The name of each chain that the map leads to is in there."""
-    return _joined(_ask(host, _GETELEMENT, DUMP, family, table, attribute(_SET_NAME, name)))
+def elements(host: Netns, family: str, table: str, name: str) -> list[tuple[bytes, bool, str]]:
+    """Those of a set or map: each key, whether it is the first past a range, and the chain that it leads to."""
+    found = []
+    for reply in _ask(host, _GETELEMENT, DUMP, family, table, attribute(_SET_NAME, name)):
+        for fields in map(attributes, values(reply.get(_ELEMENTS, b""))):
+            verdict = attributes(attributes(fields.get(_DATA, b"")).get(_VERDICT, b""))
+            past_range = bool(fields.get(_FLAGS, b"\0")[-1] & 1)
+            found.append((attributes(fields.get(_KEY, b"")).get(1, b""), past_range, text(verdict.get(_CHAIN))))
+    return found
 
 
-def _joined(replies: list[dict[int, bytes]]) -> bytes:
-    return b"".join(value for found in replies for value in found.values())
+def sets(host: Netns, family: str, table: str) -> set[str]:
+    return {text(found[_SET_NAME]) for found in _ask(host, _GETSET, DUMP, family, table)}
 
 
 def _ask(host: Netns, verb: int, flags: int, family: str, table: str, more: bytes = b"") -> list[dict[int, bytes]]:
@@ -100,13 +107,13 @@ class Nftables:
         """One transaction. As JSON, no name can be read as a command."""
         self._run(["-f", "-"], encode({"nftables": commands}))
 
-    def load(self, lines: list[str]) -> None:
+    def load(self, lines: list[str], *, only_check: bool = False) -> None:
         """One transaction in nft's own language, for lines that hold only our names, numbers and addresses."""
-        self._run(["-f", "-"], "".join(line + "\n" for line in lines).encode(), json=False)
+        self._run([*["-c"] * only_check, "-f", "-"], "".join(line + "\n" for line in lines).encode(), json=False)
 
-    def describe(self, family: str, table: str, chain: str) -> list[str]:
-        """A chain's rules, as an operator would see them."""
-        listing = self._run(["list", "chain", family, table, chain], b"", json=False).decode()
+    def describe(self, kind: str, family: str, table: str, name: str) -> list[str]:
+        """The lines of a chain or a set, as an operator would see them."""
+        listing = self._run(["list", kind, family, table, name], b"", json=False).decode()
         return [" ".join(line.split()) for line in listing.replace(",\n", ",").splitlines()[2:-2]]
 
     def _run(self, words: list[str], stdin: bytes, *, json: bool = True) -> bytes:

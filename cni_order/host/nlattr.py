@@ -26,6 +26,16 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
     return found
 
 
+def values(data: bytes) -> list[bytes]:
+    """Those of a list, whose attributes are all of one kind."""
+    found, offset = [], 0
+    while offset + _HEAD.size <= len(data):
+        length, _ = _HEAD.unpack_from(data, offset)
+        found.append(data[offset + _HEAD.size : offset + length])
+        offset += max(_HEAD.size, (length + 3) & ~3)
+    return found
+
+
 def text(value: bytes | None) -> str:
     return (value or b"").partition(b"\0")[0].decode(errors="surrogateescape")
 

@@ -73,17 +73,11 @@ class Rtnetlink:
                 raise
             return None
 
-    def links(self, prefix: str) -> list[Link]:
-        links = map(_link, (data for data in self._link_messages() if prefix.encode() in data))
-        return [link for link in links if link.name.startswith(prefix)]
-
-    def empty_groups(self, groups: set[int]) -> set[int]:
-        """Those of these device groups that no link is in."""
-        everything = b"".join(self._link_messages())
-        return {group for group in groups if attribute(IFLA_GROUP, group) not in everything}
-
-    def _link_messages(self) -> list[bytes]:
-        return self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS)
+    def links(self, prefix: str, group: int | None = None) -> list[Link]:
+        signs = prefix.encode(), b"" if group is None else attribute(IFLA_GROUP, group)  # Decoding is what costs.
+        messages = self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS)
+        links = (_link(data) for data in messages if signs[0] in data and signs[1] in data)
+        return [link for link in links if link.name.startswith(prefix) and group in (None, link.group)]
 
     def addresses(self, but: tuple[Cidr, ...] = ()) -> list[tuple[int, Cidr]]:
         """Each with its link's index."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
+from ..config.hostlink import NFTABLES
 from ..context import Context
 from ..host.rtnetlink import Rtnetlink
 from ..records.identity import find_netns
@@ -17,6 +18,7 @@ from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from . import backends, policy
+from .groups import Groups
 from .names import PREFIX, Names, attachment_of
 
 __all__ = ["Names", "marked", "remove_remains", "remove_shared", "remove_unused", "rules", "shared", "unused"]
@@ -38,11 +40,14 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
         if plan and plan.keeps_client:
             with failures[attachment]:
                 _clear_container(context, attachment, plan)
-    suspects = {policy.number(plan): plan.backend for plan in links.values() if plan and plan.backend}
+    plans = [plan for plan in links.values() if plan and plan.backend]
+    suspects = {name: {policy.number(plan) for plan in plans if plan.backend == name} for name in backends.NAMES}
+    concerned = {name: numbers for name, numbers in suspects.items() if numbers or len(plans) < len(links)}
     with charged_to(failures.values()):
-        if links and _without_links(Rtnetlink(context.host), suspects):  # Most DELs need not wait for the lock.
+        # A link on nftables always leaves its address. Most other DELs need not wait for the lock.
+        if concerned.get(NFTABLES) or (links and _prune(context, concerned, write=False)):
             with context.locks.node_wide(LOCK):
-                _remove_unused(context, suspects)
+                _prune(context, concerned, write=True)
     return failures
 
 
@@ -51,51 +56,34 @@ def _clear_container(context: Context, attachment: Attachment, plan: LinkPlan) -
     record = context.store.load(attachment)
     if isinstance(record, Record) and plan.backend and (netns := find_netns(record)):
         backends.named(plan.backend).sync_container(context, netns, replace(plan, keeps_client=False), True)
-        _delete_routing_rules(Rtnetlink(netns), [policy.inner_number(plan)])
+        netlink = Rtnetlink(netns)
+        for rule, description in netlink.routing_rules():
+            if policy.is_ours(rule) and rule.table == policy.inner_number(plan):
+                netlink.delete_routing_rule(description)
 
 
-def _delete_routing_rules(netlink: Rtnetlink, tables: Collection[int]) -> None:
-    for rule, description in netlink.routing_rules():
-        if policy.is_ours(rule) and rule.table in tables:
-            netlink.delete_routing_rule(description)
-
-
-def _without_links(netlink: Rtnetlink, suspects: Collection[int]) -> set[int]:
-    """Those of these policies, and of all that have routing rules, that no link uses.
-
-    Routing rules are made first and removed last, so they show every policy that a killed call left.
-    """
-    numbers = {*suspects, *(rule.table for rule, _ in netlink.routing_rules() if policy.is_ours(rule))}
-    empty = netlink.empty_groups(numbers) if numbers else set()
-    # A list of links that change meanwhile can miss one, so the policy's routing table must agree.
-    return {number for number in empty if not netlink.routes(4, number) and not netlink.routes(6, number)}
-
-
-def _remove_unused(context: Context, suspects: Mapping[int, str]) -> None:
-    """`suspects` are numbers, each with its back end."""
-    netlink = Rtnetlink(context.host)
-    doomed = _without_links(netlink, suspects)
-    for name in backends.NAMES:
-        if numbers := [number for number in doomed if suspects.get(number, name) == name]:
-            backends.named(name).remove(context, numbers)
-    _delete_routing_rules(netlink, doomed)
-
-
-def _with_rules(context: Context) -> dict[int, str]:
-    return {number: name for name in backends.NAMES for number in backends.named(name).numbers(context)}
+def _prune(context: Context, suspects: Mapping[str, Collection[int] | None], *, write: bool) -> list[str]:
+    """What no link uses, in words. `suspects` are back ends, each with numbers to look at, or None to look hard."""
+    groups = Groups(context)
+    found = [
+        text for name, some in suspects.items() for text in backends.named(name).prune(context, groups, some, write)
+    ]
+    for _, description in groups.idle_rules if write else ():
+        Rtnetlink(context.host).delete_routing_rule(description)
+    return found or ["our routing rules that lead to no link"] * bool(groups.idle_rules)
 
 
 def unused(context: Context) -> list[str]:
     """The rules whose last link has gone with no DEL, in words."""
-    suspects = _with_rules(context)
-    with context.locks.node_wide(LOCK):
-        numbers = _without_links(Rtnetlink(context.host), suspects)
-    return [f"the rules of host link group {number:#x}, which has no link" for number in sorted(numbers)]
+    if not _prune(context, dict.fromkeys(backends.NAMES), write=False):
+        return []
+    with context.locks.node_wide(LOCK):  # An ADD may have been between its rules and its link.
+        return _prune(context, dict.fromkeys(backends.NAMES), write=False)
 
 
 def remove_unused(context: Context) -> None:
     with context.locks.node_wide(LOCK):
-        _remove_unused(context, _with_rules(context))
+        _prune(context, dict.fromkeys(backends.NAMES), write=True)
 
 
 def marked(context: Context) -> set[Attachment]:
@@ -123,7 +111,7 @@ def remove_shared(context: Context) -> None:
         links = [link.name for link in Rtnetlink(context.host).links(PREFIX) if link.group]
         if users := sorted(map(str, marked(context))) or links:
             raise CniError(IO_FAILURE, f"the host link of {users[0]} still needs them")
-        _remove_unused(context, {})
+        _prune(context, {}, write=True)
         for name in backends.NAMES:
             backends.named(name).remove_shared(context)
         released.remove_shared(context)
@@ -139,5 +127,5 @@ def rules(context: Context, attachment: Attachment) -> Iterator[str]:
         for name in backends.NAMES:
             yield from backends.named(name).describe(context, link.group)
         for rule, _ in netlink.routing_rules():
-            if rule.table == link.group:
+            if policy.is_ours(rule) and link.index in netlink.routes(rule.version, rule.table):
                 yield f"ip -{rule.version} rule {rule.priority}: {rule}"

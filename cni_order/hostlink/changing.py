@@ -10,27 +10,48 @@ from ..host.netns import Netns
 from ..records.identity import Opener
 from ..records.link import LinkPlan, link_to_json
 from ..records.model import Record
+from ..spec.addresses import Cidr
+from ..spec.errors import CniError
 from ..spec.results import MAIN_TABLE
 from ..spec.value import replace
-from . import flows, mending, remove_remains
-from .linking import primary_addresses
-from .plan import refusal, with_settings
+from . import flows, mending
+from .plan import numbered, primary_addresses, refusal, with_settings
 from .wire import View, Wire
 
 
-def replan(context: Context, record: Record, netns: Netns, wanted: HostLink) -> LinkPlan:
-    """Changes nothing. Raises CniError for settings that an ADD would refuse."""
+def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLink) -> tuple[LinkPlan, CniError | None]:
+    """Changes nothing. Raises CniError for settings that an ADD would refuse.
+
+    But no route in the container may keep a port open. If something is revoked, the plan goes without the routes
+    that can't be made, and comes with that error.
+    """
     assert record.link and record.result
-    plan = with_settings(record.link, wanted, primary_addresses(record.result, record.primary))
-    plan = plan if plan.backend else replace(plan, backend=IPTABLES, converted=True)
-    wire, inside = Wire(replace(record, link=plan), lambda: netns), View(netns)
+    current = mending.planner(context)(record)
+    plan = with_settings(current, wanted, primary_addresses(record.result, record.primary))
+    wire = Wire(context.host, replace(record, link=plan), lambda: netns)
     if (link := View(context.host).netlink.link(wire.outer.name)) and link.alias == wire.names.unguarded_mark:
         wire.check_needs_no_guard()
-    for cidr in (cidr for cidr in plan.routes if cidr not in record.link.routes):
-        for index, routes in inside.routes(cidr.version, MAIN_TABLE).items():
-            if index != netns.index(plan.ifname) and any(route.destination == cidr for route in routes):
-                raise refusal(f"the container already has a route to {cidr}")
-    return plan
+    taken = [cidr for cidr in plan.routes if cidr not in current.routes and netns and _is_routed(netns, plan, cidr)]
+    error = refusal(f"the container already has a route to {taken[0]}") if taken else None
+    if error and not _revokes(current, plan):
+        raise error
+    return numbered(replace(plan, routes=tuple(cidr for cidr in plan.routes if cidr not in taken)), current), error
+
+
+def _is_routed(netns: Netns, plan: LinkPlan, cidr: Cidr) -> bool:
+    others = (
+        routes
+        for index, routes in View(netns).routes(cidr.version, MAIN_TABLE).items()
+        if index != netns.index(plan.ifname)
+    )
+    return any(route.destination == cidr for routes in others for route in routes)
+
+
+def _revokes(old: LinkPlan, new: LinkPlan) -> bool:
+    """Or may: entries are compared as they are written."""
+    fewer_ports = new.allow is not None and (old.allow is None or not set(old.allow) <= set(new.allow))
+    granted = ({*plan.services, *(("to", one) for one in plan.routes), *plan.clients} for plan in (old, new))
+    return fewer_ports or not next(granted) <= next(granted)
 
 
 def changed_keys(old: LinkPlan, new: LinkPlan) -> Iterator[str]:
@@ -57,10 +78,5 @@ def change(context: Context, links: Sequence[tuple[Record, Opener, LinkPlan]]) -
     Returns what could not be done. Hold the containers' locks.
     """
     left = [one for one in mending.restore(context, [link[:2] for link in links]) if not one.restorable]
-    done = [(record, old) for record, _, old in links if all(one.attachment != record.attachment for one in left)]
-    flows.forget_stale(context.host, [(old, record.link) for record, old in done if record.link])
-    # What the links no longer use. Their containers' own rules have been seen to.
-    before = {record.attachment: replace(old, keeps_client=False) for record, old in done}
-    for attachment, failures in remove_remains(context, before).items():
-        left += [mending.Difference(attachment, error.msg, restorable=False) for error in failures]
+    flows.forget_astray(context.host, [(old, record) for record, _, old in links])
     return left

@@ -1,15 +1,17 @@
-"""Forgetting the tracked connections that a link's present settings would send elsewhere.
+"""Forgetting the tracked connections that a link, as it is now, would send elsewhere.
 
 A connection keeps its translation and its marks for as long as packets keep coming, whatever the rules say by then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ..host.conntrack import Flow, forget
+from ..host.conntrack import Flow, forget, is_unanswered
 from ..host.netns import Netns
 from ..records.link import LinkPlan
+from ..records.model import Record
+from ..spec.addresses import Cidr
 from .plan import is_within
 
 
@@ -27,16 +29,36 @@ def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
     return flow.server not in now and bool(flow.server in was or (now and flow.protocol == "udp"))
 
 
-def forget_stale(host: Netns, changes: Iterable[tuple[LinkPlan, LinkPlan]]) -> None:
-    """`changes` holds each link's old and new plan, which may be the same."""
-    by_address = {address: plans for plans in changes for address in plans[1].container}
+def may_go_astray(record: Record) -> bool:
+    """Whether UDP clients can have been waiting for a new link."""
+    assert record.link
+    serves = any(service.protocol == "udp" for service in record.link.services)
+    return bool(serves or record.link.clients or _udp_ports(record))
 
-    def is_stale_for_an_end(flow: Flow) -> bool:
-        ends = (by_address[address] for address in (flow.client, flow.dialled[0]) if address in by_address)
-        return any(is_stale(flow, *plans) for plans in ends)
 
-    # A busy host tracks very many connections. If only services matter, those to a fixed address are enough.
-    fixed = {address.packed for _, new in by_address.values() for address in new.fixed}
-    wider = any((old.routes, old.clients) != (new.routes, new.clients) for old, new in by_address.values())
-    if by_address:
-        forget(host, is_stale_for_an_end, lambda data: wider or any(address in data for address in fixed))
+def _udp_ports(record: Record) -> set[int]:
+    return {int(name.removeprefix("udp-")) for name in record.ports if name.startswith("udp-")}
+
+
+def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Iterable[Cidr] = ()) -> None:
+    """For links that have come up or changed. Each has the plan that it had, which may be its record's.
+
+    A UDP flow that began while a link or its rules were missing has had no answer, so it loses nothing. `others`
+    are the addresses of links whose rules have come back with theirs.
+    """
+    plans = {address: (old, r.link) for old, r in links if r.link for address in r.link.container}
+    addresses = {*plans, *others, *(address for _, new in plans.values() for address in new.fixed)}
+    clients = {cidr for _, new in plans.values() for cidr in new.clients}
+    ports = {port for _, record in links for port in _udp_ports(record)}
+
+    def is_astray(flow: Flow) -> bool:
+        ends = {flow.client, flow.dialled[0], flow.server[0]}
+        if flow.protocol == "udp" and not flow.answered:
+            return bool(ends & addresses) or flow.dialled[1] in ports or is_within(flow.client, clients)
+        return any(is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
+
+    # A busy host tracks very many connections. Of those with an answer, only a service's matter, as a rule.
+    served = {address.packed for old, new in plans.values() if old.services or new.services for address in new.fixed}
+    wider = any((old.routes, old.clients) != (new.routes, new.clients) for old, new in plans.values())
+    if plans:
+        forget(host, is_astray, lambda data: wider or any(one in data for one in served) or is_unanswered(data))

@@ -10,17 +10,13 @@ from ..host.rtnetlink import Rtnetlink
 from ..ordering import Ordered, order
 from ..records.link import LinkPlan
 from ..records.model import Record
-from ..spec.addresses import Cidr
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import LOCK, backends, mending
-from .plan import make_plan, refusal
+from . import LOCK, backends, flows, mending
+from .groups import Groups
+from .names import PREFIX
+from .plan import make_plan, numbered, primary_addresses, refusal
 from .wire import View, Wire
-
-
-def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
-    cidrs = (address.cidr for address in result.addresses if address.interface == (ifname, True))
-    return [cidr for cidr in cidrs if not (cidr.version == 6 and cidr.is_link_local)]
 
 
 def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
@@ -31,7 +27,7 @@ def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, n
     for chain in chains:
         if chain.obstacle_to_host_link:
             raise refusal(f"{chain.obstacle_to_host_link}; remove hostLink")
-    return make_plan(
+    made = make_plan(
         wanted,
         backends.choose(context, wanted.backend),
         primary_addresses(ordered.full, name),
@@ -39,26 +35,41 @@ def plan(context: Context, record: Record, wanted: HostLink, ordered: Ordered, n
         maps_ports=any(chain.port_mappings for chain in chains),
         of_host=[address for _, address in Rtnetlink(context.host).addresses(but=wanted.addresses)],
     )
+    return numbered(made)
 
 
-def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> Ordered:
-    """Rules first: the link is never up without them. Returns the result with both ends in it."""
-    assert ordered.primary
-    wire, host, container = Wire(record, lambda: netns), View(context.host, blank=True), View(netns, blank=True)
-    if wire.plan.keeps_client:
-        mending.sync_container(context, wire, write=True)
+def _joins_other_rules(context: Context, plan: LinkPlan) -> bool:
+    """Whether its group has links, and not its rules: they are another policy's, or a reload has taken them."""
+    assert plan.backend
+    members = Rtnetlink(context.host).links(PREFIX, plan.group)
+    return bool(members) and not backends.named(plan.backend).has_policy(context, plan)
+
+
+def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> tuple[LinkPlan, Ordered]:
+    """Rules first: the link is never up without them. Returns its final plan, and the result with both ends in it."""
+    assert ordered.primary and record.link
+    host = View(context.host, blank=True)
+    if record.link.keeps_client:
+        mending.sync_container(context, Wire(context.host, record, lambda: netns), write=True)
     with context.locks.node_wide(LOCK):
+        groups = Groups(context) if _joins_other_rules(context, record.link) else None  # Seldom, as it reads records.
+        if (settled := groups.settled(record.link) if groups else record.link) is not record.link:
+            context.store.save(record := replace(record, link=settled), lasting=False)
+        wire = Wire(context.host, record, lambda: netns)
+        wire.refuse_rivals(host)
         mending.sync_rules(context, host, [wire], write=True)
         wire.add_pair(host, netns)
-        for stage in (wire.devices, wire.paths):
-            for flaw in stage(host, container):
-                flaw.mend()
+        sides = list(wire.sides(host))
+        for flaw in (flaw for stage in (wire.devices, wire.paths) for side in sides for flaw in stage(*side)):
+            flaw.mend()
+    if groups or flows.may_go_astray(record):
+        flows.forget_astray(context.host, [(settled, record)], groups.addresses if groups else ())
     ends = (
         Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
         Interface({"name": wire.outer.name, "mac": wire.outer.mac, "mtu": wire.plan.mtu}),
     )
     interfaces = order([ordered.full, Result(ends)], Primary(ordered.primary[0]), "").full.interfaces
-    return replace(
+    return settled, replace(
         ordered,
         full=replace(ordered.full, interfaces=interfaces),
         primary_only=replace(ordered.primary_only, interfaces=interfaces),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..config.hostlink import HostLink
+from ..config.hostlink import IPTABLES, HostLink
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.errors import INVALID_CONFIG, CniError
-from ..spec.results import MAIN_TABLE
+from ..spec.results import Result
 from ..spec.routes import Route
 from ..spec.value import replace, value
-from . import policy
+from . import guard, policy
 from .names import Names
 from .policy import of_family
 
@@ -39,11 +39,29 @@ def make_plan(
         if address.alone in (*of_host, *fixed):
             raise refusal(f"the primary address {address.ip} is an address of the host")
     container = tuple(dict.fromkeys(address.alone for address in usable))
-    near = (one for one in of_host if is_within(one, usable))
-    plan = LinkPlan(
-        wanted.ifname, mtu, container, tuple(fixed), tuple(dict.fromkeys(near)), (), None, maps_ports, backend
-    )
-    return with_settings(plan, wanted, primary)
+    plan = LinkPlan(wanted.ifname, mtu, container, tuple(fixed), (), (), None, maps_ports, backend)
+    return with_settings(with_host(plan, usable, of_host), wanted, primary)
+
+
+def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
+    cidrs = (address.cidr for address in result.addresses if address.interface == (ifname, True))
+    return [cidr for cidr in cidrs if not (cidr.version == 6 and cidr.is_link_local)]
+
+
+def with_host(plan: LinkPlan, primary: list[Cidr], of_host: Iterable[Cidr]) -> LinkPlan:
+    """The plan with those of the host's addresses that are in the primary's subnets."""
+    subnets = [address for address in primary if address.alone in plan.container]
+    near = (one for one in of_host if one not in (*plan.container, *plan.fixed) and is_within(one, subnets))
+    return replace(plan, host=tuple(dict.fromkeys(near)))
+
+
+def numbered(plan: LinkPlan, before: LinkPlan | None = None) -> LinkPlan:
+    """With the number that its settings ask for first. It is `before` itself if that has them, and needs no change."""
+    if before and policy.settings(before) == policy.settings(plan) and (before.group or before.backend == IPTABLES):
+        return before
+    if not guard.fits(plan):
+        raise refusal(f"allow, routes and the host's {len(plan.host)} addresses are too many for the link's guard")
+    return replace(plan, group=next(policy.candidates(plan)))
 
 
 def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> LinkPlan:
@@ -103,11 +121,12 @@ def host_end(names: Names, plan: LinkPlan) -> End:
     sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
     if plan.maps_ports or any(service.on_loopback for service in plan.services):  # A host port is on 127.0.0.1 too.
         sysctls["ipv4/route_localnet"] = "1"
-    if plan.backend:  # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
-        sysctls["ipv4/rp_filter"] = "2"
+    # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
+    sysctls["ipv4/rp_filter"] = "2"
     routes = [
-        Route(address, fixed, table=group or MAIN_TABLE)
+        Route(address, fixed, table=table)
         for fixed in plan.fixed
+        for table in dict.fromkeys(policy.tables(plan, fixed.version))
         for address in of_family(plan.container, fixed.version)
     ]
     return End(
@@ -123,7 +142,7 @@ def container_end(names: Names, plan: LinkPlan) -> End:
         routes += [Route(fixed, source), *(Route(cidr, source, fixed) for cidr in beyond)]
         routes += [Route(Cidr(bytes(len(fixed.packed)), 0), source, fixed, group)] if group else []
     # Without an address here, the container's own REDIRECT rules and reverse-path filter drop what arrives.
-    copies = plan.container if plan.backend else ()
+    copies = plan.container
     return End(
         False, plan.ifname, names.container_mac, names.host_mac, group, _sysctls(plan), copies, plan.fixed, routes
     )
@@ -133,6 +152,5 @@ def _sysctls(plan: LinkPlan) -> dict[str, str]:
     sysctls = {"ipv6/addr_gen_mode": "1", "ipv6/accept_ra": "0"}
     if 6 in policy.versions(plan):
         sysctls["ipv6/disable_ipv6"] = "0"
-    if plan.backend:  # The reverse-path filter must go by the marks that the replies will.
-        sysctls["ipv4/src_valid_mark"] = "1"
+    sysctls["ipv4/src_valid_mark"] = "1"  # The reverse-path filter must go by the marks that the replies will.
     return sysctls

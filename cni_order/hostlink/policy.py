@@ -1,17 +1,20 @@
-"""What links with the same settings share: a number, a routing table and the rules that lead to it. Pure.
+"""What links with the same settings share: a number, routing tables and the rules that lead to them. Pure.
 
-The number is a hash of the settings. It is the device group of their host ends, by which a packet finds its
-firewall rules, and it names their routing table. So a further link of a network adds no rule of either kind.
+The number is the device group of their host ends, by which a packet finds its firewall rules. So a further link of a
+network adds no rule.
 
-The host's routes to containers are in those tables and not in `main`, where they would capture every packet for a
-container, such as the replies to one that came through a router.
+The host's routes to containers are not in `main`, where they would capture every packet for a container, such as the
+replies to one that came through a router. Each is in the table of its fixed address, which most links share, and in
+that of the other networks which its link carries. So a further policy seldom adds a routing rule.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import count
 
-from ..config.hostlink import port_range
+from ..config.hostlink import IPTABLES, port_range
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.digest import sha512
@@ -22,11 +25,13 @@ BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
 
 # Bits of a packet's mark.
 TO_LINK = 0x01000000  # Its connection belongs on a link.
-ADMITTED = 0x02000000  # Before routing: its source is in a `from`. After: our rules grant it.
+ADMITTED = 0x02000000  # Before routing, for iptables: its source may be in a `from`. After: our rules grant it.
 ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse-path filter needs to know.
 # In place of TO_LINK, if a linked container began the connection and it came by another way, such as a router. With
 # TO_LINK, its replies and a reverse-path filter would look for that container on its own link.
-ASIDE = 0x08000000  # It is a bit of the connection's mark too.
+ASIDE = 0x08000000  # With iptables it is a bit of the connection's mark too.
+# The whole mark of a packet that nftables lets past the guard. It has TO_LINK, which is what other links' guards ask.
+STAMP = 0x636E696F
 # Bits of a connection's mark, which keep it on its link.
 DIALLED = 0x01000000  # A container began it, and our rules passed it.
 SERVED = 0x02000000  # It came to a container by a mapped port or by `from`.
@@ -37,14 +42,28 @@ LOOPBACK = Cidr.parse("127.0.0.0/8")
 Policies = dict[int, LinkPlan]  # By number, the plan of any link that has it.
 
 
-def number(plan: LinkPlan) -> int:
-    """This must never change for a recorded plan. Zero, the default group, for a link of release 0.1."""
-    if not plan.backend:
-        return 0
+def settings(plan: LinkPlan) -> str:
+    """All that its rules depend on. This must never change for a recorded plan."""
     services = (f"{service.offered}={service.destination}" for service in plan.services)
     lists = (plan.fixed, plan.host, plan.routes, plan.clients, services, ("any",) if plan.allow is None else plan.allow)
-    settings = [plan.backend, "keep" * plan.keeps_client, *(",".join(sorted(map(str, one))) for one in lists)]
-    return NUMBERS | int(sha512(" ".join(settings))[:8], 16) & ~NUMBERS_MASK
+    return " ".join((plan.backend or "", "keep" * plan.keeps_client, *map(_joined, lists)))
+
+
+def _joined(items: Iterable[object]) -> str:
+    return ",".join(sorted(map(str, items)))
+
+
+def _hashed(text: str) -> int:
+    return NUMBERS | int(sha512(text)[:8], 16) & ~NUMBERS_MASK
+
+
+def number(plan: LinkPlan) -> int:
+    return plan.group or _hashed(settings(plan))
+
+
+def candidates(plan: LinkPlan) -> Iterator[int]:
+    """The numbers that it may take, the first that is free. As hashes, they mean the same in any saved firewall."""
+    return (_hashed(f"{attempt} {settings(plan)}") for attempt in count(1))
 
 
 def inner_number(plan: LinkPlan) -> int:
@@ -81,24 +100,38 @@ def allowed_ports(plan: LinkPlan, protocol: str) -> list[tuple[int, int]]:
     return merged
 
 
-def routing_rules(table: int, plan: LinkPlan) -> list[RoutingRule]:
-    """The host's. Each leads only to the links with this number."""
-    rules = []
-    for version in versions(plan):
-        # The host's own packets: from an address that the container dials over the link, or with none chosen yet.
-        sources = reachable(plan, version) + ([Cidr.host("0.0.0.0"), LOOPBACK] if version == 4 else [])
-        for source in dict.fromkeys(sources):
-            finds_source = version == 6 and source in plan.fixed
-            rules.append(RoutingRule(version, BEFORE_MAIN, table, source, local=True, finds_source=finds_source))
-        marked: list[tuple[Cidr | None, int]] = [(None, TO_LINK)]
-        if of_family(plan.host, version):  # The host's own route to these leads nowhere. Others it reaches by a router.
-            marked.append((None, ASIDE))
-        marked += [(cidr if cidr.prefix else None, ADMITTED) for cidr in of_family(plan.clients, version)]
-        marked += [(cidr, ROUTED) for cidr in of_family(plan.routes, version) if version == 4]
-        rules += [RoutingRule(version, BEFORE_MAIN, table, source, mark=(bit, bit)) for source, bit in marked]
+def _networks(plan: LinkPlan, version: int) -> tuple[list[Cidr], ...]:
+    """The host's addresses, `routes` and `from`, as far as routing rules go by them."""
+    clients = plan.clients if plan.backend == IPTABLES or not plan.group else ()
+    return tuple(of_family(cidrs, version) for cidrs in (plan.host, plan.routes, clients))
+
+
+def tables(plan: LinkPlan, version: int) -> tuple[int, int]:
+    """That of its fixed address, and that of its other networks. They are one if it has no other."""
+    if not plan.group:
+        return number(plan), number(plan)
+    common, networks = _hashed(f"table {_joined(of_family(plan.fixed, version))}"), _networks(plan, version)
+    return common, _hashed(f"table {' '.join(map(_joined, networks))}") if any(networks) else common
+
+
+def routing_rules(plan: LinkPlan) -> Iterator[RoutingRule]:
+    """The host's."""
+    for fixed in plan.fixed:
+        version = fixed.version
+        (common, own), (host, routes, clients) = tables(plan, version), _networks(plan, version)
+        before_main = partial(RoutingRule, version, BEFORE_MAIN)
+        # The host's own packets: with no source chosen yet, or from an address that the container dials over the link.
+        yield before_main(common, fixed, local=True, finds_source=version == 6)
+        for source in (Cidr.host("0.0.0.0"), LOOPBACK) if version == 4 else ():
+            yield before_main(common, source, local=True)
+        yield from (before_main(own, source, local=True) for source in (*host, *routes) if source != fixed)
+        yield before_main(common, mark=(TO_LINK, TO_LINK))
+        if host:  # The host's own route to these links' containers leads nowhere. Others it reaches by a router.
+            yield before_main(own, mark=(ASIDE, ASIDE))
+        yield from (before_main(own, cidr if cidr.prefix else None, mark=(ADMITTED, ADMITTED)) for cidr in clients)
+        yield from (before_main(own, cidr, mark=(ROUTED, ROUTED)) for cidr in routes if version == 4)
         # A reply is routed once before it can be marked, so it needs some route.
-        rules.append(RoutingRule(version, AFTER_MAIN, table, local=True))
-    return rules
+        yield RoutingRule(version, AFTER_MAIN, common, local=True)
 
 
 def inner_routing_rules(plan: LinkPlan) -> list[RoutingRule]:

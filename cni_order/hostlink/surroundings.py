@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..config.hostlink import NFTABLES
+from ..config.hostlink import IPTABLES
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding
 from ..records.identity import Live
 from ..records.link import LinkPlan
-from . import mending, policy, probe
-from .names import PREFIX
+from ..records.model import Record
+from . import backends, mending, policy, probe
+from .backends import released
+from .names import PREFIX, Names, attachment_of
 from .wire import View, Wire
 
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
@@ -20,18 +22,30 @@ _REMEDY = (
 )
 
 
+def as_release_0_1_made(context: Context, live: Live) -> Live:
+    """The links that still have that release's rules. They work, and wait to be converted."""
+    older = [one for one in live if one[0].link and not one[0].link.backend]
+    whole = released.marked(context) if older else set()
+    return [one for one in older if one[0].attachment in whole]
+
+
 def findings(context: Context, live: Live) -> Iterator[Finding]:
     """What is wrong around the links, and is not ours to restore."""
-    wires = [Wire(record, opener) for record, opener in live if record.link]
+    wires = [Wire(context.host, record, opener) for record, opener in live if record.link and record.link.backend]
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
-    if unguarded := [wire for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
+    if unguarded := [wire.record for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
         message = f"a firewall reload opens every host port to {_some(unguarded)}: the kernel had no tc filters at ADD"
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
         yield Finding("link-unguarded", WARNING, message, remedy)
-    if older := [wire for wire in links if not wire.plan.backend]:
+    if older := [record for record, _ in as_release_0_1_made(context, live)]:
         message = f"a firewall reload opens every host port to {_some(older)}: release 0.1 made its link"
-        yield Finding("link-unguarded", NOTE, message, "Run cni-order apply with the network's conflist.")
+        yield Finding("link-unguarded", NOTE, message, "Run cni-order repair.")
+    if on_iptables := [wire.record for wire in links if wire.plan.backend == IPTABLES]:
+        message = f"the link of {_some(on_iptables)} is on iptables, which marks other programs' packets too"
+        remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
+        yield Finding("link-marks-others", NOTE, message, remedy)
+    yield from _unrecorded(context, host)
     for version in (4, 6):
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
@@ -45,8 +59,28 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         yield Finding("link-blocked", ERROR, message, _REMEDY)
 
 
-def _some(wires: Sequence[Wire]) -> str:
-    return f"{wires[0].record.attachment}" + f" and {len(wires) - 1} more" * (len(wires) > 1)
+def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
+    """A DEL deletes the link before the record, so one that outlasts the look at its record isn't being torn down."""
+    named = ((link, attachment_of(link.alias)) for link in host.netlink.links(PREFIX))
+    lost = [
+        (link, one)
+        for link, one in named
+        if one and Names(one).host_end == link.name and not context.store.load(one) and context.host.index(link.name)
+    ]
+    judged = set[int]().union(*(backends.named(name).in_force(context) for name in backends.NAMES)) if lost else ()
+    for link, attachment in lost:
+        remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
+        message = f"{attachment} has a host link and no record in {context.store.data_dir}"
+        if link.group in judged or attachment in released.marked(context):
+            yield Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
+        else:
+            yield Finding(
+                "link-unrecorded", ERROR, f"{message}; its rules are gone, so UDP ports are open to it", remedy
+            )
+
+
+def _some(records: Sequence[Record]) -> str:
+    return f"{records[0].attachment}" + f" and {len(records) - 1} more" * (len(records) > 1)
 
 
 def _forwards(plan: LinkPlan, version: int) -> bool:
@@ -61,10 +95,9 @@ def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterat
         if file.read().strip() == "0":
             message = f"host ports, routes and from of host links need IPv{version} forwarding"
             yield Finding("link-forwarding-off", WARNING, message, f"Set {_FORWARDING[version]}=1.")
-    # An accept in our own table doesn't overrule iptables' policy.
-    for tool in context.firewalls.all if any(plan.backend == NFTABLES for plan in plans) else ():
-        table = tool.save("filter") if tool.version == version else None
-        if table and ":FORWARD DROP" in table.text and f" {PREFIX}+ " not in table.text:
+    for tool in context.firewalls.all:  # Our rules that accept are in the default one alone.
+        table = tool.read("filter", ["FORWARD"]) if tool.version == version else None
+        drops = table and ("-P FORWARD DROP" in table.text or ":FORWARD DROP" in table.text)
+        if table and drops and tool is not context.firewalls.default(version) and f" {PREFIX}+ " not in table.text:
             message = f"the FORWARD policy of {tool.name} drops host ports, routes and from of host links"
-            remedy = f'Accept -i and -o {PREFIX}+ there, or set "backend": "iptables".'
-            yield Finding("link-blocked", ERROR, message, remedy)
+            yield Finding("link-blocked", ERROR, message, f"Accept -i and -o {PREFIX}+ there.")

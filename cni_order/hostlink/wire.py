@@ -18,7 +18,7 @@ from ..spec.results import MAIN_TABLE
 from ..spec.routes import Route, RoutingRule
 from ..spec.value import value
 from . import guard, policy
-from .names import Names
+from .names import PREFIX, Names
 from .plan import HARMLESS, End, container_end, host_end, refusal
 
 
@@ -42,20 +42,26 @@ class View:
 
     def __init__(self, netns: Netns, *, blank: bool = False) -> None:
         self.netlink = Netlink(netns)
-        self._blank = blank
+        self.blank = blank
         self._routes: dict[tuple[int, int], dict[int, dict[Route, int]]] = {}
 
     @cached_property
     def addresses(self) -> set[tuple[int, Cidr]]:
-        return set() if self._blank else set(self.netlink.addresses())
+        return set() if self.blank else set(self.netlink.addresses())
 
     @cached_property
     def neighbours(self) -> set[tuple[int, Cidr, str]]:
-        return set() if self._blank else self.netlink.neighbours()
+        return set() if self.blank else self.netlink.neighbours()
+
+    @cached_property
+    def our_tables(self) -> set[tuple[int, int]]:
+        """Each with its family."""
+        rules = () if self.blank else self.netlink.routing_rules()
+        return {(rule.version, rule.table) for rule, _ in rules if policy.is_ours(rule)}
 
     def routes(self, version: int, table: int) -> dict[int, dict[Route, int]]:
         if (version, table) not in self._routes:
-            self._routes[version, table] = {} if self._blank else self.netlink.routes(version, table)
+            self._routes[version, table] = {} if self.blank else self.netlink.routes(version, table)
         return self._routes[version, table]
 
 
@@ -64,7 +70,7 @@ def routing_rule_flaws(
 ) -> Iterator[Flaw]:
     """Any other rule of ours that leads to `owned_table` is one too many."""
     present = {rule: description for rule, description in netlink.routing_rules() if policy.is_ours(rule)}
-    for rule in wanted:
+    for rule in dict.fromkeys(wanted):
         if rule not in present:
             text = f"the {where} lacks the IPv{rule.version} routing rule {rule}"
             yield Flaw(text, partial(netlink.add_routing_rule, rule))
@@ -77,28 +83,50 @@ def routing_rule_flaws(
 class Wire:
     """Mend `pair`, `devices` and `paths` in turn, looking anew each time: a link that is down has lost its routes.
 
-    Where the container's netns is out of our sight, only the host's side is compared.
+    The host's end is compared whatever is wrong with the container's, and where that is out of our sight.
     """
 
-    def __init__(self, record: Record, open_netns: Opener) -> None:
+    def __init__(self, host: Netns, record: Record, open_netns: Opener) -> None:
         assert record.link
+        self._host = host
         self.record, self.open_netns, self.plan = record, open_netns, record.link
         self.names = Names(record.attachment)
         self.outer, self.inner = host_end(self.names, self.plan), container_end(self.names, self.plan)
 
-    def pair(self, host: View, container: View | None) -> Iterator[Flaw]:
-        """Whether both ends are there, and ours."""
-        sides = [(self.outer, host), *([(self.inner, container)] if container else [])]
-        links = [view.netlink.link(end.name) for end, view in sides]
-        if container and not any(links):
-            text = f"{self.outer} is missing, and {self.inner} is missing"
-            yield Flaw(text, partial(self.add_pair, host, container.netlink.netns))
-            return
-        for (end, _), link, index in zip(sides, links, self._indexes, strict=False):
-            if not link:
-                yield Flaw(f"{end} is missing", None)
-            elif link.kind != "veth" or (link.index != index and link.mac != end.mac):
-                yield Flaw(f"{end} is not the link that the ADD made", None)
+    def sides(self, host: View) -> Iterator[tuple[End, View]]:
+        yield self.outer, host
+        if netns := self.open_netns():
+            yield self.inner, View(netns, blank=host.blank)
+
+    def pair(self, end: End, view: View) -> Iterator[Flaw]:
+        """Whether an end is there, and ours."""
+        if link := view.netlink.link(end.name):
+            yield from () if self._is_ours(end, link) else [Flaw(f"{end} is not the link that the ADD made", None)]
+        elif end.on_host and (netns := self.open_netns()) and not netns.index(self.inner.name):
+            yield Flaw(f"{end} is missing, and {self.inner} is missing", partial(self.add_pair, view, netns))
+        elif end.on_host or self._host.index(self.outer.name):
+            yield Flaw(f"{end} is missing", None)
+
+    def _is_ours(self, end: End, link: Link) -> bool:
+        return link.kind == "veth" and (link.index == self._indexes[not end.on_host] or link.mac == end.mac)
+
+    def _link(self, end: End, view: View) -> Link | None:
+        link = view.netlink.link(end.name)
+        return link if link and self._is_ours(end, link) else None
+
+    def rival(self, address: Cidr, host: View) -> str | None:
+        """Another interface by which the host has a route to just this address."""
+        index, exact = host.netlink.route_to(address) or (0, False)
+        name = self._host.name(index) if exact else None
+        return name if name != self.outer.name else None
+
+    def refuse_rivals(self, host: View) -> None:
+        """For ADD. Once the link is made, a route of the operator's gives way to it."""
+        for address in self.plan.container:
+            if (name := self.rival(address, host)) and name.startswith(PREFIX):
+                raise _overlap(address)
+            if name:
+                raise refusal(f"the host has a route to {address} by {name}, which the link would overrule; delete it")
 
     @property
     def _indexes(self) -> tuple[int, int]:
@@ -117,34 +145,25 @@ class Wire:
         except OSError as error:
             raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
 
-    def look_inside(self) -> View | None:
-        return View(netns) if (netns := self.open_netns()) else None
-
-    def _ends(self, host: View, container: View | None) -> Iterator[tuple[End, View, Link]]:
-        for end, view in ((self.inner, container), (self.outer, host)):
-            if view and (link := view.netlink.link(end.name)):
-                yield end, view, link
-
-    def devices(self, host: View, container: View | None) -> Iterator[Flaw]:
-        """The guard comes before the host end is up."""
-        for end, view, link in self._ends(host, container):
-            change = partial(view.netlink.set_link, link.index)
-            if link.mac != end.mac:
-                yield Flaw(
-                    f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac))
-                )
-            if link.mtu != (mtu := self.plan.mtu):
-                yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, IFLA_MTU, mtu))
-            if end.on_host and link.alias != self.names.unguarded_mark:
-                if link.alias != (mark := self.names.mark):
-                    yield Flaw(
-                        f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode())
-                    )
-                yield from self._guard(view.netlink, link.index) if self.plan.backend else ()
-            if end.on_host and link.up:  # Those in the container are its own to change.
-                yield from _sysctl_flaws(end, view.netlink.netns)
-            if not link.up:
-                yield Flaw(f"{end} is down", partial(_set_up, end, view.netlink))
+    def devices(self, end: End, view: View) -> Iterator[Flaw]:
+        """The host end's group and guard come first, as they are its policy, and it must never be up without them."""
+        if not (link := self._link(end, view)):
+            return
+        change = partial(view.netlink.set_link, link.index)
+        if end.on_host and link.group != end.group:
+            yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(change, IFLA_GROUP, end.group))
+        if end.on_host and link.alias != self.names.unguarded_mark:
+            if link.alias != (mark := self.names.mark):
+                yield Flaw(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode()))
+            yield from self._guard(view.netlink, link.index)
+        if link.mac != end.mac:
+            yield Flaw(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac)))
+        if link.mtu != (mtu := self.plan.mtu):
+            yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, IFLA_MTU, mtu))
+        if not link.up:
+            yield Flaw(f"{end} is down", partial(_set_up, end, view.netlink))
+        elif end.on_host:  # Those in the container are its own to change.
+            yield from _sysctl_flaws(end, view.netlink.netns)
 
     def _guard(self, netlink: Netlink, index: int) -> Iterator[Flaw]:
         programs = {tc.EGRESS: guard.egress(self.plan), tc.INGRESS: guard.ingress(self.plan)}
@@ -166,60 +185,64 @@ class Wire:
                 why = "a firewall reload would open the host's loopback, as this kernel lacks sch_ingress or cls_bpf"
                 raise refusal(f"{service.offered} can't go to {service.target.ip}: {why}", "services")
 
-    def paths(self, host: View, container: View | None) -> Iterator[Flaw]:
-        for end, view, link in self._ends(host, container):
-            netlink, index = view.netlink, link.index
-            for address in end.addresses:
-                if (index, address) not in view.addresses:
-                    yield Flaw(f"{end} lacks the address {address.ip}", partial(netlink.add_address, index, address))
-            for address in end.neighbours:
-                if (index, address, end.peer_mac) not in view.neighbours:
-                    remedy = partial(netlink.add_neighbour, index, address, end.peer_mac)
-                    yield Flaw(f"{end} lacks the neighbour {address.ip}", remedy)
-            yield from self._routes(end, view, link)
-            if link.group != end.group and (end.on_host or end.group):
-                yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(self._regroup, end, view, link))
-        inner_rules, table = policy.inner_routing_rules(self.plan), policy.inner_number(self.plan)
-        yield from routing_rule_flaws(container.netlink, inner_rules, "container", table) if container else ()
+    def paths(self, end: End, view: View) -> Iterator[Flaw]:
+        if not (link := self._link(end, view)):
+            return
+        netlink, index = view.netlink, link.index
+        for address in end.addresses:
+            if (index, address) not in view.addresses:
+                yield Flaw(f"{end} lacks the address {address.ip}", partial(netlink.add_address, index, address))
+        for address in end.neighbours:
+            if (index, address, end.peer_mac) not in view.neighbours:
+                remedy = partial(netlink.add_neighbour, index, address, end.peer_mac)
+                yield Flaw(f"{end} lacks the neighbour {address.ip}", remedy)
+        yield from self._routes(end, view, link)
+        if end.on_host:
+            return
+        if end.group and link.group != end.group:
+            yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(_regroup, end, netlink, index))
+        wanted, table = policy.inner_routing_rules(self.plan), policy.inner_number(self.plan)
+        yield from routing_rule_flaws(netlink, wanted, "container", table)
 
     def _routes(self, end: End, view: View, link: Link) -> Iterator[Flaw]:
-        tables = {route.table for route in end.routes}
-        present = {
-            route: protocol
-            for version in policy.versions(self.plan)
-            for table in tables
-            for route, protocol in view.routes(version, table).get(link.index, {}).items()
-        }
-        wanted = set(end.routes)
-        places = {(route.destination, route.table) for route in wanted}
-        for route, protocol in present.items():  # What `routes` no longer lists, or is in the way of our own.
-            ours = route.gateway in self.plan.fixed and protocol in (PROTOCOL_KERNEL, PROTOCOL_STATIC)
-            if route not in wanted and (ours or (route.destination, route.table) in places):
-                remedy = partial(view.netlink.delete_route, link.index, route)
-                yield Flaw(f"{end} has a stray route to {route.destination}", remedy)
-        for route in end.routes:
-            if route not in present:
-                remedy = partial(_add_route, end, view.netlink, link.index, route)
-                yield Flaw(f"{end} lacks the route to {route.destination}", remedy)
+        """One that is no longer wanted goes last, so that nothing is interrupted, unless it is in the way."""
+        tables = {(route.destination.version, route.table) for route in end.routes}
+        if end.on_host:  # Release 0.1 had its routes in `main`.
+            tables |= view.our_tables | {(version, MAIN_TABLE) for version, _ in tables if self.plan.converted}
+        present = {route: by for table in tables for route, by in view.routes(*table).get(link.index, {}).items()}
+        places = {(route.destination, route.table) for route in end.routes}
+        unwanted = {route: by for route, by in present.items() if route not in end.routes}
 
-    def _regroup(self, end: End, view: View, link: Link) -> None:
-        """The routes in the new group's table are there by now, so nothing is interrupted."""
-        if end.on_host:
-            for address in self.plan.container:
-                view.netlink.delete_route(link.index, Route(address, None, table=link.group or MAIN_TABLE))
-        else:
-            _write_sysctls(end, view.netlink.netns)
-        view.netlink.set_link(link.index, IFLA_GROUP, end.group)
+        def stray(route: Route) -> Flaw:
+            remedy = partial(view.netlink.delete_route, link.index, route)
+            return Flaw(f"{end} has a stray route to {route.destination}", remedy)
+
+        yield from (stray(route) for route in unwanted if (route.destination, route.table) in places)
+        for route in (route for route in end.routes if route not in present):
+            remedy = partial(self._add_route, end, view, link.index, route)
+            yield Flaw(f"{end} lacks the route to {route.destination}", remedy)
+        for route, by in unwanted.items():
+            ours = route.destination in self.plan.container if end.on_host else route.gateway in self.plan.fixed
+            if ours and by in (PROTOCOL_KERNEL, PROTOCOL_STATIC) and (route.destination, route.table) not in places:
+                yield stray(route)
+
+    def _add_route(self, end: End, view: View, index: int, route: Route) -> None:
+        if end.on_host and (self.rival(route.destination, view) or "").startswith(PREFIX):
+            raise _overlap(route.destination)
+        try:
+            view.netlink.add_route(index, route.destination, route.source, route.gateway, route.table)
+        except FileExistsError:
+            raise refusal(f"the {end.side} already has a route to {route.destination}") from None
 
 
-def _add_route(end: End, netlink: Netlink, index: int, route: Route) -> None:
-    if end.on_host and (way := netlink.route_to(route.destination)) and way[1] and way[0] != index:
-        rule = "networks with a host link must not overlap"
-        raise refusal(f"the host already routes {route.destination.ip} to another attachment's link; {rule}")
-    try:
-        netlink.add_route(index, route.destination, route.source, route.gateway, route.table)
-    except FileExistsError:
-        raise refusal(f"the {end.side} already has a route to {route.destination}") from None
+def _overlap(address: Cidr) -> CniError:
+    rule = "networks with a host link must not overlap"
+    return refusal(f"the host already routes {address.ip} to another attachment's link; {rule}")
+
+
+def _regroup(end: End, netlink: Netlink, index: int) -> None:
+    _write_sysctls(end, netlink.netns)
+    netlink.set_link(index, IFLA_GROUP, end.group)
 
 
 def _set_up(end: End, netlink: Netlink) -> None:

@@ -116,17 +116,22 @@ class _Applying:
             self._restarts[key].append(record.attachment)
         if not (record.link and self._wanted):
             return None
-        if not (netns := sight.shares_host(record) and seen.netns):
+        if not (sight.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
-            return None
+            if not (
+                sight.shares_host(record) and seen.state == LIVE
+            ):  # Else its host end can be, and takes the change.
+                return None
         try:
-            plan = changing.replan(self._context, record, netns, self._wanted)
+            plan, trouble = changing.replan(self._context, record, seen.netns, self._wanted)
             words = list(changing.changed_keys(record.link, plan))
             if words and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:
             self._fail(f"{record.attachment}: {refusal.msg}")
             return None
+        if trouble:
+            self._fail(f"{record.attachment}: {trouble.msg}")
         verb = "would change" if self._dry_run else "changed"
         self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
         return replace(record, link=plan)

@@ -29,11 +29,12 @@ class LinkPlan:
     services: tuple[Service, ...] = ()
     clients: tuple[Cidr, ...] = ()  # The key `from`.
     keeps_client: bool = False
-    converted: bool = False  # By `apply`, from a link of release 0.1.
+    converted: bool = False  # From a link of release 0.1.
+    group: int = 0  # Its policy's number. Zero for a link of release 0.2, which is numbered and routed in its own way.
 
     @property
     def has_own_chains(self) -> bool:
-        """Or may have, if `apply` was killed."""
+        """Or may have, if its conversion was killed."""
         return self.converted or not self.backend
 
 
@@ -44,6 +45,7 @@ def link_to_json(link: LinkPlan) -> Json:
         "from": [str(cidr) for cidr in link.clients],
         "clientAddress": "keep" if link.keeps_client else "masquerade",
         **({"converted": True} if link.converted else {}),
+        **({"group": link.group} if link.group else {}),
     }
     return {
         "ifname": link.ifname,
@@ -70,6 +72,8 @@ def link_from_json(data: Json) -> LinkPlan:
     plan = LinkPlan(fields.ifname(data), mtu, container, fixed, host, routes, allow, maps_ports)
     if "backend" not in data:
         return plan
+    group = take(data, "group", int, type(None)) or 0
+    require(not group or group >> 30 == 1, "group")
     return replace(
         plan,
         backend=fields.one_of(data, "backend", (IPTABLES, NFTABLES)),
@@ -77,4 +81,5 @@ def link_from_json(data: Json) -> LinkPlan:
         clients=tuple(map(Cidr.parse, strings(data, "from"))),
         keeps_client=fields.one_of(data, "clientAddress", ("masquerade", "keep")) == "keep",
         converted=data.get("converted") is True,
+        group=group,
     )

@@ -199,7 +199,9 @@ class _Adding:
         assert wanted and self._netns
         self.record = replace(self.record, link=linking.plan(self._context, self.record, wanted, ordered, self._netns))
         self._save()
-        return linking.create(self._context, self.record, ordered, self._netns)
+        plan, ordered = linking.create(self._context, self.record, ordered, self._netns)
+        self.record = replace(self.record, link=plan)
+        return ordered
 
     def _finish(self, ordered: Ordered) -> None:
         primary = ordered.primary and ordered.primary[0]

@@ -119,7 +119,7 @@ def test_without_allow_a_withdrawn_service_is_cut_and_a_moved_one_follows(lab, s
 def test_other_changes_are_said_to_need_a_restart_and_the_live_keys_still_change(lab):
     lab.attached(wrapped(macvlan(), hostLink={}))
     lab.attached(wrapped(macvlan(), hostLink={})).destroy()
-    link = {"allow": [], "mtu": 1400, "backend": "iptables", "ifname": "host0"}
+    link = {"allow": [], "mtu": 1400, "backend": "nftables", "ifname": "host0"}
 
     reply = apply(lab, wrapped(macvlan(mtu=1400), hostLink=link, logLevel="debug"))
 

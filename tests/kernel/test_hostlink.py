@@ -109,13 +109,13 @@ def test_the_rules_are_written_in_one_restore_before_the_link_exists_or_add_fail
         '[ -e /run/lab/fail ] && exit 1\nexec /usr/sbin/iptables-nft-restore "$@"\n'
     )
     stand_in.chmod(0o755)
-    conflist = wrapped(macvlan(), hostLink={})
-    lab.attached(conflist)
+    lab.attached(wrapped(macvlan(), hostLink={"backend": "iptables"}))
     assert (HOME / "links").read_text() == "0\n"
     before, container = lab.state(), lab.container()
     (HOME / "fail").touch()
 
-    assert "can't change the rules" in lab.add(wrapped(macvlan(), hostLink={"allow": []}), container).error()
+    conflist = wrapped(macvlan(), hostLink={"allow": [], "backend": "iptables"})
+    assert "can't change the rules" in lab.add(conflist, container).error()
     assert (lab.state(), container.links()) == (before, [])
 
 
@@ -130,8 +130,8 @@ def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
     if lost == "record":
         next(path for path in lab.records() if container.id in path.parts).unlink()
     elif lost == "routing rules":
-        for family in ("-4", "-6"):
-            sh(f"ip {family} rule flush table {group}")
+        for _, family, *_, table in (rule.split() for rule in set(lab.routing()) - set(before) if rule[:4] == "rule"):
+            sh(f"ip {family} rule flush table {table}")
     elif kind == "iptables":
         number = f"{int(group):#x}"
         (way,) = (line for line in sh("iptables -t mangle -S CNI-ORDER-HOST").splitlines() if number in line)

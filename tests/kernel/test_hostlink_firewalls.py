@@ -67,14 +67,9 @@ def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab,
 
 
 @pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
-def test_ufw_needs_a_remedy_only_beside_nftables_and_its_reload_opens_nothing(lab, servers, backend):
+def test_ufw_needs_no_remedy_and_its_reload_opens_nothing(lab, servers, backend):
     site, ufw = Site(lab, servers, backend), Ufw(lab)
-    container, always, with_rules = start(site)
-    if backend == "nftables":
-        site.expect(lambda net: {Flow(container, net.fixed, 8500): None})
-        assert len(blocked(lab)) == 3  # The dialled ports, and each family's FORWARD policy.
-        for command in remedies("ufw"):
-            sh(command)
+    _, always, with_rules = start(site)
     site.expect(always, with_rules)
     assert blocked(lab) == []
 

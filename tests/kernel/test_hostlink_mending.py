@@ -30,13 +30,13 @@ WIRING = {
     "is in group 0": "ip link set {end} group 0",
     "lacks the address 169.254.1.1": "ip addr flush dev {end}",
     "lacks the address fd00:50::100": "inside ip -6 addr flush dev host0",
-    "lacks the route to fd00:50::100/128": "ip route del fd00:50::100 table {group}",
+    "lacks the route to fd00:50::100/128": "ip -6 route flush table all dev {end}",
     "lacks the route to 10.9.0.0/24": "inside ip route del 10.9.0.0/24",
     "lacks the neighbour 192.168.50.100": "ip neigh del 192.168.50.100 dev {end}",
     "lacks the neighbour fd63:6e69:6f72::1": "inside ip neigh del fd63:6e69:6f72::1 dev host0",
     "lacks accept_ra=0": "sysctl net.ipv6.conf.{end}.accept_ra=1",
     "lacks its guard": "tc filter del dev {end} egress",
-    "the host lacks the IPv6 routing rule": "ip -6 rule flush table {group}",
+    "the host lacks the IPv6 routing rule": "ip -6 rule del priority 63",
     "the container lacks the IPv4 routing rule": "inside ip rule del priority 63",
     "host0 in the container is missing": "ip link del {end}",
 }
@@ -49,11 +49,13 @@ IPTABLES = {
     "in the container, ip6tables": "inside ip6tables -t mangle -F",
 }
 NFTABLES = {
-    "cni_order input": "nft flush chain inet cni_order input",
+    "cni_order judge_input": "nft flush chain inet cni_order judge_input",
     "cni_order to_host_": "nft insert rule inet cni_order to_host_{group:08x} accept",
     "cni_order @through": "nft flush map inet cni_order through",
-    "cni_order passed": "nft add table inet cni_order {{ flags dormant; }}",
-    "cni_order passed source": "nft delete table inet cni_order",
+    "cni_order @tcp_": "nft add element inet cni_order tcp_{group:08x} {{ 22 }}",
+    "cni_order @linked6": "nft flush map inet cni_order linked6",
+    "cni_order (dormant)": "nft add table inet cni_order {{ flags dormant; }}",
+    "passed granted": "nft delete table inet cni_order",
     "in the container, nft": "inside nft flush ruleset",
 }
 
@@ -134,9 +136,9 @@ def test_repair_takes_no_address_from_a_link_that_has_it_now(lab):
     second = lab.attached(wrapped(macvlan(master="lan1"), hostLink={"allow": []}, name="other"))
 
     assert "already routes 192.168.50.100" in lab.cli("repair").stdout
-    assert [route.split()[3] for route in lab.routing() if route.startswith("route")] == [
+    assert {route.split()[3] for route in lab.routing() if route.startswith("route")} == {
         second.result["interfaces"][-1]["name"]
-    ]
+    }
 
 
 @pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
@@ -231,9 +233,9 @@ def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab
     def found(netns=None, hook="input", rule="accept"):
         chain = f"chain c {{ type filter hook {hook} priority 0; {rule}; }}"
         sh("nft -f -", netns=netns, stdin=f"table inet other {{ {chain}; }}")
-        findings = lab.cli("doctor", "--json").json["findings"]
+        findings, ids = lab.cli("doctor", "--json").json["findings"], ("link-blocked", "link-forwarding-off")
         sh("nft delete table inet other", netns=netns)
-        return " ".join(f"{one['id']}: {one['message']}" for one in findings if one["id"].startswith("link-"))
+        return " ".join(f"{one['id']}: {one['message']}" for one in findings if one["id"] in ids)
 
     assert found() == found(container.netns, "input", "drop") == found(container.netns, "output", "drop") == ""
     assert "blocks 80/tcp at 169.254.1.1 on its link" in found(rule="tcp dport 8600 drop")

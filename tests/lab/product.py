@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".cache/wheels"
-RELEASED = "de29c3d"
+RELEASED = {"0.1.0": "de29c3d", "0.2.0": "1874ee2"}
 STOCK_PLUGINS = "/usr/lib/cni"
 
 
@@ -23,10 +23,14 @@ def run_installer(*args, source=ROOT, python=sys.executable, env=None):
     return subprocess.run(command, env=env or offline_pip(), capture_output=True, text=True, cwd="/")
 
 
-def install(folder):
-    done = run_installer("--bin-dir", folder / "bin", "--lib-dir", folder / "lib")
+def install(folder, source=ROOT):
+    done = run_installer("--bin-dir", folder / "bin", "--lib-dir", folder / "lib", source=source)
     assert done.returncode == 0, done.stderr
     return folder / "bin/cni-order"
+
+
+def install_released(folder, version):
+    return install(folder, released_source(folder / "source", version))
 
 
 def copy_source(folder):
@@ -37,9 +41,9 @@ def copy_source(folder):
     return folder
 
 
-def released_source(folder):
-    """The source of 0.1.0, from the history."""
+def released_source(folder, version="0.1.0"):
+    """From the history."""
     folder.mkdir()
-    git = ["git", "-c", "safe.directory=*", "-C", ROOT, "archive", RELEASED]
+    git = ["git", "-c", "safe.directory=*", "-C", ROOT, "archive", RELEASED[version]]
     subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
     return folder

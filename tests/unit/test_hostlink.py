@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from cni_order.config.hostlink import read_service
 from cni_order.config.settings import read_settings
 from cni_order.hostlink import guard, policy
-from cni_order.hostlink.plan import make_plan
+from cni_order.hostlink.plan import make_plan, numbered
 from cni_order.records.link import link_from_json, link_to_json
 from cni_order.spec.addresses import Cidr
+from cni_order.spec.errors import CniError
 from cni_order.spec.value import replace
 
 PRIMARY = [Cidr.parse("10.60.0.100/24"), Cidr.parse("fd00:60::100/64")]
@@ -51,6 +52,7 @@ def plan(**link):
         ({"services": {f"{n + 1}/tcp": "127.0.0.1:1" for n in range(257)}}, "the limit is 256"),
         ({"from": ["10.88.0.1"]}, "must be a CIDR"),
         ({"clientAddress": True}, "must be a string"),
+        *(({"ifname": name}, "means something else to the kernel") for name in ("all", "default", "h%d")),
         ({"backend": "nft"}, "must be one of auto, iptables, nftables"),
     ],
 )
@@ -86,7 +88,7 @@ def test_the_number_of_a_plan_is_the_same_in_every_release_and_tells_settings_ap
     others += [replace(full, backend="nftables"), replace(full, host=()), replace(full, fixed=full.fixed[:1])]
     others += [replace(full, services=(full.services[0], read_service("80/tcp", "[fd00::5]:8081")))]
 
-    assert policy.number(full) == 0x72FF1BEE
+    assert (policy.number(full), numbered(full).group) == (0x72FF1BEE, 0x6C0BA313)
     assert policy.number(replace(full, routes=full.routes[::-1], container=(), mtu=9000)) == policy.number(full)
     assert len({policy.number(one) for one in (full, *others)}) == 1 + len(others)
 
@@ -145,6 +147,13 @@ def test_the_guard_passes_a_syn_ack_just_from_an_allowed_port_or_with_our_mark(s
         assert passes(program, syn_ack, policy.TO_LINK) and passes(program, other)
 
 
+@given(st.integers(0, 2**32 - 1))
+def test_beside_nftables_the_guard_believes_our_whole_mark_and_no_other(mark):
+    program, syn_ack = guard.egress(replace(plan(allow=[]), backend="nftables")), frame(FIXED[4], OWN[4], 22, 0x12)
+
+    assert (passes(program, syn_ack, mark), passes(program, syn_ack, policy.STAMP)) == (mark == policy.STAMP, True)
+
+
 def test_with_keep_the_guard_passes_replies_to_anybody_but_nothing_that_could_be_a_syn():
     program, v4, v6 = guard.ingress(plan(clientAddress="keep")), (OWN[4], "192.0.2.1"), (OWN[6], "2001:db8::1")
     replies = [frame(*ends, **keys) for ends in (v4, v6) for keys in ({"flags": 0x12}, {"protocol": 17})]
@@ -158,4 +167,6 @@ def test_with_keep_the_guard_passes_replies_to_anybody_but_nothing_that_could_be
 def test_the_longest_lists_fit_into_the_kernels_limit():
     longest = plan(allow=[f"{2 * n + 1}/tcp" for n in range(256)], routes=[f"fd00::{n:x}0/127" for n in range(256)])
 
-    assert max(len(guard.ingress(longest)), len(guard.egress(longest))) <= 8 * 4096
+    assert guard.fits(longest)
+    with pytest.raises(CniError, match="addresses are too many"):
+        numbered(replace(longest, host=tuple(Cidr.host(f"fd00:60::1:{n:x}") for n in range(100))))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 from ...context import Context
@@ -10,11 +10,13 @@ from ...host import nftables
 from ...host.iptables import Firewalls, Iptables
 from ...host.netns import Netns
 from ...records.link import LinkPlan
-from ...ruleset import Change, Table
+from ...ruleset import Change, Rule, Table
+from ...spec.addresses import Cidr
 from ...spec.errors import IO_FAILURE, CniError
 from .. import policy
+from ..groups import Groups
 from ..policy import Policies
-from . import comment
+from . import comment, unused_policy
 from . import iptables_rules as rules
 
 
@@ -38,15 +40,33 @@ def settle(tool: Iptables, difference: Callable[[bool], list[Change]], write: bo
     return [f"{tool.name} rules differ in {change.table} {' '.join(change.chains)}" for change in changes]
 
 
-def sync(context: Context, policies: Policies, write: bool) -> list[str]:
+def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
     def difference(tool: Iptables, _: bool) -> list[Change]:
-        listed = (listing(tool, table, rules.chains_to_list(table, policies)) for table in rules.TABLES)
+        # Others' rules in filter and nat may be many, and iptables-nft starts its listing over whenever one changes.
+        listed = (listing(tool, name, rules.chains_to_list(name, policies), name == "mangle") for name in rules.TABLES)
         return [rules.difference(table, policies, tool.version) for table in listed]
 
     # IPv4 can't be turned off on a link, so it is filtered even where only IPv6 is used.
     versions = sorted({4, *(version for plan in policies.values() for version in policy.versions(plan))})
     tools = [default_tool(context.firewalls, version) for version in versions]
     return [text for tool in tools for text in settle(tool, partial(difference, tool), write)]
+
+
+def sync_accepts(context: Context, versions: Iterable[int], write: bool) -> list[str]:
+    """For links on nftables, which must work where iptables doesn't. Without a filter table nothing drops, so far."""
+
+    def difference(tool: Iptables, _: bool) -> list[Change]:
+        listed = listing(tool, "filter", rules.BUILT_IN["filter"], whole=False)
+        return [Change("filter", insert=[rule for rule in rules.ACCEPTS if rule not in listed.rules(rule.chain)])]
+
+    found = []
+    for tool in filter(None, map(context.firewalls.default, versions)):
+        try:
+            found += settle(tool, partial(difference, tool), write) if write or tool.has_table("filter") else []
+        except CniError as error:
+            say = context.log.warning if tool.has_table("filter") else context.log.info
+            say(f"a DROP policy of iptables may stop what the host link grants: {error.msg}")
+    return found
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
@@ -66,38 +86,63 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
         return [text for tool in tools for text in settle(tool, partial(difference, tool), write)]
 
 
-def _tables(tool: Iptables, numbers: Collection[int] = ()) -> Iterator[Table]:
-    return (tool.survey(table, rules.chains_to_list(table, numbers), whole=True) for table in rules.TABLES)
+def _tables(tool: Iptables) -> Iterator[Table]:
+    return (tool.survey(table, rules.chains_to_list(table, ()), whole=True) for table in rules.TABLES)
 
 
-def numbers(context: Context) -> set[int]:
+def _numbers(tool: Iptables, whole: bool) -> set[int]:
+    """The policies that have rules. Each has a way in one shared chain, unless that was flushed."""
+    tables = _tables(tool) if whole else [tool.read("mangle", [rules.HOST])]
+    names = (
+        name
+        for table in tables
+        for name in (*table.chains, *(rule.target for kind in rules.KINDS[table.name] for rule in table.rules(kind)))
+    )
+    return set(filter(None, map(rules.number_of, names)))
+
+
+def has_policy(context: Context, plan: LinkPlan) -> bool:
+    policies = {policy.number(plan): plan}
+    chains, tools = rules.chains_to_list("mangle", policies), policy.versions(plan)
+    listed = ((listing(default_tool(context.firewalls, version), "mangle", chains), version) for version in tools)
+    return not any(rules.difference(table, policies, version) for table, version in listed)
+
+
+def in_force(context: Context) -> set[int]:
     found: set[int | None] = set()
     for tool in context.firewalls.all:
-        for table in _tables(tool) if _is_used(tool) else ():
-            targets = (rule.target for kind in rules.KINDS[table.name] for rule in table.rules(kind))
-            found.update(map(rules.number_of, (*table.chains, *targets)))
+        listed = tool.survey("mangle", rules.chains_to_list("mangle", ()), whole=True)
+        ways = listed.rules(rules.HOST) if listed.jumps_to(rules.HOST) else []
+        found.update(rules.number_of(way.target) for way in ways if listed.rules(way.target))
     return set(filter(None, found))
 
 
-def _is_used(tool: Iptables) -> bool:
-    return any(map(tool.has_table, rules.TABLES))
-
-
-def _removal(tool: Iptables, doomed: Collection[int], whole: bool) -> list[Change]:
+def _removal(tool: Iptables, doomed: Collection[int], last: bool, whole: bool) -> list[Change]:
     changes = []
     for table, kinds in rules.KINDS.items():
         chains = sorted(tool.existing(table, [rules.own_chain(kind, number) for number in doomed for kind in kinds]))
         ways = rules.ways_to(chains)  # As we wrote them.
         if whole and chains:  # Only a refusal makes us look.
-            listed = tool.survey(table, kinds, whole)
+            listed = tool.read(table, kinds)
             ways = [found for way in ways for found in listed.rules(way.chain) if found.target == way.target]
-        changes.append(Change(table, delete=ways, drop=chains))
+        changes.append(Change(table, delete=ways + (_marking(tool) if last and table == "mangle" else []), drop=chains))
     return changes
 
 
-def remove(context: Context, numbers: Collection[int]) -> None:
-    for tool in context.firewalls.all:
-        tool.converge(partial(_removal, tool, numbers))
+def _marking(tool: Iptables) -> list[Rule]:
+    used = tool.may_have("mangle", rules.HOST)
+    return rules.marking_hooks(tool.read("mangle", ("PREROUTING", "OUTPUT"))) if used else []
+
+
+def prune(context: Context, groups: Groups, suspects: Collection[int] | None, write: bool) -> list[str]:
+    """With the last policy goes what marks others' packets."""
+    tools = [tool for tool in context.firewalls.all if any(map(tool.has_table, rules.TABLES))]
+    numbers = set(suspects or ()).union(*(_numbers(tool, suspects is None) for tool in tools))
+    doomed = numbers - groups.used if numbers else set()
+    last = doomed == numbers and (bool(doomed) or (suspects is None and any(map(_marking, tools))))
+    for tool in tools if write and (doomed or last) else ():
+        tool.converge(partial(_removal, tool, doomed, last))
+    return list(map(unused_policy, sorted(doomed))) or ["the iptables rules that mark packets for host links"] * last
 
 
 def describe(context: Context, number: int) -> list[str]:
@@ -113,10 +158,12 @@ def describe(context: Context, number: int) -> list[str]:
 
 
 def _shared_removal(tool: Iptables, _: bool = True) -> list[Change]:
-    return [
-        rules.set_hooks(Change(listed.name, drop=filter(rules.is_our_chain, listed.chains)), listed, {})
-        for listed in _tables(tool)
-    ]
+    changes = []
+    for listed in _tables(tool):
+        accepts = (rule for chain in rules.BUILT_IN["filter"] for rule in listed.rules(chain) if rule in rules.ACCEPTS)
+        change = Change(listed.name, delete=accepts, drop=filter(rules.is_our_chain, listed.chains))
+        changes.append(rules.set_hooks(change, listed, {}))
+    return changes
 
 
 def shared(context: Context) -> list[str]:

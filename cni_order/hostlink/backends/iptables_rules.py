@@ -47,6 +47,13 @@ _MOST_PORTS = 7  # multiport takes 15, and a range counts twice.
 
 Chains = dict[str, list[str]]
 
+# What lets the packets that an nftables link grants pass a DROP policy. They have no comment and no other match, since
+# only so do they come back from `nft list ruleset` as rules that iptables can read.
+ACCEPTS = [
+    Rule(chain, (way, f"{PREFIX}+", "-m", "mark", "--mark", f"{ADMITTED:#x}/{ADMITTED:#x}", "-j", "ACCEPT"))
+    for chain, way in (("INPUT", "-i"), ("FORWARD", "-i"), ("FORWARD", "-o"))
+]
+
 
 def _has(bit: int, kind: str = "mark") -> str:
     return f"-m {kind} --mark {bit:#x}/{bit:#x}"
@@ -195,6 +202,11 @@ def _way(chain: str) -> str:
 def ways_to(chains: Iterable[str]) -> list[Rule]:
     """The rules of the shared chains that lead to these of policies."""
     return [rule(kind, _way(chain)) for chain in chains if (kind := chain.rpartition("-")[0]) in _WAYS]
+
+
+def marking_hooks(listed: Table) -> list[Rule]:
+    """Those in the mangle table by which other packets than a link's get a mark."""
+    return [one for chain in ("PREROUTING", "OUTPUT") for one in listed.rules(chain) if one.target in (_PRE, _MARK)]
 
 
 def chains_to_list(table: str, numbers: Iterable[int]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Comparing, restoring and removing the rules of the links that release 0.1 made."""
+"""Finding and removing the rules of the links that release 0.1 made."""
 
 from __future__ import annotations
 
@@ -7,38 +7,12 @@ from functools import partial
 
 from ...context import Context
 from ...host.iptables import Iptables
-from ...records.link import LinkPlan
 from ...ruleset import Change
 from ...spec.errors import IO_FAILURE, CniError
 from ...spec.parameters import Attachment
 from ..names import Names, attachment_of
 from . import released_rules as rules
-from .iptables import default_tool, listing, settle
-
-Links = Sequence[tuple[Names, LinkPlan]]
-
-
-def _difference(tool: Iptables, links: Links, whole: bool) -> list[Change]:
-    own = [chain for names, _ in links for chain in names.chains]
-    changes = []
-    for table in rules.TABLES:
-        existing = tool.existing(table, [rules.IN, rules.FROM, *own]) if table in rules.GUARDED_TABLES else set()
-        chains = {*(hook.chain for hook in rules.hooks(table)), *rules.shared_chains(table)}
-        if existing.intersection(own):  # Otherwise nothing can jump to them, so the long chains needn't be listed.
-            chains |= existing
-        changes.append(
-            rules.difference(listing(tool, table, sorted(chains), whole), existing, list(links), tool.version)
-        )
-    return changes
-
-
-def sync(context: Context, links: Links, write: bool) -> list[str]:
-    found = []
-    for version in (4, 6):
-        if users := [link for link in links if version in rules.versions(link[1])]:
-            tool = default_tool(context.firewalls, version)
-            found += settle(tool, partial(_difference, tool, users), write)
-    return found
+from .iptables import settle
 
 
 def exempt_newer_links(context: Context, write: bool) -> list[str]:

@@ -11,6 +11,7 @@ from ...host.process import find_program
 from ...hostlink import surroundings
 from ...records.model import Record
 from ...records.store import UnusableRecordError
+from ...spec.value import replace
 from ...teardown.sight import Sight
 from ..repair import Mender, is_at_rest
 from . import wiring
@@ -38,7 +39,8 @@ def alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
     live = mender.live(records)
     yield Finding("attachments", OK, f"{len(live)} live attachment{'' if len(live) == 1 else 's'}")
     yield from wiring.examine(context, live)
-    mender.mend(live)
+    waiting = {record for record, _ in surroundings.as_release_0_1_made(context, live)}
+    mender.mend([(replace(record, link=None) if record in waiting else record, opener) for record, opener in live])
     yield from mender.report.findings
     for _, what in mender.report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
