@@ -51,10 +51,10 @@ def situation(function):
 class Cell:
     """One container beside a bystander. A scripted plugin ends each chain, and does nothing unless told to."""
 
-    def __init__(self, lab, backend, chain, wrap, on_nftables=False):
+    def __init__(self, lab, backend, chain, wrap, on_nftables):
         self.lab = lab
         self.backend = backend
-        self.wrap = wrap
+        lab.use_backend(backend)
         sysctl("net.netfilter.nf_conntrack_udp_timeout", 600)
         plugins = (*(native(*CHAINS[chain]) if on_nftables else CHAINS[chain]), scripted())
         self.conflist = self.of_others = wrapped(*plugins) if wrap else stock(*plugins)
@@ -118,7 +118,7 @@ def netns_variable_empty(cell):
 def netns_variable_empty_but_netns_alive(cell):
     cell.add()
     reply = cell.delete(CNI_NETNS="")
-    assert cell.container.links() == [] or not cell.wrap
+    assert cell.container.links() == []
     return [reply]
 
 
@@ -166,8 +166,6 @@ def one_plugin_fails(cell):
     cell.add()
     cell.lab.script(DEL={"exit": 1, "stdout": {"code": 100, "msg": "not today"}})
     assert cell.delete().json["code"] == 100
-    if not cell.wrap:
-        return []
     # All else has gone already, and the record is kept for a later DEL.
     assert [item for item in cell.view() if cell.container.id not in item or "/cni-order/" not in item] == cell.before
     cell.lab.script()
@@ -177,8 +175,7 @@ def one_plugin_fails(cell):
 @situation
 def gc_only(cell):
     cell.add().destroy()
-    replies = [cell.lab.gc(cell.conflist, cell.bystanders)]
-    return replies if cell.wrap else []
+    return [cell.lab.gc(cell.conflist, cell.bystanders)]
 
 
 @situation
@@ -208,12 +205,11 @@ def late_del_after_the_address_was_leased_again(cell):
     address = cell.add().addresses()[0]
     first = cell.delete()
     cell.container.destroy()
-    cell.before = cell.before if cell.wrap else cell.view()
     cell.admit(cell.lab.container(), CNI_ARGS=f"IgnoreUnknown=1;IP={address}")
     return [first, cell.delete()]
 
 
-def run(lab, backend, chain, name, wrap, on_nftables=False):
+def run(lab, chain, name, backend="nft", wrap=True, on_nftables=False):
     """The replies, what is there and shouldn't be, and what should be and isn't."""
     cell = Cell(lab, backend, chain, wrap, on_nftables)
     replies = SITUATIONS[name](cell)

@@ -1,52 +1,55 @@
-"""Every chain in every situation, dual stack, beside a bystander."""
+"""Every chain in every situation, dual stack, beside a bystander.
 
-import pytest
+The set-ups take turns, so that each meets every chain and every situation. --whole-matrix runs all combinations.
+"""
 
-from tests.kernel.situations import CHAINS, LINKS, SITUATIONS, run
+from itertools import combinations
+
+from tests.kernel.situations import CHAINS, SITUATIONS, run
 from tests.lab.tools import fetched, newest_plugins
 
-STOCK_CHAINS = [chain for chain in CHAINS if chain not in LINKS]
-# The cells in which the stock plugins do right: they have nothing there to forget.
-STOCK_IS_CLEAN = {
-    "clean": ("ptp", "macvlan"),
-    "no_prev_result": ("ptp", "macvlan"),
-    "failed_add": ("ptp", "macvlan"),
-    "no_runtime_config": ("ptp", "macvlan"),
-    "back_end_switched": ("macvlan",),
-    "late_del_after_the_address_was_leased_again": ("ptp", "macvlan"),
+# The chains that run on each.
+SETUPS = {
+    "iptables-nft": list(CHAINS),
+    "iptables-legacy": list(CHAINS),
+    "plugins-1.3.0": list(CHAINS),
+    "native-nftables": ["nomad", "ptp", "full", "macvlan", "hostlink-nftables"],
 }
 
 
-def assert_nothing_left_and_nobody_harmed(lab, backend, chain, situation, on_nftables=False):
-    replies, left, lost = run(lab, backend, chain, situation, True, on_nftables)
+def cases(whole):
+    for row, chain in enumerate(CHAINS):
+        setups = [setup for setup, chains in SETUPS.items() if chain in chains]
+        for column, situation in enumerate(SITUATIONS):
+            for setup in setups if whole else [setups[(row + column) % len(setups)]]:
+                yield chain, situation, setup
+
+
+def pytest_generate_tests(metafunc):
+    if "setup" in metafunc.fixturenames:
+        metafunc.parametrize(("chain", "situation", "setup"), list(cases(metafunc.config.getoption("whole_matrix"))))
+
+
+def test_the_chosen_cases_hold_every_pair_of_the_whole_matrix():
+    chosen, whole = ({pair for case in cases(whole) for pair in combinations(case, 2)} for whole in (False, True))
+
+    assert chosen == whole
+
+
+def test_wrapped_nothing_is_left_and_nobody_is_harmed(lab, chain, situation, setup):
+    if setup == "plugins-1.3.0":
+        lab.plugins = fetched("cni-plugins-1.3.0/lib/cni")
+    elif setup == "native-nftables":
+        lab.plugins = newest_plugins()
+    backend = "legacy" if setup == "iptables-legacy" else "nft"
+
+    replies, left, lost = run(lab, chain, situation, backend, on_nftables=setup == "native-nftables")
 
     assert [reply for reply in replies if reply.status] == []
     assert (left, lost) == ([], [])
 
 
-@pytest.mark.parametrize("situation", SITUATIONS)
-@pytest.mark.parametrize("chain", CHAINS)
-def test_wrapped_nothing_is_left_and_nobody_is_harmed(lab, backend, chain, situation):
-    assert_nothing_left_and_nobody_harmed(lab, backend, chain, situation)
+def test_the_matrix_sees_what_the_bare_plugins_leak(lab):
+    _, left, _ = run(lab, "nomad", "netns_gone", wrap=False)
 
-
-@pytest.mark.parametrize("situation", SITUATIONS)
-@pytest.mark.parametrize("chain", CHAINS)
-def test_the_same_holds_on_plugins_1_3_0(lab, chain, situation):
-    lab.plugins = fetched("cni-plugins-1.3.0/lib/cni")
-    assert_nothing_left_and_nobody_harmed(lab, "nft", chain, situation)
-
-
-@pytest.mark.parametrize("situation", SITUATIONS)
-@pytest.mark.parametrize("chain", ["nomad", "ptp", "full", "macvlan", "hostlink-nftables"])
-def test_the_same_holds_on_the_newest_plugins_native_nftables_back_ends(lab, chain, situation):
-    lab.plugins = newest_plugins()
-    assert_nothing_left_and_nobody_harmed(lab, "nft", chain, situation, on_nftables=True)
-
-
-@pytest.mark.parametrize("situation", SITUATIONS)
-@pytest.mark.parametrize("chain", STOCK_CHAINS)
-def test_unwrapped_the_same_cells_leak_or_harm(lab, backend, chain, situation):
-    _, left, lost = run(lab, backend, chain, situation, wrap=False)
-
-    assert bool(left or lost) == (chain not in STOCK_IS_CLEAN.get(situation, ())), (left, lost)
+    assert [item for item in left if "-j MASQUERADE" in item]
