@@ -42,6 +42,16 @@ def pytest_collection_modifyitems(config, items):
         chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = chosen
+    start_guests_early(items)
+
+
+def start_guests_early(items):
+    """They are slow. xdist deals out the first quarter of the tests at once, in runs, so each worker gets its share."""
+    guests = [item for item in items if item.path.parent.name == "guest"]
+    items[:] = [item for item in items if item.path.parent.name != "guest"]
+    step = len(items) // 4 // max(len(guests), 1) + 1
+    for number, item in enumerate(guests):
+        items.insert(number * step, item)
 
 
 def sample(items):
@@ -49,7 +59,9 @@ def sample(items):
     folder = items[0].path.parent.name
     if folder == "unit":
         return items
-    light = [item for item in items if folder not in ("runtimes", "shipping") and not item.get_closest_marker("alone")]
+    if folder in ("guest", "runtimes", "shipping"):
+        return []
+    light = [item for item in items if not item.get_closest_marker("alone")]
     step = len(light) // QUICK_SAMPLE + 1
     return light[step // 2 :: step]  # Not from the first, which tends to be the file's longest story.
 
