@@ -1,0 +1,93 @@
+"""The units and the package's hooks, under a real systemd."""
+
+import sys
+
+import pytest
+
+from tests.guest.machine import EXECUTABLE, PACKAGE
+from tests.guest.network import eventually, macvlan, wrapped
+from tests.lab.conflists import PORTMAP, ports
+from tests.lab.product import copy_source
+from tests.lab.site import V4
+from tests.lab.traffic import reaches
+from tests.shipping.checks import succeeds
+
+CONFLIST = wrapped(macvlan(), PORTMAP, hostLink={})
+WATCH, TIMER, MAINTENANCE = "cni-order-watch.service", "cni-order-maintenance.timer", "cni-order-maintenance.service"
+
+
+def show(guest, unit, *properties):
+    lines = guest.sh("systemctl", "show", unit).splitlines()
+    values = dict(line.partition("=")[::2] for line in lines)
+    return [values.get(name) for name in properties]
+
+
+def set_timer(guest, after_boot):
+    """Or whether it is due would depend on how fast the guest has run."""
+    guest.write(f"/run/systemd/system/{TIMER}.d/due.conf", f"[Timer]\nOnBootSec=\nOnBootSec={after_boot}\n")
+
+
+def flush_and_wait_for_repair(guest, lab):
+    before = lab.rules()
+    guest.sh("nft flush ruleset")
+    eventually(lambda: lab.rules() == before)
+
+
+@pytest.fixture
+def later_package(tmp_path):
+    source = copy_source(tmp_path / "source")
+    (source / "cni_order/__init__.py").write_text('__version__ = "99.0.0"\n')
+    succeeds(sys.executable, source / "installer/package.py", "--output", tmp_path)
+    return next(tmp_path.glob("*.deb")).read_bytes()
+
+
+@pytest.mark.parametrize("kernel", ["5.10"])
+def test_the_timer_and_watch_clean_up_and_repair(guest, lab, servers):
+    web = lab.attached(CONFLIST, runtime=ports(8080))
+    servers.listen(web.netns, 80)
+    well = lab.state()
+    lab.attached(CONFLIST, runtime=ports(8081)).destroy()
+    guest.sh("iptables -t mangle -F")
+    set_timer(guest, "1s")
+
+    guest.sh("systemctl", "enable", "--now", TIMER)
+
+    eventually(lambda: show(guest, MAINTENANCE, "InactiveEnterTimestampMonotonic") != ["0"])
+    assert (show(guest, MAINTENANCE, "Result"), lab.state()) == (["success"], well)
+    guest.sh("systemctl", "enable", "--now", WATCH)
+    for _ in range(2):  # The first may be found by the run that watch starts with.
+        flush_and_wait_for_repair(guest, lab)
+    assert guest.call(reaches, None, V4.host, 8080) == V4.fixed
+    assert show(guest, WATCH, "ActiveState", "NRestarts") == ["active", "0"]
+    assert "verb=ADD network=net" in guest.sh("journalctl --identifier cni-order")
+    guest.sh("systemctl", "stop", WATCH)
+    assert show(guest, WATCH, "ActiveState", "Result") == ["inactive", "success"]
+
+
+@pytest.mark.parametrize("kernel", ["6.1"])
+def test_the_package_enables_nothing_restarts_watch_on_upgrade_and_stops_all_on_removal(guest, lab, later_package):
+    for unit in (WATCH, TIMER):
+        assert show(guest, unit, "UnitFileState", "ActiveState") == ["disabled", "inactive"]
+    web = lab.attached(CONFLIST, runtime=ports(8080))
+    well = lab.state()
+    set_timer(guest, "1d")
+    guest.sh("systemctl", "enable", "--now", WATCH, TIMER)
+    first = show(guest, WATCH, "MainPID")
+
+    guest.sh("dpkg", "--install", PACKAGE)
+    assert show(guest, WATCH, "MainPID") == first
+
+    guest.write("/tmp/later.deb", later_package)
+    guest.sh("dpkg --install /tmp/later.deb")
+    assert guest.sh(EXECUTABLE, "--version") == "cni-order v99.0.0\n"
+    assert show(guest, WATCH, "MainPID") != first
+    for unit in (WATCH, TIMER):
+        assert show(guest, unit, "UnitFileState", "ActiveState", "NeedDaemonReload") == ["enabled", "active", "no"]
+    flush_and_wait_for_repair(guest, lab)
+    lab.check(CONFLIST, web).ok()
+
+    guest.sh("dpkg --remove cni-order")
+    for unit in (WATCH, TIMER):
+        assert show(guest, unit, "LoadState", "ActiveState") == ["not-found", "inactive"]
+    assert guest.sh("find /etc/systemd /opt /usr/bin /usr/lib -maxdepth 3 -name cni-order*", check=False) == ""
+    assert lab.state() == well
