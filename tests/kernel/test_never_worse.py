@@ -1,6 +1,7 @@
 """The same plugins bare and wrapped: what each is asked, what the kernel ends up with, the result and the verdicts.
 
 docs/configuration.md lists the differences that remain. `comparable` and `as_on_del` take out those and no others.
+The plugins that need kernel modules which a machine may lack are compared in tests/guest.
 """
 
 import json
@@ -38,14 +39,8 @@ CHAINS = {
     "dhcp": [macvlan(ipam={"type": "dhcp"}), {"type": "tuning", "mtu": 1400}],
     "host-device": [{"type": "host-device", "device": "spare0", "ipam": STATIC}, TUNING],
     "tap": [{"type": "tap", "ipam": STATIC}, {"type": "tuning", "mtu": 1400}],
-    # A kernel may lack these four. Then both forms must fail alike.
-    "ipvlan": [macvlan(type="ipvlan"), {"type": "tuning", "mtu": 1400}],
-    "vlan": [macvlan(type="vlan", vlanId=5), TUNING],
-    "vrf": [macvlan(), {"type": "vrf", "vrfname": "blue"}],
-    "dummy": [macvlan(type="dummy"), {"type": "tuning", "mtu": 1400}],
 }
-NEWER = ("tap", "dummy")
-OPTIONAL = ("ipvlan", "vlan", "vrf", "dummy")
+NEWER = ("tap",)
 SPY = """#!/bin/sh
 request=$(cat)
 printf '{"type": "%s", "verb": "%s", "env": "%s", "stdin": %s}\\n' "${0##*/}" "$CNI_COMMAND" \\
@@ -54,16 +49,16 @@ printf %s "$request" | "REAL/${0##*/}"
 """
 
 
-def forms(plugins, version):
+def forms(plugins, version, **keys):
     """Every plugin inside the wrapper, before it and after it."""
     first, *rest = plugins
 
     def wrapper(*delegates):
-        return wrapped(*delegates)["plugins"][0]
+        return wrapped(*delegates, **keys)["plugins"][0]
 
     found = {
         "inside": stock(wrapper(*plugins), version=version),
-        "chained": chained(*plugins, version=version),
+        "chained": chained(*plugins, version=version, **keys),
         "before": stock(first, wrapper(*rest), version=version),
         "after": stock(wrapper(first), *rest, version=version),
     }
@@ -145,16 +140,26 @@ def life(executable, real, conflist):
         if '"dhcp"' in json.dumps(conflist):
             serve_dhcp(lab, real)
         container, args = lab.container(), {"CNI_ARGS": "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web"}
-        added = lab.add(conflist, container, runtime=ports(8080), **args)
-        if added.status:
-            return {"error": added.json["msg"]}
-        seen = {"ADD": requests(lab, "ADD"), "result": comparable(added.json), "kernel": kernel(lab, container)}
+        result = lab.add(conflist, container, runtime=ports(8080), **args).ok()
+        seen = {"ADD": requests(lab, "ADD"), "result": comparable(result), "kernel": kernel(lab, container)}
         seen |= {"ready": status(lab, conflist), "STATUS": requests(lab, "STATUS")}
         seen |= {"well": lab.check(conflist, container, **args).status == 0, "CHECK": requests(lab, "CHECK")}
         container.sh("ip addr flush dev eth0 scope global")
         seen["damage noticed"] = lab.check(conflist, container, **args).status != 0
         seen |= {"deleted": lab.delete(conflist, container, **args).status == 0, "DEL": requests(lab, "DEL")}
         return seen | {"left": {steady(line) for line in lab.state() + container.links()}}
+
+
+def assert_never_worse(ours, bare, chain, form):
+    """Of two lives."""
+    for aspect in ("ADD", "result", "kernel", "ready", "STATUS", "damage noticed"):
+        assert ours[aspect] == bare[aspect], (form, aspect)
+    # The wrapper goes on past a failure, so it may ask more. A chain is shown no interface but its own.
+    for verb in ("DEL",) if (chain, form) == ("loopback", "after") else ("CHECK", "DEL"):
+        assert [call for call in bare[verb] if call not in ours[verb]] == [], (form, verb)
+    assert ours["well"] >= bare["well"] and ours["deleted"] >= bare["deleted"], form
+    assert ours["well"] or form != "inside"
+    assert ours["left"] <= bare["left"], form
 
 
 @pytest.mark.parametrize(
@@ -164,19 +169,6 @@ def test_wrapped_is_never_worse_than_bare(executable, turn, chain, release):
     folder, version = RELEASES[release]
     real, plugins = fetched(folder), CHAINS[chain]
     bare = life(executable, real, stock(*plugins, version=version))
-    assert "error" not in bare or (chain in OPTIONAL and "operation not supported" in bare["error"]), bare
 
     for form, conflist in forms(plugins, version).items():
-        ours = life(executable, real, conflist)
-
-        if "error" in bare:
-            assert bare["error"] in ours["error"], form
-            continue
-        for aspect in ("ADD", "result", "kernel", "ready", "STATUS", "damage noticed"):
-            assert ours.get(aspect, ours) == bare[aspect], (form, aspect)
-        # The wrapper goes on past a failure, so it may ask more. A chain is shown no interface but its own.
-        for verb in ("DEL",) if (chain, form) == ("loopback", "after") else ("CHECK", "DEL"):
-            assert [call for call in bare[verb] if call not in ours[verb]] == [], (form, verb)
-        assert ours["well"] >= bare["well"] and ours["deleted"] >= bare["deleted"], form
-        assert ours["well"] or form != "inside"
-        assert ours["left"] <= bare["left"], form
+        assert_never_worse(life(executable, real, conflist), bare, chain, form)

@@ -1,0 +1,61 @@
+"""ipvlan, vlan, dummy and vrf, whose kernel modules the machine that runs the tests may lack."""
+
+import pytest
+
+from tests.guest.machine import EXECUTABLE, NEWEST_PLUGINS, PATIENCE
+from tests.guest.network import cli, macvlan, wrapped
+from tests.kernel.test_never_worse import TUNING, assert_never_worse, forms, life
+from tests.lab import conflists
+from tests.lab.site import V4, both
+from tests.lab.traffic import is_refused, reaches
+
+MTU = {"type": "tuning", "mtu": 1400}
+VRF = {"type": "vrf", "vrfname": "blue"}
+CHAINS = {
+    "ipvlan": [conflists.macvlan(type="ipvlan"), MTU],
+    "vlan": [conflists.macvlan(type="vlan", vlanId=5), TUNING],
+    "vrf": [conflists.macvlan(), VRF],
+    "dummy": [conflists.macvlan(type="dummy"), MTU],
+}
+# A life takes seconds here, so each chain is tried inside the wrapper and in one other form.
+OTHER_FORM = {"ipvlan": "chained", "vlan": "after", "vrf": "before", "dummy": "chained"}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("kernel", ["6.1"])
+def test_wrapped_is_never_worse_than_bare(guest, chain):
+    bare = guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflists.stock(*CHAINS[chain], version="1.1.0"))
+
+    for form in ("inside", OTHER_FORM[chain]):
+        conflist = forms(CHAINS[chain], "1.1.0", timeout=PATIENCE)[form]
+        assert_never_worse(guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflist), bare, chain, form)
+
+
+@pytest.mark.parametrize("kernel", ["5.10"])
+def test_a_link_works_beside_ipvlan_vlan_and_dummy_and_is_refused_with_vrf(guest, lab, servers):
+    lab.plugins = NEWEST_PLUGINS
+    link = {"allow": both(7000)}
+    at_first = lab.state()
+    for port in (7000, 7001):
+        servers.listen(None, port)
+
+    refusal = lab.add(wrapped(macvlan(), VRF, hostLink=link), container := lab.container())
+
+    assert "vrf" in refusal.error(7)
+    assert (lab.state(), container.links()) == (at_first, [])
+    for plugin in (macvlan(type="ipvlan"), macvlan(type="vlan", master="lan0", vlanId=5), macvlan(type="dummy")):
+        conflist = wrapped(plugin, hostLink=link)
+        container = lab.attached(conflist)
+        (address,) = container.addresses()
+        servers.listen(container.netns, 80)
+        assert container.result["ips"][0]["address"] == f"{address}/24", plugin
+        assert guest.call(reaches, None, address, 80) == V4.fixed, plugin
+        assert guest.call(reaches, container.netns, V4.fixed, 7000) == address, plugin
+        assert guest.call(is_refused, servers, container.netns, V4.fixed, 7001), plugin
+        if plugin["type"] == "ipvlan":  # The other two have no path to the LAN.
+            assert guest.call(reaches, lab.lan.netns, address, 80) == V4.lan
+        lab.check(conflist, container).ok()
+        lab.delete(conflist, container).ok()
+        assert container.links() == [], plugin
+    cli(lab, "cleanup", "--all")
+    assert lab.state() == at_first
