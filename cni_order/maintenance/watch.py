@@ -1,4 +1,4 @@
-"""`watch`: repair when something is lost, and clean up now and then.
+"""`watch`: repair when something of ours is lost, and clean up now and then.
 
 Each job runs in a child, so nothing that it reads or caches outlives it, and a slow cleanup delays no repair.
 """
@@ -8,21 +8,73 @@ from __future__ import annotations
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from .. import cidr
 from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
 from ..host.iptables import Firewalls
 from ..host.process import Runner
+from ..hostlink import policy
+from ..hostlink.names import PREFIX
+from ..records.model import Record
+from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
 from .cleanup import Options, cleanup
 from .repair import is_unsettled, repair
 from .schedule import Schedule
 
 _POLL = 1.0
+# What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
+_WORDS = (
+    *(b"CNI-", b"cni_", b"cni-br-iface-", PREFIX.encode()),
+    *(b"INPUT_ZONES", b"INPUT_POLICIES"),  # Where firewalld lists a zone's sources, on either of its back ends.
+)
+
+
+def concerns(event: events.Event, subnets: Callable[[], Iterable[Cidr]]) -> bool:
+    """Whether it may leave `repair` something to do. Pure. `subnets` gives the linked containers', and is slow."""
+    if event.device.startswith(PREFIX):
+        return not event.gained
+    if event.address:
+        return any(cidr.contains(subnet, event.address) for subnet in subnets())
+    if event.rule:
+        return policy.is_ours(event.rule)
+    return event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS or any(map(event.deletes, _WORDS))
+
+
+class _Sieve:
+    """Asks `concerns`, and reads the records for it again only after a link has come or gone."""
+
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._known: set[Cidr] | None = None
+
+    def passes(self, arrived: Iterable[events.Event]) -> bool:
+        """Whether any does. It takes them all."""
+        found = False
+        for event in arrived:
+            if event.unknown or event.device.startswith(PREFIX):
+                self._known = None
+            found = found or concerns(event, self._subnets)
+        return found
+
+    def _subnets(self) -> set[Cidr]:
+        if self._known is None:
+            with suppress(OSError):  # `repair` reports it.
+                records = (one for one in self._store.all() if isinstance(one, Record))
+                self._known = {cidr.network(address) for record in records for address in _linked(record)}
+        return self._known or set()
+
+
+def _linked(record: Record) -> list[Cidr]:
+    """From its chains' results, which unlike its own are recorded before the link is made."""
+    addresses = (address.cidr for chain in record.chains if chain.result for address in chain.result.addresses)
+    return [address for address in addresses if record.link and address.alone in record.link.container]
 
 
 class _Job:
@@ -71,7 +123,7 @@ class _Job:
 
 def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
     """Never ends. It yields what was changed, and what has newly gone wrong."""
-    sources = events.subscribe()
+    sources, sieve = events.subscribe(context.host), _Sieve(context)
     repairing = _Job("repair", lambda: repair(context, wait=False))
     cleaning = _Job("cleanup", lambda: _clean(context, unrecorded))
     schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()
@@ -88,7 +140,7 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
         waiting: list[Any] = [*sources, *filter(None, (repairing.answer, cleaning.answer))]
         ready: list[Any] = wait(waiting, max(0, min(times) - now) if times else None)
         now, before, polled = time.monotonic(), polled, _polled(context)
-        if sum(source.take_losses() for source in sources if source in ready) or polled != before:
+        if sieve.passes(event for one in sources if one in ready for event in one.take()) or polled != before:
             schedule.disturbed(now)
         if repairing.answer in ready:
             report, pause = repairing.finish(), schedule.pause

@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, stock, wrapped
+from tests.lab.firewalls import Firewalld
 from tests.lab.host import sh, wait_until
 from tests.lab.reloads import flush, watching
+from tests.lab.site import batch
 
 NOMAD = (bridge(), FIREWALL, PORTMAP)
 
@@ -83,3 +85,97 @@ def test_it_cleans_up_now_and_then_and_outlives_a_killed_job(lab):
 
 def test_wrong_calls_are_refused(lab):
     assert [lab.cli("watch", *args).status for args in (["--interval", "0"], ["--unrecorded", "../x"])] == [2, 2]
+
+
+def work_done(watch):
+    """Once it is at rest: a number that every job raises, since it counts the page faults of those that have ended."""
+
+    def faults():
+        return int(Path(f"/proc/{watch.pid}/stat").read_text().rpartition(")")[2].split()[8])
+
+    def rests():
+        before = faults()
+        time.sleep(1.5)
+        return watch.is_waiting() and faults() == before and before
+
+    return wait_until(rests, 60)
+
+
+def test_what_others_lose_starts_no_repair(lab):
+    lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={}), runtime=ports(8080))
+    rules = "".join(f"-A KUBE-SERVICES -p tcp --dport {port} -j RETURN\n" for port in range(1, 15001))
+    with watching(lab) as watch:
+        before = work_done(watch)
+
+        batch(
+            None,
+            "link add other up type veth peer name other-peer",
+            *(f"addr {verb} {ip} dev other" for ip in ("10.7.0.1/24", "fd00:7::1/64") for verb in ("add", "del")),
+            *(f"route {verb} 192.168.50.9 dev lan0" for verb in ("add", "del")),
+            *(f"rule {verb} priority 63 from 10.7.0.0/24 lookup 7" for verb in ("add", "del")),
+            "addr change fd00:50::1/64 dev lan0 valid_lft 900 preferred_lft 900",
+            "addr change 192.168.50.1/24 dev lan0 valid_lft 900 preferred_lft 900",
+        )
+        sh("tc -batch -", stdin="qdisc add dev other clsact\nqdisc del dev other clsact\n")
+        batch(None, "link set other down", "link del other")
+        os.kill(watch.pid, signal.SIGSTOP)  # So that all of it has to wait in the socket.
+        for _ in range(2):
+            sh("iptables-restore --noflush", stdin=f"*nat\n:KUBE-SERVICES - [0:0]\n{rules}COMMIT\n")
+        os.kill(watch.pid, signal.SIGCONT)
+        sh("nft add table inet other; add set inet other banned { type ipv4_addr; elements = { 10.7.0.2 } }")
+        sh("nft delete element inet other banned { 10.7.0.2 }; delete table inet other")
+
+        assert work_done(watch) == before
+
+
+def test_each_loss_of_ours_is_mended(lab):
+    lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={"backend": "iptables"}), runtime=ports(8080))
+    (host_end,) = re.findall(r"cnio-\w+", sh("ip -br link"))
+    (table,) = set(re.findall(r"lookup (\d{10})", sh("ip rule")))
+    lab.attached(wrapped(macvlan(start=200), name="native", hostLink={"backend": "nftables"}))
+    losses = (
+        f"ip -6 route flush table {table}",
+        f"ip rule del lookup {table}",
+        f"tc filter del dev {host_end} ingress",
+        "iptables -F INPUT",
+        "iptables -t nat -F OUTPUT",
+        "nft flush table inet cni_order",
+    )
+
+    def seen():
+        return lab.state(), sh(f"tc filter show dev {host_end} ingress").count("bytecode")
+
+    before = seen()
+    for some in (losses[:3], losses[3:]):  # More in a row would be taken for a fight.
+        with watching(lab) as watch:
+            for loss in some:
+                work_done(watch)
+                sh(loss)
+                wait_until(lambda: seen() == before, 60, pause=0.2)
+            wait_until(lambda: "restored" in watch.printed)
+
+
+def test_an_address_that_comes_to_or_leaves_a_links_subnet_starts_a_repair(lab):
+    with watching(lab) as watch:
+        sh("ip addr add 192.168.50.2/32 dev lan0")
+        work_done(watch)  # It has looked for subnets by now, and found none.
+        lab.attached(wrapped(macvlan(dual=True), hostLink={}))
+        counts = [work_done(watch)]
+
+        for change in ("add fd00:50::2/128", "del 192.168.50.2/32", "add 192.168.50.2/32"):
+            sh(f"ip addr {change} dev lan0")
+            counts.append(work_done(watch))
+
+        assert len(set(counts)) == 4
+
+
+def test_firewallds_reload_is_noticed_where_a_zones_source_is_all_that_we_have(lab):
+    firewalld = Firewalld(lab)
+    lab.attached(wrapped(macvlan(), {"type": "firewall", "backend": "firewalld"}))
+    with watching(lab) as watch:
+        work_done(watch)
+
+        firewalld.reload()
+
+        wait_until(lambda: "restored" in watch.printed, 60)
+        assert sh("firewall-cmd --zone=trusted --list-sources").split() == ["192.168.50.100/32"]
