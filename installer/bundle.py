@@ -16,7 +16,7 @@ from source import SOURCE, VERSION, InstallError
 
 _CONTENTS = (
     *("install.sh", "requirements.lock", "LICENSE", "README.md"),
-    *("cni_order", "installer", "systemd", "prometheus", "schema", "docs", "netconf-examples"),
+    *("cni_order", "installer", "neighbours", "systemd", "prometheus", "schema", "docs", "netconf-examples"),
 )
 
 

@@ -4,6 +4,7 @@ BIN/cni-order            a few lines that start the current release
 LIB/current-cpython-3    a link to the current release, replaced atomically
 LIB/current-cpython-3NN  the same, for the executables that 0.1.0 wrote, of which there may be copies
 LIB/releases/DIGEST/     the package and its dependencies; once in place, it only gains bytecode
+LIB/neighbours/          copies of what a system-wide install wrote to /etc
 
 0.1.0's installer spares what any current-cpython-* leads to, so copies of our executable outlive a downgrade too.
 """
@@ -21,6 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import dropins
 import release
 import wheels
 from source import PYTHON, InstallError
@@ -47,7 +49,7 @@ def main() -> int:
     os.umask(0o022)
     try:
         act = uninstall if args.uninstall else install
-        act(bin_dir / "cni-order", lib, on_path=not args.bin_dir and not args.lib_dir)
+        act(bin_dir / "cni-order", lib, system_wide=not args.bin_dir and not args.lib_dir)
     except (InstallError, OSError) as error:
         hint = "; run it as root" if isinstance(error, PermissionError) else ""
         print(f"install.sh: {error}{hint}", file=sys.stderr)
@@ -65,7 +67,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
         os.close(fd)
 
 
-def install(executable: Path, lib: Path, *, on_path: bool) -> None:
+def install(executable: Path, lib: Path, *, system_wide: bool) -> None:
     if _is_packaged(executable):
         raise InstallError(f"{executable} belongs to the cni-order package; upgrade that, or remove it first")
     current = lib / "current-cpython-3"
@@ -82,9 +84,20 @@ def install(executable: Path, lib: Path, *, on_path: bool) -> None:
                 _point(link, final.relative_to(lib))
             if outdated:
                 _prune(lib, {final.resolve(), *previous.values()})
-    if on_path and not os.path.lexists(ON_PATH):
+    if system_wide and not os.path.lexists(ON_PATH):
         ON_PATH.symlink_to(executable)
+    if system_wide:
+        _configure_neighbours(lib)
     print(f"{executable} is {'installed' if stale or outdated else 'up to date'}, on {PYTHON}")
+
+
+def _configure_neighbours(lib: Path) -> None:
+    """The plugin works without these files on most nodes, so nothing here fails the install."""
+    try:
+        for path in dropins.install(lib):
+            _warn(f"{path} is yours, and stays; compare it with the one in {dropins.SHIPPED}")
+    except OSError as error:
+        _warn(f"the files in {dropins.SHIPPED} are not all in /etc: {error}")
 
 
 def _is_packaged(executable: Path) -> bool:
@@ -164,13 +177,14 @@ def _prune(lib: Path, needed: set[Path]) -> None:
                 shutil.rmtree(old.rename(old.with_name(".staging")))
 
 
-def uninstall(executable: Path, lib: Path, *, on_path: bool) -> None:
+def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
     """Removes only what `install` makes, whatever else the folders hold."""
     packaged = _is_packaged(executable)
     if not packaged and (live := _live_attachments(executable)):
         _warn(f"{live} live attachment(s) will get no DEL until cni-order is installed again")
-    if on_path and ON_PATH.is_symlink() and ON_PATH.readlink() == executable:
+    if system_wide and ON_PATH.is_symlink() and ON_PATH.readlink() == executable:
         ON_PATH.unlink()
+    dropins.uninstall(lib)
     for path in (*(() if packaged else (executable,)), *_links(lib)):
         path.unlink(missing_ok=True)
     for old in (*_releases(lib), *lib.glob("releases/.staging")):

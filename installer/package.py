@@ -14,6 +14,7 @@ from email.utils import formatdate
 from pathlib import Path
 from string import Template
 
+import dropins
 import manual
 import release
 import wheels
@@ -54,6 +55,8 @@ def main() -> int:
         "lib": str(_LIB),
         "maintainer": "The cni-order project <maintainers@cni-order.example>",
         "date": formatdate(int(os.environ.get("SOURCE_DATE_EPOCH", time.time()))),
+        "reload": dropins.RELOAD.read_text().partition("\n\n")[2].rstrip(),
+        "neighbours": "\n".join(f"/usr/lib/{name}" for name in dropins.names()),
     }
     fields["hooks"] = _fill("hooks.sh", fields).partition("\n\n")[2]
     try:
@@ -96,6 +99,8 @@ def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
     _write(root / _EXECUTABLE.relative_to("/"), release.launcher(fields["python"], _CURRENT, release.BY_PACKAGE), 0o755)
     (root / "usr/bin").mkdir()
     (root / "usr/bin/cni-order").symlink_to(_EXECUTABLE)
+    for path in dropins.names():
+        _write(root / "usr/lib" / path, (dropins.SHIPPED / path).read_bytes())
     _write(root / "usr/share/man/man8/cni-order.8.gz", manual.page())
     _write(root / "usr/share/bash-completion/completions/cni-order", manual.completion("bash"))
     release.copy("schema/cni-order.schema.json", root / "usr/share/cni-order")

@@ -42,6 +42,7 @@ if [ "$1" = 0 ]; then removed; fi
 /usr/bin/cni-order
 /usr/lib/cni-order
 /usr/lib/systemd/system/*
+@@neighbours
 /usr/share/bash-completion/completions/cni-order
 /usr/share/cni-order
 /usr/share/zsh/site-functions/_cni-order

@@ -8,9 +8,14 @@ systemd() {
     if [ -z "${DPKG_ROOT:-}" ] && [ -d /run/systemd/system ]; then systemctl "$@" || true; fi
 }
 
+tell_neighbours() {
+@@reload
+}
+
 installed() {
     @@python -ISB "$release/cni_order_bytecode.py" || echo "cni-order: its first calls will compile it" >&2
     systemd daemon-reload
+    tell_neighbours
     if [ -d "${DPKG_ROOT:-}/opt/cni/cni-order/releases" ]; then
         echo "cni-order: /opt/cni/cni-order is from install.sh; see /usr/share/doc/cni-order/docs/install.md" >&2
     fi

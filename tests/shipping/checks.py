@@ -1,11 +1,33 @@
 """What every way of installing is judged by."""
 
 import subprocess
+from pathlib import Path
 
 from tests.lab.conflists import bridge, macvlan, wrapped
-from tests.lab.product import offline_pip
+from tests.lab.namespaces import tmpfs
+from tests.lab.product import ROOT, offline_pip
 
 CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
+LAYERS = Path("/run/layers")
+# By their paths under /etc or /usr/lib.
+NEIGHBOURS = {
+    path.relative_to(ROOT / "neighbours"): path.read_text() for path in ROOT.glob("neighbours/**/*") if path.is_file()
+}
+
+
+def overlay(*names):
+    """What is written to these top-level folders from now on goes to LAYERS/upper."""
+    LAYERS.mkdir()
+    tmpfs(LAYERS)
+    for name in names:
+        for part in ("upper", "work"):
+            (LAYERS / part / name).mkdir(parents=True)
+        options = f"lowerdir=/{name},upperdir={LAYERS}/upper/{name},workdir={LAYERS}/work/{name}"
+        succeeds("mount", "-t", "overlay", "overlay", "-o", options, f"/{name}")
+
+
+def files_written():
+    return [path for path in (LAYERS / "upper").rglob("*") if not path.is_dir()]
 
 
 def attach(lab):

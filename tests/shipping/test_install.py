@@ -17,7 +17,7 @@ from tests.lab.host import SYSTEM_PATH, sh, wait_until
 from tests.lab.namespaces import tmpfs
 from tests.lab.product import ROOT, WHEELS, offline_pip, run_installer
 from tests.lab.tools import missing, pythons
-from tests.shipping.checks import CONFLIST, does_the_main_job, succeeds, tree
+from tests.shipping.checks import CONFLIST, NEIGHBOURS, does_the_main_job, overlay, succeeds, tree
 
 
 def next_version(source, number):
@@ -118,10 +118,23 @@ def test_a_failed_install_leaves_the_old_version_working(lab, install, source, f
     assert does_the_main_job(lab, install.executable)
 
 
-def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachments(lab):
+@pytest.fixture
+def system(lab):
+    """Hides all that a system-wide install writes to. The lab's own /run hides the machine's daemons."""
+    overlay("etc")
+    for name in NEIGHBOURS:
+        Path("/etc", name).unlink(missing_ok=True)
     for folder in ("/opt", "/usr/local/bin"):
         tmpfs(folder)
+
+
+def in_etc():
+    return {name: Path("/etc", name).read_text() for name in NEIGHBOURS if Path("/etc", name).exists()}
+
+
+def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachments(lab, system):
     assert run_installer(python=None).returncode == 0
+    assert (in_etc(), len(NEIGHBOURS)) == (NEIGHBOURS, 4)
     lab.executable = Path("/opt/cni/bin/cni-order")
     lab.attached(wrapped(macvlan()))
     Path("/opt/cni/cni-order/not-ours").touch()
@@ -131,6 +144,35 @@ def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachme
 
     left = [str(path) for folder in ("/opt", "/usr/local/bin") for path in Path(folder).rglob("*") if not path.is_dir()]
     assert (left, len(lab.records())) == (["/opt/cni/cni-order/not-ours"], 1)
+    assert in_etc() == {}
+
+
+def test_in_etc_it_upgrades_and_removes_only_what_it_wrote_and_nobody_has_changed(system, source):
+    edited, masked, foreign, ours = NEIGHBOURS
+    for name in (masked, foreign):
+        Path("/etc", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("/etc", masked).symlink_to(os.devnull)
+    Path("/etc", foreign).write_text(NEIGHBOURS[foreign])
+    assert run_installer(source=source).returncode == 0
+    Path("/etc", edited).write_text("# Mine.\n")
+    theirs = {edited: "# Mine.\n", masked: "", foreign: NEIGHBOURS[foreign]}
+    for name in NEIGHBOURS:
+        (source / "neighbours" / name).write_text("# Newer.\n")
+
+    upgrade = run_installer(source=source)
+
+    assert (upgrade.returncode, in_etc()) == (0, theirs | {ours: "# Newer.\n"})
+    assert {name for name in NEIGHBOURS if f"/etc/{name} " in upgrade.stderr} == set(theirs)
+    assert (run_installer("--uninstall").returncode, in_etc()) == (0, theirs)
+
+
+def test_a_read_only_etc_is_a_warning(lab, system):
+    sh("mount -o remount,bind,ro /etc")
+
+    done = run_installer()
+
+    assert (done.returncode, "warning" in done.stderr, "Read-only" in done.stderr) == (0, True, True)
+    assert does_the_main_job(lab, Path("/opt/cni/bin/cni-order"))
 
 
 def test_a_lib_folder_inside_the_plugin_folder_or_a_missing_python_is_refused(install):
@@ -157,6 +199,7 @@ def test_one_bundle_installs_on_every_python_without_pip_or_a_network(lab, insta
         assert (done.returncode, done.stderr) == (0, "")
         assert does_the_main_job(lab, install.executable)
     assert len(list(install.folder.rglob("orjson.cpython-31[0-4]-*.so"))) == 5
+    assert {name: (bundle / "neighbours" / name).read_text() for name in NEIGHBOURS} == NEIGHBOURS
 
 
 def test_a_bundle_that_is_damaged_or_for_another_architecture_is_refused(install, bundle):

@@ -14,13 +14,20 @@ from cni_order import __version__
 from cni_order.cli.main import build_parser
 from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import SYSTEM_PATH, wait_until
-from tests.lab.namespaces import tmpfs
 from tests.lab.product import ROOT, copy_source, run_installer
 from tests.lab.tools import missing
-from tests.shipping.checks import attach, does_the_main_job, leaves_nothing, succeeds
+from tests.shipping.checks import (
+    LAYERS,
+    NEIGHBOURS,
+    attach,
+    does_the_main_job,
+    files_written,
+    leaves_nothing,
+    overlay,
+    succeeds,
+)
 
 EXECUTABLE = Path("/opt/cni/bin/cni-order")
-LAYERS = Path("/run/layers")
 ARCH = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 
 
@@ -49,13 +56,7 @@ def dependencies():
 @pytest.fixture(params=["deb", "rpm"])
 def manager(request, built, dependencies, lab):
     """The commands that install this version, upgrade to the later one, and remove it."""
-    LAYERS.mkdir()
-    tmpfs(LAYERS)
-    for name in ("usr", "opt", "etc", *(() if os.path.islink("/lib") else ("lib",))):
-        for part in ("upper", "work"):
-            (LAYERS / part / name).mkdir(parents=True)
-        options = f"lowerdir=/{name},upperdir={LAYERS}/upper/{name},workdir={LAYERS}/work/{name}"
-        succeeds("mount", "-t", "overlay", "overlay", "-o", options, f"/{name}")
+    overlay("usr", "opt", "etc", *(() if os.path.islink("/lib") else ("lib",)))
     lab.executable, database = EXECUTABLE, LAYERS / "database"
     now, later = (next(folder.glob(f"cni-order*.{request.param}")) for folder in built)
     if request.param == "rpm":
@@ -68,10 +69,6 @@ def manager(request, built, dependencies, lab):
     return [*dpkg, "-i", now], [*dpkg, "-i", later], [*dpkg, "-r", "cni-order"]
 
 
-def files_written():
-    return [path for path in (LAYERS / "upper").rglob("*") if not path.is_dir()]
-
-
 def test_it_installs_upgrades_and_goes_without_touching_containers_or_running_calls(lab, manager):
     install, upgrade, remove = manager
     succeeds(*install)
@@ -80,6 +77,7 @@ def test_it_installs_upgrades_and_goes_without_touching_containers_or_running_ca
     written = files_written()
     assert [path for path in written if path.is_relative_to(LAYERS / "upper/etc")] == []  # No unit is enabled.
     assert {path.name for path in (ROOT / "systemd").iterdir()} < {path.name for path in written}
+    assert {name: Path("/usr/lib", name).read_text() for name in NEIGHBOURS} == NEIGHBOURS
     assert sum(path.suffix == ".pyc" for path in written) == sum(path.suffix == ".py" for path in written)
     assert does_the_main_job(lab, EXECUTABLE)
     live = attach(lab)
@@ -114,6 +112,7 @@ def test_it_takes_over_from_install_sh_which_then_leaves_it_alone(lab, manager):
     assert "belongs to the cni-order package" in run_installer().stderr
     assert "stays" in run_installer("--uninstall").stdout
     assert (os.listdir("/opt/cni"), os.path.lexists("/usr/local/bin/cni-order")) == (["bin"], False)
+    assert [name for name in NEIGHBOURS if Path("/etc", name).exists()] == []  # They would hide the package's.
     lab.delete(wrapped(macvlan()), live).ok()
     assert lab.records() == []
 
