@@ -10,7 +10,7 @@ from ..findings import ERROR, NOTE, WARNING, Finding
 from ..records.identity import Live
 from ..records.link import LinkPlan
 from ..records.model import Record
-from . import backends, mending, policy, probe
+from . import backends, mending, neighbours, policy, probe
 from .backends import released
 from .names import PREFIX, Names, attachment_of
 from .wire import View, Wire
@@ -46,6 +46,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
         yield Finding("link-marks-others", NOTE, message, remedy)
     yield from _unrecorded(context, host)
+    yield from neighbours.findings(list(links.values()))
     for version in (4, 6):
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
