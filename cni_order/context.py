@@ -84,7 +84,7 @@ class Context:
         self.path = path
         self.timeout = timeout or default
         self._stated_timeout = timeout
-        self.longest_timeout = float("inf")  # For a record's delegates.
+        self.deadline: float | None = None  # Of an ADD that is tearing down others, on the monotonic clock.
         self.store = Store(data_dir)
         self.locks = Locks(data_dir, self.timeout)
         self.host = Netns.own()
@@ -107,13 +107,21 @@ class Context:
 
         return Nftables(self.runner, self.host)
 
-    def delegates(self, record: Record | None = None) -> Delegates:
-        """Those of a record are looked for where its ADD found them, then on this call's path."""
+    def delegates(self, record: Record | None = None, *, by_deadline: bool = False) -> Delegates:
+        """Those of a record are looked for where its ADD found them, then on this call's path.
+
+        With a deadline they get no longer than our own timeout, and `by_deadline` only what is left of it.
+        """
         from .delegates import Delegates
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
-        runner = self.runner.with_timeout(min(max(record.timeout, self._stated_timeout or 0), self.longest_timeout))
+        timeout = max(record.timeout, self._stated_timeout or 0)
+        if self.deadline:
+            timeout = min(
+                timeout, max(0.1, round(self.deadline - time.monotonic(), 1)) if by_deadline else self.timeout
+            )
+        runner = self.runner.with_timeout(timeout)
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)
 
 

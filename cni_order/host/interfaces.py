@@ -26,7 +26,7 @@ class Interfaces:
         netlink = Rtnetlink(host)
         links = {link.index: link for link in netlink.links("")}
         self._macs = {link.mac for link in links.values()}
-        listed = macs_on_masters(netlink)
+        listed = macs_on_masters(host)
         for netns, mounted_here, alive in namespaces:
             try:
                 self._add(host, netns, mounted_here, alive)
@@ -36,7 +36,7 @@ class Interfaces:
         for link in links.values():
             if link.kind == "veth" and link.leads_to and link.index not in self._peers and host.index(link.name):
                 self.gaps.append(f"the other end of {link.name} can't be seen")
-        for mac in sorted(listed.keys() & macs_on_masters(netlink).keys() - self._macs):
+        for mac in sorted(listed.keys() & macs_on_masters(host).keys() - self._macs):
             self.gaps.append(f"{host.name(listed[mac])} has an interface, {mac}, that can't be seen")
 
     def _add(self, host: Netns, netns: Netns, mounted_here: bool, alive: bool) -> None:
@@ -58,12 +58,17 @@ class Interfaces:
             self.gaps += [f"a container's {link.name} is up and has no address" for link in ours if link.up]
 
 
-def macs_on_masters(netlink: Rtnetlink) -> dict[str, int]:
+def macs_on_masters(host: Netns) -> dict[str, int]:
     """Those of the macvlans that are up, each with its master's index."""
-    found = netlink.extra_macs()
-    links = map(netlink.link, filter(None, map(netlink.netns.name, {index for index, _ in found})))
-    masters = {link.index for link in links if link and link.kind != "vxlan"}  # That lists other machines' MACs.
+    found = Rtnetlink(host).extra_macs()
+    masters = {index for index in {index for index, _ in found} if lists_its_macvlans(host, host.name(index) or "lo")}
     return {mac: index for index, mac in found if index in masters}
+
+
+def lists_its_macvlans(host: Netns, master: str) -> bool:
+    """A vxlan lists other machines' MACs instead."""
+    link = Rtnetlink(host).link(master)
+    return not link or link.kind != "vxlan"
 
 
 def addresses(netlink: Rtnetlink) -> list[tuple[str, int]]:

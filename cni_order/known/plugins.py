@@ -97,7 +97,7 @@ PORTS_UNCHECKED = "looked for one family's port mappings in the other's tables t
 ROUTE_NOT_IN_MAIN = "didn't find a route in the main table, which is the only one that it looks in"
 NO_NETNS = "can't do without the netns, which is gone"
 NO_ADDRESS = "found the pool full, or the address that was asked for taken"
-MAC_TAKEN = "found its MAC on another interface of the same master"
+NO_INTERFACE = "couldn't make its interface, and so never asked for an address"
 
 _PHRASES = {
     NO_NETNS: (
@@ -107,14 +107,8 @@ _PHRASES = {
         "unknown fs magic",
         "[cni_netns] missing",
     ),
-    NO_ADDRESS: (
-        "no ip addresses available",  # host-local
-        "is not available in range",
-        "dhcp.allocate",
-        "could not allocate ip",  # whereabouts
-        "exhausted",
-    ),
-    MAC_TAKEN: ("address already in use",),
+    NO_ADDRESS: ("no ip addresses available", "is not available in range", "dhcp.allocate"),
+    NO_INTERFACE: ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns"),
     PORTS_UNCHECKED: ("could not check ipv4 dnat", "could not check ipv6 dnat"),
     ROUTE_NOT_IN_MAIN: ("failed to find gateway", "not found in routing table"),
 }

@@ -64,13 +64,12 @@ class Mender:
         self.unmended = Failures()  # Of what is reported, that which is known to be wrong still.
 
     def mend_locked(self, record: Record, opener: Opener) -> None:
-        """One attachment, whose lock the caller holds. Unless it lacks something, only its own chains are listed."""
+        """One attachment, whose lock the caller holds. No whole table is listed for it."""
         live = [(record, opener)]
         with self.unmended:
             if self._links_in_need(live):
                 self._links(live)
-        if Gaps(self._context, [_as_attached(*live[0])], whole=False).found:
-            self._rules(live)
+        self._rules(live, whole=False)
 
     def live(self, records: Sequence[Record]) -> Live:
         """Out of sight, a container is known to be live by its host end."""
@@ -144,8 +143,10 @@ class Mender:
         self.report.findings += _unknown_plugins(gaps.unknown)
         return list(dict.fromkeys(gap.record for gap in gaps.found))
 
-    def _rules(self, live: Live) -> None:
-        gaps = Gaps(self._context, [_as_attached(*one) for one in live])
+    def _rules(self, live: Live, *, whole: bool = True) -> None:
+        gaps = Gaps(self._context, [_as_attached(*one) for one in live], whole=whole)
+        if not gaps.found:
+            return
         for gap in withheld(gaps.found) if self._dry_run else Restorer(self._context, gaps.present).restore(gaps.found):
             if gap.obstacle:
                 self._note(left := _left(gap))

@@ -40,11 +40,11 @@ def remove(owner: Owner, sweep: Sweep) -> None:
             # The rules inside carry no mark, so tell them apart by address, and the rest by port.
             theirs = {rule for rule in body if rule.target == "DNAT" and rule.dnat_ip not in owner.ips}
             # Where another container with this chain has the address now, its jumps say which ports are its own.
-            listed = {port for jump in marked if jump not in ours for port in _ports(jump)} - set(map(_port, theirs))
+            listed = {port for jump in marked if jump not in ours for port in of_jump(jump)} - set(map(_port, theirs))
             theirs |= {rule for rule in body if rule.target == "DNAT" and _port(rule) in listed}
             served = set(map(_port, theirs))
             body = [r for r in body if r.words and r not in theirs and (r.target == "DNAT" or _port(r) not in served)]
-            ours = [jump for jump in ours if not owner.goes_by_address or served.isdisjoint(_ports(jump))]
+            ours = [jump for jump in ours if not owner.goes_by_address or served.isdisjoint(of_jump(jump))]
             found.shared |= {NAME} if theirs or not all(owner.wrote(jump.comment) for jump in marked) else set()
         found.udp_targets |= {rule.dnat_ip for rule in body if rule.target == "DNAT" and _port(rule)[0] == "udp"}
         found.removed |= {NAME} if body else set()
@@ -99,5 +99,5 @@ def _port(rule: Rule) -> tuple[str, str]:
     return rule.value("-p"), rule.value("--dport")
 
 
-def _ports(jump: Rule) -> list[tuple[str, str]]:
+def of_jump(jump: Rule) -> list[tuple[str, str]]:
     return [(jump.value("-p"), port) for port in jump.value("--dports").split(",")]

@@ -136,9 +136,13 @@ class Store:
                 found[name] = os.listdir(os.path.join(self._attachments, name))
         return found
 
-    def exposure(self) -> str | None:
-        """A path through which another user could plant a record, and so have root run a program."""
-        inside = (os.path.join(self._attachments, n, f) for n, files in self._contents().items() for f in ("", *files))
+    def exposure(self, of: Attachment | None = None) -> str | None:
+        """A path through which another user could plant a record, or this one, and so have root run a program."""
+        if of:
+            inside = [os.path.dirname(self.path(of)), self.path(of)]
+        else:
+            folders = self._contents().items()
+            inside = [os.path.join(self._attachments, name, one) for name, files in folders for one in ("", *files)]
         for path in (self.data_dir, self._attachments, self._addresses, *inside):
             with suppress(FileNotFoundError):
                 status = os.stat(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 
@@ -38,6 +39,7 @@ class _BatchLocks:
         self._stack = stack
         self._held = held
         self._ids: set[str] = set()
+        self._began = time.time()
         self._whole = True  # No lock has been given up yet.
 
     def take(self, targets: Sequence[Target]) -> dict[Target, None]:
@@ -51,14 +53,15 @@ class _BatchLocks:
         if self._whole and self._ids == {self._held, *(target.attachment.container_id for target in targets)}:
             return targets
         self._whole = False
-        return [one for one in self.take(targets) if _is_same_life(one, _as_it_is_now(self._context, one))]
+        return [one for one in self.take(targets) if self._is_unchanged(one)]
 
-
-def _is_same_life(before: Target, now: Target | None) -> bool:
-    """Between two of our turns, another call may have torn it down, and an ADD made it anew."""
-    if now and now.source == RECORD and now.record and before.record:
-        return now.record.created == before.record.created
-    return bool(now)
+    def _is_unchanged(self, target: Target) -> bool:
+        """Between two of our turns its container may have been added again, on this network or another."""
+        now, own = _as_it_is_now(self._context, target), target.record
+        if not now or (now.source == RECORD and now.record and own and now.record.created != own.created):
+            return False
+        siblings = self._context.store.of_container(target.attachment.container_id, but=target.attachment)
+        return not any(isinstance(one, Record) and self._began <= one.created <= time.time() for one in siblings)
 
 
 def _as_it_is_now(context: Context, target: Target) -> Target | None:

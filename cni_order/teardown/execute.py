@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 from ..context import Context
 from ..host.links import delete_links
+from ..host.netns import Netns
 from ..objects import leases
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
@@ -105,12 +106,20 @@ class _Teardown:
             return
         try:
             with ExitStack() as locks:
+                stale = False
                 if unlocked and step.by_address and isinstance(action, do.Call):
                     locks.enter_context(context.locks.named(action.chain.ips))
-                    if _has_new_holder(context, step.targets[0], action.chain.ips, unlocked):
-                        self._disturbed.update(step.targets)
-                        return
-                errors = _perform(context, step, self._namespaces.get(step.targets[0], lambda: None))
+                    stale = _has_new_holder(context, step.targets[0], action.chain.ips, unlocked)
+                inside = (
+                    action.netns
+                    if isinstance(action, do.Call)
+                    else isinstance(action, do.DeleteLinks) and action.inside
+                )
+                netns = self._namespaces[step.targets[0]]() if inside else None
+                if stale or (inside and not netns):
+                    self._disturbed.update(step.targets)
+                    return
+                errors = _perform(context, step, netns)
         except Exception as error:
             errors = dict.fromkeys(step.targets, failure := as_cni_error(error))
             context.log.trace(failure)  # Now, as the next plan may find another way.
@@ -144,15 +153,14 @@ def _has_new_holder(context: Context, target: Target, ips: frozenset[str], befor
     )
 
 
-def _perform(context: Context, step: Step, opener: Opener) -> Mapping[object, CniError]:  # noqa: C901 (a table)
-    """Returns the errors that concern only some of its targets."""
+def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[object, CniError]:  # noqa: C901 (a table)
+    """`netns` is given if the step acts in it. Returns the errors that concern only some of its targets."""
     target, action = step.targets[0], step.action
     match action:
         case do.Save():
             context.store.save(action.record, lasting=action.record.state == ATTACHED)
         case do.DeleteLinks():
-            if netns := opener() if action.inside else context.host:
-                delete_links(netns, action.indexes)
+            delete_links(netns or context.host, action.indexes)
         case do.Unlink():
             from ..hostlink import remove_remains  # Most attachments have no host link.
 
@@ -175,9 +183,9 @@ def _perform(context: Context, step: Step, opener: Opener) -> Mapping[object, Cn
         case do.Call() if action.ipam:
             context.delegates(target.record).release_lease(action.delegate, action.chain)
         case do.Call():
-            netns = opener() if action.netns else None
             path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
-            context.delegates(target.record).call("DEL", action.delegate, action.chain, path)
+            delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
+            delegates.call("DEL", action.delegate, action.chain, path)
         case do.RemoveFile():
             with suppress(FileNotFoundError):
                 os.unlink(action.path)

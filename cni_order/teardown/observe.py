@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from ..config.chains import Chain
 from ..context import Context
@@ -110,8 +111,8 @@ class Observer:
         if given and record.origin.netns and given.inode == record.origin.netns[0]:
             return Facts(target, UNKNOWN), given  # The ADD holds it open, so the number is proof even with no cookie.
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
-        search = self._sight.may_be_out_of_reach if target.cause in why.RUNTIMES_OWN else bool
-        look = self._sight.look(record, target.netns, search)
+        search = partial(self._sight.may_be_out_of_reach, target.previous)
+        look = self._sight.look(record, target.netns, search if target.cause in why.RUNTIMES_OWN else bool)
         same_boot, same_host = record.origin.boot_id == boot_id(), self._sight.shares_host(record)
         return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
 
@@ -134,7 +135,7 @@ class Observer:
         if not record:
             return frozenset()
         if target.source == why.RECORD:
-            return record.ips | record.ports
+            return record.ports if target.only_rules else record.ips | record.ports  # An address's next user meets it.
         found = store.load(attachment)
         lost = not found and any(store.has_claim(attachment, ip) for ip in record.ips)
         newer = isinstance(found, UnusableRecordError) and found.newer  # It stays, but must not speak for an address.

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Collection
 from functools import cached_property
 
+from ..config.chains import Chain
 from ..context import Context
-from ..host.netns import Netns, boot_id, mount_namespace
+from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
 from ..known import plugins as known
 from ..records.identity import Opener, addresses_in, find_netns, is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.errors import CniError
+from ..spec.results import Result
 from ..spec.value import value
 from .liveness import DEAD, Sighting, judge
 
@@ -60,17 +62,21 @@ class Sight:
         """Whether our rules and links are the ones that its ADD saw."""
         return record.origin.boot_id != boot_id() or record.origin.host_netns == (self._host.inode, self._host.cookie)
 
-    def may_be_out_of_reach(self, record: Record) -> bool:
-        """Whether an interface of its may be left that can't be deleted from the host's side."""
-        return any(
-            not chain.veths
-            and not (
-                chain.shows_on_master
-                and chain.ifname in record.inside
-                and record.inside[chain.ifname][1] not in self._macs_on_masters
-            )
-            for chain in record.chains
-        )
+    def may_be_out_of_reach(self, final: Result | None, record: Record) -> bool:
+        """Whether an interface of its may be left that can't be deleted from the host's side.
+
+        `final` is the whole conflist's result, which has any MAC that a later plugin set.
+        """
+        return any(not chain.veths and not self._has_left_its_master(record, chain, final) for chain in record.chains)
+
+    def _has_left_its_master(self, record: Record, chain: Chain, final: Result | None) -> bool:
+        from ..host.interfaces import lists_its_macvlans
+
+        if not chain.shows_on_master or chain.ifname not in record.inside:
+            return False
+        macs = record.inside[chain.ifname][1], (listed := final and final.interface(chain.ifname)) and listed.mac
+        masters = (lists_its_macvlans(self._host, one.master) for one in chain.delegates if one.master)
+        return all(masters) and not any(mac in self._macs_on_masters for mac in macs)
 
     @cached_property
     def census(self) -> Census:
@@ -124,12 +130,12 @@ class Sight:
 
     def _across_boots(self, record: Record) -> Sighting:
         """A container, such as a toolbox on the host's network, can have a boot ID of its own."""
-        traced = self._has_host_end(record) or any(
-            self._last_users.get(mac) in (None, record.attachment) for mac in self._listed_macs(record)
-        )
-        # For want of a sign, the clock may make us wait.
+        users = [self._last_users.get(mac, record.attachment) for mac in self._listed_macs(record)]
+        traced = self._has_host_end(record) or record.attachment in users
+        # Only a stock veth is a sure sign. For want of one, the clock may make us wait.
+        elsewhere = record.origin.pid_ns != namespace_of("pid") and not users
         undecided = (
-            any(chain.leaves_no_sign for chain in record.chains)
+            any(chain.leaves_no_sign or (elsewhere and not chain.veths) for chain in record.chains)
             and record.origin.host_netns == (self._host.inode, self._host.cookie)
             and 0 <= time.time() - record.created < time.clock_gettime(time.CLOCK_BOOTTIME)
         )
@@ -151,9 +157,8 @@ class Sight:
     @cached_property
     def _macs_on_masters(self) -> Collection[str]:
         from ..host.interfaces import macs_on_masters  # A netns that is at its path needs none of this.
-        from ..host.rtnetlink import Rtnetlink
 
-        return macs_on_masters(Rtnetlink(self._host))
+        return macs_on_masters(self._host)
 
     @cached_property
     def _last_users(self) -> dict[str, object]:

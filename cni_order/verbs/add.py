@@ -108,9 +108,7 @@ class _Adding:
         self._previous = previous
         self._claimed: frozenset[str] = frozenset()
         self._met: set[str] = set()
-        self.shortage: tuple[Chain, str] | None = (
-            None  # If it was undone for want of an address or a MAC: whose, which.
-        )
+        self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
         self.record = record
 
     def run(self) -> Ordered:
@@ -165,8 +163,7 @@ class _Adding:
         try:
             steps[chain.added], result = self._call(delegates, steps[chain.added], chain)
         except DelegateError as error:
-            lacking = (one for one in (known.MAC_TAKEN, known.NO_ADDRESS) if known.means(error.said, one))
-            self.shortage = next(((chain, one) for one in lacking), None)
+            self.shortage = chain, _may_lack_address(steps[chain.added], error.said)
             raise
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
@@ -249,6 +246,12 @@ class _Adding:
             return cause
         self.shortage = None
         return CniError(cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details)
+
+
+def _may_lack_address(delegate: Delegate, said: str) -> bool:
+    """Nobody knows how a third party's IPAM says so."""
+    unknown = delegate.ipam_type and not known.is_stock(delegate.ipam_type)
+    return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
 
 
 def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, str]]:

@@ -80,10 +80,17 @@ def _refuse_stranding(
     """
     from ..objects import leases
     from ..objects.owner import lease_folder
+    from ..teardown.liveness import LIVE
     from ..teardown.sight import Sight
 
-    sight, own = Sight(context), request.attachment
-    old = {found.inode: record.attachment for record in stale if (found := sight.look(record).netns)}
+    sight, own, old = Sight(context), request.attachment, {}
+    for record in stale:
+        look = sight.look(record, request.parameters.netns)
+        if look.netns:
+            old[look.netns.inode] = record.attachment
+        elif look.state == LIVE:
+            message = f"{record.attachment} is still attached in a netns that can't be seen from here; DEL it first"
+            raise CniError(INVALID_CONFIG, message)
     for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
         if lease.container_id == own.container_id and not context.store.claimants(lease.ip, but=own):
             old |= {inode: own for (inode, _), _ in sight.census.interfaces.uses.get(lease.ip, ())}

@@ -78,6 +78,9 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     """What can't be looked at is left to the delegates to judge."""
     if Sight(context).look(record, netns.path).state != LIVE:
         return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
+    if exposed := context.store.exposure(record.attachment):
+        context.log.warning(f"refusing to write rules from records: others can write {exposed}")
+        return Failures()
     mender, troubles = Mender(context), Failures()
     with troubles:
         mender.mend_locked(record, lambda: netns)

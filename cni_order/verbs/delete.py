@@ -36,7 +36,7 @@ def _targets(context: Context, request: Request, found: Record | UnusableRecordE
         context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
         request.open_netns()  # It must not be our own.
         return [from_config(context, request, DEL, DAMAGED if found and found.damaged else STDIN, previous)]
-    recorded = Target(request.attachment, DEL, RECORD, found, netns=request.parameters.netns)
+    recorded = Target(request.attachment, DEL, RECORD, found, netns=request.parameters.netns, previous=previous)
     if previous and is_later_life(found, previous, request.parameters.netns):
         return [from_config(context, request, DEL, STDIN, previous), recorded]
     return [recorded]

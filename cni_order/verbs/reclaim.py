@@ -31,7 +31,7 @@ def meet(context: Context, record: Record, holders: Sequence[Record], wanted: fr
         for one in holders
         if states[one] == DEAD
     ]
-    _tear_down(context, record.attachment, dead)
+    _tear_down(context, record.attachment, dead, time.monotonic() + context.timeout)
     live = [holder for holder in holders if states[holder] == LIVE]
     for holder in live:
         if ip := duplicate_address(record, holder):
@@ -58,7 +58,7 @@ def _has_stock_ipam(delegate: Delegate) -> bool:
 
 
 class Room:
-    """For one ADD that keeps failing for want of an address or a MAC. It tries each dead holder once."""
+    """For one ADD that keeps failing for want of an address, a MAC or a device. It tries each dead holder once."""
 
     def __init__(self, context: Context, request: Request) -> None:
         self._context = context
@@ -68,33 +68,31 @@ class Room:
         self._tried: set[Attachment] = set()
         self._holders: set[Attachment] | None = None  # At the last look.
 
-    def make(self, chain: Chain, lacking: str) -> bool:
+    def make(self, chain: Chain, lacks_address: bool) -> bool:
         """Says whether another try may succeed."""
         context, sight = self._context, Sight(self._context)
-        holders = [one for one in context.store.all() if isinstance(one, Record) and self._holds(one, chain, lacking)]
+        holds = self._may_hold_address if lacks_address else _may_hold_device
+        holders = [one for one in context.store.all() if isinstance(one, Record) and holds(one, chain)]
         before, self._holders = self._holders, {one.attachment for one in holders}
         holders.sort(key=lambda one: (bool(one.failure), _can_be_put_off(one)))  # The quickest first.
         looks = ((one, sight.look(one)) for one in holders if one.attachment not in self._tried)
-        dead = (one for one, look in looks if look.state == DEAD and (look.netns or lacking != known.MAC_TAKEN))
+        dead = (one for one, look in looks if look.state == DEAD and (look.netns or lacks_address))
         leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
         while self._has_time() and (batch := list(islice(dead, self._at_once))):
             self._at_once *= 2  # Each batch takes a census.
             targets = [Target(one.attachment, ABANDONED, RECORD, one) for one in batch]
-            spared = {
-                one.target.attachment: one.spared for one in _tear_down(context, self._request.attachment, targets)
-            }
+            outcomes = _tear_down(context, self._request.attachment, targets, self._deadline)
+            spared = {one.target.attachment: one.spared for one in outcomes}
             leaving |= {one.container_id for one, why in spared.items() if why == BUSY}
             self._tried |= {one.attachment for one in batch if spared.get(one.attachment) != BUSY}
             if not all(spared.get(one.attachment) for one in batch):
                 return True
         # Another call may have freed one since this try began. host-local is quick to ask again.
-        freed = chain.has(known.LEASES_IN_FILES) if before is None else bool(before - self._holders - self._tried)
+        quick = lacks_address and chain.has(known.LEASES_IN_FILES)
+        freed = quick if before is None else bool(before - self._holders - self._tried)
         return self._has_time() and (freed or self._wait_for(leaving - {self._request.attachment.container_id}))
 
-    def _holds(self, record: Record, chain: Chain, lacking: str) -> bool:
-        """Whether it may have what the chain lacks."""
-        if lacking == known.MAC_TAKEN:
-            return any(_wires(one) & _wires(chain) for one in record.chains)
+    def _may_hold_address(self, record: Record, chain: Chain) -> bool:
         asked = self._request.requested_ips if chain.ifname == self._request.attachment.ifname else frozenset()
         families = {":" in ip for ip in asked}  # Of the other family, any address will do.
         return any(
@@ -117,10 +115,18 @@ class Room:
         return wait_for(lambda: not all(map(locks.is_busy, busy)), self._deadline - time.monotonic())
 
 
-def _tear_down(context: Context, own: Attachment, dead: Sequence[Target]) -> list[Outcome]:
+def _may_hold_device(record: Record, chain: Chain) -> bool:
+    """Its netns outlives it in dhcp's daemon, and keeps a MAC, a master or a device of the host's."""
+    return any(
+        one.has(known.NEEDS_DAEMON) and (one.network == chain.network or _wires(one) & _wires(chain))
+        for one in record.chains
+    )
+
+
+def _tear_down(context: Context, own: Attachment, dead: Sequence[Target], deadline: float) -> list[Outcome]:
     """Another's trouble is no reason to fail this ADD, nor its delegates' timeout one to outlast ours."""
     outcomes, hurried = [], copy(context)
-    hurried.longest_timeout = context.timeout
+    hurried.deadline = deadline
     try:
         for outcome in collect(hurried, dead, held=own.container_id):
             reason = outcome.failures.merged().msg if outcome.failures else outcome.spared

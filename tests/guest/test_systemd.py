@@ -47,7 +47,7 @@ def test_the_timer_and_watch_clean_up_and_repair(guest, lab, servers):
     servers.listen(web.netns, 80)
     well = lab.state()
     lab.attached(CONFLIST, runtime=ports(8081)).destroy()
-    guest.sh("iptables -t mangle -F")
+    guest.sh("nft flush ruleset")
     set_timer(guest, "1s")
 
     guest.sh("systemctl", "enable", "--now", TIMER)

@@ -3,14 +3,16 @@
 import fcntl
 import json
 import os
+import re
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, scripted, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, native, ports, scripted, wrapped
 from tests.lab.host import HOME, sh, sysctl, wait_until
 from tests.lab.reloads import flush
+from tests.lab.tools import newest_plugins
 from tests.lab.traffic import reaches
 
 GO = Path("/run/lab/go")
@@ -83,12 +85,59 @@ def test_a_dead_strangers_delegate_does_not_hold_up_its_host_port(lab, servers, 
     assert [item for item in lab.state() if dead.id in item] == []
 
 
-def test_a_dead_holders_delegate_gets_no_longer_than_the_add_that_needs_its_address(lab):
-    lab.attached(wrapped(ONE_ADDRESS, HANGS, timeout=600)).destroy()
+def test_a_dead_holders_delegates_together_get_no_longer_than_the_add_that_needs_its_address(lab):
+    lab.attached(wrapped(ONE_ADDRESS, HANGS, HANGS, HANGS, timeout=600)).destroy()
 
     reply = lab.add(wrapped(ONE_ADDRESS, timeout=3), lab.container())
 
-    assert (reply.ok()["ips"][0]["address"], "no answer within 3 s" in reply.stderr) == ("10.88.0.2/30", True)
+    given = [float(seconds) for seconds in re.findall(r"no answer within ([.0-9]+) s", reply.stderr)]
+    assert reply.ok()["ips"][0]["address"] == "10.88.0.2/30"
+    assert len(given) == 3 and sum(given) < 3.5
+
+
+def test_a_holder_whose_port_has_given_way_still_gets_its_del_before_its_address_is_used(lab):
+    fixed = bridge(ipam={"type": "static", "addresses": [{"address": "10.88.0.7/16", "gateway": "10.88.0.1"}]})
+    conflist = wrapped(fixed, PORTMAP, scripted())
+    lab.attached(conflist, "old", runtime=ports(8080)).destroy()
+
+    lab.attached(conflist, "new", runtime=ports(8080))
+
+    calls = [(call["verb"], call["env"]["CNI_CONTAINERID"]) for call in lab.calls()]
+    assert calls == [("ADD", "old"), ("DEL", "old"), ("ADD", "new")]
+
+
+def test_a_container_that_restarts_during_a_hang_loses_nothing_to_its_other_networks_teardown(lab):
+    lab.plugins = newest_plugins()
+    one, two = (wrapped(*native(bridge(number), PORTMAP), name=f"net{number}") for number in (70, 71))
+    lab.attached(wrapped(bridge(), HANGS), "a").destroy()
+    old = lab.attached(one, "b", runtime=ports(8080))
+    lab.add(two, old, ifname="eth1", runtime=ports(8081)).ok()
+    old.destroy()
+    flush()
+    collecting = lab.start([lab.executable, "cleanup"])
+    wait_until(lambda: lab.calls("DEL"))
+    lab.attached(one, "b", runtime=ports(8080))
+    mapped = [rule for rule in lab.rules() if "8080" in rule]
+
+    GO.touch()
+
+    lab.finish(collecting).ok()
+    assert mapped and [rule for rule in lab.rules() if "8080" in rule] == mapped
+
+
+def test_a_lease_goes_though_its_netns_went_while_anothers_delegate_hung(lab):
+    sh("ip link add dev0 type veth peer name dev1")
+    lab.attached(wrapped(bridge(), HANGS), "a").destroy()
+    stopping = lab.attached(wrapped({"type": "host-device", "device": "dev0", "ipam": ipam(77, False)}, name="hd"), "b")
+    lab.records()[1].write_text(json.dumps(json.loads(lab.records()[1].read_text()) | {"state": "deleting"}))
+    collecting = lab.start([lab.executable, "cleanup"])
+    wait_until(lambda: lab.calls("DEL"))
+    stopping.destroy(wait=False)
+
+    GO.touch()
+
+    lab.finish(collecting).ok()
+    assert [item for item in lab.state() if "10.77" in item] == []
 
 
 @pytest.mark.parametrize("holder", ["dead", "stopping"])

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, stock, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, stock, wrapped
 from tests.lab.dhcp import serve_dhcp
 from tests.lab.host import HOME, sh, wait_until
 from tests.lab.tools import newest_plugins
@@ -38,11 +38,16 @@ SEEN_FROM_THE_HOST = {
     "macvlan": wrapped(macvlan(), PORTMAP),
     "link": wrapped(macvlan(), PORTMAP, hostLink={}),
     "no sign at all": wrapped(macvlan(mode="passthru"), PORTMAP),
+    "no sign, chained": chained(macvlan(mode="passthru"), PORTMAP),
+    "a MAC that a later plugin sets": stock(*wrapped(macvlan(), PORTMAP)["plugins"], {"type": "tuning", "mac": MAC}),
+    "on a vxlan": wrapped(macvlan(master="vx0"), PORTMAP),
 }
+VXLAN = "ip link add vx0 up type vxlan id 5 dstport 4789 dev lan0"
 
 
 @pytest.mark.parametrize("kind", SEEN_FROM_THE_HOST)
 def test_a_toolbox_with_a_boot_id_of_its_own_spares_the_living(lab, kind):
+    sh(VXLAN)
     container = lab.attached(SEEN_FROM_THE_HOST[kind], runtime=ports(8080))
     before = lab.state()
 
@@ -89,6 +94,27 @@ def test_dhcps_daemon_keeps_no_container_alive(lab, taker, release):
         assert MAC in new.sh("ip link") and states(lab) == {"living": "live", new.id: "live"}
 
 
+def test_a_device_that_dhcps_daemon_keeps_from_the_host_goes_to_the_successor(lab):
+    serve_dhcp(lab, lab.plugins, last=69)
+    conflist = wrapped({"type": "host-device", "device": "lan0", "ipam": {"type": "dhcp"}})
+    lab.attached(conflist, "old").destroy(wait=False)
+
+    assert (lab.attached(conflist, "new").links(), states(lab)) == (["eth0"], {"new": "live"})
+
+
+def test_a_dead_dhcp_container_with_the_same_host_port_and_mac_leaves_the_bridge(lab):
+    for command in ("addr flush dev lan0", "link add brl up type bridge", "link set lan0 master brl"):
+        sh(f"ip {command}")
+    sh("ip addr add 192.168.50.1/24 dev brl")
+    serve_dhcp(lab, lab.plugins, last=69)
+    conflist = wrapped({"type": "bridge", "bridge": "brl", "ipam": {"type": "dhcp"}}, PORTMAP)
+    lab.attached(conflist, "old", runtime=ports(8080), **FIXED_MAC).destroy(wait=False)
+
+    lab.attached(conflist, "new", runtime=ports(8080), **FIXED_MAC)
+
+    assert (sh("ip -o link show master brl").count(": veth"), states(lab)) == (1, {"new": "live"})
+
+
 def test_a_container_that_runs_a_dhcp_daemon_itself_is_alive(lab):
     container = lab.attached(wrapped(macvlan()))
     lab.start(["nsenter", f"--net={container.netns}", f"{lab.plugins}/dhcp", "daemon"])
@@ -128,3 +154,15 @@ def test_a_del_takes_no_census_for_a_macvlan_that_its_master_no_longer_lists(lab
     lab.delete(wrapped(macvlan()), container, prefix=["strace", "-qq", f"-o{HOME}/trace", "-etrace=file"]).ok()
 
     assert ("/proc/1/" in (HOME / "trace").read_text(), lab.records()) == (False, [])
+
+
+@pytest.mark.parametrize("kind", ["a MAC that a later plugin sets", "on a vxlan"])
+def test_a_del_finds_a_macvlan_that_its_master_does_not_list_by_its_recorded_mac(lab, kind):
+    sh(VXLAN)
+    container = lab.attached(SEEN_FROM_THE_HOST[kind])
+
+    with open(container.netns) as held:
+        container.destroy(wait=False)
+        lab.delete(SEEN_FROM_THE_HOST[kind], container).ok()
+
+        assert "eth0" not in sh("ip link", netns=f"/proc/self/fd/{held.fileno()}")

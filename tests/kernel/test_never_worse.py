@@ -7,13 +7,13 @@ The plugins that need kernel modules which a machine may lack are compared in te
 import json
 import re
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, stock, wrapped
-from tests.lab.host import HOME, Lab, sh, wait_until
-from tests.lab.namespaces import inside, throwaway_host
+from tests.lab.dhcp import serve_dhcp
+from tests.lab.host import HOME, Lab, sh
+from tests.lab.namespaces import throwaway_host
 from tests.lab.tools import fetched
 
 RELEASES = {
@@ -40,7 +40,7 @@ CHAINS = {
     "host-device": [{"type": "host-device", "device": "spare0", "ipam": STATIC}, TUNING],
     "tap": [{"type": "tap", "ipam": STATIC}, {"type": "tuning", "mtu": 1400}],
 }
-NEWER = ("tap",)
+NEWER = ("tap", "isolated")
 SPY = """#!/bin/sh
 request=$(cat)
 printf '{"type": "%s", "verb": "%s", "env": "%s", "stdin": %s}\\n' "${0##*/}" "$CNI_COMMAND" \\
@@ -65,18 +65,6 @@ def forms(plugins, version, **keys):
     if any("ingressPolicy" in plugin for plugin in rest):
         del found["after"]  # validate refuses this.
     return found
-
-
-def serve_dhcp(lab, real):
-    (HOME / "leases").touch()
-    (HOME / "udhcpd.conf").write_text(
-        f"interface wire\nstart 192.168.50.60\nend 192.168.50.60\nlease_file {HOME}/leases\n"
-        "option subnet 255.255.255.0\noption router 192.168.50.254\n"
-    )
-    with inside(lab.lan.netns):
-        lab.start(["busybox", "udhcpd", "-f", "-a", "1", HOME / "udhcpd.conf"])
-    lab.start([real / "dhcp", "daemon"])
-    wait_until(lambda: Path("/run/cni/dhcp.sock").exists() and ":67 " in lab.lan.sh("ss -uln"))
 
 
 def kernel(lab, container):

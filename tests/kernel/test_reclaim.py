@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
-from tests.lab.host import sh, sysctl
+from tests.lab.host import HOME, sh, sysctl
 from tests.lab.traffic import reaches
 
 LEASES = Path("/var/lib/cni/networks/net")
@@ -32,6 +32,17 @@ def test_an_add_takes_its_address_from_a_dead_holder(lab, case):
     assert [item for item in lab.state() if dead.id in item] == []
     assert len(lab.records()) == 1
     lab.check(conflist, new).ok()
+
+
+def test_a_third_partys_ipam_may_say_in_its_own_words_that_its_pool_is_full(lab):
+    plugin = HOME / "plugins/other-ipam"
+    plugin.write_text("""#!/bin/sh\n/usr/lib/cni/host-local >/run/lab/out && exec cat /run/lab/out
+echo '{"code": 999, "msg": "none to spare"}'; exit 1\n""")
+    plugin.chmod(0o755)
+    conflist = wrapped(bridge(ipam={"type": "other-ipam", "subnet": "10.88.0.0/30"}))
+    lab.attached(conflist).destroy()
+
+    assert lab.attached(conflist).addresses() == ["10.88.0.2"]
 
 
 def test_a_full_pool_stays_full_while_its_holder_lives_even_without_a_path(lab):

@@ -48,15 +48,29 @@ def test_a_restored_mapping_of_a_replaced_container_gives_way(lab, servers, case
     lab.cli("repair", "--check").ok()
 
 
+@pytest.mark.parametrize("mender", ["repair", "CHECK"])
+def test_a_restored_mapping_gives_way_though_its_address_has_passed_to_a_third(lab, servers, mender):
+    conflist = wrapped(*PLUGINS)
+    new = replace_and_restore(lab, conflist)
+    servers.listen(new.netns, 80)
+    lab.attached(conflist, CNI_ARGS="IgnoreUnknown=1;IP=10.88.0.2")
+
+    (lab.cli("repair") if mender == "repair" else lab.check(conflist, new)).ok()
+
+    assert is_served(lab)
+
+
+@pytest.mark.parametrize("mender", ["repair", "CHECK"])
 @pytest.mark.parametrize("earlier", [wrapped, stock], ids=["with a record", "without"])
-def test_a_dead_mapping_that_stands_ahead_of_a_live_one_gives_way(lab, servers, earlier):
+def test_a_dead_mapping_that_stands_ahead_of_a_live_one_gives_way(lab, servers, earlier, mender):
     sysctl("net.ipv4.ip_forward", 1)
     old = lab.attached(earlier(*PLUGINS, scripted()), runtime=ports(8080))
-    servers.listen(lab.attached(wrapped(*PLUGINS), runtime=ports(8080)).netns, 80)
+    new = lab.attached(wrapped(*PLUGINS), runtime=ports(8080))
+    servers.listen(new.netns, 80)
     assert (lab.cli("repair", "--json").ok()["changed"], is_served(lab)) == ([], False)
     old.destroy()
 
-    lab.cli("repair").ok()
+    (lab.cli("repair") if mender == "repair" else lab.check(wrapped(*PLUGINS), new)).ok()
 
     assert (is_served(lab), lab.calls("DEL")) == (True, [])
 

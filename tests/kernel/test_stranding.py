@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, native, ports, stock, wrapped
-from tests.lab.host import HOME, sh, sysctl, wait_until
+from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
 from tests.lab.reloads import flush
 from tests.lab.site import BACKENDS, Flow, Site
 from tests.lab.tools import newest_plugins
@@ -78,6 +78,15 @@ def test_a_setting_that_udev_or_network_manager_resets_fails_no_check(lab, key, 
     lab.cli("repair", "--check").ok()
 
 
+def test_check_writes_no_rule_from_a_record_that_others_could_have_planted(lab):
+    container = lab.attached(wrapped(bridge()))
+    flush()
+    DATA_DIR.chmod(0o777)
+
+    assert "others can write" in lab.check(wrapped(bridge()), container).stderr
+    assert lab.rules() == []
+
+
 def run_in(lab, container, name="sleep"):
     """A process of that name. Then the netns loses its path."""
     program = HOME / name
@@ -113,6 +122,14 @@ def test_an_add_is_refused_while_a_task_runs_in_the_old_netns(lab, kind, record)
 
     assert "net/alloc/eth0" in message and f"sleep, process {task.pid}" in message
     assert ((lab.state(), links_of(task)), new.links()) == (before, [])
+
+
+def test_an_add_that_cannot_see_the_task_is_refused_too(lab):
+    task = run_in(lab, lab.attached(wrapped(bridge()), "alloc"))
+
+    reply = lab.add(wrapped(bridge()), lab.container("alloc"), prefix=["unshare", "--pid", "--fork", "--mount-proc"])
+
+    assert "can't be seen from here" in reply.error(7) and "10.88.0.2" in links_of(task)
 
 
 def test_in_chained_mode_too(lab):

@@ -9,6 +9,7 @@ from functools import cached_property
 from ...config.chains import Chain
 from ...context import Context
 from ...host import builds, libcni
+from ...host.netns import boot_id
 from ...host.process import find_program
 from ...known import plugins as known
 from ...records.model import Record
@@ -45,9 +46,8 @@ class Gaps:
     """One look at some records, oldest first: their rules then come back in the order in which they were made."""
 
     def __init__(self, context: Context, records: Sequence[Record], *, whole: bool = True) -> None:
-        """Without `whole`, others' chains aren't listed, so what stands in the way isn't known."""
+        """Without `whole`, the only chains of others that are listed are those for the same host ports."""
         self._context = context
-        self._whole = whole
         self._holders = {ip: record.attachment.container_id for record in records for ip in record.ips}
         self.present = Present(context, whole=whole)
         self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we leave alone. "" is those before us.
@@ -105,7 +105,7 @@ class Gaps:
         if not need.parts:
             return [Gap(record, need, obstacle=UNPROVEN)]
         parts = self.present.lacking(need)
-        mappings = self._mappings(need) if self._whole else []
+        mappings = self._mappings(need)
         stale = [one for one in mappings if self._is_stale(one, record, need)]
         targets = {one.target for one in mappings if one not in stale}
         if parts and targets and need.ip not in targets:
@@ -116,12 +116,15 @@ class Gaps:
         return self.present.mappings(need.port, need.ip) if need.port else []
 
     def _is_stale(self, mapped: Mapped, record: Record, need: Need) -> bool:
-        """Whether it provably serves no container. One that leads to this address, for another, serves it amiss."""
+        """Whether it provably serves no container. One whose address has passed to another serves that one amiss."""
         if not mapped.mark or mapped.mark.names(self._holders.get(mapped.target)):
             return False
         seen = self._census.interfaces
         users = {netns for netns, _ in seen.uses.get(mapped.target, ())}
-        users -= {record.origin.netns} if mapped.target == need.ip else set()
+        claimants = self._context.store.claimants(mapped.target)
+        holders = [one for one in claimants if isinstance(one, Record) and one.origin.boot_id == boot_id()]
+        holders += [record] if mapped.target == need.ip else []
+        users -= {one.origin.netns for one in holders if not mapped.mark.names(one.attachment.container_id)}
         return not users and not seen.gaps and self._census.has_view(record.origin.mount_ns, record.origin.pid_ns)
 
     @cached_property

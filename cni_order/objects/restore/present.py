@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ...context import Context
 from ...host import firewalld
 from ...host.iptables import Iptables
-from ...ruleset import Rule
+from ...ruleset import Rule, Table
 from ...spec.document import Json, get
 from ...spec.errors import IO_FAILURE, CniError
 from .. import leases, native, ports
@@ -113,8 +113,12 @@ class Present:
         return index
 
     def _mapped_by_iptables(self) -> Iterator[tuple[str, int, Mapped]]:
-        for tool in self._context.firewalls.all:
+        firewalls = self._context.firewalls
+        versions = {6 if ":" in need.ip else 4 for need in self._expected if need.port}
+        for tool in firewalls.all if self._whole else filter(None, map(firewalls.default, versions)):
             table = self.table(tool, "nat").table
+            if not self._whole and (rivals := self._rival_chains(table)):
+                table = tool.read("nat", {*self._chains(tool, "nat"), *rivals})
             jumps = {(jump.target, jump.value("-p")): jump.comment for jump in table.rules(ports.ENTRY)}
             for (chain, protocol), comment in jumps.items():
                 mark, before = iptables_mark(comment, chain), list[Rule]()
@@ -125,6 +129,12 @@ class Present:
                         rules, before = (*(one for one in before if one.value("--dport") == number), rule), []
                         host_ip = rule.value("-d").partition("/")[0]
                         yield protocol, int(number), Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
+
+    def _rival_chains(self, nat: Table) -> set[str]:
+        """Those that an expected host port leads to, and that haven't been listed."""
+        wanted = {(need.port.protocol, str(need.port.number)) for need in self._expected if need.port}
+        jumps = (jump for jump in nat.rules(ports.ENTRY) if not wanted.isdisjoint(ports.of_jump(jump)))
+        return {jump.target for jump in jumps if jump.target not in nat}
 
     def _mapped_natively(self) -> Iterator[tuple[str, int, Mapped]]:
         for family in ("ip", "ip6"):
