@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from source import SOURCE
@@ -47,7 +48,10 @@ def install(lib: Path) -> list[Path]:
 def uninstall(lib: Path) -> None:
     """No daemon is told, since it might take over the links that are still up."""
     copies = lib / SHIPPED.name
-    for name in names(copies):
+    for name in (name for name in names(copies) if "cni-order" in name.name):
         if _same(_ETC / name, copies / name):
             (_ETC / name).unlink()
-    shutil.rmtree(copies, ignore_errors=True)
+        (copies / name).unlink()
+        for folder in name.parents:
+            with suppress(OSError):  # It has other files.
+                (copies / folder).rmdir()

@@ -75,7 +75,7 @@ def misplaced_keys(netconf: Json) -> dict[str, str]:
 
 def _ifname(reader: Reader) -> str:
     name = reader.ifname("ifname") or "host0"
-    if name in ("all", "default") or "%" in name:
+    if name in ("all", "default") or "%" in name or b"\xa0" in name.encode():  # That byte is a space to it.
         reader.invalid("ifname", f"{describe(name)} means something else to the kernel", "choose another name")
     return name
 

@@ -9,13 +9,15 @@ from contextlib import suppress
 from ..spec.addresses import Cidr
 from ..spec.value import value
 from .netns import Netns
-from .nlattr import attributes
+from .nlattr import attribute, attributes
 from .nlsocket import DUMP, HEADER, NETFILTER, NetlinkSocket
 
 _GET, _DELETE = 0x101, 0x102
-_ORIGINAL, _REPLY, _STATUS = 1, 2, 3
+_ORIGINAL, _REPLY, _STATUS, _STATUS_MASK = 1, 2, 3, 26
 _SEEN_REPLY, _DST_NAT = 0x2, 0x20
 _PROTOCOLS = {b"\x06": "tcp", b"\x11": "udp"}
+# Linux heeds this from 5.15 on.
+_UNANSWERED = attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, _SEEN_REPLY.to_bytes(4, "big"))
 _NOT_IN_KERNEL = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
 
 
@@ -57,7 +59,7 @@ def forget(host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[byte
     """Decoding is what costs, so `may_be` passes over an entry by its bytes."""
     try:
         socket = NetlinkSocket(NETFILTER, host)
-        entries = socket.request(_GET, DUMP, bytes(4))
+        entries = socket.request(_GET, DUMP, bytes(4) + (_UNANSWERED if may_be is is_unanswered else b""))
     except OSError as error:
         if error.errno in _NOT_IN_KERNEL:
             return

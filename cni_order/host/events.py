@@ -24,6 +24,7 @@ _BACKLOG = 64 << 20
 _ROUTE_GROUPS, _NFTABLES_GROUPS = (1, 4, 5, 7, 8, 9, 11, 19), (7,)
 _NEWLINK, _DELLINK, _NEWADDR, _DELADDR, _DELROUTE, _DELRULE, _DELQDISC, _DELFILTER = 16, 17, 20, 21, 25, 33, 37, 45
 _NFTABLES_DELETIONS = (0xA02, 0xA05, 0xA08, 0xA0B, 0xA0E)  # Of a table, chain, rule, set or element.
+_NEWCHAIN, _CHAIN_NAME = 0xA03, 3
 _NEW_DEVICE = 0xFFFFFFFF
 _INDEX = struct.Struct("=4xi")  # How a message about an address, a discipline or a filter begins.
 _ROUTE_SIZE, _IFA_ADDRESS, _IFA_LOCAL, _RTA_OIF, _FRA_PRIORITY, _TABLE = 12, 1, 2, 4, 6, 15
@@ -47,6 +48,15 @@ class Event:
         if word not in self.firewall:
             return False
         return any(kind in _NFTABLES_DELETIONS and word in body for kind, body in _messages(self.firewall))
+
+    @property
+    def sets_filter_policy(self) -> bool:
+        """Whether iptables' INPUT or FORWARD has been made, or given another policy."""
+        names = (b"INPUT\0", b"FORWARD\0")
+        if not any(name in self.firewall for name in names):
+            return False
+        chains = (body for kind, body in _messages(self.firewall) if kind == _NEWCHAIN and b"filter\0" in body)
+        return any(attributes(body, 4).get(_CHAIN_NAME) in names for body in chains)
 
 
 class Events:

@@ -5,13 +5,14 @@ A connection keeps its translation and its marks for as long as packets keep com
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from ..host.conntrack import Flow, forget, is_unanswered
 from ..host.netns import Netns
 from ..records.link import LinkPlan
 from ..records.model import Record
 from ..spec.addresses import Cidr
+from ..spec.value import replace
 from .plan import is_within
 
 
@@ -29,24 +30,20 @@ def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
     return flow.server not in now and bool(flow.server in was or (now and flow.protocol == "udp"))
 
 
-def may_go_astray(record: Record) -> bool:
-    """Whether UDP clients can have been waiting for a new link."""
-    assert record.link
-    serves = any(service.protocol == "udp" for service in record.link.services)
-    return bool(serves or record.link.clients or _udp_ports(record))
-
-
 def _udp_ports(record: Record) -> set[int]:
     return {int(name.removeprefix("udp-")) for name in record.ports if name.startswith("udp-")}
 
 
-def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Iterable[Cidr] = ()) -> None:
+def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Mapping[Cidr, int] = {}) -> None:
     """For links that have come up or changed. Each has the plan that it had, which may be its record's.
 
     A UDP flow that began while a link or its rules were missing has had no answer, so it loses nothing. `others`
-    are the addresses of links whose rules have come back with theirs.
+    are the addresses of links whose rules have come back with theirs, each with its group.
     """
     plans = {address: (old, r.link) for old, r in links if r.link for address in r.link.container}
+    groups = {new.group: new for _, new in plans.values()}
+    fellows = {one: replace(groups[group], container=(one,)) for one, group in others.items() if group in groups}
+    plans = {address: (plan, plan) for address, plan in fellows.items()} | plans
     addresses = {*plans, *others, *(address for _, new in plans.values() for address in new.fixed)}
     clients = {cidr for _, new in plans.values() for cidr in new.clients}
     ports = {port for _, record in links for port in _udp_ports(record)}
@@ -58,7 +55,15 @@ def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others:
         return any(is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
 
     # A busy host tracks very many connections. Of those with an answer, only a service's matter, as a rule.
-    served = {address.packed for old, new in plans.values() if old.services or new.services for address in new.fixed}
+    served = {address.packed for old, new in plans.values() if _services_matter(old, new) for address in new.fixed}
     wider = any((old.routes, old.clients) != (new.routes, new.clients) for old, new in plans.values())
+
+    def may_be(entry: bytes) -> bool:
+        return wider or any(address in entry for address in served) or is_unanswered(entry)
+
     if plans:
-        forget(host, is_astray, lambda data: wider or any(one in data for one in served) or is_unanswered(data))
+        forget(host, is_astray, may_be if wider or served else is_unanswered)
+
+
+def _services_matter(old: LinkPlan, new: LinkPlan) -> bool:
+    return old.services != new.services or any(service.protocol == "udp" for service in new.services)

@@ -62,8 +62,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         sides = list(wire.sides(host))
         for flaw in (flaw for stage in (wire.devices, wire.paths) for side in sides for flaw in stage(*side)):
             flaw.mend()
-    if groups or flows.may_go_astray(record):
-        flows.forget_astray(context.host, [(settled, record)], groups.addresses if groups else ())
+    flows.forget_astray(context.host, [(settled, record)], groups.addresses if groups else {})
     ends = (
         Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
         Interface({"name": wire.outer.name, "mac": wire.outer.mac, "mtu": wire.plan.mtu}),

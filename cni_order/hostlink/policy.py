@@ -30,6 +30,8 @@ ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse
 # In place of TO_LINK, if a linked container began the connection and it came by another way, such as a router. With
 # TO_LINK, its replies and a reverse-path filter would look for that container on its own link.
 ASIDE = 0x08000000  # With iptables it is a bit of the connection's mark too.
+# What nftables makes of ADMITTED for a packet that it grants, so that no single bit gets one past iptables' policy.
+GRANTED, GRANTED_MASK = 0x60000000 | ADMITTED, 0xF0000000 | ADMITTED
 # The whole mark of a packet that nftables lets past the guard. It has TO_LINK, which is what other links' guards ask.
 STAMP = 0x636E696F
 # Bits of a connection's mark, which keep it on its link.

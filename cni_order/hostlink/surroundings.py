@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..config.hostlink import IPTABLES
+from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding
 from ..records.identity import Live
@@ -22,11 +23,21 @@ _REMEDY = (
 )
 
 
-def as_release_0_1_made(context: Context, live: Live) -> Live:
-    """The links that still have that release's rules. They work, and wait to be converted."""
-    older = [one for one in live if one[0].link and not one[0].link.backend]
-    whole = released.marked(context) if older else set()
-    return [one for one in older if one[0].attachment in whole]
+def unconverted(context: Context, live: Live) -> list[Record]:
+    """Those whose link has the rules of release 0.1, or of 0.2 on nftables. It works, and `repair` converts it."""
+    older = {
+        record: link for record, _ in live if (link := record.link) and not link.group and link.backend != IPTABLES
+    }
+    if not older:
+        return []
+    marked, in_force = released.marked(context), backends.named(NFTABLES).in_force(context)
+    numbers = Counter(map(policy.number, {policy.settings(link): link for link in older.values()}.values()))
+    judged = {number for number in in_force if numbers[number] == 1}  # Release 0.2 could give two policies one.
+    return [
+        record
+        for record, link in older.items()
+        if (policy.number(link) in judged if link.backend else record.attachment in marked)
+    ]
 
 
 def findings(context: Context, live: Live) -> Iterator[Finding]:
@@ -38,9 +49,13 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         message = f"a firewall reload opens every host port to {_some(unguarded)}: the kernel had no tc filters at ADD"
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
         yield Finding("link-unguarded", WARNING, message, remedy)
-    if older := [record for record, _ in as_release_0_1_made(context, live)]:
+    waiting = unconverted(context, live)
+    if older := [record for record in waiting if record.link and not record.link.backend]:
         message = f"a firewall reload opens every host port to {_some(older)}: release 0.1 made its link"
         yield Finding("link-unguarded", NOTE, message, "Run cni-order repair.")
+    if older := [wire.record for wire in links if wire.record in waiting]:
+        message = f"the link of {_some(older)} marks other programs' packets too: release 0.2 made it"
+        yield Finding("link-marks-others", NOTE, message, "Run cni-order repair.")
     if on_iptables := [wire.record for wire in links if wire.plan.backend == IPTABLES]:
         message = f"the link of {_some(on_iptables)} is on iptables, which marks other programs' packets too"
         remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
@@ -51,9 +66,8 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
-    damaged = {
-        one.attachment for one in mending.differences(context, [(one.record, one.open_netns) for one in samples])
-    }
+    current = [(one.record, one.open_netns) for one in samples if one.record not in waiting]
+    damaged = {one.attachment for one in mending.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in probe.blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"

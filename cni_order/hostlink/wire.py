@@ -218,13 +218,20 @@ class Wire:
             return Flaw(f"{end} has a stray route to {route.destination}", remedy)
 
         yield from (stray(route) for route in unwanted if (route.destination, route.table) in places)
-        for route in (route for route in end.routes if route not in present):
+        for route in (route for route in end.routes if route not in present and not self._gives_way(route, view)):
             remedy = partial(self._add_route, end, view, link.index, route)
             yield Flaw(f"{end} lacks the route to {route.destination}", remedy)
         for route, by in unwanted.items():
             ours = route.destination in self.plan.container if end.on_host else route.gateway in self.plan.fixed
             if ours and by in (PROTOCOL_KERNEL, PROTOCOL_STATIC) and (route.destination, route.table) not in places:
                 yield stray(route)
+
+    def _gives_way(self, route: Route, view: View) -> bool:
+        """An address that the host has gained may be one that the container has a route to already."""
+        if route.destination not in self.plan.host or route.destination in self.plan.routes:
+            return False
+        present = view.routes(route.destination.version, route.table).values()
+        return any(one.destination == route.destination for some in present for one in some)
 
     def _add_route(self, end: End, view: View, index: int, route: Route) -> None:
         if end.on_host and (self.rival(route.destination, view) or "").startswith(PREFIX):

@@ -118,14 +118,13 @@ class _Applying:
             return None
         if not (sight.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
-            if not (
-                sight.shares_host(record) and seen.state == LIVE
-            ):  # Else its host end can be, and takes the change.
+            # If it is known to be live, its host end can be seen, and takes the change.
+            if not (sight.shares_host(record) and seen.state == LIVE):
                 return None
         try:
             plan, trouble = changing.replan(self._context, record, seen.netns, self._wanted)
             words = list(changing.changed_keys(record.link, plan))
-            if words and not self._dry_run:
+            if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:
             self._fail(f"{record.attachment}: {refusal.msg}")

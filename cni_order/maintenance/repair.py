@@ -102,7 +102,9 @@ class Mender:
         if not records:
             return
         ids = {record.attachment.container_id for record in records}
-        with self._context.locks.idle_containers(ids, strict=False) as locked:  # No record is written.
+        with self._context.locks.idle_containers(
+            ids, strict=False
+        ) as locked:  # Where it can't lock, it can't save either.
             restore(self._again([record for record in records if record.attachment.container_id in locked]))
         for record in (record for record in records if record.attachment.container_id not in locked):
             if not self._wait:

@@ -42,6 +42,8 @@ def concerns(event: events.Event, subnets: Callable[[], Iterable[Cidr]]) -> bool
         return not event.gained
     if event.address:
         return any(cidr.contains(subnet, event.address) for subnet in subnets())
+    if event.sets_filter_policy:  # A link's grants must pass it.
+        return any(True for _ in subnets())
     if event.rule:
         return policy.is_ours(event.rule)
     return event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS or any(map(event.deletes, _WORDS))

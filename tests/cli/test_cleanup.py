@@ -16,6 +16,7 @@ from tests.lab.traffic import is_refused, reaches
 
 NOMAD = (bridge(dual=True, macspoofchk=True), FIREWALL, PORTMAP, BANDWIDTH)
 LINKED = wrapped(macvlan(dual=True), hostLink={"allow": ["8500/tcp", "8500/udp"]})
+ON_IPTABLES = wrapped(macvlan(dual=True), hostLink={"backend": "iptables", "allow": ["8500/tcp", "8500/udp"]})
 SWEEP = ("cleanup", "--network", "net", "--valid", "-")
 
 
@@ -75,7 +76,7 @@ def test_a_dry_run_changes_nothing_and_the_real_one_does(lab, args):
     lab.attached(LINKED)
     lab.attached(wrapped(*NOMAD)).destroy()
     leak(lab, stock(*NOMAD))
-    sh("iptables -t mangle -F INPUT")
+    sh("nft flush chain inet cni_order judge_input")
 
     def everything():
         return lab.state(), {
@@ -214,7 +215,7 @@ def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, firs
 
 
 def test_all_removes_a_links_chains_that_neither_a_record_nor_a_jump_leads_to(lab, backend):
-    lab.attached(LINKED).destroy()
+    lab.attached(ON_IPTABLES).destroy()
     shutil.rmtree(DATA_DIR / "attachments")
     for tool in ("iptables", "ip6tables"):
         for table in ("mangle", "filter"):
@@ -322,7 +323,7 @@ def test_cleanup_and_repair_are_safe_beside_running_adds_and_dels(lab):
 def test_repair_puts_the_policy_back_after_a_firewall_reload(lab, backend, servers):
     for port in (8500, 22):
         servers.listen(None, port)
-    containers = [lab.attached(LINKED) for _ in range(2)]
+    containers = [lab.attached(ON_IPTABLES) for _ in range(2)]
     before = lab.state()
     for tool, table, command in (
         (a, b, c) for a in ("iptables", "ip6tables") for b in ("mangle", "filter", "nat") for c in "FX"

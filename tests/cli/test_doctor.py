@@ -86,7 +86,7 @@ AILMENTS = {
     "mix": (lambda *_: sh("iptables-legacy -A INPUT -j ACCEPT"), {"iptables-mixed"}, "update-alternatives"),
     "exposed": (lambda *_: DATA_DIR.chmod(0o777), {"data-folder-exposed"}, "others can write"),
     "damaged": (lambda lab, _: lab.records()[0].write_text(""), {"record-unusable"}, "can't use the record"),
-    "link rules": (lambda *_: sh("iptables -t mangle -F"), {"repair-needed"}, "Run cni-order repair"),
+    "link rules": (lambda *_: sh("nft flush table inet cni_order"), {"repair-needed"}, "Run cni-order repair"),
     "ports": (lambda *_: sh("iptables -t nat -F CNI-HOSTPORT-DNAT"), {"repair-needed"}, "host port 8080/udp"),
     "lease": (lambda *_: (LEASES / "net/192.168.50.100").unlink(), {"repair-needed"}, "the lease of 192.168.50.100"),
     "stray": (lambda lab, _: (lab.plugins / "stray").symlink_to("/bin/true"), {"not-a-plugin"}, "Move it out"),

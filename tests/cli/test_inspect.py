@@ -78,7 +78,7 @@ def test_show_gives_omitted_addresses_delegates_rules_and_the_reason(lab):
 
     assert re.search(r"aux0 +10\.30\.0\.2/16 +omitted", text)
     assert "because its interface is CNI_IFNAME" in text
-    assert all(word in text for word in ("macvlan", "net.aux0", "br30", "-j MASQUERADE", "-j DROP"))
+    assert all(word in text for word in ("macvlan", "net.aux0", "br30", "-j MASQUERADE", " drop "))
 
 
 def test_an_ambiguous_query_lists_the_candidates(lab):

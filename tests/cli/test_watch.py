@@ -131,10 +131,10 @@ def test_what_others_lose_starts_no_repair(lab):
 def test_each_loss_of_ours_is_mended(lab):
     lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={"backend": "iptables"}), runtime=ports(8080))
     (host_end,) = re.findall(r"cnio-\w+", sh("ip -br link"))
-    (table,) = set(re.findall(r"lookup (\d{10})", sh("ip rule")))
+    table, table6 = (re.findall(r"lookup (\d{10})", sh(f"ip -{version} rule"))[0] for version in (4, 6))
     lab.attached(wrapped(macvlan(start=200), name="native", hostLink={"backend": "nftables"}))
     losses = (
-        f"ip -6 route flush table {table}",
+        f"ip -6 route flush table {table6}",
         f"ip rule del lookup {table}",
         f"tc filter del dev {host_end} ingress",
         "iptables -F INPUT",
@@ -179,3 +179,14 @@ def test_firewallds_reload_is_noticed_where_a_zones_source_is_all_that_we_have(l
 
         wait_until(lambda: "restored" in watch.printed, 60)
         assert sh("firewall-cmd --zone=trusted --list-sources").split() == ["192.168.50.100/32"]
+
+
+def test_a_links_grants_pass_a_policy_of_drop_that_comes_after_a_flush(lab):
+    lab.attached(wrapped(macvlan(), hostLink={}))
+    sh("nft delete table ip filter")
+    with watching(lab) as watch:
+        work_done(watch)
+
+        sh("iptables -P FORWARD DROP")
+
+        wait_until(lambda: "cnio-" in sh("iptables -S FORWARD"), 60, pause=0.2)

@@ -65,18 +65,24 @@ def test_a_del_with_the_netns_gone_restores_once_for_each_family_and_its_repeat_
     assert (first, second) == ([f"iptables-{backend}-restore", f"ip6tables-{backend}-restore"], [])
 
 
-@pytest.mark.parametrize(
-    ("kind", "reads", "write"),
-    [("iptables", ["iptables-nft-save"] * 3, "iptables-nft-restore"), ("nftables", [], "nft")],
-)
-def test_only_the_first_and_the_last_of_a_networks_host_links_write_rules(lab, kind, reads, write):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": kind, "services": {"53/udp": "127.0.0.1:8600"}}))
-    conflist, first, second = wrapped(macvlan(), hostLink={"backend": kind}), lab.container(), lab.container()
+def test_on_iptables_only_the_first_and_the_last_of_a_networks_host_links_write_rules(lab):
+    lab.attached(wrapped(macvlan(), hostLink={"backend": "iptables", "services": {"53/udp": "127.0.0.1:8600"}}))
+    conflist, first, second = wrapped(macvlan(), hostLink={"backend": "iptables"}), lab.container(), lab.container()
 
-    assert started(lab, "ADD", conflist, first) == ["macvlan", *reads, write]
-    assert started(lab, "ADD", conflist, second) == ["macvlan", *reads]
-    assert started(lab, "DEL", conflist, first) == ["macvlan"]
-    assert sorted(started(lab, "DEL", conflist, second)) == sorted([write, "macvlan"])
+    calls = (("ADD", first), ("ADD", second), ("DEL", first), ("DEL", second))
+    programs = [started(lab, verb, conflist, container) for verb, container in calls]
+
+    assert [some.count("iptables-nft-restore") for some in programs] == [1, 0, 0, 1]
+    assert programs[2] == ["list CNI-ORD", "macvlan"]
+
+
+def test_on_nftables_a_host_link_takes_one_transaction_each_way_and_lists_no_table(lab):
+    conflist, container = wrapped(macvlan(), hostLink={}), lab.container()
+    lab.attached(conflist)
+
+    added, deleted = (sorted(started(lab, verb, conflist, container)) for verb in ("ADD", "DEL"))
+
+    assert (added, deleted) == (["list FORWARD", "list INPUT", "macvlan", "nft"], ["macvlan", "nft"])
 
 
 @pytest.mark.parametrize("conflist", [NOMAD, wrapped(macvlan(), hostLink={})], ids=["bridge", "host link"])

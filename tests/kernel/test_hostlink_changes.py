@@ -138,3 +138,49 @@ def test_udp_clients_that_began_while_the_link_was_down_get_answers(site, loss, 
         (site.lab.check(container.conflist, container) if comes_up_by == "CHECK" else site.lab.cli("repair")).ok()
 
         assert (wait_until(lambda: mapped)[0], wait_until(lambda: dns)[0]) == (V4.fixed, container.ip[0])
+
+
+def test_a_udp_client_that_the_host_was_translating_already_gets_answers(site):
+    sh("iptables -t nat -A PREROUTING -p udp --dport 9999 -j DNAT --to-destination 192.168.50.100:80")
+    with sending(site.router.netns, V4.mgmt, 9999, V4.remote) as answers:
+        wait_until(lambda: "dport=9999" in sh("conntrack -L -p udp"))
+
+        site.attach({"backend": "nftables"})
+
+        wait_until(lambda: V4.fixed in answers)
+
+
+def test_a_service_that_the_host_answered_itself_comes_back_with_a_neighbours_add(site, servers):
+    servers.listen(None, 8601, ["127.0.0.1"])
+    site.listen(None, 54)
+    link = {"services": {"54/udp": "127.0.0.1:8601"}}
+    container = site.attach(link)
+    sh("nft delete table inet cni_order" if site.backend == "auto" else "iptables -t nat -F CNI-ORDER-DNAT")
+    sh("iptables -A OUTPUT -m conntrack --ctstate NEW")  # So that flows are still tracked.
+    with sending(container.netns, V4.fixed, 54) as answers:
+        wait_until(lambda: answers)
+
+        site.attach(link)
+
+        wait_until(lambda: "sport=8601" in sh("conntrack -L -p udp"))
+
+
+def test_check_passes_when_the_host_gains_an_address_that_the_container_has_a_route_to(lab, site):
+    container = site.attach({})
+    container.sh(f"ip route add {FLOATING[0]} via {V4.lan}")
+    sh(f"ip addr add {FLOATING[0]} dev lan0")
+
+    lab.check(container.conflist, container).ok()
+
+    assert f"{FLOATING[0]} via {V4.lan}" in container.sh("ip route")
+    lab.cli("repair", "--check").ok()
+
+
+def test_apply_records_the_hosts_addresses_that_it_has_followed(lab, site):
+    container = site.attach({})
+    sh(f"ip addr add {FLOATING[0]} dev lan0")
+    (HOME / "net.conflist").write_text(json.dumps(container.conflist))
+
+    lab.cli("apply", HOME / "net.conflist").ok()
+
+    assert FLOATING[0] in container.sh("ip route") and FLOATING[0] in lab.records()[0].read_text()

@@ -150,7 +150,7 @@ def test_what_is_granted_passes_an_iptables_policy_of_drop(site, iptables, polic
 
 @pytest.mark.parametrize(
     ("backend", "saver"),
-    [("auto", "nft"), ("auto", "iptables"), ("iptables-nft", "iptables"), ("iptables-legacy", "iptables")],
+    [("auto", "nft"), ("iptables-nft", "nft"), *((one, "iptables") for one in ("auto", *BACKENDS[:2]))],
 )
 def test_a_saved_firewall_loads_and_is_as_good_as_the_original(lab, servers, backend, saver):
     site = Site(lab, servers, backend)
@@ -164,8 +164,9 @@ def test_a_saved_firewall_loads_and_is_as_good_as_the_original(lab, servers, bac
         for net in FAMILIES if saver == "iptables" else ():
             sh(f"{net.iptables}-restore", netns=netns, stdin=sh(f"{net.iptables}-save", netns=netns))
 
-    lab.cli("repair", "--check").ok()
-    assert "-P FORWARD DROP" in sh("iptables -S FORWARD")
+    if (backend, saver) != ("iptables-nft", "nft"):  # Those rules work, but iptables can't read them any more.
+        lab.cli("repair", "--check").ok()
+        assert "-P FORWARD DROP" in sh("iptables -S FORWARD")
     site.expect(
         lambda net: {Flow(container, net.fixed, 8500): container.ip[net.index], Flow(container, net.fixed, 22): None}
     )
@@ -306,7 +307,7 @@ def test_a_refusal_names_the_operators_own_route_to_the_address(lab):
     assert lab.state() == before
 
 
-@pytest.mark.parametrize("name", ["all", "default", "host%d"])
+@pytest.mark.parametrize("name", ["all", "default", "host%d", "hostà"])
 def test_a_name_that_the_kernel_reads_specially_is_refused(lab, name):
     before, container = lab.state(), lab.container()
 
@@ -380,3 +381,46 @@ def test_a_further_policy_costs_no_routing_rule_but_for_its_own_networks(lab, ba
         first
     ] * 2
     assert rules_with(routes=["10.9.0.0/24"]) <= first + 4
+
+
+@pytest.mark.parametrize("loss", ["a stale copy of our table", "our table, beside another's marks", "mangle"])
+def test_a_link_whose_rules_are_gone_does_not_pass_an_iptables_policy_of_drop(site, loss):
+    sh("iptables -P INPUT DROP")
+    site.attach({"allow": both(8500)})
+    saved = sh("nft list table inet cni_order")
+    container = site.attach({"allow": [], "backend": "iptables" if loss == "mangle" else "nftables"})
+
+    sh("iptables -t mangle -F" if loss == "mangle" else "nft delete table inet cni_order")
+    if "stale" in loss:
+        sh("nft -f -", stdin=saved)
+    elif "marks" in loss:
+        foreign(("prerouting", -150, "meta mark set meta mark | 0x0f000000"))
+
+    site.expect(lambda _: {Flow(container, V4.fixed, 22): None})
+
+
+def test_anothers_connection_mark_does_not_hide_a_kept_client(site):
+    site.attach({"clientAddress": "keep"}, 8080)
+
+    foreign(("prerouting", -150, "ct mark set ct mark | 0x0f000000"))
+
+    site.expect(lambda net: {Flow(site.router, net.host, 8080): net.lan})
+
+
+@pytest.mark.parametrize(
+    "native",
+    [
+        "add chain ip filter INPUT { type filter hook input priority 10; }",
+        "add chain ip filter INPUT { type filter hook input priority 0; };"
+        "add rule ip filter INPUT ct state vmap { invalid : drop }",
+    ],
+    ids=["chain", "rule"],
+)
+def test_an_input_chain_that_iptables_cannot_use_stops_no_host_port_and_needs_no_repair(lab, site, native):
+    sh("iptables -P FORWARD DROP")
+    sh("nft -f -", stdin=native)
+
+    site.attach({"allow": []}, 8080)
+
+    site.expect(lambda _: {Flow(site.router, V4.host, 8080): V4.fixed})
+    lab.cli("repair", "--check").ok()

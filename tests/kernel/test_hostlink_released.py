@@ -61,6 +61,11 @@ def start(lab, servers, as_release, iptables, version, **link):
     return (first, second, new), lambda: site.expect(flows)
 
 
+def colliding(engine):
+    """Two ports that release 0.2 hashes to one number on the lab's LAN, each as the only one allowed."""
+    return {"iptables": (9298, 38050), "nftables": (45251, 52766)}[engine]
+
+
 def assert_all_goes(lab, containers):
     for container in containers:
         lab.delete(container.conflist, container).ok()
@@ -106,6 +111,7 @@ def test_those_of_0_2_on_iptables_stay_as_they_are(lab, servers, as_release):
 
 def test_those_of_0_2_on_nftables_are_converted_under_open_connections(lab, servers, as_release):
     (first, second, new), all_works = start(lab, servers, as_release, "nft", "0.2.0", backend="nftables")
+    assert "release 0.2 made it" in lab.cli("doctor").ok()
     with open_socket(first.netns, V4.behind, "tcp") as connection:
         connection.settimeout(10)
         connection.connect((V4.behind, 80))
@@ -122,11 +128,12 @@ def test_those_of_0_2_on_nftables_are_converted_under_open_connections(lab, serv
     assert_all_goes(lab, (first, second, new))
 
 
-def test_two_policies_that_0_2_gave_one_number_are_told_apart(lab, servers, as_release):
-    site, numbers = Site(lab, servers, "auto"), (9298, 38050)
+@pytest.mark.parametrize("engine", ["iptables", "nftables"])
+def test_two_policies_that_0_2_gave_one_number_are_told_apart(lab, servers, as_release, engine):
+    site, numbers = Site(lab, servers, "auto"), colliding(engine)
     site.listen(None, *numbers)
     with as_release("0.2.0"):
-        both_ = [site.start(wrapped(macvlan(), hostLink={"allow": [f"{port}/tcp"]})) for port in numbers]
+        both_ = [site.start(wrapped(macvlan(), hostLink={"backend": engine, "allow": [f"{n}/tcp"]})) for n in numbers]
 
     assert "repair-needed" in troubles(lab.cli("doctor", "--json"))
     lab.cli("repair").ok()
@@ -160,3 +167,18 @@ def test_after_a_downgrade_0_2_reads_the_records_and_makes_links_of_its_own(lab,
         lab.cli("cleanup", "--all").ok()
 
     assert (lab.records(), lab.routing(), "cni_order" in sh("nft list tables")) == ([], [], False)
+
+
+@pytest.mark.parametrize("when", ["before", "after a downgrade"])
+def test_a_new_link_does_not_open_the_hosts_firewall_to_one_of_0_2(lab, servers, as_release, when):
+    site = Site(lab, servers, "nftables")
+    site.listen(None, 22)
+    sh("iptables -P INPUT DROP")
+    if when != "before":
+        site.attach({"allow": []})
+    with as_release("0.2.0"):
+        old = site.attach({})
+    if when == "before":
+        site.attach({"allow": []})
+
+    site.expect(lambda _: {Flow(old, V4.fixed, 22): None})

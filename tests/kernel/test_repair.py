@@ -196,14 +196,23 @@ def test_of_two_interfaces_the_one_that_is_gone_gets_nothing_back_and_is_reporte
     assert set(re.findall(r"-s (\S+)/32", " ".join(lab.rules()))) == {"10.88.0.2"}
 
 
-@pytest.mark.parametrize("conflist", [wrapped(*NOMAD), wrapped(macvlan(), hostLink={})], ids=["plugins", "link"])
-def test_a_del_that_ends_while_repair_is_looking_is_not_undone(lab, conflist):
+@pytest.mark.parametrize(
+    ("conflist", "program"),
+    [
+        (wrapped(*NOMAD), "iptables-nft-save"),
+        (wrapped(macvlan(), hostLink={"backend": "iptables"}), "iptables-nft-save"),
+        (wrapped(macvlan(), hostLink={}), "iptables-nft"),
+    ],
+    ids=["plugins", "link on iptables", "link"],
+)
+def test_a_del_that_ends_while_repair_is_looking_is_not_undone(lab, conflist, program):
     container = lab.attached(conflist, runtime=ports(8080))
     flush()
-    sh("iptables -t nat -N THEIRS")  # So that there is a table to list.
-    slow, looking = HOME / "path/iptables-nft-save", HOME / "looking"
+    for words in ("-t nat -N THEIRS", "-t mangle -N THEIRS", "-P INPUT DROP"):  # So that there is something to list.
+        sh(f"iptables {words}")
+    slow, looking = HOME / "path" / program, HOME / "looking"
     pause = f"touch {looking}; for _ in $(seq 600); do [ -e {looking} ] || break; sleep 0.1; done"
-    slow.write_text(f'#!/bin/sh\nrm {slow}; {pause}\nexec /usr/sbin/iptables-nft-save "$@"\n')
+    slow.write_text(f'#!/bin/sh\nrm {slow}; {pause}\nexec /usr/sbin/{program} "$@"\n')
     slow.chmod(0o755)
     repairing = lab.start([lab.executable, "repair", "--json", "--timeout", "90"])
     wait_until(looking.exists)
@@ -374,8 +383,9 @@ def test_the_first_releases_records_are_enough(lab, tmp_path):
 
     repair(lab).ok()
 
-    assert set(before) <= set(lab.state())
-    assert repair(lab).ok()["changed"] == []
+    of_the_link = re.compile("cni-order |CNI-ORDER|cnio-")  # It has been converted.
+    assert {item for item in before if not of_the_link.search(item)} <= set(lab.state())
+    assert "tcp dport @" in sh("nft list table inet cni_order") and repair(lab).ok()["changed"] == []
 
 
 def test_the_host_end_is_rewired_when_it_loses_its_address_or_route(lab, servers):

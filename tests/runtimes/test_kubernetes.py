@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, wrapped
 from tests.lab.traffic import reaches
 from tests.runtimes.harness.images import browse
-from tests.runtimes.harness.kubernetes import ADDRESS
+from tests.runtimes.harness.kubernetes import ADDRESS, CLUSTER_IPS
 from tests.runtimes.harness.networks import with_host_link
 from tests.runtimes.harness.node import eventually
 
@@ -43,3 +43,17 @@ def test_a_pod_passes_its_probe_is_reached_every_way_and_leaves_nothing(
 
     assert without_kubernetes(node.lab.state()) == before
     eventually(lambda: not cluster.proxies(web))
+
+
+@pytest.mark.parametrize("proxy_mode", ["iptables", "nftables"])
+def test_a_linked_pod_reaches_the_service_of_another_on_its_node_and_its_own(node, kubernetes, servers, proxy_mode):
+    node.configure(wrapped(macvlan(), PORTMAP, hostLink={"routes": [CLUSTER_IPS]}))
+    cluster = kubernetes(proxy_mode)
+    web, client = cluster.start_many("web", "client")
+    service = cluster.expose(web)
+    servers.listen(web.netns, 81)
+
+    for pod in (client, web):
+        assert browse(pod.netns, service.cluster_ip) == "169.254.1.1"
+        assert reaches(pod.netns, service.cluster_ip, 81) == "169.254.1.1"
+    node.cli("doctor").ok()

@@ -137,13 +137,13 @@ def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachme
     assert (in_etc(), len(NEIGHBOURS)) == (NEIGHBOURS, 4)
     lab.executable = Path("/opt/cni/bin/cni-order")
     lab.attached(wrapped(macvlan()))
-    Path("/opt/cni/cni-order/not-ours").touch()
+    Path("/opt/cni/cni-order/neighbours/not-ours").touch()
 
     assert len(json.loads(succeeds("cni-order", "list", "--json", env={"PATH": "/usr/local/bin"}))) == 1
     assert "1 live attachment" in run_installer("--uninstall").stderr
 
     left = [str(path) for folder in ("/opt", "/usr/local/bin") for path in Path(folder).rglob("*") if not path.is_dir()]
-    assert (left, len(lab.records())) == (["/opt/cni/cni-order/not-ours"], 1)
+    assert (left, len(lab.records())) == (["/opt/cni/cni-order/neighbours/not-ours"], 1)
     assert in_etc() == {}
 
 

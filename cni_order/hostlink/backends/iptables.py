@@ -56,8 +56,9 @@ def sync_accepts(context: Context, versions: Iterable[int], write: bool) -> list
     """For links on nftables, which must work where iptables doesn't. Without a filter table nothing drops, so far."""
 
     def difference(tool: Iptables, _: bool) -> list[Change]:
-        listed = listing(tool, "filter", rules.BUILT_IN["filter"], whole=False)
-        return [Change("filter", insert=[rule for rule in rules.ACCEPTS if rule not in listed.rules(rule.chain)])]
+        listed = tool.read("filter", rules.BUILT_IN["filter"])
+        lacking = (rule for rule in rules.ACCEPTS if rule not in listed.rules(rule.chain))
+        return [Change("filter", insert=[rule for rule in lacking if not _is_native(tool, listed, rule.chain)])]
 
     found = []
     for tool in filter(None, map(context.firewalls.default, versions)):
@@ -67,6 +68,13 @@ def sync_accepts(context: Context, versions: Iterable[int], write: bool) -> list
             say = context.log.warning if tool.has_table("filter") else context.log.info
             say(f"a DROP policy of iptables may stop what the host link grants: {error.msg}")
     return found
+
+
+def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
+    """iptables lists a chain that nft made with another priority as empty, and refuses to add to it."""
+    empty = not listed.rules(chain) and f"-P {chain} DROP" not in listed.text
+    disguised = empty and "incompatible base-chains" in listed.text and tool.may_have(listed.name, chain)
+    return disguised or chain in listed.unreadable
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
@@ -103,9 +111,12 @@ def _numbers(tool: Iptables, whole: bool) -> set[int]:
 
 def has_policy(context: Context, plan: LinkPlan) -> bool:
     policies = {policy.number(plan): plan}
-    chains, tools = rules.chains_to_list("mangle", policies), policy.versions(plan)
-    listed = ((listing(default_tool(context.firewalls, version), "mangle", chains), version) for version in tools)
-    return not any(rules.difference(table, policies, version) for table, version in listed)
+    return not any(
+        rules.difference(listing(tool, name, rules.chains_to_list(name, policies), name == "mangle"), policies, version)
+        for version in policy.versions(plan)
+        for tool in [default_tool(context.firewalls, version)]
+        for name in (("mangle", "nat") if plan.services else ("mangle",))
+    )
 
 
 def in_force(context: Context) -> set[int]:

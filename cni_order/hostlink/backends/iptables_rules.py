@@ -50,7 +50,10 @@ Chains = dict[str, list[str]]
 # What lets the packets that an nftables link grants pass a DROP policy. They have no comment and no other match, since
 # only so do they come back from `nft list ruleset` as rules that iptables can read.
 ACCEPTS = [
-    Rule(chain, (way, f"{PREFIX}+", "-m", "mark", "--mark", f"{ADMITTED:#x}/{ADMITTED:#x}", "-j", "ACCEPT"))
+    Rule(
+        chain,
+        (way, f"{PREFIX}+", "-m", "mark", "--mark", f"{policy.GRANTED:#x}/{policy.GRANTED_MASK:#x}", "-j", "ACCEPT"),
+    )
     for chain, way in (("INPUT", "-i"), ("FORWARD", "-i"), ("FORWARD", "-o"))
 ]
 

@@ -82,7 +82,7 @@ def _settle(context: Context, compare: Callable[[], Changes], write: bool) -> li
 def _load(context: Context, changes: Changes, write: bool) -> list[str]:
     if write and changes:
         if not context.runner.which("nft"):
-            raise CniError(IO_FAILURE, "hostLink: its rules need nft or, with backend iptables, iptables; install it")
+            raise CniError(IO_FAILURE, "hostLink: its rules need nft or the iptables back end, and nft isn't installed")
         context.nft.load([line for lines in changes.values() for line in lines])
     return list(filter(None, changes))
 

@@ -63,6 +63,7 @@ def _among(match: str, items: Iterable[object], verdict: str) -> list[str]:
     return [f"{match} {{ {listed} }} {verdict}"] if listed else []
 
 
+_GRANT = _set(policy.GRANTED, policy.GRANTED_MASK)
 _TO_LINKED = [f"{_IP[version]} daddr vmap @{name}" for version, name in LINKED.items()]
 SHARED = {
     "passed": Chain(
@@ -71,7 +72,7 @@ SHARED = {
             f"{_TRANSLATED} ct direction reply {_set(SERVED, kind='ct')}",
         ]
     ),
-    "granted": Chain([f"{_set(ADMITTED)} goto passed"]),
+    "granted": Chain([f"{_GRANT} goto passed"]),
     # A linked container that came by another way, such as a router. These marks would lead its reverse path astray.
     "other_way": Chain([f"{_TRANSLATED} {_has(TO_LINK)} {_set(ASIDE)}", _set(0, TO_LINK | ROUTED)]),
     "source": Chain(
@@ -100,6 +101,9 @@ SHARED = {
         [f"oifname {_ANY_LINK} meta mark & {_OUR_BITS:#x} == 0 accept", *_TO_LINKED],
         ("route", "output", _AFTER_DNAT),
     ),
+    # It has been routed. For a link on iptables, that bit would now be a grant.
+    "routed_input": Chain([f"{_FROM_LINK} {_set(0, ADMITTED)}"], ("filter", "input", _MANGLE - 1)),
+    "routed_forward": Chain([f"{_FROM_LINK} {_set(0, ADMITTED)}"], ("filter", "forward", _MANGLE - 1)),
     "judge_input": Chain([f"{_FROM_LINK} iifgroup vmap @to_host"], ("filter", "input", _BEFORE_FILTER)),
     "judge_from": Chain([f"{_FROM_LINK} iifgroup vmap @through"], ("filter", "forward", _BEFORE_FILTER)),
     "judge_to": Chain([f"oifname {_ANY_LINK} oifgroup vmap @to_link"], ("filter", "forward", _BEFORE_FILTER + 1)),
@@ -200,7 +204,7 @@ def _masquerade(plan: LinkPlan) -> list[str]:
     if not plan.keeps_client:  # The replies would otherwise leave by the primary interface.
         return [f"{_TRANSLATED} masquerade", *_from_clients(plan, "masquerade")]
     # A container can't answer 127.0.0.1, nor itself, over the link.
-    hidden = [f"ip saddr {policy.LOOPBACK} masquerade", f"{_has(DIALLED, 'ct')} masquerade"]
+    hidden = [f"ip saddr {policy.LOOPBACK} masquerade", f"iifname {_ANY_LINK} masquerade"]
     # Translating an address to itself keeps portmap's and ipMasq's chains from translating it.
     return hidden + [f"meta nfproto ipv{v} snat {_IP[v]} to {_IP[v]} saddr" for v in policy.versions(plan)]
 
@@ -210,7 +214,7 @@ def own(number: int, plan: LinkPlan) -> dict[str, Chain]:
         f"{_fixed(plan, one)} {one.protocol} dport {one.port} dnat {_IP[one.target.version]} to {one.destination}"
         for one in plan.services
     ]
-    to_link = [_set(ADMITTED), *(f"{match} accept" for match in (*_REPLIES, _TRANSLATED))]
+    to_link = [_GRANT, *(f"{match} accept" for match in (*_REPLIES, _TRANSLATED))]
     to_link += [*_from_clients(plan, f"{_set(SERVED, kind='ct')} accept"), "drop"]
     lists = (*_from_link(number, plan), to_link, services, _masquerade(plan), _steering(plan))
     return {own_chain(kind, number): Chain(rules) for kind, rules in zip((*MAPS, STEER), lists, strict=True)}

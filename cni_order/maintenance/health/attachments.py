@@ -39,7 +39,7 @@ def alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
     live = mender.live(records)
     yield Finding("attachments", OK, f"{len(live)} live attachment{'' if len(live) == 1 else 's'}")
     yield from wiring.examine(context, live)
-    waiting = {record for record, _ in surroundings.as_release_0_1_made(context, live)}
+    waiting = set(surroundings.unconverted(context, live))
     mender.mend([(replace(record, link=None) if record in waiting else record, opener) for record, opener in live])
     yield from mender.report.findings
     for _, what in mender.report.changed:
