@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import mending, ratios, scale, watching
+from bench import mending, ratios, scale, stream, watching
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -18,6 +18,7 @@ PARTS = {
     "burst": ratios.burst,
     "scale": scale.run,
     "mending": mending.run,
+    "stream": stream.run,
     "watching": watching.run,
 }
 

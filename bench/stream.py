@@ -1,0 +1,61 @@
+"""One TCP stream over a host link with the default back end, against the same in release 0.2.0."""
+
+import socket
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from bench.measure import print_table
+from tests.lab.conflists import PORTMAP, macvlan, ports, wrapped
+from tests.lab.host import sysctl
+from tests.lab.product import ROOT, install_released
+from tests.lab.traffic import open_socket
+
+LINKED = wrapped(macvlan(), PORTMAP, hostLink={"allow": ["8500/tcp"]})
+CHUNK, CHUNKS = 1 << 16, 1 << 13
+
+
+def connect(stack, client_netns, dialled, server_netns, port):
+    with open_socket(server_netns, dialled[0], "tcp") as listener:
+        listener.bind(("0.0.0.0", port))
+        listener.listen()
+        client = stack.enter_context(open_socket(client_netns, dialled[0], "tcp"))
+        client.connect(dialled)
+        return client, stack.enter_context(listener.accept()[0])
+
+
+def connections(stack, lab):
+    sysctl("net.ipv4.ip_forward", 1)
+    container = lab.attached(LINKED, runtime=ports(8080))
+    return {
+        "Container to host": connect(stack, container.netns, ("169.254.1.1", 8500), None, 8500),
+        "Host to container": connect(stack, None, (container.addresses()[0], 81), container.netns, 81),
+        "LAN to a host port": connect(stack, lab.lan.netns, ("192.168.50.1", 8080), container.netns, 80),
+    }
+
+
+def gigabits(client, server):
+    chunk, buffer = bytes(CHUNK), bytearray(CHUNK * 16)
+    with ThreadPoolExecutor(1) as pool:
+        began = time.perf_counter()
+        receiving = pool.submit(lambda: [server.recv_into(buffer, 0, socket.MSG_WAITALL) for _ in range(CHUNKS // 16)])
+        for _ in range(CHUNKS):
+            client.sendall(chunk)
+        return sum(receiving.result()) * 8e-9 / (time.perf_counter() - began)
+
+
+def run(new_lab, options):
+    with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as scratch, ExitStack() as stack:
+        released = install_released(Path(scratch), "0.2.0")
+        ours = connections(stack, stack.enter_context(new_lab()))
+        lab = stack.enter_context(new_lab())
+        lab.executable = released
+        theirs, rows = connections(stack, lab), []
+        for way in ours:
+            rounds = [(gigabits(*ours[way]), gigabits(*theirs[way])) for _ in range(options.rounds)]
+            speeds = "{:.1f} / {:.1f}".format(*map(median, zip(*rounds, strict=True)))
+            rows.append((way, speeds, f"{median(new / old for new, old in rounds):.2f}x"))
+    print_table(("One TCP stream", "Gbit/s, ours / 0.2.0's", "Ratio"), rows)
