@@ -15,7 +15,7 @@ AutoReqProv: no
 Requires: @@rpm_python
 Requires(post): @@rpm_python
 Requires(preun): findutils, /usr/bin/flock
-Recommends: containernetworking-plugins, (iptables or nftables)
+Recommends: containernetworking-plugins, (nftables or iptables)
 
 %description
 cni-order wraps other CNI plugins. A container with several interfaces always
