@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.measure import Cost, print_table
 from bench.ratios import NOMAD
-from cni_order.host import nftables
+from cni_order.host.netlink import nft_exists
 from cni_order.host.netns import Netns
 from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock, wrapped
 from tests.lab.host import sh, wait_until
@@ -37,7 +37,7 @@ def after_a_flush(lab):
     assert own
     sh("nft flush ruleset")
     child = lab.start([lab.executable, "repair"])
-    wait_until(lambda: all(nftables.exists(host, "ip", *one) for one in own), 600, pause=0.005)
+    wait_until(lambda: all(nft_exists(host, "ip", *one) for one in own), 600, pause=0.005)
     first = time.perf_counter() - child.began
     lab.finish(child).ok()
     everything = time.perf_counter() - child.began

@@ -15,11 +15,10 @@ from .records.locks import Locks
 from .records.model import ADDING, Origin, Record
 from .records.store import Store
 from .spec.addresses import Cidr
-from .spec.conversion import read_previous
 from .spec.document import Json, get
 from .spec.errors import INVALID_NETNS, CniError
 from .spec.parameters import Attachment, Parameters, split_args
-from .spec.results import Result
+from .spec.results import Result, read_previous
 from .spec.value import value
 
 TYPE_CHECKING = False

@@ -9,8 +9,7 @@ from .host.process import Finished, Runner, find_program
 from .known.plugins import MAKES_INTERFACE
 from .log import Log
 from .spec import versions
-from .spec.conversion import read_bounded, write_result
-from .spec.document import MAX_BYTES, Json, decode, encode, get
+from .spec.document import MAX_BYTES, Json, decode, encode, get, is_too_deep
 from .spec.errors import (
     DECODING_FAILURE,
     INCOMPATIBLE_VERSION,
@@ -20,9 +19,8 @@ from .spec.errors import (
     DelegateError,
     MissingPluginError,
 )
-from .spec.limits import is_too_deep
 from .spec.parameters import NESTED, Attachment
-from .spec.results import Result
+from .spec.results import Result, read_bounded, write_result
 from .spec.value import replace
 
 

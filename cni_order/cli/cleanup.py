@@ -1,8 +1,10 @@
-"""`cleanup`: its arguments and its output."""
+"""`cleanup`: its arguments, its list of live IDs, and its output."""
 
 from __future__ import annotations
 
+import codecs
 import os
+import sys
 from argparse import Namespace
 
 from ..context import Context
@@ -11,10 +13,9 @@ from ..known.runtimes import LEASE_FOLDERS
 from ..maintenance.cleanup import Options, cleanup
 from ..spec.parameters import NAME_RULE, is_name
 from .console import Console, UsageError
-from .idlist import read_ids
 
 
-def run(args: Namespace, context: Context, console: Console) -> int:
+def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
     options = _options(args)
     report = cleanup(context, options, console.progress)
     if report.refusal and not args.json:
@@ -55,3 +56,32 @@ def _lease_root(folder: str, network: str) -> str:
         if os.path.isdir(own) and os.path.abspath(folder) in (root, own):
             return root
     raise UsageError(f"--lease-dir: {folder} has no folder for the network {network}")
+
+
+MAX_BYTES = 16 * 1024 * 1024
+
+
+def read_ids(path: str) -> list[str]:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"--valid: {path}: {error.strerror}") from None
+    return parse_ids(data, "stdin" if path == "-" else path)
+
+
+def parse_ids(data: bytes, source: str) -> list[str]:
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"--valid: {source} is larger than the limit of 16 MiB")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    ids = []
+    for number, raw in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+        line = raw.replace("\ufeff", "").strip()  # Files that were joined have a BOM in the middle.
+        if not line or line.startswith("#"):
+            continue
+        if not is_name(line):
+            raise UsageError(
+                f"--valid: {source}, line {number}: {line[:80]!r} is not a container ID; give one bare ID a line"
+            )
+        ids.append(line)
+    return ids

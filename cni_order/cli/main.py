@@ -19,29 +19,33 @@ from .console import Console, UsageError
 
 # Each command's module, summary and examples.
 _COMMANDS = {
-    "list": ("listing", "list the containers on each network", ["list", "list --json"]),
+    "list": ("inventory", "list the containers on each network", ["list", "list --json"]),
     "show": (
-        "show",
+        "inventory",
         "show one container's addresses, interfaces and rules",
         ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
     ),
-    "wrap": ("wrap", "print a conflist with cni-order in it", ["wrap 10-lan.conflist", "wrap --host-link lan.conf"]),
-    "validate": ("validate", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
-    "try": ("trial", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
+    "wrap": (
+        "commands",
+        "print a conflist with cni-order in it",
+        ["wrap 10-lan.conflist", "wrap --host-link lan.conf"],
+    ),
+    "validate": ("commands", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
+    "try": ("commands", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
         "cleanup",
         "remove what dead containers have left",
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
     ),
-    "repair": ("repair", "put back what live containers have lost", ["repair --dry-run", "repair"]),
+    "repair": ("commands", "put back what live containers have lost", ["repair --dry-run", "repair"]),
     "apply": (
-        "apply",
+        "commands",
         "give a network's live host links the settings in its conflist",
         ["apply --dry-run vlan60.conflist", "apply vlan60.conflist"],
     ),
-    "watch": ("watch", "repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
-    "doctor": ("doctor", "check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
-    "metrics": ("metrics", "print figures for Prometheus", ["metrics >cni-order.prom"]),
+    "watch": ("commands", "repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
+    "doctor": ("commands", "check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
+    "metrics": ("commands", "print figures for Prometheus", ["metrics >cni-order.prom"]),
 }
 _TIMEOUT = 20
 _NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics")
@@ -182,7 +186,8 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
     try:
         data_dir, path = os.path.abspath(args.data_dir), split_path(args.cni_path)
         context = Context(os.environ, Log(console.log), data_dir, path, args.timeout, _TIMEOUT)
-        return int(import_module(f".{_COMMANDS[args.command][0]}", __package__).run(args, context, console))
+        module = import_module(f".{_COMMANDS[args.command][0]}", __package__)
+        return int(getattr(module, f"run_{args.command}")(args, context, console))
     except UsageError as error:
         console.complain(str(error))
         return 2

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
-from ..spec import limits, versions
+from ..spec import document, versions
+from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.document import Json, describe, get, objects, without
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ..spec.parameters import NAME_RULE, is_name
-from ..spec.results import Result
+from ..spec.results import Result, Route, read_result
 from ..spec.value import value
 from .reader import Reader
 
@@ -38,7 +40,7 @@ class Delegate:
         name = get(self.config, "ipam", "type")
         return name if isinstance(name, str) and is_plugin_name(name) else None
 
-    def has(self, trait: str) -> bool:
+    def has(self, trait: known.Trait) -> bool:
         """Whether it, or its IPAM plugin, has one of the traits in `known.plugins`."""
         return known.has(self.type, trait) or known.has(self.ipam_type, trait)
 
@@ -147,10 +149,10 @@ class Chain:
         mover = next((delegate.type for delegate in self.delegates if delegate.has(known.MOVES_ROUTES)), None)
         return mover and f"{mover} on {self.ifname} would route its replies past the link"
 
-    def has(self, trait: str) -> bool:
+    def has(self, trait: known.Trait) -> bool:
         return any(delegate.has(trait) for delegate in self.delegates)
 
-    def may_have(self, trait: str) -> bool:
+    def may_have(self, trait: known.Trait) -> bool:
         """We don't know which plugins came before us in the conflist."""
         return self.inherited or self.has(trait)
 
@@ -171,8 +173,6 @@ def sharing(chain: Chain, ifname: str) -> CniError:
 def conflicts(chains: Sequence[Chain]) -> Iterator[CniError]:
     """What is wrong between the delegates of one config."""
     if len(chains) > 1:
-        from .routing import default_route_conflicts
-
         yield from default_route_conflicts(chains)
     for chain in chains:
         yield from (sharing(chain, one.ifname) for one in chains if one is not chain and would_share_rules(chain, one))
@@ -244,7 +244,7 @@ def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: J
     if plugin == OUR_TYPE:
         reader.invalid("type", "cni-order can't be nested in itself", "move its delegates up")
     for key, kind in (("addresses", "ips"), ("ranges", "ips"), ("routes", "routes")):
-        if too_many := limits.excess(get(reader.fields, "ipam", key), kind):
+        if too_many := document.excess(get(reader.fields, "ipam", key), kind):
             reader.invalid(f"ipam.{key}", too_many)
     lacking = {key: value for key, value in device.items() if not get(reader.fields, key)}
     config = {**without(reader.fields, ("ifname", "cniVersion", "prevResult", *lacking)), **lacking, "name": network}
@@ -275,3 +275,65 @@ def secondary_args(cni_args: str) -> str:
     """CNI_ARGS as a chain other than CNI_IFNAME's gets it."""
     pairs = cni_args.split(";")
     return ";".join(pair for pair in pairs if pair.partition("=")[0] not in ("IP", "GATEWAY", "MAC"))
+
+
+def lease_ranges(delegate: Delegate) -> list[Json]:
+    """host-local's ranges, in either of its two notations."""
+    ipam = get(delegate.config, "ipam")
+    sets = get(ipam, "ranges")
+    listed = [item for one in (sets if isinstance(sets, list) else ()) for item in objects(one)]
+    return [ipam, *listed] if get(ipam, "subnet") is not None else listed
+
+
+def declared_gateways(delegate: Delegate) -> list[Cidr]:
+    """Each with its subnet's prefix length. Where none is given, the plugins take the subnet's first address."""
+    from ..cidr import first_host
+
+    found = []
+    for item in (*lease_ranges(delegate), *objects(delegate.config, "ipam", "addresses")):
+        with suppress(ValueError):
+            subnet, given = Cidr.parse(get(item, "subnet") or get(item, "address")), get(item, "gateway")
+            found.append(Cidr((Cidr.host(given) if given else first_host(subnet)).packed, subnet.prefix))
+    return found
+
+
+def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
+    """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
+    found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
+    for item in lease_ranges(delegate):
+        with suppress(ValueError):
+            first, last = (Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd"))
+            found.append((Cidr.parse(get(item, "subnet")), first, last))
+    for item in objects(delegate.config, "ipam", "addresses"):
+        with suppress(ValueError):
+            address = Cidr.parse(get(item, "address"))
+            found.append((address, address.alone, address.alone))
+    return found
+
+
+def _default_routes(chain: Chain) -> set[tuple[int, int, int]]:
+    """Each as its family, table and priority."""
+    routes: list[Route] = list(chain.result.routes) if chain.result else []
+    found = set()
+    for delegate in () if chain.result else chain.delegates:
+        with suppress(CniError):  # Its IPAM plugin will say what is wrong with them.
+            declared = {"routes": get(delegate.config, "ipam", "routes")}
+            routes += read_result(declared, delegate.version, "", "", "").routes
+        if get(delegate.config, "isDefaultGateway") is True:
+            found |= {(subnet.version, MAIN_TABLE, 0) for subnet, _, _ in declared_pools(delegate)}
+    return found | {(r.destination.version, r.table, r.priority) for r in routes if r.destination.prefix == 0}
+
+
+def default_route_conflicts(chains: Iterable[Chain]) -> Iterator[ConfigError]:
+    """What a plugin before us set doesn't count, since another may have moved it."""
+    setters: dict[tuple[int, int, int], Chain] = {}
+    for chain in chains:
+        for route in sorted(_default_routes(chain)) if not chain.may_have(known.MOVES_ROUTES) else ():
+            first = setters.setdefault(route, chain)
+            if first is not chain:
+                yield ConfigError(
+                    chain.delegates[0].path,
+                    f"{first.ifname} and {chain.ifname} both set an IPv{route[0]} default route",
+                    f'remove one, or add {{"type": "{known.SOURCE_ROUTER}", "ifname": "{chain.ifname}"}} '
+                    "at the end of delegates",
+                )

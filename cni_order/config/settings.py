@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..known.runtimes import DEVICE_KEYS
 from ..log import LEVELS
-from ..spec import limits
+from ..spec import document
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
 from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
@@ -73,9 +73,9 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
     """`path` is where the netconf stands in its file, for the messages."""
     top = Reader(netconf, path, _KEYS, Failures())
     misspelled = _refuse_near_misses(top)
-    if limits.is_too_deep(list(top.fields.values())):
-        for key in (key for key in top.fields if key != "prevResult" and limits.is_too_deep(top.fields[key])):
-            top.invalid(key, limits.TOO_DEEP, code=DECODING_FAILURE)
+    if document.is_too_deep(list(top.fields.values())):
+        for key in (key for key in top.fields if key != "prevResult" and document.is_too_deep(top.fields[key])):
+            top.invalid(key, document.TOO_DEEP, code=DECODING_FAILURE)
     chained = "delegates" not in top.fields
     chains = read_chains(top, network, version, ifname)
     timeout = top.number("timeout", lambda n: 0 < n <= MAX_TIMEOUT, "must be a number of seconds, over 0, to 86400")

@@ -12,8 +12,8 @@ from ..config.reader import Reader
 from ..config.settings import OWN_KEYS, Settings, read_settings
 from ..known.plugins import SETS_LO
 from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
-from ..spec import limits, versions
-from ..spec.document import MAX_BYTES, Json, decode, describe, get, without
+from ..spec import versions
+from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, describe, get, is_too_deep, without
 from ..spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
 from ..spec.parameters import read_network_name, read_version
 from ..spec.value import replace, value
@@ -102,8 +102,8 @@ def load(file: str, name: str | None = None) -> Conflist:
 def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
     """`load`, with the file's content given."""
     document, problems = decode(data, "the file"), Failures()
-    if limits.is_too_deep(document):
-        raise CniError(DECODING_FAILURE, f"the file {limits.TOO_DEEP}")
+    if is_too_deep(document):
+        raise CniError(DECODING_FAILURE, f"the file {TOO_DEEP}")
     top = Reader(document, "", LIST_KEYS, problems)
     network, version = name or "unnamed", versions.LATEST
     with problems:

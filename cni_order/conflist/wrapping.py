@@ -12,7 +12,7 @@ from ..known import runtimes
 from ..spec.document import BOM, Json, get, respell, without
 from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ..spec.value import value
-from .forecast import forecast
+from .lint import forecast
 from .loading import LIST_KEYS, Conflist, at, interpret
 
 _NAMELESS = "unnamed"  # Multus names such a network itself.

@@ -9,13 +9,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..spec.addresses import Cidr
-from ..spec.routes import RoutingRule
+from ..spec.addresses import Cidr, RoutingRule
 from ..spec.value import value
+from .netlink import HEADER, IFF_UP, IFLA_IFNAME, LINK, NETFILTER, ROUTE, Rtnetlink, attributes, number, text
 from .netns import Netns
-from .nlattr import attributes, number, text
-from .nlsocket import HEADER, NETFILTER, ROUTE
-from .rtnetlink import IFF_UP, IFLA_IFNAME, LINK, Rtnetlink
 
 _SOL_NETLINK, _ADD_MEMBERSHIP, _RCVBUFFORCE = 270, 1, 33
 # A transaction's events come all at once, and kube-proxy's has tens of thousands. Only what waits takes memory.

@@ -1,15 +1,15 @@
-"""iptables' two back ends, in both families: list as data, change in one restore."""
+"""iptables' two back ends, in both families, and firewalld's zones: list as data, change in one run."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from ..ruleset import Change, Table, restore_input
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
-from . import nftables
+from .netlink import nft_exists
 from .netns import Netns
 from .process import Finished, Runner
 
@@ -30,7 +30,7 @@ class Iptables:
 
     def has_table(self, table: str) -> bool:
         if self.backend == "nft":
-            return nftables.exists(self._host, self._nft_family, table)
+            return nft_exists(self._host, self._nft_family, table)
         # Naming a legacy table to iptables would create it.
         try:
             with open(f"/proc/thread-self/net/{self._nft_family}_tables_names", "rb") as names:
@@ -120,7 +120,7 @@ class Iptables:
         return ["-w", str(math.ceil(self._runner.timeout))] if self.backend == "legacy" else []
 
     def may_have(self, table: str, chain: str) -> bool:
-        return self.backend == "legacy" or nftables.exists(self._host, self._nft_family, table, chain)
+        return self.backend == "legacy" or nft_exists(self._host, self._nft_family, table, chain)
 
     def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
         program = self._runner.which(os.path.basename(self._program) + suffix) or self._program + suffix
@@ -174,3 +174,35 @@ class Firewalls:
         if not program and self._default_backends[version] == backend:
             program = self._runner.which(_command(version))
         return Iptables(self._runner, self._host, program, backend, version) if program else None
+
+
+_BUS = "/run/dbus/system_bus_socket"
+_NO_BUS, _NOT_RUNNING = 36, 252
+
+
+def zone_sources(runner: Runner) -> dict[str, str] | None:
+    """The zone of each source. None if firewalld isn't running."""
+    if not (program := os.path.exists(_BUS) and runner.which("firewall-cmd")):
+        return None
+    finished = runner.run([program, "--get-active-zones"])
+    if finished.status in (_NO_BUS, _NOT_RUNNING):
+        return None
+    if finished.status:
+        raise CniError(IO_FAILURE, f"firewall-cmd can't list the zones: {finished.complaint}")
+    zones: dict[str, str] = {}
+    zone = ""
+    for line in finished.stdout.decode(errors="replace").splitlines():
+        first, *rest = line.split() or [""]
+        if not line.startswith(" "):
+            zone = first
+        elif first == "sources:":
+            zones |= dict.fromkeys(rest, zone)
+    return zones
+
+
+def add_sources(runner: Runner, zone: str, sources: Iterable[str]) -> None:
+    options = [f"--zone={zone}", *(f"--add-source={source}" for source in sources)]
+    # firewalld commits each source by itself.
+    finished = runner.run([runner.which("firewall-cmd") or "firewall-cmd", *options], grace=len(options))
+    if finished.status:
+        raise CniError(IO_FAILURE, f"firewall-cmd can't add to the zone {zone}: {finished.complaint}")

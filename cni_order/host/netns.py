@@ -10,12 +10,11 @@ import errno
 import fcntl
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 
 from ..spec.errors import INVALID_NETNS, CniError
-from . import syscalls
 
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
@@ -55,9 +54,9 @@ class Netns:
         try:
             if os.stat(path).st_dev != os.stat(OWN).st_dev:
                 return None
-            syscalls.prepare_to_enter()
+            prepare_to_enter()
             netns = cls(path, os.open(path, OPEN_FLAGS))
-            if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != syscalls.CLONE_NEWNET:
+            if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != CLONE_NEWNET:
                 return None
             # A file that was opened through a mount keeps `umount` from working, so open it again from inside.
             with suppress(CniError), netns.entered():
@@ -81,13 +80,13 @@ class Netns:
             return
         home = Netns.own()
         try:
-            syscalls.enter_netns(self.fd)
+            enter_netns(self.fd)
         except OSError as error:
             raise CniError(INVALID_NETNS, f"can't enter the netns {self.path}: {error.strerror}") from None
         try:
             yield
         finally:
-            syscalls.enter_netns(home.fd)
+            enter_netns(home.fd)
 
     @property
     def held_path(self) -> str:
@@ -180,3 +179,50 @@ def mount_namespace(process: str = "self") -> tuple[int, int | None]:
         inode = os.fstat(file.fileno()).st_ino
         cookie = int.from_bytes(fcntl.ioctl(file, _NS_GET_MNTNS_ID, bytes(8)), sys.byteorder)
     return inode, cookie
+
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+
+
+@cache
+def _function(name: str) -> Callable[..., int]:
+    import ctypes
+
+    function: Callable[..., int] = getattr(ctypes.CDLL(None, use_errno=True), name)
+    return function
+
+
+def _libc(name: str, *args: object) -> None:
+    if _function(name)(*args) != 0:
+        from ctypes import get_errno
+
+        raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
+
+
+def prepare_to_enter() -> None:
+    """Loading ctypes takes milliseconds."""
+    if not hasattr(os, "setns"):
+        _function("setns")
+
+
+def enter_netns(fd: int) -> None:
+    if setns := getattr(os, "setns", None):
+        setns(fd, CLONE_NEWNET)
+    else:
+        _libc("setns", fd, CLONE_NEWNET)
+
+
+def unshare(flags: int) -> None:
+    _libc("unshare", flags)
+
+
+def mount(source: str, target: str, kind: str = "none", flags: int = 0) -> None:
+    from ctypes import c_ulong
+
+    _libc("mount", os.fsencode(source), os.fsencode(target), kind.encode(), c_ulong(flags), None)
+
+
+def unmount(target: str) -> None:
+    _libc("umount2", os.fsencode(target), 2)  # MNT_DETACH

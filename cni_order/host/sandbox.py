@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from . import syscalls
+from . import netns
 from .netns import OWN, Netns
 
 TYPE_CHECKING = False
@@ -22,16 +22,16 @@ STATE_FOLDERS = ("/run", "/var/lib/cni")
 def enter(keep: Iterable[str]) -> None:
     """There is no way back. The folders in `keep` stay visible, even if they are inside a hidden one."""
     kept = {os.path.realpath(path) for path in keep if os.path.isdir(path)}
-    syscalls.unshare(syscalls.CLONE_NEWNS | syscalls.CLONE_NEWNET)
-    syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
+    netns.unshare(netns.CLONE_NEWNS | netns.CLONE_NEWNET)
+    netns.mount("none", "/", flags=netns.MS_REC | netns.MS_PRIVATE)
     for folder in map(os.path.realpath, STATE_FOLDERS):
         while not os.path.isdir(folder):  # Making it to mount on would change the machine.
             folder = os.path.dirname(folder)  # noqa: PLW2901
         inside = {path: os.open(path, os.O_PATH) for path in sorted(kept) if path.startswith(folder + "/")}
-        syscalls.mount("tmpfs", folder, "tmpfs")
+        netns.mount("tmpfs", folder, "tmpfs")
         for path, fd in inside.items():
             os.makedirs(path, exist_ok=True)
-            syscalls.mount(f"/proc/self/fd/{fd}", path, flags=syscalls.MS_BIND | syscalls.MS_REC)
+            netns.mount(f"/proc/self/fd/{fd}", path, flags=netns.MS_BIND | netns.MS_REC)
             os.close(fd)
 
 
@@ -47,9 +47,9 @@ def with_hidden(folder: str, work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             with suppress(OSError):
-                syscalls.unshare(syscalls.CLONE_NEWNS)
-                syscalls.mount("none", "/proc", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
-                syscalls.mount("tmpfs", folder, "tmpfs")
+                netns.unshare(netns.CLONE_NEWNS)
+                netns.mount("none", "/proc", flags=netns.MS_REC | netns.MS_PRIVATE)
+                netns.mount("tmpfs", folder, "tmpfs")
             answers.append(work())
         except BaseException as error:
             errors.append(error)
@@ -67,13 +67,13 @@ def create_netns(path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     os.close(os.open(path, os.O_CREAT | os.O_EXCL))
     home = Netns.own()
-    syscalls.unshare(syscalls.CLONE_NEWNET)
+    netns.unshare(netns.CLONE_NEWNET)
     try:
-        syscalls.mount(OWN, path, flags=syscalls.MS_BIND)
+        netns.mount(OWN, path, flags=netns.MS_BIND)
     finally:
-        syscalls.enter_netns(home.fd)
+        netns.enter_netns(home.fd)
 
 
 def destroy_netns(path: str) -> None:
-    syscalls.unmount(path)
+    netns.unmount(path)
     os.unlink(path)

@@ -7,21 +7,57 @@ in ADD, `mending` in CHECK and `repair`, `changing` in `apply`, and `surrounding
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import islice
 
-from ..config.hostlink import NFTABLES
+from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
-from ..host.rtnetlink import Rtnetlink
+from ..host.netlink import Link, Rtnetlink
 from ..records.identity import find_netns
-from ..records.link import LinkPlan
-from ..records.model import Record
+from ..records.model import LinkPlan, Record
+from ..spec.addresses import Cidr, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
-from ..spec.parameters import Attachment
+from ..spec.parameters import Attachment, sha512
 from ..spec.value import replace
-from . import backends, policy
-from .groups import Groups
-from .names import PREFIX, Names, attachment_of
+from . import policy
+from .policy import PREFIX, Names, attachment_of
 
-__all__ = ["Names", "marked", "remove_remains", "remove_shared", "remove_unused", "rules", "shared", "unused"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping
+    from typing import Protocol
+
+    from ..host.netns import Netns
+    from ..records.model import LinkPlan
+    from ..spec.addresses import Cidr
+    from .policy import Policies
+
+    class Backend(Protocol):
+        def sync(self, context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
+            """Say how the host's rules differ from those of these policies, and put that right if told to `write`.
+
+            `addresses` are those of their links, each with its policy's number.
+            """
+
+        def sync_container(self, context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
+            """The same for a container's own rules, of which there are none unless it keeps its clients' addresses."""
+
+        def has_policy(self, context: Context, plan: LinkPlan) -> bool:
+            """Whether the rules under its number are those of its settings."""
+
+        def in_force(self, context: Context) -> set[int]:
+            """The policies whose rules judge what their links send to the host."""
+
+        def prune(self, context: Context, groups: Groups, suspects: Collection[int] | None, write: bool) -> list[str]:
+            """Say what no link uses, and remove it if told to. With None for `suspects`, look even where it is slow."""
+
+        def describe(self, context: Context, number: int) -> list[str]: ...
+
+        def shared(self, context: Context) -> list[str]:
+            """What outlives all policies, in words."""
+
+        def remove_shared(self, context: Context) -> None: ...
+
 
 # Held from writing a policy's rules until a link is in its group, and from finding that none is until they are gone.
 LOCK = "the host links' shared chains"
@@ -31,7 +67,7 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
     """Remove all that links leave once their host ends are deleted. The plan is None where no record has it."""
     failures = {attachment: Failures() for attachment in links}
     if older := {Names(one): failures[one] for one, plan in links.items() if not plan or plan.has_own_chains}:
-        from .backends import released
+        from . import released
 
         with charged_to(older.values()):
             for names, error in released.remove(context, list(older)).items():
@@ -41,7 +77,7 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
             with failures[attachment]:
                 _clear_container(context, attachment, plan)
     plans = [plan for plan in links.values() if plan and plan.backend]
-    suspects = {name: {policy.number(plan) for plan in plans if plan.backend == name} for name in backends.NAMES}
+    suspects = {name: {policy.number(plan) for plan in plans if plan.backend == name} for name in BACKENDS}
     concerned = {name: numbers for name, numbers in suspects.items() if numbers or len(plans) < len(links)}
     with charged_to(failures.values()):
         # A link on nftables always leaves its address. Most other DELs need not wait for the lock.
@@ -55,7 +91,7 @@ def _clear_container(context: Context, attachment: Attachment, plan: LinkPlan) -
     """Its netns may live on, as when podman disconnects one network."""
     record = context.store.load(attachment)
     if isinstance(record, Record) and plan.backend and (netns := find_netns(record)):
-        backends.named(plan.backend).sync_container(context, netns, replace(plan, keeps_client=False), True)
+        backend_named(plan.backend).sync_container(context, netns, replace(plan, keeps_client=False), True)
         netlink = Rtnetlink(netns)
         for rule, description in netlink.routing_rules():
             if policy.is_ours(rule) and rule.table == policy.inner_number(plan):
@@ -66,7 +102,7 @@ def _prune(context: Context, suspects: Mapping[str, Collection[int] | None], *, 
     """What no link uses, in words. `suspects` are back ends, each with numbers to look at, or None to look hard."""
     groups = Groups(context)
     found = [
-        text for name, some in suspects.items() for text in backends.named(name).prune(context, groups, some, write)
+        text for name, some in suspects.items() for text in backend_named(name).prune(context, groups, some, write)
     ]
     for _, description in groups.idle_rules if write else ():
         Rtnetlink(context.host).delete_routing_rule(description)
@@ -75,20 +111,20 @@ def _prune(context: Context, suspects: Mapping[str, Collection[int] | None], *, 
 
 def unused(context: Context) -> list[str]:
     """The rules whose last link has gone with no DEL, in words."""
-    if not _prune(context, dict.fromkeys(backends.NAMES), write=False):
+    if not _prune(context, dict.fromkeys(BACKENDS), write=False):
         return []
     with context.locks.node_wide(LOCK):  # An ADD may have been between its rules and its link.
-        return _prune(context, dict.fromkeys(backends.NAMES), write=False)
+        return _prune(context, dict.fromkeys(BACKENDS), write=False)
 
 
 def remove_unused(context: Context) -> None:
     with context.locks.node_wide(LOCK):
-        _prune(context, dict.fromkeys(backends.NAMES), write=True)
+        _prune(context, dict.fromkeys(BACKENDS), write=True)
 
 
 def marked(context: Context) -> set[Attachment]:
     """The attachments that have a link, or rules of their own for one, whether or not they have a record."""
-    from .backends import released
+    from . import released
 
     links = ((link, attachment_of(link.alias)) for link in Rtnetlink(context.host).links(PREFIX))
     return released.marked(context) | {one for link, one in links if one and Names(one).host_end == link.name}
@@ -96,36 +132,144 @@ def marked(context: Context) -> set[Attachment]:
 
 def shared(context: Context) -> list[str]:
     """What all links share, and outlives them, in words."""
-    from .backends import released
+    from . import released
 
-    found = [text for name in backends.NAMES for text in backends.named(name).shared(context)]
+    found = [text for name in BACKENDS for text in backend_named(name).shared(context)]
     routed = any(policy.is_ours(rule) for rule, _ in Rtnetlink(context.host).routing_rules())
     return list(dict.fromkeys((*found, *released.shared(context), *["our routing rules"] * routed)))
 
 
 def remove_shared(context: Context) -> None:
     """For uninstalling. A link must never be up without its rules, so one that remains stops this."""
-    from .backends import released
+    from . import released
 
     with context.locks.node_wide(LOCK):
         links = [link.name for link in Rtnetlink(context.host).links(PREFIX) if link.group]
         if users := sorted(map(str, marked(context))) or links:
             raise CniError(IO_FAILURE, f"the host link of {users[0]} still needs them")
         _prune(context, {}, write=True)
-        for name in backends.NAMES:
-            backends.named(name).remove_shared(context)
+        for name in BACKENDS:
+            backend_named(name).remove_shared(context)
         released.remove_shared(context)
 
 
 def rules(context: Context, attachment: Attachment) -> Iterator[str]:
     """The rules that one link's packets meet, for showing."""
-    from .backends import released
+    from . import released
 
     names, netlink = Names(attachment), Rtnetlink(context.host)
     yield from released.describe(context, names)
     if (link := netlink.link(names.host_end)) and link.group:
-        for name in backends.NAMES:
-            yield from backends.named(name).describe(context, link.group)
+        for name in BACKENDS:
+            yield from backend_named(name).describe(context, link.group)
         for rule, _ in netlink.routing_rules():
             if policy.is_ours(rule) and link.index in netlink.routes(rule.version, rule.table):
                 yield f"ip -{rule.version} rule {rule.priority}: {rule}"
+
+
+class Groups:
+    """One look. To act on it, hold the host links' lock."""
+
+    def __init__(self, context: Context, plans: Mapping[Attachment, LinkPlan] = {}) -> None:
+        """`plans` stand in for those that are recorded."""
+        self._store = context.store
+        self._plans = {Names(attachment).host_end: plan for attachment, plan in plans.items()}
+        self._netlink = Rtnetlink(context.host)
+        self._owners: dict[int, tuple[str, bool] | None] = {}
+
+    @cached_property
+    def _rules(self) -> list[tuple[RoutingRule, bytes]]:
+        return [(rule, description) for rule, description in self._netlink.routing_rules() if policy.is_ours(rule)]
+
+    @cached_property
+    def _routed(self) -> dict[tuple[int, int], dict[Cidr, int]]:
+        """By family and table, each address with its link's index."""
+        return {
+            table: {route.destination: index for index, some in self._netlink.routes(*table).items() for route in some}
+            for table in {(rule.version, rule.table) for rule, _ in self._rules}
+        }
+
+    @cached_property
+    def _ends(self) -> dict[int, Link]:
+        """A list of links that change meanwhile can miss one, so those that have a route are asked for by name."""
+        ends = {link.index: link for link in self._netlink.links(PREFIX)}
+        missed = {index for routes in self._routed.values() for index in routes.values()} - ends.keys()
+        names = filter(None, map(self._netlink.netns.name, missed))
+        return ends | {link.index: link for link in map(self._netlink.link, names) if link}
+
+    @cached_property
+    def used(self) -> set[int]:
+        return {link.group for link in self._ends.values()}
+
+    @cached_property
+    def addresses(self) -> dict[Cidr, int]:
+        """Those that are routed over a link, each with that link's group."""
+        routed = (item for routes in self._routed.values() for item in routes.items())
+        return {address: self._ends[index].group for address, index in routed if index in self._ends}
+
+    @property
+    def idle_rules(self) -> list[tuple[RoutingRule, bytes]]:
+        """Our routing rules that lead to an empty table, each with the description that deletes it."""
+        return [(rule, description) for rule, description in self._rules if not self._routed[rule.version, rule.table]]
+
+    def settled(self, plan: LinkPlan) -> LinkPlan:
+        """The plan itself, unless links with other settings have its number. Then it takes the next that is free."""
+        others = (replace(plan, group=number) for number in policy.candidates(plan))
+        while self._owner(policy.number(plan)) not in (None, _identity(plan)):
+            plan = next(others)
+        self._owners[policy.number(plan)] = _identity(plan)
+        return plan
+
+    def _owner(self, number: int) -> tuple[str, bool] | None:
+        """None if the group is empty. Links that no record here explains may have any settings."""
+        if number not in self._owners:
+            members = sorted(self._netlink.links(PREFIX, number), key=lambda link: link.index)
+            plans = (plan for plan in map(self._plan_of, members) if plan and _may_have(plan, number))
+            self._owners[number] = next(map(_identity, plans), ("", False)) if members else None
+        return self._owners[number]
+
+    def _plan_of(self, link: Link) -> LinkPlan | None:
+        if link.name in self._plans:
+            return self._plans[link.name]
+        found = (attachment := attachment_of(link.alias)) and self._store.load(attachment)
+        return found.link if isinstance(found, Record) else None
+
+
+def _identity(plan: LinkPlan) -> tuple[str, bool]:
+    return policy.settings(plan), bool(plan.group)
+
+
+def _may_have(plan: LinkPlan, number: int) -> bool:
+    """A plan that couldn't be saved may have had to take a later number."""
+    return number == policy.number(plan) or (bool(plan.group) and number in islice(policy.candidates(plan), 4))
+
+
+BACKENDS = (IPTABLES, NFTABLES)
+
+
+def backend_named(name: str) -> Backend:
+    if name == IPTABLES:  # A DEL loads only the one that it needs.
+        from . import iptables
+
+        return iptables
+    from . import nftables
+
+    return nftables
+
+
+def choose_backend(context: Context, wanted: str | None) -> str:
+    """With neither, nftables will say what is missing."""
+    if wanted:
+        return wanted
+    from .nftables import works
+
+    return NFTABLES if not context.runner.which("iptables") or works(context) else IPTABLES
+
+
+def unused_policy(number: int) -> str:
+    return f"the rules of host link group {number:#x}, which has no link"
+
+
+def comment(rule: str, owner: str = "cni-order") -> str:
+    """Rules are compared by their comments, as each version of iptables and nft prints a rule in its own way."""
+    return f"{owner} {sha512(rule)[:8]}"

@@ -1,25 +1,86 @@
-"""Live links against their records, for CHECK and the commands. Each function takes many links at once."""
+"""A link's life: making it in ADD, comparing it with its record and mending it, and giving it new settings."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
+from ..config.hostlink import IPTABLES, HostLink, misplaced_keys
+from ..config.settings import Primary
 from ..context import Context
-from ..host.rtnetlink import Rtnetlink
-from ..records.identity import Live
-from ..records.link import LinkPlan
-from ..records.model import Record
+from ..host.netlink import Flow, Rtnetlink, forget_flows, is_unanswered
+from ..host.netns import Netns
+from ..ordering import Ordered, order
+from ..records.codec import link_to_json
+from ..records.identity import Live, Opener
+from ..records.model import LinkPlan, Record
+from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
+from ..spec.results import Interface, Result
 from ..spec.value import comparable, replace
-from . import LOCK, backends, policy, remove_remains
-from .flows import forget_astray
-from .groups import Groups
-from .names import PREFIX
-from .plan import End, numbered, primary_addresses, with_host
+from . import BACKENDS, LOCK, Groups, backend_named, choose_backend, policy, remove_remains
+from .plan import End, is_within, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
+from .policy import PREFIX
 from .wire import Flaw, View, Wire, routing_rule_flaws
+
+
+def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
+    for key, fault in misplaced_keys(record.config).items():
+        context.log.warning(f"{key}: {fault}; move it into hostLink")
+    name = ordered.primary[0] if ordered.primary else ""
+    chains = [chain for chain in record.chains if chain.ifname == name]
+    for chain in chains:
+        if chain.obstacle_to_host_link:
+            raise refusal(f"{chain.obstacle_to_host_link}; remove hostLink")
+    made = make_plan(
+        wanted,
+        choose_backend(context, wanted.backend),
+        primary_addresses(ordered.full, name),
+        netns.mtu(name) or 1500,
+        maps_ports=any(chain.port_mappings for chain in chains),
+        of_host=[address for _, address in Rtnetlink(context.host).addresses(but=wanted.addresses)],
+    )
+    return numbered(made)
+
+
+def _joins_other_rules(context: Context, plan: LinkPlan) -> bool:
+    """Whether its group has links, and not its rules: they are another policy's, or a reload has taken them."""
+    assert plan.backend
+    members = Rtnetlink(context.host).links(PREFIX, plan.group)
+    return bool(members) and not backend_named(plan.backend).has_policy(context, plan)
+
+
+def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> tuple[LinkPlan, Ordered]:
+    """Rules first: the link is never up without them. Returns its final plan, and the result with both ends in it."""
+    assert ordered.primary and record.link
+    host = View(context.host, blank=True)
+    if record.link.keeps_client:
+        sync_container(context, Wire(context.host, record, lambda: netns), write=True)
+    with context.locks.node_wide(LOCK):
+        groups = Groups(context) if _joins_other_rules(context, record.link) else None  # Seldom, as it reads records.
+        if (settled := groups.settled(record.link) if groups else record.link) is not record.link:
+            context.store.save(record := replace(record, link=settled), lasting=False)
+        wire = Wire(context.host, record, lambda: netns)
+        wire.refuse_rivals(host)
+        sync_rules(context, host, [wire], write=True)
+        wire.add_pair(host, netns)
+        sides = list(wire.sides(host))
+        for flaw in (flaw for stage in (wire.devices, wire.paths) for side in sides for flaw in stage(*side)):
+            flaw.mend()
+    forget_astray(context.host, [(settled, record)], groups.addresses if groups else {})
+    ends = (
+        Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
+        Interface({"name": wire.outer.name, "mac": wire.outer.mac, "mtu": wire.plan.mtu}),
+    )
+    interfaces = order([ordered.full, Result(ends)], Primary(ordered.primary[0]), "").full.interfaces
+    return settled, replace(
+        ordered,
+        full=replace(ordered.full, interfaces=interfaces),
+        primary_only=replace(ordered.primary_only, interfaces=interfaces),
+    )
+
 
 Stage = Callable[[Wire, End, View], Iterator[Flaw]]
 _STAGES: tuple[Stage, ...] = (Wire.pair, Wire.devices, Wire.paths)
@@ -36,7 +97,7 @@ class Difference:
 
 def planner(context: Context) -> Callable[[Record], LinkPlan]:
     """Gives a record's plan as this release would make it, for the addresses that the host has now."""
-    backend = cache(partial(backends.choose, context, None))
+    backend = cache(partial(choose_backend, context, None))
     of_host = cache(lambda fixed: [address for _, address in Rtnetlink(context.host).addresses(but=fixed)])
 
     def plan(record: Record) -> LinkPlan:
@@ -70,7 +131,7 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
     for flaw in flaws if write else ():
         flaw.mend()
     found = [flaw.text for flaw in flaws]
-    for name in backends.NAMES:
+    for name in BACKENDS:
         if some := {number: plan for number, plan in policies.items() if plan.backend == name}:
             addresses = {
                 address: wire.outer.group
@@ -78,9 +139,9 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
                 for address in wire.plan.container
                 if wire.outer.group in some and not (wire.rival(address, host) or "").startswith(PREFIX)
             }
-            found += backends.named(name).sync(context, some, addresses, write)
+            found += backend_named(name).sync(context, some, addresses, write)
     if any(plan.clients or plan.keeps_client for plan in policies.values()):
-        from .backends import released
+        from . import released
 
         found += released.exempt_newer_links(context, write)
     return found
@@ -90,7 +151,7 @@ def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
     assert wire.plan.backend
     if not (netns := wire.open_netns()):
         return []
-    found = backends.named(wire.plan.backend).sync_container(context, netns, wire.plan, write)
+    found = backend_named(wire.plan.backend).sync_container(context, netns, wire.plan, write)
     return [f"in the container, {text}" for text in found]
 
 
@@ -113,7 +174,7 @@ def _of_link(context: Context, host: View, wire: Wire) -> list[Difference]:
 
 def _of_links(context: Context, host: View, wires: dict[Wire, LinkPlan]) -> dict[Wire, list[Difference]]:
     """Those that differ. Where a link's plan has changed, that is said in place of all that follows from it."""
-    from .backends import released
+    from . import released
 
     unconverted = released.marked(context) if any(wire.plan.converted for wire in wires) else set()
     found: dict[Wire, list[Difference]] = {}
@@ -181,3 +242,119 @@ def _remove_replaced(context: Context, failures: dict[Wire, Failures]) -> None:
     left = remove_remains(context, {wire.record.attachment: replace(wire.plan, keeps_client=False) for wire in moved})
     for wire in moved:
         failures[wire] += left[wire.record.attachment]
+
+
+def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLink) -> tuple[LinkPlan, CniError | None]:
+    """Changes nothing. Raises CniError for settings that an ADD would refuse.
+
+    But no route in the container may keep a port open. If something is revoked, the plan goes without the routes
+    that can't be made, and comes with that error.
+    """
+    assert record.link and record.result
+    current = planner(context)(record)
+    plan = with_settings(current, wanted, primary_addresses(record.result, record.primary))
+    wire = Wire(context.host, replace(record, link=plan), lambda: netns)
+    if (link := View(context.host).netlink.link(wire.outer.name)) and link.alias == wire.names.unguarded_mark:
+        wire.check_needs_no_guard()
+    taken = [cidr for cidr in plan.routes if cidr not in current.routes and netns and _is_routed(netns, plan, cidr)]
+    error = refusal(f"the container already has a route to {taken[0]}") if taken else None
+    if error and not _revokes(current, plan):
+        raise error
+    return numbered(replace(plan, routes=tuple(cidr for cidr in plan.routes if cidr not in taken)), current), error
+
+
+def _is_routed(netns: Netns, plan: LinkPlan, cidr: Cidr) -> bool:
+    others = (
+        routes
+        for index, routes in View(netns).routes(cidr.version, MAIN_TABLE).items()
+        if index != netns.index(plan.ifname)
+    )
+    return any(route.destination == cidr for routes in others for route in routes)
+
+
+def _revokes(old: LinkPlan, new: LinkPlan) -> bool:
+    """Or may: entries are compared as they are written."""
+    fewer_ports = new.allow is not None and (old.allow is None or not set(old.allow) <= set(new.allow))
+    granted = ({*plan.services, *(("to", one) for one in plan.routes), *plan.clients} for plan in (old, new))
+    return fewer_ports or not next(granted) <= next(granted)
+
+
+def changed_keys(old: LinkPlan, new: LinkPlan) -> Iterator[str]:
+    """In words. The order within a list makes no difference."""
+    before, after = (link_to_json(replace(plan, backend=IPTABLES)) for plan in (old, new))
+    for key in ("allow", "services", "from", "routes", "clientAddress"):
+        if (shown := _show(after[key])) != _show(before[key]):
+            yield f"{key} to {shown}"
+    if not old.backend:
+        yield "its link from that of release 0.1 to a guarded one"
+
+
+def _show(setting: object) -> str:
+    if isinstance(setting, dict):
+        setting = [f"{key}={target}" for key, target in setting.items()]
+    if isinstance(setting, list):
+        return ", ".join(sorted(setting)) or "none"
+    return str(setting or "whatever the host's firewall allows")
+
+
+def change(context: Context, links: Sequence[tuple[Record, Opener, LinkPlan]]) -> list[Difference]:
+    """Each link with its old plan. Its record has the new one, and is saved: so `repair` can finish this.
+
+    Returns what could not be done. Hold the containers' locks.
+    """
+    left = [one for one in restore(context, [link[:2] for link in links]) if not one.restorable]
+    forget_astray(context.host, [(old, record) for record, _, old in links])
+    return left
+
+
+def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
+    address, port = flow.dialled
+    if flow.client not in new.container:
+        return address in new.container and is_within(flow.client, old.clients) > is_within(flow.client, new.clients)
+    if address not in new.fixed:
+        return is_within(address, old.routes) > is_within(address, new.routes + new.host)
+    was, now = (
+        {(one.target, one.target_port) for one in plan.services if (one.port, one.protocol) == (port, flow.protocol)}
+        for plan in (old, new)
+    )
+    # A UDP client that began while the rule was missing would never get through.
+    return flow.server not in now and bool(flow.server in was or (now and flow.protocol == "udp"))
+
+
+def _udp_ports(record: Record) -> set[int]:
+    return {int(name.removeprefix("udp-")) for name in record.ports if name.startswith("udp-")}
+
+
+def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Mapping[Cidr, int] = {}) -> None:
+    """For links that have come up or changed. Each has the plan that it had, which may be its record's.
+
+    A UDP flow that began while a link or its rules were missing has had no answer, so it loses nothing. `others`
+    are the addresses of links whose rules have come back with theirs, each with its group.
+    """
+    plans = {address: (old, r.link) for old, r in links if r.link for address in r.link.container}
+    groups = {new.group: new for _, new in plans.values()}
+    fellows = {one: replace(groups[group], container=(one,)) for one, group in others.items() if group in groups}
+    plans = {address: (plan, plan) for address, plan in fellows.items()} | plans
+    addresses = {*plans, *others, *(address for _, new in plans.values() for address in new.fixed)}
+    clients = {cidr for _, new in plans.values() for cidr in new.clients}
+    ports = {port for _, record in links for port in _udp_ports(record)}
+
+    def is_astray(flow: Flow) -> bool:
+        ends = {flow.client, flow.dialled[0], flow.server[0]}
+        if flow.protocol == "udp" and not flow.answered:
+            return bool(ends & addresses) or flow.dialled[1] in ports or is_within(flow.client, clients)
+        return any(is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
+
+    # A busy host tracks very many connections. Of those with an answer, only a service's matter, as a rule.
+    served = {address.packed for old, new in plans.values() if _services_matter(old, new) for address in new.fixed}
+    wider = any((old.routes, old.clients) != (new.routes, new.clients) for old, new in plans.values())
+
+    def may_be(entry: bytes) -> bool:
+        return wider or any(address in entry for address in served) or is_unanswered(entry)
+
+    if plans:
+        forget_flows(host, is_astray, may_be if wider or served else is_unanswered)
+
+
+def _services_matter(old: LinkPlan, new: LinkPlan) -> bool:
+    return old.services != new.services or any(service.protocol == "udp" for service in new.services)

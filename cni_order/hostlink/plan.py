@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..config.hostlink import IPTABLES, HostLink
-from ..records.link import LinkPlan
-from ..spec.addresses import Cidr
+from ..records.model import LinkPlan
+from ..spec.addresses import Cidr, KernelRoute
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Result
-from ..spec.routes import Route
 from ..spec.value import replace, value
 from . import guard, policy
-from .names import Names
-from .policy import of_family
+from .policy import Names, of_family
 
 # Set when an end comes up, and never checked. NetworkManager resets this one on every interface as it exits.
 HARMLESS = ("ipv6/addr_gen_mode",)
@@ -105,7 +103,7 @@ class End:
     sysctls: dict[str, str]
     addresses: tuple[Cidr, ...]
     neighbours: tuple[Cidr, ...]
-    routes: list[Route]
+    routes: list[KernelRoute]
 
     @property
     def side(self) -> str:
@@ -124,7 +122,7 @@ def host_end(names: Names, plan: LinkPlan) -> End:
     # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
     sysctls["ipv4/rp_filter"] = "2"
     routes = [
-        Route(address, fixed, table=table)
+        KernelRoute(address, fixed, table=table)
         for fixed in plan.fixed
         for table in dict.fromkeys(policy.tables(plan, fixed.version))
         for address in of_family(plan.container, fixed.version)
@@ -139,8 +137,8 @@ def container_end(names: Names, plan: LinkPlan) -> End:
     for fixed in plan.fixed:
         source = next(address for address in plan.container if address.version == fixed.version)
         beyond = (cidr for cidr in policy.reachable(plan, fixed.version) if cidr != fixed)
-        routes += [Route(fixed, source), *(Route(cidr, source, fixed) for cidr in beyond)]
-        routes += [Route(Cidr(bytes(len(fixed.packed)), 0), source, fixed, group)] if group else []
+        routes += [KernelRoute(fixed, source), *(KernelRoute(cidr, source, fixed) for cidr in beyond)]
+        routes += [KernelRoute(Cidr(bytes(len(fixed.packed)), 0), source, fixed, group)] if group else []
     # Without an address here, the container's own REDIRECT rules and reverse-path filter drop what arrives.
     copies = plan.container
     return End(

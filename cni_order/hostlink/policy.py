@@ -15,10 +15,9 @@ from functools import partial
 from itertools import count
 
 from ..config.hostlink import IPTABLES, port_range
-from ..records.link import LinkPlan
-from ..spec.addresses import Cidr
-from ..spec.digest import sha512
-from ..spec.routes import RoutingRule
+from ..records.model import LinkPlan
+from ..spec.addresses import Cidr, RoutingRule
+from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 
 NUMBERS, NUMBERS_MASK = 0x40000000, 0xC0000000
 BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
@@ -143,3 +142,33 @@ def inner_routing_rules(plan: LinkPlan) -> list[RoutingRule]:
     table = inner_number(plan)
     marked = [RoutingRule(v, BEFORE_MAIN, table, local=True, mark=(table, INNER_MASK)) for v in versions(plan)]
     return marked + [RoutingRule(own.version, AFTER_MAIN, table, own, local=True) for own in plan.container]
+
+
+PREFIX = "cnio-"
+_MARK, _UNGUARDED_MARK = "cni-order ", "cni-order-unguarded "
+
+
+class Names:
+    """Everything here follows from the attachment, so a link can be removed even if its record is lost."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        digest = attachment.digest
+        self.host_end = PREFIX + digest[:10]
+        # Explicit, because systemd rewrites generated MACs, which would break the permanent neighbours.
+        self.host_mac = (b"\x02" + bytes.fromhex(digest[10:20])).hex(":")
+        self.container_mac = (b"\x06" + bytes.fromhex(digest[10:20])).hex(":")
+        # Only a link of release 0.1 has chains of its own.
+        self.input_chain = f"CNI-ORDER-I-{digest[:16]}"
+        self.forward_chain = f"CNI-ORDER-F-{digest[:16]}"
+        self.chains = (self.input_chain, self.forward_chain)
+        # The host end's alias, and what it is where the kernel can't have the guard. The final NUL counts too.
+        self.mark, self.unguarded_mark = (
+            f"{start}{attachment}".encode()[:254].decode(errors="ignore") for start in (_MARK, _UNGUARDED_MARK)
+        )
+
+
+def attachment_of(mark: str) -> Attachment | None:
+    """What a mark claims. It may have been cut short, so compare the attachment's names before trusting it."""
+    network, container_id, ifname, *_ = [*mark.partition(" ")[2].split("/"), "", ""]
+    valid = is_name(network) and is_name(container_id) and is_ifname(ifname)
+    return Attachment(network, container_id, ifname) if valid else None

@@ -1,19 +1,30 @@
-"""What host links need of the rest of the host: forwarding, a kernel with the guard, and no firewall in the way."""
+"""What links need of the rest of the host, for `doctor`: forwarding, the guard, and nothing in their way."""
 
 from __future__ import annotations
 
+import errno
+import os
+import select
+import socket
+import struct
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
+from glob import glob
 
 from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding
+from ..host.netlink import Link
+from ..host.netns import Netns
 from ..records.identity import Live
-from ..records.link import LinkPlan
-from ..records.model import Record
-from . import backends, mending, neighbours, policy, probe
-from .backends import released
-from .names import PREFIX, Names, attachment_of
+from ..records.model import LinkPlan, Record
+from ..spec.addresses import Cidr
+from ..spec.value import value
+from . import BACKENDS, backend_named, mending, policy, released
+from .policy import PREFIX, Names, attachment_of
 from .wire import View, Wire
 
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
@@ -30,7 +41,7 @@ def unconverted(context: Context, live: Live) -> list[Record]:
     }
     if not older:
         return []
-    marked, in_force = released.marked(context), backends.named(NFTABLES).in_force(context)
+    marked, in_force = released.marked(context), backend_named(NFTABLES).in_force(context)
     numbers = Counter(map(policy.number, {policy.settings(link): link for link in older.values()}.values()))
     judged = {number for number in in_force if numbers[number] == 1}  # Release 0.2 could give two policies one.
     return [
@@ -61,7 +72,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
         yield Finding("link-marks-others", NOTE, message, remedy)
     yield from _unrecorded(context, host)
-    yield from neighbours.findings(list(links.values()))
+    yield from _daemons(list(links.values()))
     for version in (4, 6):
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
@@ -69,7 +80,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     current = [(one.record, one.open_netns) for one in samples if one.record not in waiting]
     damaged = {one.attachment for one in mending.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
-    for wire, blocked in probe.blocked(context.host, whole).items():
+    for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
         yield Finding("link-blocked", ERROR, message, _REMEDY)
 
@@ -82,7 +93,7 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
         for link, one in named
         if one and Names(one).host_end == link.name and not context.store.load(one) and context.host.index(link.name)
     ]
-    judged = set[int]().union(*(backends.named(name).in_force(context) for name in backends.NAMES)) if lost else ()
+    judged = set[int]().union(*(backend_named(name).in_force(context) for name in BACKENDS)) if lost else ()
     for link, attachment in lost:
         remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
         message = f"{attachment} has a host link and no record in {context.store.data_dir}"
@@ -116,3 +127,179 @@ def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterat
         if table and drops and tool is not context.firewalls.default(version) and f" {PREFIX}+ " not in table.text:
             message = f"the FORWARD policy of {tool.name} drops host ports, routes and from of host links"
             yield Finding("link-blocked", ERROR, message, f"Accept -i and -o {PREFIX}+ there.")
+
+
+_MOST_PORTS, _MOST_PACKETS, _DISCARD_PORT, _PATIENCE = 16, 500, 9, 0.5
+_EVERY_PROTOCOL, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
+_ANSWERED = (0, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE)
+
+
+@value
+class _Probe:
+    wire: Wire
+    from_host: bool
+    what: str
+    client: socket.socket
+
+
+@value
+class _Seen:
+    """The ports of the TCP packets that crossed a host end. `left` is None if some may have been missed."""
+
+    arrived: set[int]
+    left: set[int] | None
+
+
+def _blocked(host: Netns, wires: list[Wire]) -> dict[Wire, list[str]]:
+    found: dict[Wire, list[str]] = {}
+    with ExitStack() as stack:
+        taps = {wire: stack.enter_context(_tap(wire)) for wire in wires}
+        probes = [probe for wire in wires for probe in _probes(stack, host, wire)]
+        failed = _failed(probes)
+        seen = {wire: _read_tap(tap) for wire, tap in taps.items()}
+        for probe in failed:
+            port, crossed = probe.client.getsockname()[1], seen[probe.wire]
+            arrived, held_back = port in crossed.arrived, crossed.left is not None and port not in crossed.left
+            if (arrived or held_back) if probe.from_host else (arrived and held_back):
+                found.setdefault(probe.wire, []).append(probe.what)
+    return found
+
+
+def _probes(stack: ExitStack, host: Netns, wire: Wire) -> Iterator[_Probe]:
+    def dial(netns: Netns, address: Cidr, port: int, what: str) -> Iterator[_Probe]:
+        with netns.entered():
+            client = stack.enter_context(socket.socket(address.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        # Hold back the handshake's last ACK and end with a reset, so that a service is seldom bothered.
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if client.connect_ex((address.ip, port)) == errno.EINPROGRESS:
+            yield _Probe(wire, netns is host, what, client)
+
+    plan, netns = wire.plan, wire.open_netns()
+    for fixed in plan.fixed:
+        ports = [one.port for one in plan.services if one.protocol == "tcp" and one.target.version == fixed.version]
+        ports += [first for first, _ in policy.allowed_ports(plan, "tcp")]
+        for port in list(dict.fromkeys(ports))[:_MOST_PORTS]:
+            yield from dial(netns, fixed, port, f"{port}/tcp at {fixed.ip}") if netns else ()
+        address = policy.of_family(plan.container, fixed.version)[0]
+        yield from dial(host, address, _DISCARD_PORT, f"the host's connections to {address.ip}")
+
+
+def _failed(probes: list[_Probe]) -> list[_Probe]:
+    waiting, poller, deadline = {one.client.fileno() for one in probes}, select.poll(), time.monotonic() + _PATIENCE
+    for fd in waiting:
+        poller.register(fd, select.POLLOUT)
+    while waiting and (seconds := deadline - time.monotonic()) > 0:
+        for fd, _ in poller.poll(seconds * 1000):
+            poller.unregister(fd)
+            waiting.remove(fd)
+    return [
+        one
+        for one in probes
+        if one.client.fileno() in waiting or one.client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) not in _ANSWERED
+    ]
+
+
+def _tap(wire: Wire) -> socket.socket:
+    tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    with suppress(OSError):  # The link has just gone, which `_read` will find.
+        tap.bind((wire.outer.name, _EVERY_PROTOCOL))
+    return tap
+
+
+def _read_tap(tap: socket.socket) -> _Seen:
+    arrived: set[int] = set()
+    left: set[int] = set()
+    try:
+        for _ in range(_MOST_PACKETS):
+            packet, (_, _, direction, *_) = tap.recvfrom(64)
+            protocol, start = (packet[6:7], 40) if packet[:1] >= b"\x60" else (packet[9:10], 20)
+            if protocol == bytes([socket.IPPROTO_TCP]):
+                ports = (int.from_bytes(packet[at : at + 2], "big") for at in (start, start + 2))
+                (left if direction == socket.PACKET_OUTGOING else arrived).update(ports)
+    except BlockingIOError:
+        _, missed = struct.unpack("II", tap.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
+        return _Seen(arrived, left if tap.getsockname()[0] and not missed else None)
+    except OSError:  # The link has gone down.
+        return _Seen(set(), None)
+    return _Seen(arrived, None)
+
+
+_SYSCTL_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # A later one's file hides its namesake.
+_LOOSE = "2"
+
+
+def _daemons(links: Sequence[Link]) -> Iterator[Finding]:
+    """`links` are the live host ends."""
+    for neighbour in (_networkd, _network_manager, _udev):
+        if disturbed := [(link, found) for link in links if (found := neighbour(link))]:
+            link, (deed, remedy) = disturbed[0]
+            message = f"{deed} {link.name}" + f" and {len(disturbed) - 1} more" * (len(disturbed) > 1)
+            yield Finding("link-disturbed", WARNING, message, f"{remedy} Then run cni-order repair.")
+
+
+def _networkd(link: Link) -> tuple[str, str] | None:
+    state = _state("systemd-networkd", f"/run/systemd/netif/links/{link.index}")
+    if state.get("ADMIN_STATE") == "unmanaged" or not (file := state.get("NETWORK_FILE")):
+        return None
+    return (
+        f"systemd-networkd, by {file}, manages",
+        f"Put Name={PREFIX}* under [Match] and Unmanaged=yes under [Link] in a new .network file in "
+        f"/etc/systemd/network that sorts before {os.path.basename(file)}, and run networkctl reload.",
+    )
+
+
+def _network_manager(link: Link) -> tuple[str, str] | None:
+    """The remedy leaves unmanaged-devices alone: adding to a list that has exceptions may do nothing, or invert it."""
+    if _state("NetworkManager", f"/run/NetworkManager/devices/{link.index}").get("managed") != "true":
+        return None
+    return (
+        "NetworkManager manages",
+        f"Put match-device=interface-name:{PREFIX}* and managed=0 under [device-cnio] in a new .conf file that "
+        "sorts last in /etc/NetworkManager/conf.d, and run nmcli general reload conf. "
+        f"For each such link, run nmcli device set {link.name} managed no.",
+    )
+
+
+def _udev(link: Link) -> tuple[str, str] | None:
+    """udev has sysctl.d applied to each new interface. A link of release 0.1 is in no group, and sets no rp_filter."""
+    if not link.group or not os.path.exists(f"/run/udev/data/n{link.index}"):
+        return None
+    key = f"net/ipv4/conf/{link.name}/rp_filter"
+    if (now := _read_text(f"/proc/sys/{key}").strip()) == _LOOSE:
+        return None
+    for file, setting in _in_sysctl_d(key)[-1:]:
+        if setting == now:
+            return (
+                f"udev, by {file}, has set rp_filter={now} on",
+                f"Put net.ipv4.conf.{PREFIX}*.rp_filter = {_LOOSE} in a new .conf file in /etc/sysctl.d "
+                f"that sorts after {os.path.basename(file)}.",
+            )
+    return None
+
+
+def _in_sysctl_d(key: str) -> list[tuple[str, str]]:
+    """The file and value of each line that sets it, in the order in which they are applied."""
+    files = {os.path.basename(path): path for top in _SYSCTL_FOLDERS for path in glob(f"{top}/sysctl.d/*.conf")}
+    return [
+        (path, setting)
+        for _, path in sorted(files.items())
+        for pattern, setting in _settings(path)
+        if fnmatchcase(key, pattern.lstrip("-/").replace(".", "/"))
+    ]
+
+
+def _state(service: str, path: str) -> dict[str, str]:
+    """NetworkManager leaves its files behind when it stops."""
+    return dict(_settings(path)) if os.path.lexists(f"/run/systemd/units/invocation:{service}.service") else {}
+
+
+def _settings(path: str) -> list[tuple[str, str]]:
+    lines = (line.partition("=") for line in _read_text(path).splitlines())
+    return [(key.strip(), setting.strip()) for key, equals, setting in lines if equals]
+
+
+def _read_text(path: str) -> str:
+    with suppress(OSError), open(path, errors="replace") as file:
+        return file.read()
+    return ""

@@ -7,19 +7,26 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from ..host import tc
-from ..host.netlink import Netlink, packed_mac
+from ..host.netlink import (
+    IFLA_ADDRESS,
+    IFLA_ALIAS,
+    IFLA_GROUP,
+    IFLA_MTU,
+    PROTOCOL_KERNEL,
+    PROTOCOL_STATIC,
+    Link,
+    packed_mac,
+)
 from ..host.netns import Netns
-from ..host.rtnetlink import IFLA_ADDRESS, IFLA_ALIAS, IFLA_GROUP, IFLA_MTU, PROTOCOL_KERNEL, PROTOCOL_STATIC, Link
+from ..host.pyroute import RtnetlinkWriter
 from ..records.identity import Opener
 from ..records.model import Record
-from ..spec.addresses import Cidr
+from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.results import MAIN_TABLE
-from ..spec.routes import Route, RoutingRule
 from ..spec.value import value
 from . import guard, policy
-from .names import PREFIX, Names
 from .plan import HARMLESS, End, container_end, host_end, refusal
+from .policy import PREFIX, Names
 
 
 @value
@@ -41,9 +48,9 @@ class View:
     """What a namespace has. Each list is read once, however many links ask. A `blank` one is for a new link."""
 
     def __init__(self, netns: Netns, *, blank: bool = False) -> None:
-        self.netlink = Netlink(netns)
+        self.netlink = RtnetlinkWriter(netns)
         self.blank = blank
-        self._routes: dict[tuple[int, int], dict[int, dict[Route, int]]] = {}
+        self._routes: dict[tuple[int, int], dict[int, dict[KernelRoute, int]]] = {}
 
     @cached_property
     def addresses(self) -> set[tuple[int, Cidr]]:
@@ -59,14 +66,14 @@ class View:
         rules = () if self.blank else self.netlink.routing_rules()
         return {(rule.version, rule.table) for rule, _ in rules if policy.is_ours(rule)}
 
-    def routes(self, version: int, table: int) -> dict[int, dict[Route, int]]:
+    def routes(self, version: int, table: int) -> dict[int, dict[KernelRoute, int]]:
         if (version, table) not in self._routes:
             self._routes[version, table] = {} if self.blank else self.netlink.routes(version, table)
         return self._routes[version, table]
 
 
 def routing_rule_flaws(
-    netlink: Netlink, wanted: list[RoutingRule], where: str, owned_table: int | None = None
+    netlink: RtnetlinkWriter, wanted: list[RoutingRule], where: str, owned_table: int | None = None
 ) -> Iterator[Flaw]:
     """Any other rule of ours that leads to `owned_table` is one too many."""
     present = {rule: description for rule, description in netlink.routing_rules() if policy.is_ours(rule)}
@@ -165,18 +172,15 @@ class Wire:
         elif end.on_host:  # Those in the container are its own to change.
             yield from _sysctl_flaws(end, view.netlink.netns)
 
-    def _guard(self, netlink: Netlink, index: int) -> Iterator[Flaw]:
+    def _guard(self, netlink: RtnetlinkWriter, index: int) -> Iterator[Flaw]:
         programs = {tc.EGRESS: guard.egress(self.plan), tc.INGRESS: guard.ingress(self.plan)}
 
         def attach() -> None:
-            try:
-                for side, program in programs.items():
-                    tc.attach(netlink.socket, index, side, program)
-            except tc.UnsupportedError:
+            if not tc.attach(netlink, index, programs):
                 self.check_needs_no_guard()
                 netlink.set_link(index, IFLA_ALIAS, self.names.unguarded_mark.encode())
 
-        if not all(tc.is_attached(netlink.socket, index, side, program) for side, program in programs.items()):
+        if not all(netlink.has_filter(index, side, program) for side, program in programs.items()):
             yield Flaw(f"{self.outer} lacks its guard", attach)
 
     def check_needs_no_guard(self) -> None:
@@ -213,7 +217,7 @@ class Wire:
         places = {(route.destination, route.table) for route in end.routes}
         unwanted = {route: by for route, by in present.items() if route not in end.routes}
 
-        def stray(route: Route) -> Flaw:
+        def stray(route: KernelRoute) -> Flaw:
             remedy = partial(view.netlink.delete_route, link.index, route)
             return Flaw(f"{end} has a stray route to {route.destination}", remedy)
 
@@ -226,14 +230,14 @@ class Wire:
             if ours and by in (PROTOCOL_KERNEL, PROTOCOL_STATIC) and (route.destination, route.table) not in places:
                 yield stray(route)
 
-    def _gives_way(self, route: Route, view: View) -> bool:
+    def _gives_way(self, route: KernelRoute, view: View) -> bool:
         """An address that the host has gained may be one that the container has a route to already."""
         if route.destination not in self.plan.host or route.destination in self.plan.routes:
             return False
         present = view.routes(route.destination.version, route.table).values()
         return any(one.destination == route.destination for some in present for one in some)
 
-    def _add_route(self, end: End, view: View, index: int, route: Route) -> None:
+    def _add_route(self, end: End, view: View, index: int, route: KernelRoute) -> None:
         if end.on_host and (self.rival(route.destination, view) or "").startswith(PREFIX):
             raise _overlap(route.destination)
         try:
@@ -247,12 +251,12 @@ def _overlap(address: Cidr) -> CniError:
     return refusal(f"the host already routes {address.ip} to another attachment's link; {rule}")
 
 
-def _regroup(end: End, netlink: Netlink, index: int) -> None:
+def _regroup(end: End, netlink: RtnetlinkWriter, index: int) -> None:
     _write_sysctls(end, netlink.netns)
     netlink.set_link(index, IFLA_GROUP, end.group)
 
 
-def _set_up(end: End, netlink: Netlink) -> None:
+def _set_up(end: End, netlink: RtnetlinkWriter) -> None:
     _write_sysctls(end, netlink.netns)
     netlink.set_up(end.name)
 

@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
+
+class Trait:
+    """It equals only itself. Every call loads these, and `enum` takes a tenth of a short one to import."""
+
+    def __init__(self, meaning: str) -> None:
+        self.meaning = meaning
+
+
 # What it makes.
-MAKES_VETH = "makes a veth pair"
-ON_A_BRIDGE = "plugs into the bridge that its config names"
-ON_A_MASTER = "makes its interface on a master"
-SHOWS_ON_MASTER = "its interface's MAC is listed by its master"
-HAS_MASTERS_MAC = "its interface has its master's MAC"
-TAKES_A_DEVICE = "moves a device of the host into the container"
-HOST_IS_GATEWAY = "always makes the host the gateway"
-MASQUERADES = "obeys ipMasq"
-MAPS_PORTS = "maps host ports"
-FORWARDS = "accepts forwarded traffic, by rules that name only the address"
-SHAPES = "makes an ifb device"
-TUNES = "changes the interface, and keeps a backup of its settings"
-MOVES_ROUTES = "moves the interface's routes to another table"
-SETS_LO = "sets lo up, and down on DEL"
+MAKES_VETH = Trait("makes a veth pair")
+ON_A_BRIDGE = Trait("plugs into the bridge that its config names")
+ON_A_MASTER = Trait("makes its interface on a master")
+SHOWS_ON_MASTER = Trait("its interface's MAC is listed by its master")
+HAS_MASTERS_MAC = Trait("its interface has its master's MAC")
+TAKES_A_DEVICE = Trait("moves a device of the host into the container")
+HOST_IS_GATEWAY = Trait("always makes the host the gateway")
+MASQUERADES = Trait("obeys ipMasq")
+MAPS_PORTS = Trait("maps host ports")
+FORWARDS = Trait("accepts forwarded traffic, by rules that name only the address")
+SHAPES = Trait("makes an ifb device")
+TUNES = Trait("changes the interface, and keeps a backup of its settings")
+MOVES_ROUTES = Trait("moves the interface's routes to another table")
+SETS_LO = Trait("sets lo up, and down on DEL")
 # IPAM plugins.
-LEASES_IN_FILES = "keeps each lease in a file named after the address"
-FIXED_ADDRESSES = "gives the addresses that its config lists"
-NEEDS_DAEMON = "needs its daemon, and the interface"
+LEASES_IN_FILES = Trait("keeps each lease in a file named after the address")
+FIXED_ADDRESSES = Trait("gives the addresses that its config lists")
+NEEDS_DAEMON = Trait("needs its daemon, and the interface")
 # How its DEL behaves.
-RELEASES_WITHOUT_NETNS = "releases its lease even if the netns is gone"
-NEEDS_INTERFACE = "can fail once its interface is gone, with nothing left on the host but a lease"
+RELEASES_WITHOUT_NETNS = Trait("releases its lease even if the netns is gone")
+NEEDS_INTERFACE = Trait("can fail once its interface is gone, with nothing left on the host but a lease")
 # What it asks of the plugins around it.
-MAKES_INTERFACE = "makes the interface that CNI_IFNAME names"
-NEEDS_PREVIOUS = "fails unless a plugin has run before it"
-NEEDS_IPAM = "fails without an IPAM plugin"
-NEEDS_MASTER_NAMED = "doesn't fall back on the default route's interface as its master"
-CHECKS_MTU = "fails CHECK unless the interface has the MTU of its config"
-LOSES_ROUTES = "may drop the routes that it should move"
+MAKES_INTERFACE = Trait("makes the interface that CNI_IFNAME names")
+NEEDS_PREVIOUS = Trait("fails unless a plugin has run before it")
+NEEDS_IPAM = Trait("fails without an IPAM plugin")
+NEEDS_MASTER_NAMED = Trait("doesn't fall back on the default route's interface as its master")
+CHECKS_MTU = Trait("fails CHECK unless the interface has the MTU of its config")
+LOSES_ROUTES = Trait("may drop the routes that it should move")
 
 # Features that older releases lack. Each is text that only executables with the feature hold.
 IN_EVERY_BUILD = "CNI_CONTAINERID"
@@ -55,7 +63,7 @@ NEWER_SETTINGS = (
 )
 MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
 # The commonest keys, by the trait of the plugins that read them. Go refuses a value of another type.
-KEY_TYPES: dict[str, dict[str, type]] = {
+KEY_TYPES: dict[Trait, dict[str, type]] = {
     MAKES_VETH: {"mtu": int, "ipMasq": bool},
     ON_A_BRIDGE: {"bridge": str, "vlan": int, "isGateway": bool, "isDefaultGateway": bool, "hairpinMode": bool},
     ON_A_MASTER: {"mtu": int, "master": str, "mode": str},
@@ -92,38 +100,35 @@ _STOCK = {
     "dhcp": {NEEDS_DAEMON},
 }
 
-# What a delegate's error can mean, and the phrases that say so, in lower case.
-PORTS_UNCHECKED = "looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does"
-ROUTE_NOT_IN_MAIN = "didn't find a route in the main table, which is the only one that it looks in"
-NO_NETNS = "can't do without the netns, which is gone"
-NO_ADDRESS = "found the pool full, or the address that was asked for taken"
-NO_INTERFACE = "couldn't make its interface, and so never asked for an address"
-
-_PHRASES = {
-    NO_NETNS: (
-        "failed to open netns",
-        "failed to get netns",
-        "failed to statfs",
-        "unknown fs magic",
-        "[cni_netns] missing",
-    ),
-    NO_ADDRESS: ("no ip addresses available", "is not available in range", "dhcp.allocate"),
-    NO_INTERFACE: ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns"),
-    PORTS_UNCHECKED: ("could not check ipv4 dnat", "could not check ipv6 dnat"),
-    ROUTE_NOT_IN_MAIN: ("failed to find gateway", "not found in routing table"),
-}
+# What a delegate's error can mean, each as the phrases that say so, in lower case.
+# It looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does.
+PORTS_UNCHECKED = ("could not check ipv4 dnat", "could not check ipv6 dnat")
+# It didn't find a route in the main table, which is the only one that it looks in.
+ROUTE_NOT_IN_MAIN = ("failed to find gateway", "not found in routing table")
+# It can't do without the netns, which is gone.
+NO_NETNS = (
+    "failed to open netns",
+    "failed to get netns",
+    "failed to statfs",
+    "unknown fs magic",
+    "[cni_netns] missing",
+)
+# It found the pool full, or the address that was asked for taken.
+NO_ADDRESS = ("no ip addresses available", "is not available in range", "dhcp.allocate")
+# It couldn't make its interface, and so never asked for an address.
+NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns")
 
 
-def means(said: str, meaning: str) -> bool:
+def means(said: str, phrases: tuple[str, ...]) -> bool:
     """Whether a delegate's own words have one of the meanings above."""
-    return any(phrase in said.lower() for phrase in _PHRASES[meaning])
+    return any(phrase in said.lower() for phrase in phrases)
 
 
 def is_stock(plugin: str | None) -> bool:
     return plugin in _STOCK
 
 
-def has(plugin: str | None, trait: str) -> bool:
+def has(plugin: str | None, trait: Trait) -> bool:
     return trait in _STOCK.get(plugin or "", ())
 
 

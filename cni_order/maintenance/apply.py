@@ -12,14 +12,14 @@ from ..conflist.lint import explained
 from ..conflist.loading import Conflist, at, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report
-from ..hostlink import changing
+from ..hostlink import mending
 from ..records.model import ADDING, ATTACHED, Record
 from ..spec.document import get
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from ..teardown.liveness import LIVE, UNKNOWN
-from ..teardown.sight import Sight
+from ..teardown.facts import State
+from ..teardown.liveness import NetnsSearch
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
@@ -96,21 +96,21 @@ class _Applying:
 
     def _change(self, attachments: Sequence[Attachment]) -> None:
         """Under their containers' locks, so that no DEL finishes just before we write its rules."""
-        context, sight, links = self._context, Sight(self._context), []
+        context, sight, links = self._context, NetnsSearch(self._context), []
         for record in map(context.store.load, attachments):
             if isinstance(record, Record) and (changed := self._replanned(record, sight)) and record.link:
                 links.append((changed, sight.opener(changed), record.link))
         self._links += len(links)
         failures = Failures()
         with failures:
-            for left in changing.change(context, links) if links and not self._dry_run else ():
+            for left in mending.change(context, links) if links and not self._dry_run else ():
                 self._fail(f"{left.attachment}: {left.text}", "Restart the container.")
         for error in failures:
             self._fail(error.msg)
 
-    def _replanned(self, record: Record, sight: Sight) -> Record | None:
+    def _replanned(self, record: Record, sight: NetnsSearch) -> Record | None:
         """Its record, saved with the new settings, if it has a live link that can take them."""
-        if (seen := sight.look(record)).state not in (LIVE, UNKNOWN):
+        if (seen := sight.look(record)).state not in (State.LIVE, State.UNKNOWN):
             return None
         for key in _needing_restart(record, self._plugin, self._wanted):
             self._restarts[key].append(record.attachment)
@@ -119,11 +119,11 @@ class _Applying:
         if not (sight.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
             # If it is known to be live, its host end can be seen, and takes the change.
-            if not (sight.shares_host(record) and seen.state == LIVE):
+            if not (sight.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
-            plan, trouble = changing.replan(self._context, record, seen.netns, self._wanted)
-            words = list(changing.changed_keys(record.link, plan))
+            plan, trouble = mending.replan(self._context, record, seen.netns, self._wanted)
+            words = list(mending.changed_keys(record.link, plan))
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 
 from .. import hostlink
+from ..config.chains import Chain
+from ..conflist.loading import files_in, load
 from ..context import Context, Request
 from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
-from ..known.runtimes import LEASE_FOLDERS
+from ..host.census import sees_all_processes, settled_census
+from ..hostlink.policy import Names
+from ..known import plugins as known
+from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
 from ..objects import leases
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
+from ..spec.document import get
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace, value
-from ..teardown import facts as why
-from ..teardown.collect import collect, remove_unfinished_writes
-from ..teardown.execute import BUSY, Outcome
-from ..teardown.facts import Target
-from ..teardown.liveids import LiveIds
-from ..teardown.liveness import DEAD, LIVE, PARTIAL
+from ..teardown.execute import BUSY, Outcome, collect, remove_unfinished_writes
+from ..teardown.facts import Cause, Source, State, Target
+from ..teardown.liveness import NetnsSearch
+from ..teardown.observe import from_config
 from ..teardown.ownership import LEASE_GRACE
-from ..teardown.recovery import from_config
-from ..teardown.sight import Sight
-from ..teardown.survey import Survey
-from .blindness import blind_spot
+from ..teardown.unrecorded import LiveIds, Survey
 
 _NAMED = 20  # Of many things alike, this many are named.
 
@@ -65,7 +66,7 @@ def leaks(context: Context, lease_roots: Sequence[str] = LEASE_FOLDERS) -> list[
     targets = [replace(one, since=time.time()) if one.leak and one.leak.chains else one for one in targets]
     outcomes = collect(context, targets, dry_run=True)
     dead = [outcome.target for outcome in outcomes if not outcome.spared and not outcome.failures]
-    blind = {name for name in {one.attachment.network for one in dead} if blind_spot(context, name, survey)}
+    blind = {name for name in {one.attachment.network for one in dead} if _blind_spot(context, name, survey)}
     return [target for target in dead if target.attachment.network not in blind]
 
 
@@ -118,15 +119,15 @@ class _Cleanup:
 
     def _read_records(self) -> None:
         """Only to choose candidates: each is judged again under its lock."""
-        sight, hidden = Sight(self._context), 0
+        sight, hidden = NetnsSearch(self._context), 0
         for found in self._context.store.all(self._options.network):
             if not isinstance(found, Record):
                 self._unusable.append(found)
                 continue
             look, unlisted = sight.look(found), self._is_unlisted(found.attachment)
-            if look.state in (DEAD, PARTIAL) or (unlisted and look.state != LIVE):
-                cause = why.UNLISTED if unlisted else why.ABANDONED
-                self._targets.append(Target(found.attachment, cause, why.RECORD, found, since=self._started))
+            if look.state in (State.DEAD, State.PARTIAL) or (unlisted and look.state != State.LIVE):
+                cause = Cause.UNLISTED if unlisted else Cause.ABANDONED
+                self._targets.append(Target(found.attachment, cause, Source.RECORD, found, since=self._started))
                 continue
             self._staying[found.attachment] = bool(found.link)
             self._recorded.update((chain.network, found.attachment.container_id) for chain in found.chains)
@@ -152,7 +153,7 @@ class _Cleanup:
     def _in_use(self) -> set[str]:
         """A link that is up counts even without a record, which may be damaged or in another data folder."""
         context, going = self._context, {target.attachment for target in self._targets}
-        linked = (one for one in hostlink.marked(context) - going if context.host.index(hostlink.Names(one).host_end))
+        linked = (one for one in hostlink.marked(context) - going if context.host.index(Names(one).host_end))
         spared = (one.target.attachment for one in collect(context, self._targets, dry_run=True) if one.spared)
         return set(
             map(str, (*self._staying, *linked, *spared, *(one.attachment or one.path for one in self._unusable)))
@@ -167,7 +168,7 @@ class _Cleanup:
             self._progress(len(outcomes), len(targets), "cleaning up")
             if outcome.spared:
                 self._spared.setdefault(outcome.spared, []).append(str(outcome.target))
-                report.live += outcome.spared != BUSY and outcome.target.cause != why.CUT
+                report.live += outcome.spared != BUSY and outcome.target.cause != Cause.CUT
             else:
                 self._note(str(outcome.target), outcome.failures)
             lines = (line for step in outcome.steps for line in str(step.action).split("\n"))
@@ -192,7 +193,7 @@ class _Cleanup:
             self._note(str(attachment or unusable.path), [CniError(unusable.code, unusable.msg + remedy)])
             return
         request = Request.on_behalf_of(attachment, {}, versions.LATEST, context.path)
-        outcomes = self._collect([from_config(context, request, why.UNLISTED, why.DAMAGED, None)])
+        outcomes = self._collect([from_config(context, request, Cause.UNLISTED, Source.DAMAGED, None)])
         folders = (folder for root in self._options.lease_roots for folder in leases.folders_in(root))
         own = (
             one for folder in folders for one in leases.in_folder(folder) if one.container_id == attachment.container_id
@@ -222,7 +223,7 @@ class _Cleanup:
         if (
             unproved
             and not (options.force and options.unrecorded)
-            and (blind := blind_spot(self._context, network, survey))
+            and (blind := _blind_spot(self._context, network, survey))
         ):
             left = set(unproved)
             targets = [target for target in targets if target not in left]
@@ -256,10 +257,10 @@ class _Cleanup:
 
     def _uninstall(self) -> None:
         """A link must never be up without its rules, so the links go first, and one that stays stops us."""
-        context, cause = self._context, why.CUT_BY_FORCE if self._options.force else why.CUT
+        context, cause = self._context, Cause.CUT_BY_FORCE if self._options.force else Cause.CUT
         recorded = {attachment for attachment, linked in self._staying.items() if linked}
-        links = [Target(one, cause, why.MARKS) for one in sorted(hostlink.marked(context) - recorded, key=str)]
-        self._collect(links + [Target(one, cause, why.RECORD) for one in sorted(recorded, key=str)])
+        links = [Target(one, cause, Source.MARKS) for one in sorted(hostlink.marked(context) - recorded, key=str)]
+        self._collect(links + [Target(one, cause, Source.RECORD) for one in sorted(recorded, key=str)])
         self._remove(hostlink.shared, hostlink.remove_shared)
 
     def _remove(self, find: Callable[[Context], list[str]], remove: Callable[[Context], object]) -> None:
@@ -270,3 +271,32 @@ class _Cleanup:
                 remove(self._context)
         for subject in subjects:
             self._note(subject, failures)
+
+
+def _blind_spot(context: Context, network: str, survey: Survey) -> str:
+    """Why a live container of the network may be out of sight. Empty if none can be."""
+    seen = settled_census(context.host).interfaces
+    if seen.gaps:
+        return seen.gaps[0]
+    makers = [one for chain in _chains(context, network) for one in chain.delegates if one.has(known.MAKES_INTERFACE)]
+    kinds = {one.type for one in makers if get(one.config, "mode") != "passthru"}
+    ips = (ip for mark, under in survey.found.items() if mark.network == network for ip in under.ips)
+    kinds |= {seen.kinds[ip] for ip in ips if seen.kinds.get(ip) not in (None, "veth")}
+    signless = [
+        kind
+        for kind in sorted(kinds)
+        if not known.has(kind, known.MAKES_VETH) and not known.has(kind, known.SHOWS_ON_MASTER)
+    ]
+    if signless or any(get(one.config, "mode") == "passthru" for one in makers):
+        return f"{(signless or ['passthru'])[0] or 'its kind of interface'} leaves no sign of a container on the host"
+    if not kinds and network not in BUILT_IN_BRIDGES and not sees_all_processes():
+        return "this is a container, and nothing says what kind of interface the network makes"
+    return ""
+
+
+def _chains(context: Context, network: str) -> Iterator[Chain]:
+    for found in context.store.all():
+        yield from (chain for chain in found.chains if chain.network == network) if isinstance(found, Record) else ()
+    for file in (file for folder in CONFLIST_FOLDERS for file in files_in(folder)):
+        with suppress(CniError):  # A runtime can't use it either.
+            yield from (chain for chain in load(file).chains if chain.network == network)

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from .. import hostlink
 from ..context import Context
-from ..hostlink import Names
+from ..hostlink.policy import Names
 from ..known.runtimes import workload
+from ..objects.kind import Owner, owner_of
 from ..objects.kinds import KINDS
-from ..objects.listing import list_owners
-from ..objects.owner import Owner, owner_of
+from ..objects.present import list_owners
 from ..objects.sweep import Sweep
-from ..records.link import link_to_json
+from ..records.codec import link_to_json
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.addresses import Cidr
@@ -21,11 +21,13 @@ from ..spec.document import Json, encode, get
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from ..teardown.sight import Sight
+from ..teardown.liveness import NetnsSearch
 
 
 def summaries(
-    found: Iterable[Record | UnusableRecordError], sight: Sight, complain: Callable[[str], object] = lambda _: None
+    found: Iterable[Record | UnusableRecordError],
+    sight: NetnsSearch,
+    complain: Callable[[str], object] = lambda _: None,
 ) -> list[Json]:
     """One record at a time, as thousands wouldn't fit in a small node's memory."""
     rows = []
@@ -45,7 +47,7 @@ def _identity(attachment: Attachment) -> Json:
     return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
 
 
-def summary(record: Record, sight: Sight) -> Json:
+def summary(record: Record, sight: NetnsSearch) -> Json:
     look = sight.look(record)
     return {
         **_identity(record.attachment),
@@ -74,7 +76,7 @@ def _names(record: Record) -> set[str]:
     return names
 
 
-def details(context: Context, record: Record, sight: Sight) -> Json:
+def details(context: Context, record: Record, sight: NetnsSearch) -> Json:
     """`rules` is left empty, since listing them may fail."""
     results = [record.result] if record.result else [chain.result for chain in record.chains if chain.result]
     all_reported = get(record.config, "secondaryAddresses") == "report"

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from .. import __version__
 from ..findings import ERROR, NOTE, WARNING
-from .health import Health
+from .doctor import Health
 
 _STATES = ("live", "dead", "partial")
 

@@ -11,14 +11,13 @@ from contextlib import nullcontext
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Progress, Report
 from ..host.netns import Netns
-from ..objects.restore.gaps import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps
-from ..objects.restore.restorer import Restorer, withheld
+from ..objects.present import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps, Restorer, withheld
 from ..records.identity import Live, Opener
 from ..records.model import ADDING, Record
 from ..spec.errors import INTERNAL, CniError, Failures
 from ..spec.value import replace
-from ..teardown.liveness import DETACHED, LIVE, UNKNOWN
-from ..teardown.sight import Sight
+from ..teardown.facts import State
+from ..teardown.liveness import NetnsSearch
 
 _RESTART = "Restart the container."
 
@@ -73,18 +72,18 @@ class Mender:
 
     def live(self, records: Sequence[Record]) -> Live:
         """Out of sight, a container is known to be live by its host end."""
-        sight, live = Sight(self._context), []
+        sight, live = NetnsSearch(self._context), []
         for done, record in enumerate(records):
             self._progress(done, len(records), "finding the containers")
             seen = sight.look(record)
-            if seen.state in (LIVE, DETACHED):
-                live += [(record, sight.opener(record))] if seen.state == LIVE else []
+            if seen.state in (State.LIVE, State.DETACHED):
+                live += [(record, sight.opener(record))] if seen.state == State.LIVE else []
                 if (gone := _gone(record, seen.netns)) and is_at_rest(self._context, record):
                     message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
                     self._note(Finding("restart-needed", ERROR, message, _RESTART))
             elif record.state == ADDING and not is_at_rest(self._context, record):
                 self._busy(record)  # A flush may have taken what its first delegates wrote.
-            elif seen.state == UNKNOWN:
+            elif seen.state == State.UNKNOWN:
                 message = f"{record.attachment}: its netns can't be seen from here"
                 self._note(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
         return live
@@ -117,9 +116,9 @@ class Mender:
 
     def _again(self, records: list[Record]) -> Live:
         """As they are now: a DEL, an ADD or `apply` may have come between."""
-        sight, current = Sight(self._context), (self._context.store.load(record.attachment) for record in records)
+        sight, current = NetnsSearch(self._context), (self._context.store.load(record.attachment) for record in records)
         usable = (record for record in current if isinstance(record, Record))
-        return [(record, sight.opener(record)) for record in usable if sight.look(record).state == LIVE]
+        return [(record, sight.opener(record)) for record in usable if sight.look(record).state == State.LIVE]
 
     def _links_in_need(self, live: Live) -> list[Record]:
         if not any(record.link for record, _ in live):

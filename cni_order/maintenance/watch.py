@@ -20,13 +20,12 @@ from ..host import events
 from ..host.iptables import Firewalls
 from ..host.process import Runner
 from ..hostlink import policy
-from ..hostlink.names import PREFIX
+from ..hostlink.policy import PREFIX
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
 from .cleanup import Options, cleanup
 from .repair import is_unsettled, repair
-from .schedule import Schedule
 
 _POLL = 1.0
 # What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
@@ -79,7 +78,7 @@ def _linked(record: Record) -> list[Cidr]:
     return [address for address in addresses if record.link and address.alone in record.link.container]
 
 
-class _Job:
+class _Worker:
     """Work that runs again and again, one child at a time."""
 
     def __init__(self, name: str, work: Callable[[], Report]) -> None:
@@ -126,8 +125,8 @@ class _Job:
 def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
     """Never ends. It yields what was changed, and what has newly gone wrong."""
     sources, sieve = events.subscribe(context.host), _Sieve(context)
-    repairing = _Job("repair", lambda: repair(context, wait=False))
-    cleaning = _Job("cleanup", lambda: _clean(context, unrecorded))
+    repairing = _Worker("repair", lambda: repair(context, wait=False))
+    cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
     schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()
     legacy, polled = _uses_legacy(context), _polled(context)
     while True:
@@ -190,3 +189,46 @@ def _polled(context: Context) -> object:
     """An ADD and a flush between two polls may leave the sizes as they were, so the records count too."""
     sizes = events.legacy_sizes()
     return sizes and (sizes, context.store.last_change())
+
+
+SETTLE = 0.3  # A reload is many changes. Those within this time are met by one repair.
+_REST = 0.5
+_LONGEST_PAUSE = 60.0
+# So many repairs, each undone within so many seconds, are taken for a fight with another program.
+_PATIENCE, _SOON = 5, 10
+
+
+class Schedule:
+    def __init__(self, now: float, interval: float) -> None:
+        self.due = now
+        self.pause = 0.0  # While it is backing off.
+        self._interval = interval
+        self._not_before = now
+        self._in_a_row = 0
+        self._quiet_from = now
+        self._retry_in = 1.0
+
+    def disturbed(self, now: float) -> None:
+        self._soon(now + SETTLE)
+
+    def started(self, now: float) -> None:
+        """Some losses make no event, such as that of a lease."""
+        self.due = now + self._interval
+
+    def finished(self, now: float, *, restored: bool, unsettled: bool) -> None:
+        if restored:
+            self._in_a_row = self._in_a_row + 1 if now < self._quiet_from else 1
+            excess = min(self._in_a_row - _PATIENCE, 10)
+            self.pause = min(2.0**excess, _LONGEST_PAUSE) if excess > 0 else 0
+            self._quiet_from = now + self.pause + _SOON
+        self._not_before = now + max(_REST, self.pause if restored else 0)
+        self.due = max(self.due, self._not_before)
+        if restored:  # Polling can't see a loss that leaves the tables as they were before the repair.
+            self._soon(now)
+            self._retry_in = 1
+        if unsettled:
+            self._soon(now + self._retry_in)
+        self._retry_in = min(self._retry_in * 2, _LONGEST_PAUSE) if unsettled else 1
+
+    def _soon(self, moment: float) -> None:
+        self.due = min(self.due, max(moment, self._not_before))

@@ -9,9 +9,8 @@ from ..known import plugins as known
 from ..ruleset import Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import get
+from .kind import Made, Mark, Need, Owner, Part, Rules, ZoneSource, commented, rule_in
 from .native import NativeChain
-from .needs import Made, Need, Part, Rules, ZoneSource, commented, rule_in
-from .owner import Mark, Owner
 from .sweep import Listings, Sweep, Wanted
 
 NAME = "forwarding"

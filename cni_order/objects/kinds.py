@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Protocol
 
+    from .kind import Made, Mark, Need, Owner
     from .native import NativeChain
-    from .needs import Made, Need
-    from .owner import Mark, Owner
     from .sweep import Listings, Sweep, Wanted
 
     class Kind(Protocol):

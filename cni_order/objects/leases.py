@@ -13,8 +13,7 @@ from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
-from .needs import Made, Need
-from .owner import Lease, lease_folder
+from .kind import Lease, Made, Need, lease_folder
 
 
 def read(folder: str, ip: str) -> Lease | None:

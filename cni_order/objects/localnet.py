@@ -11,8 +11,8 @@ from functools import partial
 
 from ..config.chains import Chain, Delegate
 from ..context import Context
+from ..host.netlink import Link, Rtnetlink
 from ..host.netns import Netns
-from ..host.rtnetlink import Link, Rtnetlink
 from ..host.sandbox import with_hidden
 from ..records.model import Record
 from ..spec.document import get

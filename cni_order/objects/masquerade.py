@@ -6,12 +6,25 @@ from collections.abc import Iterator
 
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.digest import sha512
 from ..spec.document import Json, get
-from ..spec.parameters import is_name
+from ..spec.parameters import is_name, sha512
 from . import native
-from .needs import Made, NativeRules, Need, Part, Rules, base_chain, commented, matching_address, rule_in, subnet
-from .owner import Mark, Owner, iptables_mark, whole_mark
+from .kind import (
+    Made,
+    Mark,
+    NativeRules,
+    Need,
+    Owner,
+    Part,
+    Rules,
+    base_chain,
+    commented,
+    iptables_mark,
+    matching_address,
+    rule_in,
+    subnet,
+    whole_mark,
+)
 from .sweep import Listings, Sweep, Wanted
 
 NAME = "masquerade"

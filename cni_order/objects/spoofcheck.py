@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from ..known import plugins as known
 from ..spec.document import Json, get
 from . import native
-from .needs import Made, NativeRules, Need, base_chain, matching
-from .owner import Mark, Owner
+from .kind import Made, Mark, NativeRules, Need, Owner, base_chain, matching
 from .sweep import Listings, Sweep, Wanted
 
 NAME = "macspoofchk"

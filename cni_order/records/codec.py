@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from ..config.chains import Chain, Delegate, is_plugin_name
 from ..spec import versions
-from ..spec.conversion import read_result, write_result
+from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.errors import CniError
-from ..spec.parameters import Attachment
-from ..spec.results import Result
-from . import fields
-from .fields import one_of, require, strings, take
-from .link import link_from_json, link_to_json
-from .model import ADDING, ATTACHED, DELETING, Origin, Record
+from ..spec.parameters import Attachment, is_ifname, is_name
+from ..spec.results import Result, read_result, write_result
+from ..spec.value import replace
+from .model import ADDING, ATTACHED, DELETING, LinkPlan, Origin, Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 FORMAT = 1
 _NONE = type(None)
@@ -80,7 +83,7 @@ def from_json(data: Json) -> Record:
     origin, primary = take(data, "origin", dict), take(data, "primary", dict)
     link = take(data, "hostLink", dict, _NONE)
     return Record(
-        attachment=Attachment(fields.name(data, "network"), fields.name(data, "containerID"), fields.ifname(data)),
+        attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
         state=one_of(data, "state", (ADDING, ATTACHED, DELETING)),
         created=take(data, "created", float, int),
         finished=take(data, "finished", float, int, _NONE),
@@ -109,8 +112,8 @@ def from_json(data: Json) -> Record:
 
 def _chain(data: Json) -> Chain:
     return Chain(
-        ifname=fields.ifname(data),
-        network=fields.name(data, "network"),
+        ifname=_ifname(data),
+        network=_name(data, "network"),
         delegates=tuple(_delegate(item) for item in take(data, "delegates", list)),
         named=take(data, "named", bool),
         inherited=take(data, "inherited", bool),
@@ -140,3 +143,82 @@ def _identity(data: Json) -> tuple[int, int | None]:
 
 def _links(data: Json) -> dict[str, tuple[int, str]]:
     return {name: (take(link, "index", int), take(link, "mac", str)) for name, link in data.items()}
+
+
+def require(valid: bool, key: str) -> None:
+    if not valid:
+        raise ValueError(f'its "{key}" is missing or invalid')
+
+
+def take(data: object, key: str, *kinds: type) -> Any:
+    value = data.get(key) if isinstance(data, dict) else ...
+    require(type(value) in kinds, key)
+    return value
+
+
+def strings(data: Json, key: str) -> tuple[str, ...]:
+    items = tuple(take(data, key, list))
+    require(all(isinstance(item, str) for item in items), key)
+    return items
+
+
+def one_of(data: Json, key: str, choices: tuple[str, ...]) -> str:
+    require(take(data, key, str) in choices, key)
+    return str(data[key])
+
+
+def _name(data: Json, key: str) -> str:
+    require(is_name(take(data, key, str)), key)
+    return str(data[key])
+
+
+def _ifname(data: Json) -> str:
+    require(is_ifname(take(data, "ifname", str)), "ifname")
+    return str(data["ifname"])
+
+
+def link_to_json(link: LinkPlan) -> Json:
+    optional = {
+        "backend": link.backend,
+        "services": {service.offered: service.destination for service in link.services},
+        "from": [str(cidr) for cidr in link.clients],
+        "clientAddress": "keep" if link.keeps_client else "masquerade",
+        **({"converted": True} if link.converted else {}),
+        **({"group": link.group} if link.group else {}),
+    }
+    return {
+        "ifname": link.ifname,
+        "mtu": link.mtu,
+        "container": [str(cidr) for cidr in link.container],
+        "fixed": [str(cidr) for cidr in link.fixed],
+        "host": [str(cidr) for cidr in link.host],
+        "routes": [str(cidr) for cidr in link.routes],
+        "allow": None if link.allow is None else list(link.allow),
+        "mapsPorts": link.maps_ports,
+        **(optional if link.backend else {}),
+    }
+
+
+def link_from_json(data: Json) -> LinkPlan:
+    from ..config.hostlink import IPTABLES, NFTABLES, normal_allow_entry, read_service
+
+    allow = None if data.get("allow") is None else strings(data, "allow")
+    require(all(normal_allow_entry(entry) == entry for entry in allow or ()), "allow")
+    container, fixed, host, routes = (
+        tuple(map(Cidr.parse, strings(data, key))) for key in ("container", "fixed", "host", "routes")
+    )
+    mtu, maps_ports = take(data, "mtu", int), take(data, "mapsPorts", bool)
+    plan = LinkPlan(_ifname(data), mtu, container, fixed, host, routes, allow, maps_ports)
+    if "backend" not in data:
+        return plan
+    group = take(data, "group", int, type(None)) or 0
+    require(not group or group >> 30 == 1, "group")
+    return replace(
+        plan,
+        backend=one_of(data, "backend", (IPTABLES, NFTABLES)),
+        services=tuple(read_service(*item) for item in take(data, "services", dict).items()),
+        clients=tuple(map(Cidr.parse, strings(data, "from"))),
+        keeps_client=one_of(data, "clientAddress", ("masquerade", "keep")) == "keep",
+        converted=data.get("converted") is True,
+        group=group,
+    )

@@ -35,10 +35,10 @@ def is_recorded(record: Record, netns: Netns) -> bool:
 
 
 def addresses_in(netns: Netns) -> set[str]:
-    from ..host.interfaces import addresses  # Only kernels without a cookie need these.
-    from ..host.rtnetlink import Rtnetlink
+    from ..host.census import usable_addresses  # Only kernels without a cookie need these.
+    from ..host.netlink import Rtnetlink
 
-    return {ip for ip, _ in addresses(Rtnetlink(netns))}
+    return {ip for ip, _ in usable_addresses(Rtnetlink(netns))}
 
 
 def find_netns(record: Record, path: str = "") -> Netns | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import glob
 import os
 import struct
 import time
@@ -19,8 +20,9 @@ from functools import partial
 
 from ..config.settings import DEFAULT_DATA_DIR
 from ..host.folders import make_private_folder, open_regular
-from ..spec.digest import sha512
+from ..host.process import DEADLINE
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
+from ..spec.parameters import sha512
 
 _BAD_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _RANGE = struct.Struct("hhqqi4x")
@@ -143,9 +145,8 @@ class Locks:
         return bool(overdue and _end(orphans)) and wait_for(partial(_try, fd, offset), _BRIEFLY)
 
     def _orphans(self, offset: int) -> dict[int, float]:
-        from ..host.orphans import holding  # Few calls meet one.
 
-        return holding(self._path, offset) if self._creates else {}  # A dry run ends nobody.
+        return _holders_of(self._path, offset) if self._creates else {}  # A dry run ends nobody.
 
     def _busy(self, holder: str) -> CniError:
         return CniError(TRY_AGAIN_LATER, f"waited {self._timeout:g} s for {holder}")
@@ -201,3 +202,28 @@ def _try(fd: int | None, offset: int) -> bool:
 def _release(fd: int | None, offset: int, length: int) -> None:
     if fd is not None:
         _control(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset, length)
+
+
+def _holders_of(lock_file: str, offset: int) -> dict[int, float]:
+    """The processes that hold a byte of the file, each with when its time is up. None if their caller lives.
+
+    A caller is known by having the file open a second time, where no child inherits it.
+    """
+    lock, holders, callers = os.stat(lock_file), set(), set()
+    for path in glob.glob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            if os.path.basename(os.readlink(path)) == "lock" and os.path.samestat(os.stat(path), lock):
+                with open(path.replace("/fd/", "/fdinfo/")) as file:
+                    info = file.read()
+                pid = int(path.split("/")[2])
+                if int(info.partition("flags:")[2].split()[0], 8) & os.O_CLOEXEC:
+                    callers.add(pid)
+                elif f" {offset} {offset}\n" in info:
+                    holders.add(pid)
+    return {} if holders & callers else {pid: _deadline(pid) for pid in holders}
+
+
+def _deadline(pid: int) -> float:
+    with suppress(OSError, KeyError, ValueError), open(f"/proc/{pid}/environ", "rb") as file:
+        return float(dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))[DEADLINE.encode()])
+    return float("inf")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from ..config.chains import Chain
+from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace, value
-from .link import LinkPlan
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..config.hostlink import Service
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
@@ -15,6 +19,31 @@ ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 def port_name(mapping: Json) -> str | None:
     protocol, port = str(get(mapping, "protocol") or "tcp").lower(), get(mapping, "hostPort")
     return f"{protocol}-{port}" if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0 else None
+
+
+@value
+class LinkPlan:
+    """One host link, in full. Its name and MACs follow from the attachment."""
+
+    ifname: str
+    mtu: int
+    container: tuple[Cidr, ...]  # The primary addresses.
+    fixed: tuple[Cidr, ...]  # The host's address on the link, one for each family in use.
+    host: tuple[Cidr, ...]  # The host's own addresses inside the primary's subnets.
+    routes: tuple[Cidr, ...]
+    allow: tuple[str, ...] | None
+    maps_ports: bool
+    backend: str | None = None  # None for a link of release 0.1, which is wired and filtered in its own way.
+    services: tuple[Service, ...] = ()
+    clients: tuple[Cidr, ...] = ()  # The key `from`.
+    keeps_client: bool = False
+    converted: bool = False  # From a link of release 0.1.
+    group: int = 0  # Its policy's number. Zero for a link of release 0.2, which is numbered and routed in its own way.
+
+    @property
+    def has_own_chains(self) -> bool:
+        """Or may have, if its conversion was killed."""
+        return self.converted or not self.backend
 
 
 @value

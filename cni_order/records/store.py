@@ -16,10 +16,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ..host.folders import list_folder, make_private_folder, open_file, sync_folder
-from ..spec.digest import sha512
 from ..spec.document import encode, parse
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.parameters import Attachment, is_ifname, is_name
+from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 from .codec import NewerFormatError, from_json, to_json
 from .model import Record
 

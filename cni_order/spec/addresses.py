@@ -1,10 +1,17 @@
-"""Addresses as values that parse, print and sort. Matching and set arithmetic are in `cidr`."""
+"""Addresses, routes and routing rules, as values that parse, print and sort.
+
+The arithmetic here is the little that every call needs. The rest is netaddr's, in `cidr`.
+"""
 
 from __future__ import annotations
 
 from _socket import AF_INET, AF_INET6, inet_ntop, inet_pton  # `socket` takes 8 ms to import.
 
 from .value import comparable
+
+MAIN_TABLE = 254
+# Where an address is: the netns's inode and cookie, and the interface's index.
+Use = tuple[tuple[int, int | None], int]
 
 
 @comparable
@@ -59,3 +66,29 @@ class Cidr:
 
     def __repr__(self) -> str:
         return f"{self.ip}/{self.prefix}"
+
+
+@comparable
+class KernelRoute:
+    destination: Cidr
+    source: Cidr | None
+    gateway: Cidr | None = None
+    table: int = MAIN_TABLE
+
+
+@comparable
+class RoutingRule:
+    """`local` is `iif lo`: packets of this namespace's own, and the reverse path of packets for it."""
+
+    version: int
+    priority: int
+    table: int
+    source: Cidr | None = None
+    local: bool = False
+    mark: tuple[int, int] = (0, 0)  # Value and mask.
+    finds_source: bool = False  # IPv6: match too if no source is chosen yet and the route would give this one.
+    by_kernel: bool = True  # Its protocol, which those that we add claim too.
+
+    def __str__(self) -> str:
+        mark = " fwmark {:#x}/{:#x}".format(*self.mark) if self.mark[1] else ""
+        return f"from {self.source or 'all'}{mark}{' iif lo' * self.local} lookup {self.table}"

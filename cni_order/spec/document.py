@@ -1,14 +1,17 @@
-"""JSON documents, as bytes and as objects whose keys match in any letter case. The only user of orjson."""
+"""JSON documents, as bytes and as objects whose keys match in any letter case, and how large they may be.
+
+The only user of orjson.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from .errors import DECODING_FAILURE, CniError
-from .standins import StandIns
+from .standins import for_orjson
 
 try:
-    with StandIns():
+    with for_orjson():
         import orjson
 except ImportError:  # The node's Python has moved to a version that this release has no orjson for.
     from . import stdjson as orjson  # type: ignore[no-redef]
@@ -17,10 +20,17 @@ TYPE_CHECKING = False  # `typing` takes several milliseconds to import.
 if TYPE_CHECKING:
     from typing import Any
 
+
 Json = dict[str, "Any"]
 
 MAX_BYTES = 4 * 1024 * 1024
 BOM = b"\xef\xbb\xbf"
+# These limits apply to what others send us, never to a record.
+# A record holds such a value a few levels down, and JSON can be written only to a depth of 254.
+MAX_DEPTH = 200
+# Each address is locked and claimed with a file of its own.
+MAX_ENTRIES = {"interfaces": 1024, "ips": 1024, "routes": 10_000}
+TOO_DEEP = f"is nested too deeply; the limit is {MAX_DEPTH} levels"
 
 
 def on_fallback() -> bool:
@@ -116,3 +126,20 @@ def respell(source: Json, keys: Iterable[str]) -> Json:
         for key, value in source.items()
         if value is not None or key.lower() not in spelling
     }
+
+
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [item for items in nested for item in items]
+    return True
+
+
+def excess(entries: object, kind: str) -> str | None:
+    """What is wrong with the length of a list, if it is one. `kind` is a key of MAX_ENTRIES."""
+    if isinstance(entries, list) and len(entries) > MAX_ENTRIES[kind]:
+        return f"has {len(entries)} entries; the limit is {MAX_ENTRIES[kind]}"
+    return None

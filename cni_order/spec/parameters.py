@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 
 from . import versions
-from .digest import sha512
 from .document import Json, describe, get
 from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, INVALID_CONFIG, INVALID_ENVIRONMENT, CniError
 from .value import comparable, value
@@ -126,3 +126,14 @@ def read_version(netconf: Json, verb: str) -> str:
         needed = versions.INTRODUCED[verb]
         raise CniError(INCOMPATIBLE_VERSION, f"cniVersion: {verb} needs {needed} or later, not {version}")
     return version
+
+
+# hashlib loads OpenSSL, which costs 8 ms and 4 MB. The built-in module gives the same digests.
+try:
+    _sha512 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha512").sha512
+except ImportError:
+    from hashlib import sha512 as _sha512
+
+
+def sha512(text: str) -> str:
+    return str(_sha512(text.encode(errors="surrogateescape")).hexdigest())

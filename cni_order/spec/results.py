@@ -1,20 +1,17 @@
-"""A result, independent of its version.
-
-Addresses name their interface by key, not by index, so no reordering can part them. Each item keeps its
-JSON object in `fields`, which is how fields that we don't know survive.
-"""
+"""A plugin's result: as a value, and from and to the JSON of each version."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from .addresses import Cidr
-from .document import Json
+from . import document, versions
+from .addresses import MAIN_TABLE, Cidr
+from .document import Json, describe, get, respell, without
+from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, CniError
 from .value import replace, value
 
 # An interface's name, and whether it is in the sandbox.
 InterfaceKey = tuple[str, bool]
-MAIN_TABLE = 254
 
 
 @value
@@ -97,3 +94,126 @@ class Result:
 
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)
+
+
+_STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
+_SINCE_1_0 = ("mtu", "socketPath", "pciID")
+_KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
+
+
+def read_bounded(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
+    """`read_result` for what another program sent. One that is past a limit is refused unread."""
+    if document.is_too_deep(value):
+        raise CniError(DECODING_FAILURE, f"{source} {document.TOO_DEEP}")
+    for path in (("interfaces",), ("ips",), ("routes",), ("ip4", "routes"), ("ip6", "routes")):
+        if too_many := document.excess(get(value, *path), path[-1]):
+            raise CniError(DECODING_FAILURE, f"{source} is too large: {'.'.join(path)} {too_many}")
+    return read_result(value, version, ifname, netns, source)
+
+
+def read_result(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
+    """Read a result of any version; `version` applies if it states none.
+
+    An address with no interface belongs to `ifname` in `netns`. `source` names the result in errors.
+    """
+    try:
+        document = _typed({} if value is None else value, "", cniVersion=str, dns=dict)
+        stated = document.get("cniVersion") or version
+        if stated not in versions.SUPPORTED:
+            raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
+        return _read(document, Interface({"name": ifname, "sandbox": netns}, implied=True))
+    except ValueError as error:
+        raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
+
+
+def _typed(value: object, path: str, **kinds: type) -> Json:
+    """An object whose named keys, where present, have the given types."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{path or 'it'} must be an object, not {describe(value)}")
+    fields = respell(value, kinds)
+    for key, kind in kinds.items():
+        if key in fields and type(fields[key]) is not kind:
+            raise ValueError(f"{path}.{key} must be {_KINDS[kind]}, not {describe(fields[key])}".lstrip("."))
+    return fields
+
+
+def _read(document: Json, own: Interface) -> Result:
+    document = _typed(document, "", interfaces=list, ips=list, routes=list, ip4=dict, ip6=dict)
+    interfaces = [
+        Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
+        for i, item in enumerate(document.get("interfaces", ()))
+    ]
+    ips = [(f"ips[{i}]", item) for i, item in enumerate(document.get("ips", ()))]
+    routes = [(f"routes[{i}]", item) for i, item in enumerate(document.get("routes", ()))]
+    for key in ("ip4", "ip6"):
+        if key in document:
+            old = _typed(document[key], key, ip=str, routes=list)
+            ips.append((key, {**without(old, ("ip", "routes")), "address": old.get("ip")}))
+            routes += [(f"{key}.routes[{i}]", item) for i, item in enumerate(old.get("routes", ()))]
+    addresses = [_address(item, path, interfaces, own.key) for path, item in ips]
+    if any(a.interface == own.key for a in addresses) and all(i.key != own.key for i in interfaces):
+        interfaces.append(own)
+    return Result(
+        tuple(interfaces),
+        tuple(addresses),
+        tuple(_route(item, path) for path, item in routes),
+        without(document, _STRUCTURE),
+    )
+
+
+def _address(value: object, path: str, interfaces: list[Interface], own: InterfaceKey) -> Address:
+    fields = _typed(value, path, address=str, gateway=str, interface=int)
+    index = fields.pop("interface", -1)
+    if not -1 <= index < len(interfaces):
+        raise ValueError(f"{path}.interface is {index}, but there are {len(interfaces)} interfaces")
+    cidr, gateway = _target(fields, path, "address", "gateway")
+    return Address(cidr, gateway, own if index == -1 else interfaces[index].key, without(fields, ["version"]))
+
+
+def _route(value: object, path: str) -> Route:
+    fields = _typed(value, path, dst=str, gw=str, table=int, priority=int)
+    return Route(*_target(fields, path, "dst", "gw"), fields)
+
+
+def _target(fields: Json, path: str, cidr: str, gateway: str) -> tuple[Cidr, Cidr | None]:
+    try:
+        return Cidr.parse(fields.get(cidr, "")), Cidr.host(fields[gateway]) if fields.get(gateway) else None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_previous(netconf: Json, version: str, ifname: str, netns: str) -> Result | None:
+    previous = get(netconf, "prevResult")
+    return None if previous is None else read_bounded(previous, version, ifname, netns, "prevResult")
+
+
+def write_result(result: Result, version: str = versions.LATEST) -> Json:
+    body = _modern(result, version) if versions.at_least(version, "0.3.0") else _one_per_family(result)
+    return {**result.fields, **body, "cniVersion": version}
+
+
+def _modern(result: Result, version: str) -> Json:
+    old = not versions.at_least(version, "1.0.0")
+    index = {item.key: i for i, item in reversed(list(enumerate(result.interfaces)))}
+    lists = {
+        "interfaces": [without(item.fields, _SINCE_1_0 if old else ()) for item in result.interfaces],
+        "ips": [_address_json(address, index.get(address.interface), old) for address in result.addresses],
+        "routes": [route.fields for route in result.routes],
+    }
+    return {key: items for key, items in lists.items() if items}
+
+
+def _address_json(address: Address, index: int | None, old: bool) -> Json:
+    added = {"interface": index, "version": str(address.cidr.version) if old else None}
+    return {**address.fields, **{key: value for key, value in added.items() if value is not None}}
+
+
+def _one_per_family(result: Result) -> Json:
+    body: Json = {}
+    for address in reversed(result.addresses):
+        family = address.cidr.version
+        entry = {**without(address.fields, ["address"]), "ip": address.fields["address"]}
+        if routes := [route.fields for route in result.routes if route.destination.version == family]:
+            entry["routes"] = routes
+        body[f"ip{family}"] = entry
+    return body

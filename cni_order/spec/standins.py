@@ -1,13 +1,17 @@
-"""Spare orjson its imports, which would take half of a call's own time.
+"""Sparing a call the imports of two libraries that would take most of its time.
 
-As it loads, orjson looks up one name in each of five modules, mostly to recognise kinds of values that we never give
-it. While it does, it is shown modules that have just that name. Another version may want other names, so this is done
-only without `site`: that is how the installed executable starts, and its orjson is the locked one.
+Each stand-in relies on the insides of one version, which is the locked one, and any other loads in the usual way.
+None stays in `sys.modules`, so whoever imports the real thing later gets it.
 """
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+MADE_FOR = {"orjson": "3.13.0", "pyroute2": "0.9.8"}
 
 
 class _Unused:
@@ -21,25 +25,48 @@ class _DecodeError(ValueError):
         super().__init__(f"line {self.lineno}, column {self.colno}: {msg}")
 
 
-class StandIns:
-    def __enter__(self) -> None:
-        self._shown: list[str] = []
-        if not sys.flags.no_site:
-            return
-        from _datetime import datetime_CAPI  # type: ignore[import-not-found]
+def _folder_of(package: str) -> str | None:
+    """The one that an import would load, if it has the version that we know."""
+    parent = next((path or "." for path in sys.path if os.path.isdir(os.path.join(path, package))), None)
+    known = parent and os.path.isdir(f"{parent}/{package}-{MADE_FOR[package]}.dist-info")
+    return f"{parent}/{package}" if known else None
 
-        for module, name, value in (
-            ("dataclasses", "_FIELD", _Unused),
-            ("datetime", "datetime_CAPI", datetime_CAPI),
-            ("enum", "EnumMeta", _Unused),
-            ("json", "JSONDecodeError", _DecodeError),
-            ("uuid", "UUID", _Unused),
-        ):
-            if module not in sys.modules:
-                sys.modules[module] = type(sys)(module)
-                setattr(sys.modules[module], name, value)
-                self._shown.append(module)
 
-    def __exit__(self, *_: object) -> None:
-        for module in self._shown:
-            del sys.modules[module]
+@contextmanager
+def _showing(modules: dict[str, dict[str, object]]) -> Iterator[None]:
+    """Each has just these names, unless the real one is loaded already. They leave with all that was loaded in them."""
+    shown = modules.keys() - sys.modules.keys()
+    for name in shown:
+        sys.modules[name] = type(sys)(name)
+        vars(sys.modules[name]).update(modules[name])
+    try:
+        yield
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] in shown]:
+            del sys.modules[name]
+
+
+def for_orjson() -> AbstractContextManager[None]:
+    """As it loads, it looks up one name in each of five modules, mostly for kinds of values that we never give it.
+
+    With `site`, other code may share the process, and its orjson.
+    """
+    if not (sys.flags.no_site and _folder_of("orjson")):
+        return _showing({})
+    from _datetime import datetime_CAPI  # type: ignore[import-not-found]
+
+    return _showing(
+        {
+            "dataclasses": {"_FIELD": _Unused},
+            "datetime": {"datetime_CAPI": datetime_CAPI},
+            "enum": {"EnumMeta": _Unused},
+            "json": {"JSONDecodeError": _DecodeError},
+            "uuid": {"UUID": _Unused},
+        }
+    )
+
+
+def for_pyroute2() -> AbstractContextManager[None]:
+    """Its `__init__` loads every netlink family, sqlite and asyncio: four times as long as a few message classes."""
+    folder = _folder_of("pyroute2")
+    return _showing({"pyroute2": {"__path__": [folder]}} if folder else {})

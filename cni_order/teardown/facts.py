@@ -3,35 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 
 from ..config.chains import Chain
-from ..objects.owner import Lease, Mark
+from ..known import plugins as known
+from ..objects import forwarding, masquerade, ports, spoofcheck
+from ..objects.kind import Lease, Mark, Owner, lease_folder
+from ..objects.kinds import KINDS
 from ..objects.sweep import Listings
-from ..records.model import Record
+from ..records.model import ATTACHED, Record
+from ..spec.addresses import Use
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import value
 
-# Why it is to go. The first three are the runtime's own call for this attachment, and only those take a live one.
-DEL = "DEL"
-ROLLBACK = "a failed ADD"
-REPLACED = "an ADD that replaces it"
-UNLISTED = "a list of the living that lacks it"
-ABANDONED = "no more than what can be proved"
-CUT = "uninstalling, which takes its host link alone"
-CUT_BY_FORCE = "the same, even if the link is up"
-RUNTIMES_OWN = (DEL, ROLLBACK, REPLACED)
 
-# What it is known from.
-RECORD = "its record"
-STDIN = "a config, as it has no record that may be touched"
-DAMAGED = "a config, as its record is damaged"
-MARKS = "the marks on its rules and leases"
+class Cause(Enum):
+    """Why a target is to go."""
 
-Link = tuple[int, str]  # Index and MAC.
-# Where an address is: the netns's inode and cookie, and the interface's index.
-Use = tuple[tuple[int, int | None], int]
+    DEL = auto()
+    ROLLBACK = auto()  # Its ADD has failed.
+    REPLACED = auto()  # An ADD takes its place.
+    UNLISTED = auto()  # A list of the living lacks it.
+    ABANDONED = auto()  # For no more than what can be proved.
+    CUT = auto()  # Uninstalling, which takes its host link alone.
+    CUT_BY_FORCE = auto()  # The same, even if the link is up.
+
+
+# The runtime's own call for this attachment. Only these take a live one.
+RUNTIMES_OWN = (Cause.DEL, Cause.ROLLBACK, Cause.REPLACED)
+
+
+class Source(Enum):
+    """What a target is known from."""
+
+    RECORD = auto()
+    STDIN = auto()  # A config, as it has no record that may be touched.
+    DAMAGED = auto()  # A config, as its record is damaged.
+    MARKS = auto()  # The marks on its rules and leases.
+
+
+class State(Enum):
+    LIVE = auto()  # Its ADD finished, and an interface of its is in a netns that is alive.
+    DETACHED = auto()  # Its ADD finished and its netns is alive, but its interfaces are gone.
+    PARTIAL = auto()  # Its netns is alive, and its ADD or teardown didn't finish.
+    DEAD = auto()  # Nothing holds its netns any more.
+    UNKNOWN = auto()
+
+
+IndexAndMac = tuple[int, str]  # Index and MAC.
 
 
 @value
@@ -53,8 +74,8 @@ class Target:
     """One thing to tear down. Unless `source` is RECORD, `record` was pieced together, and is never saved."""
 
     attachment: Attachment
-    cause: str
-    source: str
+    cause: Cause
+    source: Source
     record: Record | None = None
     leak: Leak | None = None  # With neither, it is a host link that is known by its mark.
     netns: str = ""  # The path that the runtime gave.
@@ -64,7 +85,7 @@ class Target:
 
     @property
     def only_link(self) -> bool:
-        return self.cause in (CUT, CUT_BY_FORCE)
+        return self.cause in (Cause.CUT, Cause.CUT_BY_FORCE)
 
     def __str__(self) -> str:
         if self.leak:
@@ -81,12 +102,12 @@ class Facts:
     """What was observed of one target."""
 
     target: Target
-    state: str  # One of those in `liveness`.
+    state: State
     # The interfaces, by name, of its recorded netns, or without a record of the given one. None if that is gone.
-    inside: Mapping[str, Link] | None = None
+    inside: Mapping[str, IndexAndMac] | None = None
     at_given_path: bool = False  # The runtime will hand that netns to the other plugins of the conflist.
     addresses_inside: tuple[tuple[str, int], ...] = ()  # Each with its interface's index. Read only if they may matter.
-    outside: Mapping[str, Link] = {}  # Those of the host's links that it may have made.
+    outside: Mapping[str, IndexAndMac] = {}  # Those of the host's links that it may have made.
     host_end: tuple[str, str, str] | None = None  # If it may have a host link: its name and MAC, and its peer's MAC.
     same_boot: bool = True
     same_host: bool = True
@@ -120,3 +141,83 @@ class Node:
 
     def of(self, ip: str) -> Holders:
         return self.holders.get(ip) or Holders(ip)
+
+
+@value
+class Evidence:
+    """What a search for a record's netns found."""
+
+    same_boot: bool = True  # As far as can be told.
+    indexes: frozenset[int] | None = None  # Of the interfaces in it, if it was found.
+    thorough: bool = False  # The search saw all that the ADD did, and nothing that it couldn't rule out.
+    trace_on_host: bool = False  # The host has a veth or a MAC that can only be there while its interface is.
+
+
+def judge(record: Record, seen: Evidence) -> State:
+    """Who is alive: the one answer, for every verb and command."""
+    if seen.indexes is None:
+        if seen.thorough or not (seen.same_boot or seen.trace_on_host):
+            return State.DEAD
+        return State.LIVE if seen.trace_on_host and record.state == ATTACHED else State.UNKNOWN
+    if record.state != ATTACHED:
+        return State.PARTIAL
+    recorded = {index for name, (index, _) in record.inside.items() if name != "lo"}
+    return State.LIVE if not recorded or recorded & seen.indexes else State.DETACHED
+
+
+ALL_KINDS = frozenset(kind.NAME for kind in KINDS)
+
+
+def chains_of(facts: Facts) -> tuple[Chain, ...]:
+    """After a power loss, a record may be older than the last progress that was saved."""
+    record = facts.target.record
+    if not record or facts.target.only_link:
+        return ()
+    return record.started_chains if facts.same_boot and facts.target.source == Source.RECORD else record.chains
+
+
+def possible_kinds(chain: Chain) -> frozenset[str]:
+    if chain.inherited:
+        return ALL_KINDS
+    # The firewall plugin's rules carry no mark, so without that plugin they are somebody else's.
+    absent = {forwarding.NAME: not chain.has(known.FORWARDS)}
+    if all(delegate.is_stock for delegate in chain.delegates):
+        absent[masquerade.NAME] = not chain.masquerades
+        absent[ports.NAME] = not chain.has(known.MAPS_PORTS)
+        absent[spoofcheck.NAME] = not chain.has(known.ON_A_BRIDGE)
+    return ALL_KINDS - {kind for kind, lacking in absent.items() if lacking}
+
+
+def leased_ips(facts: Facts, chain: Chain) -> frozenset[str]:
+    own = lease_folder(chain), facts.target.attachment.container_id
+    return frozenset(
+        one.ip for one in facts.leases if (one.folder, one.container_id) == own and one.ifname in (chain.ifname, "")
+    )
+
+
+def own_ips(facts: Facts, chain: Chain) -> frozenset[str]:
+    return chain.ips | leased_ips(facts, chain)
+
+
+def own_links(facts: Facts) -> dict[str, int]:
+    """Those interfaces of the netns that may be the target's. An ADD can stop before it has noted an index."""
+    record = facts.target.record
+    assert record
+    recorded = {index for index, _ in record.inside.values()}
+    return {
+        name: index
+        for name, (index, mac) in (facts.inside or {}).items()
+        if index in recorded
+        or (name in record.ifnames and name not in record.inside)
+        or (facts.host_end and mac == facts.host_end[2])
+    }
+
+
+def leak_owner(leak: Leak) -> Owner:
+    return Owner(leak.mark.network, leak.mark.container_id, "", leak.mark.digest, leak.ips, veths=frozenset())
+
+
+def leak_kinds(leak: Leak) -> frozenset[str]:
+    if not leak.mark.network or not leak.mark.container_id:  # A lone native port mapping, or a lone lease.
+        return frozenset([ports.NAME] if leak.chains else [])
+    return ALL_KINDS - ({spoofcheck.NAME} if leak.mark.cut else set())

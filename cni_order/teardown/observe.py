@@ -8,23 +8,38 @@ from contextlib import ExitStack
 from functools import partial
 
 from ..config.chains import Chain
-from ..context import Context
+from ..context import Context, Request, new_record
 from ..host.netns import Netns, boot_id
 from ..objects import leases
+from ..objects.devices import backup_path
+from ..objects.kind import Lease, Owner, lease_folder, owner_of
 from ..objects.kinds import KINDS, named_addresses
-from ..objects.listing import list_owners
-from ..objects.owner import Lease, Owner, lease_folder, owner_of
-from ..objects.tuning import backup_path
+from ..objects.present import list_owners
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
+from ..spec.addresses import Use
 from ..spec.errors import CniError, Failures, as_cni_error
+from ..spec.results import Result
 from ..spec.value import replace
-from . import facts as why
-from .facts import Facts, Holders, Link, Node, Target
-from .liveness import UNKNOWN
-from .scope import chains_of, leak_kinds, leak_owner, own_ips, own_links, possible_kinds
-from .sight import Sight
+from .facts import (
+    RUNTIMES_OWN,
+    Cause,
+    Facts,
+    Holders,
+    IndexAndMac,
+    Node,
+    Source,
+    State,
+    Target,
+    chains_of,
+    leak_kinds,
+    leak_owner,
+    own_ips,
+    own_links,
+    possible_kinds,
+)
+from .liveness import NetnsSearch
 
 
 class Observer:
@@ -32,7 +47,7 @@ class Observer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._sight = Sight(context)
+        self._sight = NetnsSearch(context)
         self._leases: dict[str, dict[str | None, list[Lease]]] = {}  # By folder and ID.
         self._folders: dict[str, list[str]] = {}  # By root.
         self.namespaces: dict[Target, Opener] = {}
@@ -53,9 +68,9 @@ class Observer:
             facts: {ip for owner, _ in own for ip in named_addresses(owner, listings)} for facts, own in owners.items()
         }
         ips = ips.union(*named.values(), *({lease.ip for lease in facts.leases} for facts in observed))
-        ips = ips.union(*(facts.claims for facts in observed if facts.target.source == why.DAMAGED))
+        ips = ips.union(*(facts.claims for facts in observed if facts.target.source == Source.DAMAGED))
         # Last, since an ADD configures its address before it writes rules.
-        counted = any(target.cause in (why.UNLISTED, why.ABANDONED) for target in targets) and ips
+        counted = any(target.cause in (Cause.UNLISTED, Cause.ABANDONED) for target in targets) and ips
         uses = self._uses() if counted else {}
         folders = {folder for facts in observed for folder in _folders(facts)}
         but = targets[0] if len(targets) == 1 else None
@@ -64,7 +79,7 @@ class Observer:
         node = Node(listings, holders, boot_id(), existing, os.path.exists("/run/firewalld"))
         return [self._with_addresses(facts, named[facts]) for facts in observed], node
 
-    def _uses(self) -> Mapping[str, set[why.Use]]:
+    def _uses(self) -> Mapping[str, set[Use]]:
         from ..host.census import Census  # A runtime's own call does without.
 
         return Census(self._context.host).uses()
@@ -74,7 +89,7 @@ class Observer:
         facts, netns = self._life(target)
         if netns:
             # A runtime may take the path away at any moment. Anybody else's turn may be long in coming.
-            own = target.cause in why.RUNTIMES_OWN
+            own = target.cause in RUNTIMES_OWN
             self.namespaces[target] = (lambda: netns) if own or not record else self._sight.opener(record)
             inside = {name: (index, netns.mac(name) or "") for name, index in netns.indexes().items()}
             facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
@@ -82,8 +97,8 @@ class Observer:
         names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
         names += [leak_owner(target.leak).ifb] if target.leak else []
         host_end = None
-        if not target.leak and (target.source != why.RECORD or (record and record.link)):
-            from ..hostlink import Names  # Most attachments have no host link.
+        if not target.leak and (target.source != Source.RECORD or (record and record.link)):
+            from ..hostlink.policy import Names  # Most attachments have no host link.
 
             link = Names(target.attachment)
             host_end = link.host_end, link.host_mac, link.container_mac
@@ -105,18 +120,20 @@ class Observer:
 
     def _life(self, target: Target) -> tuple[Facts, Netns | None]:
         record = target.record
-        if not record or target.source != why.RECORD:
-            return Facts(target, UNKNOWN), Netns.open(target.netns)
-        given = Netns.open(target.netns) if target.cause == why.ROLLBACK else None
+        if not record or target.source != Source.RECORD:
+            return Facts(target, State.UNKNOWN), Netns.open(target.netns)
+        given = Netns.open(target.netns) if target.cause == Cause.ROLLBACK else None
         if given and record.origin.netns and given.inode == record.origin.netns[0]:
-            return Facts(target, UNKNOWN), given  # The ADD holds it open, so the number is proof even with no cookie.
+            return Facts(
+                target, State.UNKNOWN
+            ), given  # The ADD holds it open, so the number is proof even with no cookie.
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
         search = partial(self._sight.may_be_out_of_reach, target.previous)
-        look = self._sight.look(record, target.netns, search if target.cause in why.RUNTIMES_OWN else bool)
+        look = self._sight.look(record, target.netns, search if target.cause in RUNTIMES_OWN else bool)
         same_boot, same_host = record.origin.boot_id == boot_id(), self._sight.shares_host(record)
         return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
 
-    def _host_links(self, names: list[str]) -> dict[str, Link]:
+    def _host_links(self, names: list[str]) -> dict[str, IndexAndMac]:
         host = self._context.host
         return {name: (index, host.mac(name) or "") for name in names if (index := host.index(name))}
 
@@ -134,12 +151,12 @@ class Observer:
         store, record, attachment = self._context.store, target.record, target.attachment
         if not record:
             return frozenset()
-        if target.source == why.RECORD:
+        if target.source == Source.RECORD:
             return record.ports if target.only_rules else record.ips | record.ports  # An address's next user meets it.
         found = store.load(attachment)
         lost = not found and any(store.has_claim(attachment, ip) for ip in record.ips)
         newer = isinstance(found, UnusableRecordError) and found.newer  # It stays, but must not speak for an address.
-        return frozenset(store.claims_of(attachment) if lost or newer or target.source == why.DAMAGED else ())
+        return frozenset(store.claims_of(attachment) if lost or newer or target.source == Source.DAMAGED else ())
 
     def _leases_of(self, folder: str, container_id: str) -> list[Lease]:
         if folder not in self._leases:
@@ -149,7 +166,7 @@ class Observer:
             self._leases[folder] = index
         return [*self._leases[folder].get(container_id, ()), *self._leases[folder].get(None, ())]
 
-    def _holders(self, ip: str, folders: set[str], uses: frozenset[why.Use], but: Target | None) -> Holders:
+    def _holders(self, ip: str, folders: set[str], uses: frozenset[Use], but: Target | None) -> Holders:
         """Leases count in every network beside those concerned. A lone target's own record isn't read again."""
         try:
             for root in {os.path.dirname(folder) for folder in folders} - self._folders.keys():
@@ -171,15 +188,17 @@ class Observer:
         record, opener = facts.target.record, self.namespaces.get(facts.target)
         if not record or not opener or not facts.inside:
             return facts
-        recorded = {index for index, _ in record.inside.values()} if facts.target.source == why.RECORD else set()
+        recorded = {index for index, _ in record.inside.values()} if facts.target.source == Source.RECORD else set()
         others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
         intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
         if not (others or (not recorded and facts.leases)) or intact or not (named or record.ips or facts.leases):
             return facts
-        from ..host.interfaces import addresses  # A healthy DEL does without both.
-        from ..host.rtnetlink import Rtnetlink
+        from ..host.census import usable_addresses  # A healthy DEL does without both.
+        from ..host.netlink import Rtnetlink
 
-        return replace(facts, addresses_inside=tuple(addresses(Rtnetlink(netns)))) if (netns := opener()) else facts
+        return (
+            replace(facts, addresses_inside=tuple(usable_addresses(Rtnetlink(netns)))) if (netns := opener()) else facts
+        )
 
 
 def _owners(facts: Facts) -> Iterator[tuple[Owner, frozenset[str]]]:
@@ -198,7 +217,44 @@ def _folders(facts: Facts) -> Sequence[str]:
 def _is_as_added(facts: Facts) -> bool:
     """The netns has the interfaces that the ADD made, and no others. Then no lease can say more than the record."""
     record = facts.target.record
-    if not record or facts.inside is None or facts.target.source != why.RECORD or record.state != ATTACHED:
+    if not record or facts.inside is None or facts.target.source != Source.RECORD or record.state != ATTACHED:
         return False
     there = {name: index for name, (index, _) in facts.inside.items() if name != "lo"}
     return there == {name: index for name, (index, _) in record.inside.items() if name != "lo"}
+
+
+def own_part(previous: Result, chain: Chain, request: Request) -> Result:
+    """A merged result without what belongs to the config's other interfaces."""
+    link = request.settings.host_link
+    names = {request.attachment.ifname, *(c.ifname for c in request.settings.chains), *([link.ifname] if link else [])}
+    theirs = {(name, True) for name in names - {chain.ifname}}
+    return replace(
+        previous,
+        interfaces=tuple(item for item in previous.interfaces if item.key not in theirs),
+        addresses=tuple(address for address in previous.addresses if address.interface not in theirs),
+    )
+
+
+def usable_previous(context: Context, request: Request) -> Result | None:
+    try:
+        return request.previous()
+    except CniError as error:
+        context.log.warning(f"ignoring it: {error.msg}")
+        return None
+
+
+def from_config(context: Context, request: Request, cause: Cause, source: Source, previous: Result | None) -> Target:
+    attachment, chains = request.attachment, request.settings.chains
+    if problems := request.settings.delegate_problems:
+        if source == Source.DAMAGED:
+            problems.check()
+        # Its ADD was refused for the same reason. A DEL that failed for ever would hold up the runtime.
+        context.log.warning(f"calling no delegate: {problems.merged().msg}")
+        chains = ()
+    chains = tuple(
+        replace(chain, result=own_part(previous, chain, request))
+        if previous and (previous.interface(chain.ifname) or not previous.interfaces)
+        else chain
+        for chain in chains or (Chain(attachment.ifname, attachment.network, inherited=True),)
+    )
+    return Target(attachment, cause, source, new_record(context, request, chains, None), netns=request.parameters.netns)

@@ -1,27 +1,45 @@
-"""Whether a target may go, and what of it. Pure."""
+"""Whether a target may go, and which interfaces, addresses and objects under its names are its own. Pure."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from enum import Enum, auto
+
 from ..config.chains import Chain
+from ..known import plugins as known
 from ..objects import spoofcheck
+from ..objects.devices import backup_path
+from ..objects.kind import Lease, Owner, lease_folder, owner_of
 from ..objects.kinds import named_addresses
-from ..spec.errors import CniError
+from ..records.model import Record
+from ..spec.addresses import Use
+from ..spec.errors import IO_FAILURE, CniError
 from ..spec.value import replace, value
-from . import facts as why
-from .facts import Facts, Leak, Node
-from .holders import doubt, is_in_use_by
-from .kin import in_later_use, inside_elsewhere, is_siblings, leased_elsewhere
-from .liveness import DEAD, LIVE, PARTIAL, UNKNOWN
-from .scope import chains_of, leak_kinds, leak_owner, leased_ips
-from .shares import SUPERSEDED, Share, share_of
+from .facts import (
+    RUNTIMES_OWN,
+    Cause,
+    Facts,
+    Holders,
+    Leak,
+    Node,
+    Source,
+    State,
+    chains_of,
+    leak_kinds,
+    leak_owner,
+    leased_ips,
+    own_ips,
+    own_links,
+    possible_kinds,
+)
 
 LEASE_GRACE = 600
 
 
 @value
-class Job:
+class Verdict:
     facts: Facts
-    shares: tuple[Share, ...] = ()
+    shares: tuple[Owned, ...] = ()
     unlinks: bool = False  # What its host link leaves is to be removed,
     host_end: int | None = None  # and first this.
     spared: str = ""  # Why nothing of it may be touched.
@@ -29,20 +47,20 @@ class Job:
     notes: tuple[str, ...] = ()
 
 
-def decide(facts: Facts, node: Node) -> Job:
+def decide(facts: Facts, node: Node) -> Verdict:
     target = facts.target
-    if target.cause not in why.RUNTIMES_OWN:
+    if target.cause not in RUNTIMES_OWN:
         if reason := _reason_to_spare(facts):
-            return Job(facts, spared=reason)
+            return Verdict(facts, spared=reason)
         if facts.unknown:
-            return Job(facts, failure=facts.unknown[0])
+            return Verdict(facts, failure=facts.unknown[0])
     if target.leak:
         return _leak(facts, target.leak, node)
     job = _of_link(facts)
     for chain in chains_of(facts):
-        share, note = share_of(facts, chain, node)
+        share, note = _owned_by(facts, chain, node)
         job = replace(job, notes=(*job.notes, note)) if note else job
-        job = _with_share(job, share, node) if share else job
+        job = _with_owned(job, share, node) if share else job
         if job.spared:
             break
     return job
@@ -50,18 +68,18 @@ def decide(facts: Facts, node: Node) -> Job:
 
 def _reason_to_spare(facts: Facts) -> str:
     target, record = facts.target, facts.target.record
-    if target.cause == why.CUT_BY_FORCE:
+    if target.cause == Cause.CUT_BY_FORCE:
         return ""
-    if target.source != why.RECORD or not record or target.cause == why.CUT:
+    if target.source != Source.RECORD or not record or target.cause == Cause.CUT:
         return "its host link is up" if facts.host_end and facts.host_end[0] in facts.outside else ""
     if not facts.same_host:
         return "it was added in another network namespace than this one"
-    if facts.state in (DEAD, PARTIAL):
+    if facts.state in (State.DEAD, State.PARTIAL):
         return ""
-    if facts.state == LIVE:
+    if facts.state == State.LIVE:
         return "its interface is still in a live netns"
-    if target.cause != why.UNLISTED:
-        return "its netns can't be seen from here" if facts.state == UNKNOWN else "its netns is alive"
+    if target.cause != Cause.UNLISTED:
+        return "its netns can't be seen from here" if facts.state == State.UNKNOWN else "its netns is alive"
     return "its ADD ended after the list was made" if _is_recent(record.finished or 0, target.since) else ""
 
 
@@ -70,71 +88,341 @@ def _is_recent(moment: float, since: float) -> bool:
     return since <= moment <= since + 2 * LEASE_GRACE
 
 
-def _of_link(facts: Facts) -> Job:
+def _of_link(facts: Facts) -> Verdict:
     if not facts.host_end:
-        return Job(facts)
+        return Verdict(facts)
     name, mac, _ = facts.host_end
     there, record = facts.outside.get(name), facts.target.record
     recorded = record and record.outside.get(name)
     if there and not (facts.same_boot and (there[0] == recorded[0] if recorded else there[1] == mac)):
-        return Job(facts, notes=(f"leaving {name} and its rules: it is not the link that the ADD made",))
-    return Job(facts, unlinks=True, host_end=there[0] if there else None)
+        return Verdict(facts, notes=(f"leaving {name} and its rules: it is not the link that the ADD made",))
+    return Verdict(facts, unlinks=True, host_end=there[0] if there else None)
 
 
-def _with_share(job: Job, share: Share, node: Node) -> Job:
+def _with_owned(job: Verdict, share: Owned, node: Node) -> Verdict:
     """Less what the same container has through another ADD."""
     facts, chain, own = job.facts, share.chain, share.owner.ips
     ips = own | named_addresses(share.owner, node.listings)
-    in_use = in_later_use(facts, chain, ips, node)
+    in_use = _in_later_use(facts, chain, ips, node)
     if reason := _reason_to_wait(facts, share, in_use, node):
-        return Job(facts, spared=reason)
-    inside, leased = inside_elsewhere(facts, chain), leased_ips(facts, chain)
-    kept = in_use | {ip for ip in ips if ip in inside or is_siblings(facts, share, ip, node)}
+        return Verdict(facts, spared=reason)
+    inside, leased = _inside_elsewhere(facts, chain), leased_ips(facts, chain)
+    kept = in_use | {ip for ip in ips if ip in inside or _is_siblings(facts, share, ip, node)}
     if leased & (in_use | inside) or (in_use and not leased):
         note = f"a later ADD of {chain.ifname} has {min(kept)}, and is not this one's to undo"
-        share = Share(chain, share.owner, share.kinds - {spoofcheck.NAME}, SUPERSEDED, veths=share.veths)
+        share = Owned(chain, share.owner, share.kinds - {spoofcheck.NAME}, Place.SUPERSEDED, veths=share.veths)
         job = replace(job, notes=(*job.notes, note))
     if kept and not (chain.result and chain.result.interface(share.owner.ifb, in_sandbox=False)):
         share = replace(share, ifb=None)
-    owner = replace(share.owner, ips=own - kept, shared=bool(kept), elsewhere=leased_elsewhere(share, node))
+    owner = replace(share.owner, ips=own - kept, shared=bool(kept), elsewhere=_leased_elsewhere(share, node))
     return replace(job, shares=(*job.shares, replace(share, owner=owner)))
 
 
-def _reason_to_wait(facts: Facts, share: Share, in_use: frozenset[str], node: Node) -> str:
+def _reason_to_wait(facts: Facts, share: Owned, in_use: frozenset[str], node: Node) -> str:
     """A record is given up for a later ADD only if a lease, and no other, says that the address is that ADD's."""
     target, own = facts.target, share.owner.ips
-    if target.cause in why.RUNTIMES_OWN:
+    if target.cause in RUNTIMES_OWN:
         return ""
     for ip in sorted(in_use):
         leases = node.of(ip).leases
         plain = [lease.container_id for lease in leases] == [share.owner.container_id]
-        if target.source != why.RECORD or doubt(node.of(ip)) or (ip in own and not plain):
+        if target.source != Source.RECORD or doubt(node.of(ip)) or (ip in own and not plain):
             return f"its address {ip} is in use, and nothing shows that another container has it"
     unused = (lease for lease in facts.leases if lease.ip in own - in_use - share.chain.ips)
-    if facts.state != PARTIAL and any(_is_recent(lease.written, target.since) for lease in unused):
+    if facts.state != State.PARTIAL and any(_is_recent(lease.written, target.since) for lease in unused):
         return "it has just been given a lease"
     return ""
 
 
-def _leak(facts: Facts, leak: Leak, node: Node) -> Job:
+def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
     mark, owner, since = leak.mark, leak_owner(leak), facts.target.since
     if any(other.network == mark.network != "" or other.ips & leak.ips for other in facts.siblings):
-        return Job(facts, spared="it has a record now")
+        return Verdict(facts, spared="it has a record now")
     for ip in sorted(leak.ips | named_addresses(owner, node.listings)):  # It may have restarted since it was found.
         holders = node.of(ip)
         if not mark.container_id and holders.claimants:
-            return Job(facts, spared=f"a record has {ip}")
+            return Verdict(facts, spared=f"a record has {ip}")
         if any(mark.names(record.attachment.container_id) for record in holders.claimants):
-            return Job(facts, spared="it has a record now")
+            return Verdict(facts, spared="it has a record now")
         if is_in_use_by(facts, node, ip, leak.folders, mark.names, ()):
-            return Job(facts, spared="its address is in use")
+            return Verdict(facts, spared="its address is in use")
         if (error := doubt(holders)) and leak.leases:
-            return Job(facts, failure=error)
+            return Verdict(facts, failure=error)
     current = (lease for ip in leak.ips for lease in node.of(ip).leases if lease.folder in leak.folders)
     if any(
         (lease in leak.leases or mark.names(lease.container_id)) and _is_recent(lease.written, since)
         for lease in current
     ):
-        return Job(facts, spared="its lease is too recent to judge")
+        return Verdict(facts, spared="its lease is too recent to judge")
     ifb = facts.outside.get(owner.ifb) if leak.owns_ifb else None
-    return Job(facts, (Share(Chain("", mark.network), owner, leak_kinds(leak), ifb=ifb[0] if ifb else None),))
+    return Verdict(facts, (Owned(Chain("", mark.network), owner, leak_kinds(leak), ifb=ifb[0] if ifb else None),))
+
+
+class Place(Enum):
+    """Where a chain's interface is."""
+
+    PRESENT = auto()  # In the netns.
+    FOLLOWED = auto()  # In the netns, for a plugin whose DEL comes after ours.
+    MISSING = auto()  # Not in the netns.
+    GONE = auto()  # Out of reach: the netns is gone, or another interface has the name.
+    SUPERSEDED = auto()  # Gone, and its delegates' DEL would undo a later ADD with the same names.
+
+
+@value
+class Owned:
+    """What one chain may touch."""
+
+    chain: Chain
+    owner: Owner
+    kinds: frozenset[str]  # Of rules.
+    interface: Place = Place.GONE
+    index: int | None = None  # Of its interface, even if that was renamed, if it is proved to be a stock plugin's.
+    veths: tuple[int, ...] = ()
+    ifb: int | None = None
+    backup: str | None = None
+
+    @property
+    def has_interface(self) -> bool:
+        return self.interface in (Place.PRESENT, Place.FOLLOWED)
+
+    @property
+    def has_netns(self) -> bool:
+        return self.has_interface or self.interface == Place.MISSING
+
+
+def _owned_by(facts: Facts, chain: Chain, node: Node) -> tuple[Owned | None, str]:
+    """With a note on what is left, if anything is."""
+    record = facts.target.record
+    assert record
+    if facts.target.source == Source.RECORD:
+        return _recorded(facts, record, chain), ""
+    return _unrecorded(facts, record, chain, node)
+
+
+def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
+    target, there, recorded = facts.target, (facts.inside or {}).get(chain.ifname), record.inside.get(chain.ifname)
+    taken = there[0] != recorded[0] if there and recorded else _sibling_has_ifname(facts, chain)
+    # The plugins before us have just run again for this attachment, and what they made is to stay.
+    successor = target.previous if target.cause == Cause.REPLACED and chain.inherited else None
+    if facts.inside is None or (there and taken) or successor:
+        interface = Place.GONE
+    elif there:
+        interface = (
+            Place.FOLLOWED
+            if chain.inherited and facts.at_given_path and target.cause != Cause.REPLACED
+            else Place.PRESENT
+        )
+    else:
+        interface = Place.MISSING
+    veths = {
+        name: facts.outside[name][0]
+        for name, mac in chain.veths.items()
+        if _is_as_recorded(facts, record, name, mac) and not (successor and successor.interface(name, in_sandbox=False))
+    }
+    share = _share(facts, chain, interface, veths, owns_ifname=not taken and not successor, ran=not successor)
+    if share.ifb and share.owner.ifb in record.outside and not _is_as_recorded(facts, record, share.owner.ifb, ""):
+        share = replace(share, ifb=None)
+    if target.cause == Cause.ROLLBACK and chain.inherited:  # What the plugins before us made is for the runtime's DEL.
+        return Owned(chain, share.owner, frozenset(), interface, ifb=share.ifb if chain.has(known.SHAPES) else None)
+    if not chain.inherited and (chain.has(known.MAKES_VETH) or chain.has(known.ON_A_MASTER)):
+        renamed = recorded in (facts.inside or {}).values()
+        return replace(share, index=there[0] if there and not taken else recorded[0] if recorded and renamed else None)
+    return share
+
+
+def _is_as_recorded(facts: Facts, record: Record, name: str, mac: str) -> bool:
+    there, recorded = facts.outside.get(name), record.outside.get(name)
+    return facts.same_boot and there is not None and (there[0] == recorded[0] if recorded else there[1] == mac)
+
+
+def _unrecorded(facts: Facts, record: Record, chain: Chain, node: Node) -> tuple[Owned | None, str]:
+    """The ADD may have been refused, this may be a second DEL, or the container may be older than the wrapping."""
+    target, there = facts.target, (facts.inside or {}).get(chain.ifname)
+    damaged, first = target.source == Source.DAMAGED, chain.ifname == target.attachment.ifname
+    listed = chain.result and chain.result.interface(chain.ifname)
+    proved = bool(listed and there and listed.mac == there[1])
+    if there and (damaged or (first and not chain.named)):  # Else the lease may be another network's.
+        proved |= _has_leased_address(facts, chain, there[0], node)
+    if _sibling_has_ifname(facts, chain):
+        return None, f"leaving {chain.ifname} alone: it belongs to another attachment"
+    if there and not proved and not damaged and (chain.named or not first):
+        # Its lease may be in use, under a name that other networks share.
+        return None, f"leaving {chain.ifname} alone: nothing shows that it is this attachment's"
+    leased = bool(leased_ips(facts, chain))
+    ran = damaged or leased or bool(listed) or (first and chain.result is not None)
+    chain = replace(chain, added=len(chain.delegates) if ran else 0)
+    # In chained mode we touch nothing in the netns, but must know whether the plugins after us will.
+    interface = Place.FOLLOWED if there and not chain.delegates else Place.PRESENT if proved else Place.GONE
+    # A merged result doesn't say which host end is whose, so they go only with the whole netns.
+    ends = chain.veths.items() if facts.inside is None else ()
+    veths = {name: facts.outside[name][0] for name, mac in ends if _is_as_recorded(facts, record, name, mac)}
+    share = _share(facts, chain, interface, veths, owns_ifname=proved or not there or damaged or leased, ran=ran)
+    stays = there and interface == Place.GONE and chain.ifname != "lo"
+    return share, f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC" if stays else ""
+
+
+def _has_leased_address(facts: Facts, chain: Chain, index: int, node: Node) -> bool:
+    """Whether an interface has an address that is leased for this chain, and to nobody else on any network."""
+    own = (node.of(ip) for ip in leased_ips(facts, chain) if (ip, index) in facts.addresses_inside)
+    return any(len(holders.leases) == 1 and not holders.claimants and not holders.unknown for holders in own)
+
+
+def _share(
+    facts: Facts, chain: Chain, interface: Place, veths: dict[str, int], *, owns_ifname: bool, ran: bool
+) -> Owned:
+    target = facts.target
+    sure = interface == Place.PRESENT or (target.cause in RUNTIMES_OWN and not veths and owns_ifname)
+    owner = replace(
+        owner_of(target.attachment.container_id, chain),
+        ips=own_ips(facts, chain),
+        veths=None if sure else frozenset(veths),
+    )
+    kinds = possible_kinds(chain) - (set() if owns_ifname else {spoofcheck.NAME})
+    # IsOwnId can collide, so a device is the chain's only if it is in its result, or the ADD may have been cut short.
+    listed = chain.result and chain.result.interface(owner.ifb, in_sandbox=False)
+    unfinished = chain.added < len(chain.delegates) or target.source != Source.RECORD
+    alone = not any(other.network == chain.network for other in facts.siblings)
+    ifb = (
+        facts.outside.get(owner.ifb) if ran and (listed or (chain.has(known.SHAPES) and unfinished and alone)) else None
+    )
+    if interface == Place.FOLLOWED:  # A device is left to the plugins that follow, unless one of our delegates made it.
+        own_ifb = ifb[0] if ifb and chain.has(known.SHAPES) else None
+        return Owned(chain, owner, kinds - {spoofcheck.NAME}, interface, ifb=own_ifb)
+    backup = backup_path(owner.container_id, chain)
+    return Owned(
+        chain,
+        owner,
+        kinds,
+        interface,
+        veths=tuple(veths.values()),
+        ifb=ifb[0] if ifb else None,
+        backup=backup if owns_ifname and backup in facts.files else None,
+    )
+
+
+def _sibling_has_ifname(facts: Facts, chain: Chain) -> bool:
+    return any(other.ifname == chain.ifname != "lo" for other in facts.siblings)
+
+
+def _in_later_use(facts: Facts, chain: Chain, ips: frozenset[str], node: Node) -> frozenset[str]:
+    """The addresses that the census found to be this container's, in a later life or on another interface."""
+    record = facts.target.record
+    assert record
+    folder, container_id = lease_folder(chain), record.attachment.container_id
+    own = {(record.origin.netns, index) for index in own_links(facts).values() if record.origin.netns}
+    unread = {lease.ip for lease in facts.leases if lease.folder == folder and lease.container_id is None}
+    candidates = ips | unread | (facts.claims if facts.target.source == Source.DAMAGED else frozenset())
+    return frozenset(
+        ip
+        for ip in candidates
+        if is_in_use_by(facts, node, ip, [folder], lambda one: one == container_id, own)
+        and not _is_given_to_sibling(facts, chain, ip)
+    )
+
+
+def _is_siblings(facts: Facts, share: Owned, ip: str, node: Node) -> bool:
+    """Whether the container has an address through another attachment."""
+    target, chain = facts.target, share.chain
+    if target.cause == Cause.REPLACED and chain.inherited and target.previous and ip in target.previous.ips:
+        return True
+    if _is_given_to_sibling(facts, chain, ip):
+        return True
+    lease = lease_in(node.of(ip), [lease_folder(chain)])
+    doubtful = facts.unknown or (lease and lease.container_id is None)
+    return ip not in share.owner.ips and bool(doubtful or any(one.network == chain.network for one in facts.siblings))
+
+
+def _is_given_to_sibling(facts: Facts, chain: Chain, ip: str) -> bool:
+    own = (lease_folder(chain), ip, facts.target.attachment.container_id)
+    return any(ip in other.ips for other in facts.siblings) or any(
+        (one.folder, one.ip, one.container_id) == own and one.ifname not in (chain.ifname, "") for one in facts.leases
+    )
+
+
+def _inside_elsewhere(facts: Facts, chain: Chain) -> frozenset[str]:
+    """The addresses that other ADDs gave to the netns's other interfaces.
+
+    A container may move its address, as to a bridge of its own. Only an ADD of the same ifname can have the same lease.
+    """
+    ours, leased = set(own_links(facts).values()), leased_ips(facts, chain)
+    namesake, _ = (facts.inside or {}).get(chain.ifname, (0, ""))
+    return frozenset(
+        ip for ip, index in facts.addresses_inside if index not in ours and (index == namesake or ip not in leased)
+    )
+
+
+def _leased_elsewhere(share: Owned, node: Node) -> frozenset[str]:
+    """Those of a chain's addresses that the container has leased on another network too."""
+    chain, owner = share.chain, share.owner
+    if not (chain.is_stock or chain.has(known.LEASES_IN_FILES)):
+        return frozenset()  # A plugin that we don't know may lease under another network's name.
+    leases = (lease for ip in owner.ips for lease in node.of(ip).leases if lease.folder != lease_folder(chain))
+    return frozenset(lease.ip for lease in leases if lease.container_id == owner.container_id)
+
+
+IsOwnId = Callable[[str | None], bool]
+
+
+def lease_in(holders: Holders, folders: Collection[str]) -> Lease | None:
+    return next((lease for lease in holders.leases if lease.folder in folders), None)
+
+
+def is_in_use_by(
+    facts: Facts, node: Node, ip: str, folders: Collection[str], names: IsOwnId, own: Collection[Use]
+) -> bool:
+    """Whether the census found an address where it may be this container's, but for the interfaces in `own`.
+
+    A record of another container explains one use of it, and so does a lease of the network that names another.
+    """
+    holders, attachment = node.of(ip), facts.target.attachment
+    used = {use[0] for use in holders.uses}
+    explained = {
+        record.origin.netns
+        for record in holders.claimants
+        if record.origin.boot_id == node.boot_id
+        and record.attachment != attachment
+        and not names(record.attachment.container_id)
+    }
+    namespaces = {use[0] for use in holders.uses if use[0] not in explained and use not in own}
+    lease = lease_in(holders, folders)
+    anothers = lease and lease.container_id and not any(names(one.container_id) for one in holders.leases)
+    ids = {record.attachment.container_id for record in holders.claimants if record.origin.netns in used}
+    return len(namespaces) > (1 if lease and anothers and lease.container_id not in ids else 0)
+
+
+def doubt(holders: Holders) -> CniError | None:
+    """Why it isn't known who holds an address."""
+    unread = (
+        CniError(IO_FAILURE, f"can't read the lease {one.path}") for one in holders.leases if one.container_id is None
+    )
+    return holders.unknown or next(unread, None)
+
+
+def held_by_another(
+    facts: Facts, holders: Holders, names: IsOwnId, going: Collection[object], trait: known.Trait
+) -> bool:
+    """Whether objects that name only this address may be another's. `going` are attachments and IDs that go with it.
+
+    A holder whose record shows that it has no plugin with `trait` doesn't count: it would never remove what we leave.
+    """
+    record = facts.target.record
+    others = [one for one in holders.claimants if one.attachment not in going]
+    recorded = {one.origin.netns for one in (*holders.claimants, *([record] if record else []))}
+    ids = {one.attachment.container_id for one in holders.claimants}
+    return (
+        bool(doubt(holders))
+        or any(chain.may_have(trait) for one in others for chain in one.chains if holders.ip in chain.ips)
+        or any(use[0] not in recorded for use in holders.uses)
+        or any(
+            not names(one.container_id) and one.container_id not in ids and one.container_id not in going
+            for one in holders.leases
+            if one.container_id or not record  # A power cut can empty the one that its record's ADD wrote.
+        )
+    )
+
+
+def emptied_leases(facts: Facts, holders: Holders, folder: str, going: Collection[object]) -> list[Lease]:
+    """An address's lease that names nobody, if nobody else is known to have that address."""
+    own = facts.target.record and facts.target.record.origin.netns
+    taken = any(one.attachment not in going for one in holders.claimants) or any(u[0] != own for u in holders.uses)
+    return [one for one in holders.leases if (one.folder, one.container_id) == (folder, "") and not taken]

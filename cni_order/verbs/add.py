@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from importlib import import_module
 
-from ..config.chains import Chain, Delegate, conflicts
+from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
@@ -15,6 +15,7 @@ from ..known.runtimes import is_podman
 from ..ordering import Ordered, behind_previous, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
+from ..spec.document import get
 from ..spec.errors import (
     INVALID_CONFIG,
     INVALID_NETNS,
@@ -26,7 +27,6 @@ from ..spec.errors import (
 )
 from ..spec.results import Result
 from ..spec.value import replace
-from . import podman
 from .admission import admit
 
 TYPE_CHECKING = False
@@ -42,11 +42,11 @@ def add(context: Context, request: Request) -> Result:
     chains = _chains(request, previous)
     from_podman = is_podman(request.parameters.args)
     if from_podman:
-        chains = podman.with_requested_ips(chains, request)
+        chains = _with_podmans_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().require(delegate)
     if any(chain.has(known.NEEDS_DAEMON) for chain in chains):
-        from ..host.dhcp import absent_daemon
+        from ..host.installed import absent_daemon
 
         if absent := absent_daemon(chains):  # Without it the ADD would fail halfway, and couldn't be undone.
             raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon")
@@ -71,7 +71,7 @@ def add(context: Context, request: Request) -> Result:
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
     if not settings.report_secondaries:
-        return podman.without_secondaries(result, adding.record) if from_podman else result
+        return _as_podman_needs(result, adding.record) if from_podman else result
     for name in ordered.outranking:
         context.log.warning(f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address")
     return result
@@ -181,8 +181,6 @@ class _Adding:
     def _order(self) -> Ordered:
         chains = self.record.chains
         if len(chains) > 1:
-            from ..config.routing import default_route_conflicts
-
             Failures(default_route_conflicts(chains)).check()
         parts = [chain.result for chain in chains if chain.result]
         if self._previous and chains[0].delegates:
@@ -190,13 +188,15 @@ class _Adding:
         return order(parts, self._request.settings.primary, self._request.attachment.ifname)
 
     def _link(self, ordered: Ordered) -> Ordered:
-        from ..hostlink import linking
+        from ..hostlink import mending
 
         wanted = self._request.settings.host_link
         assert wanted and self._netns
-        self.record = replace(self.record, link=linking.plan(self._context, self.record, wanted, ordered, self._netns))
+        self.record = replace(
+            self.record, link=mending.plan_link(self._context, self.record, wanted, ordered, self._netns)
+        )
         self._save()
-        plan, ordered = linking.create(self._context, self.record, ordered, self._netns)
+        plan, ordered = mending.create(self._context, self.record, ordered, self._netns)
         self.record = replace(self.record, link=plan)
         return ordered
 
@@ -234,13 +234,15 @@ class _Adding:
 
     def _roll_back(self, cause: CniError) -> CniError:
         from ..teardown.execute import tear_down
-        from ..teardown.facts import RECORD, ROLLBACK, Target
+        from ..teardown.facts import Cause, Source, Target
 
         self.record, undoing = replace(self.record, chains=self.record.started_chains), Failures()
         with undoing:
             self._withdraw_dropped()
         with undoing:
-            target = Target(self.record.attachment, ROLLBACK, RECORD, self.record, netns=self._request.parameters.netns)
+            target = Target(
+                self.record.attachment, Cause.ROLLBACK, Source.RECORD, self.record, netns=self._request.parameters.netns
+            )
             undoing += tear_down(self._context, [target])[0].failures
         if not undoing:
             return cause
@@ -260,4 +262,22 @@ def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, 
 
 def _preload_host_link() -> None:
     """pyroute2 loads while the first delegate runs."""
-    import_module("..hostlink.linking", __package__)
+    import_module("..hostlink.mending", __package__)
+
+
+def _with_podmans_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:
+    """For `--ip` with `--ip6`, podman gives the first plugin the capability `ips` unasked. That is us now."""
+    ips = get(request.netconf, "runtimeConfig", "ips")
+    declared = any("ips" in d.capabilities for chain in chains for d in chain.delegates)
+    if not ips or declared or not chains[0].delegates or chains[0].ifname != request.attachment.ifname:
+        return chains
+    first, *rest = chains[0].delegates
+    config = {**first.config, "runtimeConfig": {**first.config.get("runtimeConfig", {}), "ips": ips}}
+    return (replace(chains[0], delegates=(replace(first, config=config), *rest)), *chains[1:])
+
+
+def _as_podman_needs(result: Result, record: Record) -> Result:
+    """`podman network reload` picks a sandbox interface of the result at random, and ADDs again with its name."""
+    made = set(record.ifnames) - {chain.ifname for chain in record.chains if chain.inherited}
+    hidden = {(name, True) for name in made - {record.attachment.ifname, record.primary}}
+    return replace(result, interfaces=tuple(item for item in result.interfaces if item.key not in hidden))

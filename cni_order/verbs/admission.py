@@ -52,22 +52,24 @@ def admit(
 def _replace(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
     """With no record, a damaged one. Few ADDs come here, so the teardown is loaded only now."""
     from ..teardown.execute import tear_down
-    from ..teardown.facts import DAMAGED, RECORD, REPLACED, Target
-    from ..teardown.recovery import from_config
+    from ..teardown.facts import Cause, Source, Target
+    from ..teardown.observe import from_config
 
     if record:
-        target = Target(record.attachment, REPLACED, RECORD, record, netns=request.parameters.netns, previous=previous)
+        target = Target(
+            record.attachment, Cause.REPLACED, Source.RECORD, record, netns=request.parameters.netns, previous=previous
+        )
     else:
-        target = from_config(context, request, REPLACED, DAMAGED, None)
+        target = from_config(context, request, Cause.REPLACED, Source.DAMAGED, None)
     tear_down(context, [target])[0].failures.check()
 
 
 def _refuse_repeat(context: Context, request: Request, record: Record) -> None:
-    from ..teardown.liveness import LIVE
-    from ..teardown.sight import Sight
+    from ..teardown.facts import State
+    from ..teardown.liveness import NetnsSearch
 
-    look = Sight(context).look(record, request.parameters.netns, search=lambda _: False)
-    if look.state == LIVE and look.netns and not (record.chained and request.settings.chained):
+    look = NetnsSearch(context).look(record, request.parameters.netns, search=lambda _: False)
+    if look.state == State.LIVE and look.netns and not (record.chained and request.settings.chained):
         raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
 
 
@@ -79,16 +81,16 @@ def _refuse_stranding(
     For the `unrecorded` chains, the container's leases lead to that netns.
     """
     from ..objects import leases
-    from ..objects.owner import lease_folder
-    from ..teardown.liveness import LIVE
-    from ..teardown.sight import Sight
+    from ..objects.kind import lease_folder
+    from ..teardown.facts import State
+    from ..teardown.liveness import NetnsSearch
 
-    sight, own, old = Sight(context), request.attachment, {}
+    sight, own, old = NetnsSearch(context), request.attachment, {}
     for record in stale:
         look = sight.look(record, request.parameters.netns)
         if look.netns:
             old[look.netns.inode] = record.attachment
-        elif look.state == LIVE:
+        elif look.state == State.LIVE:
             message = f"{record.attachment} is still attached in a netns that can't be seen from here; DEL it first"
             raise CniError(INVALID_CONFIG, message)
     for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
@@ -131,7 +133,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
             )
     for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):
         from ..objects import leases  # Most containers have no interface yet.
-        from ..objects.owner import lease_folder
+        from ..objects.kind import lease_folder
 
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id == request.attachment.container_id and lease.ifname in others:
@@ -140,7 +142,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
 
 def _refuse_existing_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:
     for chain in (chain for chain in chains if chain.has(known.SHAPES) and not chain.inherited):
-        from ..objects.owner import owner_of  # Few chains have that plugin.
+        from ..objects.kind import owner_of  # Few chains have that plugin.
 
         if context.host.index(ifb := owner_of(request.attachment.container_id, chain).ifb):
             raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

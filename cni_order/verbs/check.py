@@ -9,15 +9,16 @@ from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..maintenance.repair import Mender
-from ..objects.restore.gaps import lacks_ports
+from ..objects.present import lacks_ports
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
+from ..spec.addresses import Cidr
+from ..spec.document import get, without
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
-from ..spec.results import Result
+from ..spec.results import InterfaceKey, Result
 from ..spec.value import replace
-from ..teardown.liveness import LIVE
-from ..teardown.sight import Sight
-from . import later
+from ..teardown.facts import State
+from ..teardown.liveness import NetnsSearch
 
 
 def check(context: Context, request: Request) -> None:
@@ -44,7 +45,7 @@ def _is_superseded(request: Request, record: Record, netns: Netns | None) -> boo
 
 def _check_unrecorded(context: Context, request: Request) -> None:
     """The container may be older than the wrapping, and Nomad destroys the netns if CHECK fails."""
-    from ..teardown.recovery import own_part
+    from ..teardown.observe import own_part
 
     request.settings.delegate_problems.check()
     previous = request.previous()
@@ -76,7 +77,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
 
 def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     """What can't be looked at is left to the delegates to judge."""
-    if Sight(context).look(record, netns.path).state != LIVE:
+    if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
         return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
     if exposed := context.store.exposure(record.attachment):
         context.log.warning(f"refusing to write rules from records: others can write {exposed}")
@@ -93,7 +94,7 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
 
 def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
     failures = Failures()
-    chains = [later.as_left(chain, record.result, final) for chain in record.chains if chain.delegates]
+    chains = [_as_left(chain, record.result, final) for chain in record.chains if chain.delegates]
     if chains:
         delegates = context.delegates(record)
         for chain in chains:
@@ -112,7 +113,67 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
     # Other plugins share the stock ones' code for routes, but may also check routes that we know nothing of.
     if known.means(said, known.ROUTE_NOT_IN_MAIN) and (delegate.is_stock or chain.moves_routes):
         netns = Netns.open(path)
-        return netns is not None and later.has_only_moved_routes(netns, chain)
+        return netns is not None and _has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
         return not lacks_ports(context, record, chain)
     return False
+
+
+def _as_left(chain: Chain, ours: Result | None, final: Result | None) -> Chain:
+    """A chain as its delegates should find it now. `ours` is our whole result, and `final` that of the whole list."""
+    delegates = list(chain.delegates)
+    for number, delegate in enumerate(delegates):
+        tuned = [mtu for one in delegates[number + 1 :] if one.has(known.TUNES) and (mtu := get(one.config, "mtu"))]
+        if tuned and delegate.has(known.CHECKS_MTU) and get(delegate.config, "mtu"):
+            delegates[number] = replace(delegate, config={**without(delegate.config, ["mtu"]), "mtu": tuned[-1]})
+    result = chain.result
+    if result and ours and final:
+        result = _with_changes(_with_macs(result, final), ours, final, (chain.ifname, True))
+    return replace(chain, delegates=tuple(delegates), result=result)
+
+
+def _with_macs(own: Result, final: Result) -> Result:
+    macs = {item.key: item.mac for item in final.interfaces if item.mac}
+    interfaces = (
+        replace(item, fields={**item.fields, "mac": macs[item.key]}) if item.mac and item.key in macs else item
+        for item in own.interfaces
+    )
+    return replace(own, interfaces=tuple(interfaces))
+
+
+def _with_changes(own: Result, ours: Result, final: Result, key: InterfaceKey) -> Result:
+    """Less the addresses and routes that the final result has lost, and with what it has gained."""
+    addresses = [address for address in final.addresses if address.interface == key]
+    if not {address.cidr for address in addresses} & {address.cidr for address in own.addresses}:
+        return own  # We left this chain's addresses and routes out ourselves.
+    listed = {item.key for item in ours.interfaces}
+    theirs = _targets(ours) - _targets(own)
+    return replace(
+        own,
+        interfaces=(*own.interfaces, *(item for item in final.interfaces if item.key not in listed)),
+        addresses=(*addresses, *(address for address in own.addresses if address.interface != key)),
+        routes=tuple(route for route in final.routes if (route.destination, route.gateway) not in theirs),
+    )
+
+
+def _targets(result: Result) -> set[tuple[Cidr, Cidr | None]]:
+    return {(route.destination, route.gateway) for route in result.routes}
+
+
+def _has_only_moved_routes(netns: Netns, chain: Chain) -> bool:
+    """Whether the interface has its addresses, and each of its routes in a table that some rule leads to."""
+    from ..cidr import network  # These are for the few chains whose routes have moved.
+    from ..host.netlink import Rtnetlink
+
+    netlink, index, result = Rtnetlink(netns), netns.index(chain.ifname) or 0, chain.result or Result()
+    addresses = [address.cidr for address in result.addresses if address.interface == (chain.ifname, True)]
+    if not {(index, address.alone) for address in addresses} <= set(netlink.addresses()):
+        return False
+    if chain.has(known.LOSES_ROUTES):
+        return True
+    tables = {(rule.version, rule.table) for rule, _ in netlink.routing_rules() if rule.table}
+    tables |= {(route.destination.version, route.table) for route in result.routes}
+    found = [route for table in tables for route in netlink.routes(*table).get(index, ())]
+    present = {(route.destination, gateway) for route in found for gateway in (route.gateway, None)}
+    wanted = [(address, None) for address in addresses] + [(r.destination, r.gateway) for r in result.routes]
+    return all((network(destination), gateway) in present for destination, gateway in wanted)

@@ -8,8 +8,8 @@ from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import Failures
 from ..teardown.execute import tear_down
-from ..teardown.facts import DAMAGED, DEL, RECORD, STDIN, Target
-from ..teardown.recovery import from_config, usable_previous
+from ..teardown.facts import Cause, Source, Target
+from ..teardown.observe import from_config, usable_previous
 
 
 def delete(context: Context, request: Request) -> None:
@@ -35,8 +35,14 @@ def _targets(context: Context, request: Request, found: Record | UnusableRecordE
     if not isinstance(found, Record):
         context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
         request.open_netns()  # It must not be our own.
-        return [from_config(context, request, DEL, DAMAGED if found and found.damaged else STDIN, previous)]
-    recorded = Target(request.attachment, DEL, RECORD, found, netns=request.parameters.netns, previous=previous)
+        return [
+            from_config(
+                context, request, Cause.DEL, Source.DAMAGED if found and found.damaged else Source.STDIN, previous
+            )
+        ]
+    recorded = Target(
+        request.attachment, Cause.DEL, Source.RECORD, found, netns=request.parameters.netns, previous=previous
+    )
     if previous and is_later_life(found, previous, request.parameters.netns):
-        return [from_config(context, request, DEL, STDIN, previous), recorded]
+        return [from_config(context, request, Cause.DEL, Source.STDIN, previous), recorded]
     return [recorded]

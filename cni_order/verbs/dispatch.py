@@ -12,12 +12,12 @@ from ..host.syslog import SyslogLine
 from ..log import Log
 from ..records.model import Record
 from ..records.store import Store
-from ..spec.conversion import write_result
 from ..spec.document import Json
-from ..spec.errors import INVALID_CONFIG, CniError, as_cni_error
+from ..spec.errors import INVALID_CONFIG, LIMITED_CONNECTIVITY, NOT_AVAILABLE, CniError, as_cni_error
 from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
+from ..spec.results import write_result
 
-_STORIES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc", "STATUS": "status"}
+_MODULES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc"}  # Each has a function of its own name.
 
 
 def perform(
@@ -36,13 +36,13 @@ def perform(
     data_dir = settings.data_dir
     if verb in ("DEL", "CHECK") and not _has_record(data_dir, attachment) and _has_record(DEFAULT_DATA_DIR, attachment):
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
-    story = getattr(import_module(f".{_STORIES[verb]}", __package__), _STORIES[verb])
+    serve = getattr(import_module(f".{name}", __package__), name) if (name := _MODULES.get(verb)) else _status
     try:
         context = Context(env, log, data_dir, parameters.path, settings.timeout, settings.default_timeout)
         # A runtime's DEL may name neither the workload nor the address.
         if verb == "DEL" and isinstance(record := context.store.load(attachment), Record):
             line.cni_args, line.address = record.cni_args, record.primary_ip
-        result = story(context, Request(parameters, attachment, version, netconf, settings))
+        result = serve(context, Request(parameters, attachment, version, netconf, settings))
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.
         Log(lambda _: None, subject, settings.log_level, settings.log_file).failure(as_cni_error(error))
@@ -55,3 +55,17 @@ def perform(
 
 def _has_record(data_dir: str, attachment: Attachment) -> bool:
     return os.path.exists(Store(data_dir).path(attachment))
+
+
+def _status(context: Context, request: Request) -> None:
+    """It fails when a delegate's does, or ADD is impossible, and no oftener: Nomad skips DEL if it fails."""
+    request.settings.problems.check()
+    delegates = context.delegates()
+    for chain in request.settings.chains:
+        for delegate in chain.delegates:
+            try:
+                delegates.find(delegate.type, f"{delegate.path}.type")
+                delegates.call("STATUS", delegate, chain)
+            except CniError as error:
+                code = LIMITED_CONNECTIVITY if error.code == LIMITED_CONNECTIVITY else NOT_AVAILABLE
+                raise CniError(code, error.msg, error.details) from None

@@ -9,17 +9,16 @@ from ..config.chains import Chain
 from ..context import Context, Request
 from ..host.census import Census
 from ..objects import leases
-from ..objects.owner import lease_folder
+from ..objects.kind import lease_folder
 from ..records.model import Record
 from ..spec import versions
 from ..spec.document import Json, describe, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.collect import collect, remove_unfinished_writes
-from ..teardown.facts import ABANDONED, DAMAGED, RECORD, UNLISTED, Target
-from ..teardown.liveids import LiveIds
-from ..teardown.recovery import from_config
-from ..teardown.survey import Survey
+from ..teardown.execute import collect, remove_unfinished_writes
+from ..teardown.facts import Cause, Source, Target
+from ..teardown.observe import from_config
+from ..teardown.unrecorded import LiveIds, Survey
 
 _LIST_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
 
@@ -31,14 +30,20 @@ def gc(context: Context, request: Request) -> None:
     for found in context.store.all(network, but=valid or ()):
         if isinstance(found, Record):
             targets.append(
-                Target(found.attachment, ABANDONED if valid is None else UNLISTED, RECORD, found, since=started)
+                Target(
+                    found.attachment,
+                    Cause.ABANDONED if valid is None else Cause.UNLISTED,
+                    Source.RECORD,
+                    found,
+                    since=started,
+                )
             )
         elif valid is not None and not found.newer:
             with failures:
                 if not (found.damaged and found.attachment):
                     raise found
                 stand_in = Request.on_behalf_of(found.attachment, request.netconf, request.version, context.path)
-                targets.append(from_config(context, stand_in, UNLISTED, DAMAGED, None))
+                targets.append(from_config(context, stand_in, Cause.UNLISTED, Source.DAMAGED, None))
     spared = _collect(context, targets, failures)
     remove_unfinished_writes(context)
     if valid is not None:
@@ -58,7 +63,7 @@ def _collect(context: Context, targets: list[Target], failures: Failures) -> set
     for outcome in collect(context, targets):
         target = outcome.target
         failures += [_of(target, error) for error in outcome.failures]
-        if outcome.spared and target.cause == UNLISTED:
+        if outcome.spared and target.cause == Cause.UNLISTED:
             context.log.warning(f"sparing {target}, though it isn't listed: {outcome.spared}")
             spared |= set() if target.record else {target.attachment.container_id}
     return spared

@@ -15,24 +15,28 @@ from ..records.model import DELETING, Record, port_name
 from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.collect import collect
-from ..teardown.execute import BUSY, Outcome
-from ..teardown.facts import ABANDONED, RECORD, Target
-from ..teardown.liveness import DEAD, LIVE
-from ..teardown.sight import Sight
+from ..teardown.execute import BUSY, Outcome, collect
+from ..teardown.facts import Cause, Source, State, Target
+from ..teardown.liveness import NetnsSearch
 
 
 def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
     """`holders` have claimed some of the addresses and ports that are `wanted` for `record`."""
-    sight = Sight(context)
+    sight = NetnsSearch(context)
     states = {holder: sight.look(holder).state for holder in holders}
     dead = [
-        Target(one.attachment, ABANDONED, RECORD, one, only_rules=not one.ips & wanted and _can_be_put_off(one))
+        Target(
+            one.attachment,
+            Cause.ABANDONED,
+            Source.RECORD,
+            one,
+            only_rules=not one.ips & wanted and _can_be_put_off(one),
+        )
         for one in holders
-        if states[one] == DEAD
+        if states[one] == State.DEAD
     ]
     _tear_down(context, record.attachment, dead, time.monotonic() + context.timeout)
-    live = [holder for holder in holders if states[holder] == LIVE]
+    live = [holder for holder in holders if states[holder] == State.LIVE]
     for holder in live:
         if ip := duplicate_address(record, holder):
             raise CniError(
@@ -70,17 +74,17 @@ class Room:
 
     def make(self, chain: Chain, lacks_address: bool) -> bool:
         """Says whether another try may succeed."""
-        context, sight = self._context, Sight(self._context)
+        context, sight = self._context, NetnsSearch(self._context)
         holds = self._may_hold_address if lacks_address else _may_hold_device
         holders = [one for one in context.store.all() if isinstance(one, Record) and holds(one, chain)]
         before, self._holders = self._holders, {one.attachment for one in holders}
         holders.sort(key=lambda one: (bool(one.failure), _can_be_put_off(one)))  # The quickest first.
         looks = ((one, sight.look(one)) for one in holders if one.attachment not in self._tried)
-        dead = (one for one, look in looks if look.state == DEAD and (look.netns or lacks_address))
+        dead = (one for one, look in looks if look.state == State.DEAD and (look.netns or lacks_address))
         leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
         while self._has_time() and (batch := list(islice(dead, self._at_once))):
             self._at_once *= 2  # Each batch takes a census.
-            targets = [Target(one.attachment, ABANDONED, RECORD, one) for one in batch]
+            targets = [Target(one.attachment, Cause.ABANDONED, Source.RECORD, one) for one in batch]
             outcomes = _tear_down(context, self._request.attachment, targets, self._deadline)
             spared = {one.target.attachment: one.spared for one in outcomes}
             leaving |= {one.container_id for one, why in spared.items() if why == BUSY}

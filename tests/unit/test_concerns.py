@@ -3,11 +3,9 @@
 import pytest
 
 from cni_order.host.events import Event
-from cni_order.host.nlattr import attribute
-from cni_order.host.nlsocket import HEADER
+from cni_order.host.netlink import HEADER, attribute
 from cni_order.maintenance.watch import concerns
-from cni_order.spec.addresses import Cidr
-from cni_order.spec.routes import RoutingRule
+from cni_order.spec.addresses import Cidr, RoutingRule
 
 HOST_END, OUR_TABLE = "cnio-3fa9c1d07e", 0x4ABCDEF0
 SUBNETS = [Cidr.parse("10.60.0.0/24"), Cidr.parse("fd00:60::/64")]

@@ -6,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cni_order.conflist import lint
-from cni_order.conflist.forecast import forecast
+from cni_order.conflist.lint import forecast, placement, refusals
 from cni_order.conflist.loading import interpret
-from cni_order.conflist.overlaps import overlaps
-from cni_order.conflist.placement import placement
-from cni_order.conflist.stock import refusals
+from cni_order.conflist.validation import overlaps
 from cni_order.conflist.wrapping import wrap
 from cni_order.spec.errors import CniError
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, stock, wrapped

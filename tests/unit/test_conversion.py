@@ -1,7 +1,7 @@
 import pytest
 
-from cni_order.spec.conversion import read_result, write_result
 from cni_order.spec.errors import CniError
+from cni_order.spec.results import read_result, write_result
 
 ETH0 = {"name": "eth0", "sandbox": "/ns"}
 MODERN = {

@@ -11,7 +11,7 @@ from cni_order.config.hostlink import read_service
 from cni_order.config.settings import read_settings
 from cni_order.hostlink import guard, policy
 from cni_order.hostlink.plan import make_plan, numbered
-from cni_order.records.link import link_from_json, link_to_json
+from cni_order.records.codec import link_from_json, link_to_json
 from cni_order.spec.addresses import Cidr
 from cni_order.spec.errors import CniError
 from cni_order.spec.value import replace

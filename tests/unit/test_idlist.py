@@ -1,8 +1,8 @@
 import pytest
 
+from cni_order.cli.cleanup import parse_ids
 from cni_order.cli.console import UsageError
-from cni_order.cli.idlist import parse_ids
-from cni_order.teardown.liveids import LiveIds
+from cni_order.teardown.unrecorded import LiveIds
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from cni_order.config.settings import Primary
 from cni_order.ordering import order
 from cni_order.spec.addresses import Cidr
-from cni_order.spec.conversion import read_result, write_result
 from cni_order.spec.document import encode
 from cni_order.spec.errors import CniError
+from cni_order.spec.results import read_result, write_result
 
 NETNS = "/run/netns/c"
 

@@ -8,9 +8,7 @@ from cni_order.host.netns import abi_numbers
 from cni_order.spec.errors import CniError, DelegateError, RefusedError
 from cni_order.spec.value import replace
 from cni_order.teardown import actions as do
-from cni_order.teardown import liveness
-from cni_order.teardown.facts import ABANDONED, DEL, ROLLBACK, UNLISTED, Holders
-from cni_order.teardown.liveness import Sighting, judge
+from cni_order.teardown.facts import Cause, Evidence, Holders, State, judge
 from cni_order.teardown.plan import plan
 from tests.unit.world import ALIVE, DEAD, FROZEN, HIDDEN, Life, World
 
@@ -23,15 +21,15 @@ def kinds(things):
 
 
 def cleanup(world):
-    return world.recorded(ABANDONED)
+    return world.recorded(Cause.ABANDONED)
 
 
 def empty_list(world):
-    return world.recorded(UNLISTED) + world.unrecorded(take_leases=False)
+    return world.recorded(Cause.UNLISTED) + world.unrecorded(take_leases=False)
 
 
 def first_del(world):
-    return world.recorded(DEL, world.lives[0])
+    return world.recorded(Cause.DEL, world.lives[0])
 
 
 def late_del(world):
@@ -152,7 +150,7 @@ def test_while_rules_or_flows_may_stay_so_do_the_lease_and_the_record(failing, e
     assert (len(world.of_kind("lease")), world.done[-1].record.failure) == (1, error.msg)
 
 
-@pytest.mark.parametrize(("cause", "goes_on"), [(DEL, True), (ROLLBACK, True), (UNLISTED, False)])
+@pytest.mark.parametrize(("cause", "goes_on"), [(Cause.DEL, True), (Cause.ROLLBACK, True), (Cause.UNLISTED, False)])
 def test_only_a_del_or_a_failed_add_goes_on_when_the_record_cannot_be_marked(cause, goes_on):
     world = World(Life(state=HIDDEN))
 
@@ -202,14 +200,14 @@ def test_what_is_unknown_is_not_absent(unknown):
 @pytest.mark.parametrize(
     ("state", "seen", "expected"),
     [
-        ("attached", Sighting(indexes=frozenset(index for index, _ in FROZEN.inside.values())), liveness.LIVE),
-        ("attached", Sighting(indexes=frozenset([1])), liveness.DETACHED),
-        ("deleting", Sighting(indexes=frozenset([1])), liveness.PARTIAL),
-        ("attached", Sighting(thorough=True), liveness.DEAD),
-        ("attached", Sighting(same_boot=False), liveness.DEAD),
-        ("attached", Sighting(), liveness.UNKNOWN),
-        ("attached", Sighting(trace_on_host=True), liveness.LIVE),
-        ("adding", Sighting(trace_on_host=True), liveness.UNKNOWN),
+        ("attached", Evidence(indexes=frozenset(index for index, _ in FROZEN.inside.values())), State.LIVE),
+        ("attached", Evidence(indexes=frozenset([1])), State.DETACHED),
+        ("deleting", Evidence(indexes=frozenset([1])), State.PARTIAL),
+        ("attached", Evidence(thorough=True), State.DEAD),
+        ("attached", Evidence(same_boot=False), State.DEAD),
+        ("attached", Evidence(), State.UNKNOWN),
+        ("attached", Evidence(trace_on_host=True), State.LIVE),
+        ("adding", Evidence(trace_on_host=True), State.UNKNOWN),
     ],
 )
 def test_who_is_alive(state, seen, expected):
@@ -266,7 +264,10 @@ LIVES = st.lists(
 
 def without_the_runtimes_word(world):
     hidden = {life.attachment for life in world.lives if life.state == HIDDEN}
-    listed = [replace(one, cause=ABANDONED) if one.attachment in hidden else one for one in world.recorded(UNLISTED)]
+    listed = [
+        replace(one, cause=Cause.ABANDONED) if one.attachment in hidden else one
+        for one in world.recorded(Cause.UNLISTED)
+    ]
     return listed + world.unrecorded()
 
 
@@ -291,7 +292,7 @@ def test_a_del_takes_its_own_and_nothing_of_an_owner_that_a_record_or_a_lease_na
     world, life = World(*lives), data.draw(st.sampled_from(lives))
     recorded = life.attachment in world.records
 
-    world.tear_down(world.recorded(DEL, life) if recorded else world.from_stdin(life))
+    world.tear_down(world.recorded(Cause.DEL, life) if recorded else world.from_stdin(life))
 
     others = [one for one in lives if one.attachment != life.attachment and (one.recorded or one.leased)]
     assert [(one, world.lost(one)) for one in others if one.state != DEAD and world.lost(one)] == []
@@ -304,9 +305,9 @@ def test_a_del_takes_its_own_and_nothing_of_an_owner_that_a_record_or_a_lease_na
 def test_planning_again_after_executing_gives_nothing_to_do(lives):
     world = World(*lives)
     # Rules under a dead record's marks that it doesn't explain are found once the record has gone.
-    world.tear_down(world.recorded(ABANDONED))
+    world.tear_down(world.recorded(Cause.ABANDONED))
     world.tear_down(world.unrecorded())
 
-    assert world.plan(world.recorded(ABANDONED) + world.unrecorded()).steps == ()
+    assert world.plan(world.recorded(Cause.ABANDONED) + world.unrecorded()).steps == ()
     if all(life.state == DEAD for life in lives):
         assert kinds(world.things) <= {"filter"}  # With no mark and no lease left, nothing says whose those are.

@@ -7,13 +7,12 @@ import pstats
 import pytest
 
 from cni_order.config.chains import Chain, Delegate
-from cni_order.maintenance.health.pools import pools
-from cni_order.objects import portmap
-from cni_order.objects.needs import Made, NativeRules
-from cni_order.objects.owner import owner_of
-from cni_order.objects.restore.difference import Listed, ListedNative
+from cni_order.maintenance.doctor import pools
+from cni_order.objects import ports
+from cni_order.objects.kind import Made, NativeRules, owner_of
+from cni_order.objects.sweep import Listed, ListedNative
 from cni_order.ruleset import Table
-from cni_order.spec.conversion import read_result
+from cni_order.spec.results import read_result
 
 
 def port_parts(backend, containers, mappings):
@@ -25,7 +24,7 @@ def port_parts(backend, containers, mappings):
         result = read_result({"ips": [{"address": f"10.0.{number}.2/16"}]}, "1.0.0", "eth0", "/netns", "")
         chain = Chain("eth0", "net", (Delegate("", config, "1.0.0"),), result=result)
         made = Made(owner_of(f"c{number}", chain), chain, True, lambda *_: True, lambda: False)
-        yield from (part for need in portmap.needs(made) for part in need.parts)
+        yield from (part for need in ports.port_needs(made) for part in need.parts)
 
 
 def restore_and_compare(backend, containers, mappings):

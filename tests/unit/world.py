@@ -5,20 +5,18 @@ from dataclasses import dataclass
 
 from cni_order.config.chains import Chain, Delegate
 from cni_order.objects import masquerade, ports
-from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
+from cni_order.objects.kind import DEFAULT_LEASE_ROOT, Lease, owner_of
 from cni_order.objects.sweep import Listings
 from cni_order.records.codec import from_json
 from cni_order.ruleset import Rule, Table
-from cni_order.spec.conversion import read_result
 from cni_order.spec.parameters import Attachment
+from cni_order.spec.results import read_result
 from cni_order.spec.value import replace
 from cni_order.teardown import actions as do
-from cni_order.teardown import facts as why
 from cni_order.teardown.actions import Attempt
-from cni_order.teardown.facts import Facts, Holders, Node, Target
-from cni_order.teardown.leaks import as_leaks, marked_rules, with_leases
-from cni_order.teardown.liveness import Sighting, judge
+from cni_order.teardown.facts import RUNTIMES_OWN, Cause, Evidence, Facts, Holders, Node, Source, Target, judge
 from cni_order.teardown.plan import plan
+from cni_order.teardown.unrecorded import as_leaks, marked_rules, with_leases
 from tests.lab.product import ROOT
 
 FROZEN = from_json(json.loads((ROOT / "tests/data/record-v1.json").read_text()))
@@ -129,10 +127,12 @@ class World:
 
     def recorded(self, cause, *lives):
         records = (self.records[life.attachment] for life in lives) if lives else self.records.values()
-        return [Target(record.attachment, cause, why.RECORD, record) for record in records]
+        return [Target(record.attachment, cause, Source.RECORD, record) for record in records]
 
     def from_stdin(self, life):
-        return [Target(life.attachment, why.DEL, why.STDIN, replace(self._record(life), inside={}, state="adding"))]
+        return [
+            Target(life.attachment, Cause.DEL, Source.STDIN, replace(self._record(life), inside={}, state="adding"))
+        ]
 
     def unrecorded(self, take_leases=True):
         found = with_leases(marked_rules(self.listings()), self.of_kind("lease"))
@@ -140,22 +140,22 @@ class World:
         chosen = [m for m in found if (m.network, m.container_id) not in ids and (take_leases or found[m].chains)]
         folders = {mark: (f"{DEFAULT_LEASE_ROOT}/{mark.network}",) if mark.network else () for mark in chosen}
         return [
-            Target(Attachment(leak.mark.network, leak.mark.container_id, ""), why.UNLISTED, why.MARKS, leak=leak)
+            Target(Attachment(leak.mark.network, leak.mark.container_id, ""), Cause.UNLISTED, Source.MARKS, leak=leak)
             for leak in as_leaks(found, folders, take_leases=take_leases)
         ]
 
     def facts(self, target):
         own, record = target.attachment, target.record
         lives = [life for life in self.lives if life.id == own.container_id and life.state != DEAD]
-        if target.source == why.RECORD:
+        if target.source == Source.RECORD:
             lives = [life for life in lives if life.netns == record.origin.netns]
         there = [life for life in lives if ("interface", life) in self.things]
-        seen = record and lives and (lives[0].state == ALIVE or target.cause == why.DEL)
+        seen = record and lives and (lives[0].state == ALIVE or target.cause == Cause.DEL)
         indexes = frozenset(life.index for life in there) if seen else None
         others = (one for key, one in self.records.items() if key.container_id == own.container_id and key != own)
         return Facts(
             target,
-            judge(record, Sighting(indexes=indexes, thorough=not lives)) if record else "unknown",
+            judge(record, Evidence(indexes=indexes, thorough=not lives)) if record else "unknown",
             inside={life.ifname: (life.index, f"mac{life.index}") for life in there} if seen else None,
             addresses_inside=tuple((life.ip, life.index) for life in there) if seen else (),
             siblings=tuple(chain for one in others for chain in one.chains),
@@ -179,7 +179,7 @@ class World:
         return Node(self.listings(), holders, "now", frozenset(life.folder for life in self.lives))
 
     def plan(self, targets, histories=None):
-        census = any(target.cause not in why.RUNTIMES_OWN for target in targets)
+        census = any(target.cause not in RUNTIMES_OWN for target in targets)
         return plan([self.facts(target) for target in targets], self.node(census), histories or {})
 
     def tear_down(self, targets, fail=lambda action: None):

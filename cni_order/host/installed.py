@@ -1,14 +1,52 @@
-"""libcni's cache, which holds the conflist and the capability arguments of each ADD as the runtime made it."""
+"""What the host says of its plugins: what a build can do, whether dhcp's daemon listens, and libcni's cache."""
 
 from __future__ import annotations
 
+import _socket
 import binascii
+import mmap
 import os
+from collections.abc import Iterable
+from functools import cache
 
-from ..config.chains import OUR_TYPE, Delegate
+from ..config.chains import OUR_TYPE, Chain, Delegate
+from ..known import plugins as known
+from ..known.plugins import IN_EVERY_BUILD
 from ..spec.document import MAX_BYTES, decode, get, objects, without
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
+
+
+def supports(program: str | None, feature: str) -> bool:
+    """`feature` is one of those in `known.plugins`. It is assumed of a script, and of whatever can't be read."""
+    try:
+        return not program or _supports(program, os.stat(program).st_ctime_ns, feature)
+    except (OSError, ValueError):
+        return True
+
+
+@cache
+def _supports(program: str, _changed: int, feature: str) -> bool:
+    """`_changed` keeps an answer from outliving an upgrade."""
+    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return data[:4] != b"\x7fELF" or data.find(feature.encode()) >= 0 or data.find(IN_EVERY_BUILD.encode()) < 0
+
+
+_DEFAULT_SOCKET = "/run/cni/dhcp.sock"
+
+
+def absent_daemon(chains: Iterable[Chain]) -> str | None:
+    """What is wrong, if one of these chains needs the daemon and it isn't listening."""
+    for delegate in (one for chain in chains for one in chain.delegates if one.has(known.NEEDS_DAEMON)):
+        path = str(get(delegate.config, "ipam", "daemonSocketPath") or _DEFAULT_SOCKET)
+        try:
+            _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK).connect(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return f"the dhcp plugin's daemon isn't listening at {path}"
+        except (OSError, ValueError):  # It is busy, or the plugin will say what else is wrong.
+            continue
+    return None
+
 
 _FOLDER = "/var/lib/cni/results"
 

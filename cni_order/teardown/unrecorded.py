@@ -1,23 +1,106 @@
-"""Finding the rules, leases and host links that no record explains."""
+"""Finding the rules, leases and host links that no record explains, and whose they are by their marks."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Sequence
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from .. import hostlink
 from ..context import Context
-from ..objects import leases
-from ..objects.listing import list_marks
-from ..objects.owner import Mark
+from ..objects import leases, masquerade
+from ..objects.kind import Lease, Mark, whole_mark
+from ..objects.kinds import KINDS
+from ..objects.present import list_marks
+from ..objects.sweep import Listings
 from ..records.model import Record
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from .facts import MARKS, UNLISTED, Target
-from .leaks import Marked, as_leaks, marked_rules, with_leases
-from .liveids import LiveIds
+from .facts import Cause, Leak, Source, Target
+
+
+class LiveIds:
+    """Container IDs whose rules must stay. With `loose`, case is ignored and a short ID keeps all that it starts."""
+
+    def __init__(self, ids: Iterable[str], *, loose: bool = False) -> None:
+        self._loose = loose
+        self._ids = {one.lower() if loose else one for one in ids}
+        self._sorted = sorted(self._ids)
+        self._lengths = {len(one) for one in self._ids} if loose else set()
+
+    def keep(self, container_id: str, *, cut: bool = False) -> bool:
+        wanted = container_id.lower() if self._loose else container_id
+        if wanted in self._ids or any(wanted[:length] in self._ids for length in self._lengths):
+            return True
+        position = bisect_left(self._sorted, wanted)
+        return cut and any(one.startswith(wanted) for one in self._sorted[position : position + 1])
+
+
+class Marked:
+    """What stands under one mark."""
+
+    def __init__(self) -> None:
+        self.chains: set[str] = set()
+        self.ips: set[str] = set()
+        self.masqueraded: set[str] = set()
+        self.leases: list[Lease] = []
+
+
+def marked_rules(listings: Listings) -> dict[Mark, Marked]:
+    found: dict[Mark, Marked] = {}
+    for kind in KINDS:
+        for mark, chain, ip in kind.marks(listings):
+            under = found.setdefault(mark, Marked())
+            under.chains.add(chain)
+            under.ips |= {ip} - {""}
+            under.masqueraded |= {ip} - {""} if masquerade.NAME == kind.NAME else set()
+    return found
+
+
+def with_leases(rules: dict[Mark, Marked], leases: Iterable[Lease]) -> dict[Mark, Marked]:
+    """Adds the leases, and gives a network to each native port mapping that a lease or another rule ties to one.
+
+    Each lease that names nobody, being empty or unreadable, has a mark of its own with no ID.
+    """
+    found = {mark: under for mark, under in rules.items() if mark.network}
+    for lease in leases:
+        holder = lease.container_id
+        mark = whole_mark(lease.network, holder) if holder else Mark(lease.network, "", lease.path)
+        under = found.setdefault(mark, Marked())
+        under.leases.append(lease)
+        under.ips.add(lease.ip)
+    having: dict[str, list[Mark]] = {}
+    for mark, under in found.items():
+        for ip in under.ips:
+            having.setdefault(ip, []).append(mark)
+    for mark, loose in ((mark, under) for mark, under in rules.items() if not mark.network):
+        for ip in loose.ips:
+            networks = {one.network for one in having.get(ip, ()) if one.names(mark.container_id)}
+            placed = whole_mark(networks.pop(), mark.container_id) if len(networks) == 1 and not mark.cut else mark
+            under = found.setdefault(placed, Marked())
+            under.chains |= loose.chains
+            under.ips.add(ip)
+    return found
+
+
+def as_leaks(found: dict[Mark, Marked], going: Mapping[Mark, tuple[str, ...]], *, take_leases: bool) -> list[Leak]:
+    """`going` has the chosen marks, each with its network's lease folders."""
+    staying = [(mark, under) for mark, under in found.items() if mark not in going and under.chains]
+    kept_ips = {ip for _, under in staying for ip in under.ips}
+    kept_devices = {mark.digest[:12] for mark, _ in staying}
+    leaks = []
+    for mark, places in going.items():
+        under = found[mark]
+        # Without leases to ask, only a masquerade rule shows that a live holder would have a mark too.
+        alone = (under.ips if places else under.masqueraded) - kept_ips
+        leases = tuple(under.leases if take_leases else ())
+        owns_ifb = bool(mark.network and mark.container_id) and mark.digest[:12] not in kept_devices
+        leaks.append(
+            Leak(mark, frozenset(under.chains), frozenset(under.ips), frozenset(alone), places, leases, owns_ifb)
+        )
+    return leaks
 
 
 class Survey:
@@ -63,7 +146,7 @@ class Survey:
         A native port mapping that nothing ties to a network is offered for any.
         """
         links = [
-            Target(link, UNLISTED, MARKS)
+            Target(link, Cause.UNLISTED, Source.MARKS)
             for link in sorted(self._links, key=str)
             if network in (None, link.network)
             and not live.keep(link.container_id)
@@ -85,8 +168,8 @@ class Survey:
         return links + [
             Target(
                 Attachment(leak.mark.network, leak.mark.container_id, ""),
-                UNLISTED,
-                MARKS,
+                Cause.UNLISTED,
+                Source.MARKS,
                 leak=replace(leak, passed_on=leak.mark in passed_on),
                 since=since,
             )

@@ -1,1 +1,0 @@
-"""Putting back what the stock plugins wrote."""
