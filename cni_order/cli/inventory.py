@@ -62,16 +62,16 @@ def run_show(args: Namespace, context: Context, console: Console) -> int:
             records.append(found)
         elif found.attachment and found.attachment.container_id.startswith(args.query):
             console.complain(found.msg)
-    matches, sight = matching(records, args.query), NetnsSearch(context)
+    matches, search = matching(records, args.query), NetnsSearch(context)
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
         return 1
     if len(matches) > 1:
         console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
-        rows = [summary(record, sight) for record in matches]
+        rows = [summary(record, search) for record in matches]
         console.json(rows) if args.json else _print_table(console, rows)
         return 1
-    shown, failures = details(context, matches[0], sight), Failures()
+    shown, failures = details(context, matches[0], search), Failures()
     with failures:
         shown["rules"].extend(rules(context, matches[0]))
     console.json(shown) if args.json else _print(console, shown)

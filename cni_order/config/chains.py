@@ -113,6 +113,11 @@ class Chain:
         return not self.inherited and all(delegate.is_stock for delegate in self.delegates) and all(ipams)
 
     @property
+    def has_third_party(self) -> bool:
+        """Whether one of its delegates isn't a stock plugin, and so may have run any that is."""
+        return not all(delegate.is_stock for delegate in self.delegates)
+
+    @property
     def veths(self) -> dict[str, str]:
         """The MACs of its host ends, by name. Only a name that a stock plugin drew: a result may list an uplink too."""
         listed = self.result.interfaces if self.result else ()

@@ -15,6 +15,8 @@ from .process import Finished, Runner
 
 # Up to this many chains are listed one by one. Legacy reads its whole table for each, so one save soon wins.
 _FEW_CHAINS = {"nft": 8, "legacy": 2}
+_BUS = "/run/dbus/system_bus_socket"
+_NO_BUS, _NOT_RUNNING = 36, 252  # Exit statuses of firewall-cmd.
 
 
 class Iptables:
@@ -138,7 +140,7 @@ def _command(version: int) -> str:
 
 
 class Firewalls:
-    """The iptables programs of this host. A host without one has none of its rules."""
+    """The iptables programs of this host, and firewalld. A host without one has none of its rules."""
 
     def __init__(self, runner: Runner, host: Netns) -> None:
         self._runner = runner
@@ -175,34 +177,30 @@ class Firewalls:
             program = self._runner.which(_command(version))
         return Iptables(self._runner, self._host, program, backend, version) if program else None
 
+    def zone_sources(self) -> dict[str, str] | None:
+        """The zone of each source. None if firewalld isn't running. Its reload forgets those that plugins added."""
+        if not (program := os.path.exists(_BUS) and self._runner.which("firewall-cmd")):
+            return None
+        finished = self._runner.run([program, "--get-active-zones"])
+        if finished.status in (_NO_BUS, _NOT_RUNNING):
+            return None
+        if finished.status:
+            raise CniError(IO_FAILURE, f"firewall-cmd can't list the zones: {finished.complaint}")
+        zones: dict[str, str] = {}
+        zone = ""
+        for line in finished.stdout.decode(errors="replace").splitlines():
+            first, *rest = line.split() or [""]
+            if not line.startswith(" "):
+                zone = first
+            elif first == "sources:":
+                zones |= dict.fromkeys(rest, zone)
+        return zones
 
-_BUS = "/run/dbus/system_bus_socket"
-_NO_BUS, _NOT_RUNNING = 36, 252
-
-
-def zone_sources(runner: Runner) -> dict[str, str] | None:
-    """The zone of each source. None if firewalld isn't running."""
-    if not (program := os.path.exists(_BUS) and runner.which("firewall-cmd")):
-        return None
-    finished = runner.run([program, "--get-active-zones"])
-    if finished.status in (_NO_BUS, _NOT_RUNNING):
-        return None
-    if finished.status:
-        raise CniError(IO_FAILURE, f"firewall-cmd can't list the zones: {finished.complaint}")
-    zones: dict[str, str] = {}
-    zone = ""
-    for line in finished.stdout.decode(errors="replace").splitlines():
-        first, *rest = line.split() or [""]
-        if not line.startswith(" "):
-            zone = first
-        elif first == "sources:":
-            zones |= dict.fromkeys(rest, zone)
-    return zones
-
-
-def add_sources(runner: Runner, zone: str, sources: Iterable[str]) -> None:
-    options = [f"--zone={zone}", *(f"--add-source={source}" for source in sources)]
-    # firewalld commits each source by itself.
-    finished = runner.run([runner.which("firewall-cmd") or "firewall-cmd", *options], grace=len(options))
-    if finished.status:
-        raise CniError(IO_FAILURE, f"firewall-cmd can't add to the zone {zone}: {finished.complaint}")
+    def add_sources(self, zone: str, sources: Iterable[str]) -> None:
+        options = [f"--zone={zone}", *(f"--add-source={source}" for source in sources)]
+        # firewalld commits each source by itself.
+        finished = self._runner.run(
+            [self._runner.which("firewall-cmd") or "firewall-cmd", *options], grace=len(options)
+        )
+        if finished.status:
+            raise CniError(IO_FAILURE, f"firewall-cmd can't add to the zone {zone}: {finished.complaint}")

@@ -1,7 +1,7 @@
 """The built-in host link: a veth pair with no IPAM, and the routes, guard and rules that go with it.
 
-This is what teardown sees of it, and nothing here may load pyroute2, since DEL does without. `linking` is its part
-in ADD, `mending` in CHECK and `repair`, `changing` in `apply`, and `surroundings` in `doctor`.
+Here are its `Kind`, its removal, and the interface of its back ends. None of this may load pyroute2, since DEL does
+without. `mending` makes, compares and changes links, and `surroundings` is their part in `doctor`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from itertools import islice
 from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
 from ..host.netlink import Link, Rtnetlink
+from ..objects.kind import HOST_LINK, Difference, Kind, Thing
 from ..records.identity import find_netns
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import Cidr, RoutingRule
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from ..host.netns import Netns
+    from ..objects.present import Present
     from ..records.model import LinkPlan
     from ..spec.addresses import Cidr
     from .policy import Policies
@@ -51,6 +53,9 @@ if TYPE_CHECKING:
         def prune(self, context: Context, groups: Groups, suspects: Collection[int] | None, write: bool) -> list[str]:
             """Say what no link uses, and remove it if told to. With None for `suspects`, look even where it is slow."""
 
+        def chains(self, number: int) -> list[str]:
+            """The names that a policy's chains can have."""
+
         def describe(self, context: Context, number: int) -> list[str]: ...
 
         def shared(self, context: Context) -> list[str]:
@@ -61,6 +66,31 @@ if TYPE_CHECKING:
 
 # Held from writing a policy's rules until a link is in its group, and from finding that none is until they are gone.
 LOCK = "the host links' shared chains"
+
+
+class HostLinks(Kind):
+    """What a link should have follows from its plan, and links share rules, so they are compared all at once."""
+
+    name = HOST_LINK
+
+    def find(self, present: Present) -> Iterator[Difference]:
+        if any(record.link for record, _ in present.live):
+            from . import mending  # It loads pyroute2.
+
+            yield from mending.differences(present.context, present.live)
+
+    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
+        from . import mending
+
+        return mending.restore(present.context, present.live, differences)
+
+    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+        """Each item is an attachment and its plan."""
+        failures = remove_remains(context, dict(thing.item for thing in things))
+        return {thing: own.merged() for thing in things if (own := failures[thing.item[0]])}
+
+
+KIND = HostLinks()
 
 
 def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]) -> dict[Attachment, Failures]:
@@ -151,6 +181,12 @@ def remove_shared(context: Context) -> None:
         for name in BACKENDS:
             backend_named(name).remove_shared(context)
         released.remove_shared(context)
+
+
+def chains(record: Record) -> list[str]:
+    """The names of the chains that its link's packets meet, and other policies' don't."""
+    own = backend_named(link.backend).chains(policy.number(link)) if (link := record.link) and link.backend else []
+    return [*own, *Names(record.attachment).chains]
 
 
 def rules(context: Context, attachment: Attachment) -> Iterator[str]:

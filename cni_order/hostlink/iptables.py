@@ -401,6 +401,10 @@ def prune(context: Context, groups: Groups, suspects: Collection[int] | None, wr
     return list(map(unused_policy, sorted(doomed))) or ["the iptables rules that mark packets for host links"] * last
 
 
+def chains(number: int) -> list[str]:
+    return [own_chain(kind, number) for kinds in KINDS.values() for kind in kinds]
+
+
 def describe(context: Context, number: int) -> list[str]:
     return [
         f"{tool.name} -t {table} {rule.line()}"

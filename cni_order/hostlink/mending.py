@@ -11,19 +11,19 @@ from ..config.settings import Primary
 from ..context import Context
 from ..host.netlink import Flow, Rtnetlink, forget_flows, is_unanswered
 from ..host.netns import Netns
+from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order
 from ..records.codec import link_to_json
-from ..records.identity import Live, Opener
+from ..records.identity import Live
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.errors import CniError, Failures
-from ..spec.parameters import Attachment
 from ..spec.results import Interface, Result
-from ..spec.value import comparable, replace
-from . import BACKENDS, LOCK, Groups, backend_named, choose_backend, policy, remove_remains
+from ..spec.value import replace
+from . import BACKENDS, LOCK, Groups, backend_named, choose_backend, policy, released, remove_remains
 from .plan import End, is_within, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
 from .policy import PREFIX
-from .wire import Flaw, View, Wire, routing_rule_flaws
+from .wire import View, Wire, put_right, routing_rule_differences
 
 
 def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
@@ -67,8 +67,8 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         sync_rules(context, host, [wire], write=True)
         wire.add_pair(host, netns)
         sides = list(wire.sides(host))
-        for flaw in (flaw for stage in (wire.devices, wire.paths) for side in sides for flaw in stage(*side)):
-            flaw.mend()
+        for one in (one for stage in (wire.devices, wire.paths) for side in sides for one in stage(*side)):
+            put_right(one)
     forget_astray(context.host, [(settled, record)], groups.addresses if groups else {})
     ends = (
         Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
@@ -82,17 +82,8 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     )
 
 
-Stage = Callable[[Wire, End, View], Iterator[Flaw]]
+Stage = Callable[[Wire, End, View], Iterator[Difference]]
 _STAGES: tuple[Stage, ...] = (Wire.pair, Wire.devices, Wire.paths)
-
-
-@comparable
-class Difference:
-    """Something that is not as it should be. `attachment` is None for what links share."""
-
-    attachment: Attachment | None
-    text: str
-    restorable: bool = True  # If not, it takes a restart of the container.
 
 
 def planner(context: Context) -> Callable[[Record], LinkPlan]:
@@ -127,10 +118,10 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
     """The host's routing and firewall rules for these links. Write them only under LOCK."""
     policies = {wire.outer.group: wire.plan for wire in wires}
     wanted = [rule for plan in policies.values() for rule in policy.routing_rules(plan)]
-    flaws = list(routing_rule_flaws(host.netlink, wanted, "host"))
-    for flaw in flaws if write else ():
-        flaw.mend()
-    found = [flaw.text for flaw in flaws]
+    lacking = list(routing_rule_differences(host.netlink, wanted, "host"))
+    for one in lacking if write else ():
+        put_right(one)
+    found = [one.what for one in lacking]
     for name in BACKENDS:
         if some := {number: plan for number, plan in policies.items() if plan.backend == name}:
             addresses = {
@@ -141,8 +132,6 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
             }
             found += backend_named(name).sync(context, some, addresses, write)
     if any(plan.clients or plan.keeps_client for plan in policies.values()):
-        from . import released
-
         found += released.exempt_newer_links(context, write)
     return found
 
@@ -158,32 +147,17 @@ def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
 def _unmendable(wire: Wire, failures: Failures) -> list[Difference]:
     """One link's trouble must not stop the work on the others."""
     texts = dict.fromkeys(error.msg.removeprefix("hostLink: ") for error in failures)
-    return [Difference(wire.record.attachment, text, restorable=False) for text in texts]
+    return [Difference(text, record=wire.record, obstacle=Obstacle.RESTART) for text in texts]
 
 
 def _of_link(context: Context, host: View, wire: Wire) -> list[Difference]:
-    attachment, found, failures = wire.record.attachment, list[Difference](), Failures()
+    found, failures = list[Difference](), Failures()
     with failures:
         for side in wire.sides(host):
-            flaws = (flaw for stage in _STAGES for flaw in stage(wire, *side))
-            found += (Difference(attachment, flaw.text, bool(flaw.remedy)) for flaw in flaws)
+            found += (replace(one, record=wire.record) for stage in _STAGES for one in stage(wire, *side))
         if wire.plan.keeps_client:
-            found += (Difference(attachment, text) for text in sync_container(context, wire, write=False))
+            found += (Difference(text, record=wire.record) for text in sync_container(context, wire, write=False))
     return found + _unmendable(wire, failures)
-
-
-def _of_links(context: Context, host: View, wires: dict[Wire, LinkPlan]) -> dict[Wire, list[Difference]]:
-    """Those that differ. Where a link's plan has changed, that is said in place of all that follows from it."""
-    from . import released
-
-    unconverted = released.marked(context) if any(wire.plan.converted for wire in wires) else set()
-    found: dict[Wire, list[Difference]] = {}
-    for wire, old in wires.items():
-        attachment, own = wire.record.attachment, _of_link(context, host, wire)
-        if attachment in unconverted or (own and wire.plan is not old):
-            own = [Difference(attachment, _change(old, wire.plan)), *(one for one in own if not one.restorable)]
-        found |= {wire: own} if own else {}
-    return found
 
 
 def _change(old: LinkPlan, new: LinkPlan) -> str:
@@ -194,45 +168,54 @@ def _change(old: LinkPlan, new: LinkPlan) -> str:
     return "its link, which release 0.2 made" if not old.group else "its link's number, which another policy has"
 
 
-def differences(context: Context, live: Live) -> list[Difference]:
-    """Changes nothing, and needs no lock."""
+def differences(context: Context, live: Live) -> Iterator[Difference]:
+    """Those of what links share come first. Where a plan has changed, that is said in place of all that follows."""
     wires, host = _wires(context, live), View(context.host)
-    shared = [Difference(None, text) for text in sync_rules(context, host, list(wires), write=False)]
-    return shared + [one for own in _of_links(context, host, wires).values() for one in own]
+    yield from map(Difference, sync_rules(context, host, list(wires), write=False))
+    unconverted = released.marked(context) if any(wire.plan.converted for wire in wires) else set()
+    for wire, old in wires.items():
+        own = _of_link(context, host, wire)
+        if wire.record.attachment in unconverted or (own and wire.plan is not old):
+            own = [Difference(_change(old, wire.plan), record=wire.record), *(one for one in own if one.obstacle)]
+        yield from own
 
 
 def _mend(stage: Stage, wire: Wire, host: View, failures: Failures) -> None:
     """As much as can be done. But an end that lacks its guard must not go on to be set up."""
     with failures:
         for side in wire.sides(host):
-            for flaw in stage(wire, *side):
+            for one in stage(wire, *side):
                 before = len(failures)
                 with failures:
-                    flaw.mend()
+                    put_right(one)
                 if stage is Wire.devices and len(failures) > before:
                     break
 
 
-def restore(context: Context, live: Live) -> list[Difference]:
-    """Returns what differed: all that is `restorable` has been restored. Hold the containers' locks."""
+def restore(context: Context, live: Live, found: list[Difference]) -> list[Difference]:
+    """Returns what was `found`, or in its place what couldn't be put right. Hold the containers' locks."""
+    differing = {one.record and one.record.attachment for one in found}
     with context.locks.node_wide(LOCK):
         wires = _wires(context, live)
         for wire in (wire for wire, old in wires.items() if wire.plan is not old):
             with suppress(CniError):  # On a disk that can't be written, the next look comes to the same plan.
                 context.store.save(wire.record)
-        shared = [Difference(None, text) for text in sync_rules(context, View(context.host), list(wires), write=True)]
-        found = _of_links(context, View(context.host), wires)
-        failures = {wire: Failures() for wire in found}
+        sync_rules(context, View(context.host), list(wires), write=True)
+        failures = {w: Failures() for w, old in wires.items() if w.record.attachment in differing or w.plan is not old}
         for stage in _STAGES:
             host = View(context.host)
-            for wire in found:
+            for wire in failures:
                 _mend(stage, wire, host, failures[wire])
-    for wire in found:
+    for wire in failures:
         with failures[wire]:
             sync_container(context, wire, write=True)
-    forget_astray(context.host, [(old, wire.record) for wire, old in wires.items() if shared or wire in found])
+    forget_astray(
+        context.host, [(old, wire.record) for wire, old in wires.items() if None in differing or wire in failures]
+    )
     _remove_replaced(context, failures)
-    return shared + [one for wire, own in found.items() for one in _unmendable(wire, failures[wire]) or own]
+    stuck = {wire.record.attachment: _unmendable(wire, own) for wire, own in failures.items() if own}
+    mended = (one for one in found if not (one.record and one.record.attachment in stuck))
+    return [*mended, *(one for own in stuck.values() for one in own)]
 
 
 def _remove_replaced(context: Context, failures: dict[Wire, Failures]) -> None:
@@ -295,16 +278,6 @@ def _show(setting: object) -> str:
     if isinstance(setting, list):
         return ", ".join(sorted(setting)) or "none"
     return str(setting or "whatever the host's firewall allows")
-
-
-def change(context: Context, links: Sequence[tuple[Record, Opener, LinkPlan]]) -> list[Difference]:
-    """Each link with its old plan. Its record has the new one, and is saved: so `repair` can finish this.
-
-    Returns what could not be done. Hold the containers' locks.
-    """
-    left = [one for one in restore(context, [link[:2] for link in links]) if not one.restorable]
-    forget_astray(context.host, [(old, record) for record, _, old in links])
-    return left
 
 
 def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:

@@ -142,7 +142,7 @@ def own_chain(kind: str, number: int) -> str:
     return f"{kind}_{number:08x}"
 
 
-def own_chains(number: int) -> list[str]:
+def chains(number: int) -> list[str]:
     return [own_chain(kind, number) for kind in _KINDS]
 
 
@@ -348,12 +348,12 @@ def _elements(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int
 
 
 def _differences(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int]) -> Changes:
-    chains, changes = dict(SHARED), Changes()
+    wanted, changes = dict(SHARED), Changes()
     for one, plan in policies.items():
-        chains |= policy_chains(one, plan)
+        wanted |= policy_chains(one, plan)
         for name, spans in port_sets(one, plan).items():
             changes |= {} if listed.has_ports(name, spans) else {f"@{name}": port_set_script(name, spans)}
-    changes |= listed.differing(chains)
+    changes |= listed.differing(wanted)
     declared = {"": declarations()} if changes else {}  # Else a flush would leave a table with next to nothing.
     for name, line in _elements(listed, policies, addresses):
         changes.setdefault(f"@{name}", []).append(line)
@@ -407,7 +407,7 @@ def _unused(listed: _Listing, groups: Groups) -> Changes:
     for one in sorted(doomed):
         lines = changes.setdefault(unused_policy(one), [])
         lines += [_element("delete", kind, one) for kind in MAPS if (kind, one) in listed.ways]
-        lines += _dropping([chain for chain in own_chains(one) if chain in listed.chains])
+        lines += _dropping([chain for chain in chains(one) if chain in listed.chains])
         lines += [f"delete set inet {TABLE} {name}" for name in sorted(listed.sets) if number_of(name) == one]
     if leftovers := listed.released_leftovers(doomed):
         changes["the nftables rules of release 0.2 that mark packets for host links"] = _dropping(leftovers)
@@ -421,9 +421,9 @@ def prune(context: Context, groups: Groups, suspects: Collection[int] | None, wr
 
 def describe(context: Context, number: int) -> list[str]:
     listed, start = _Listing(context.host), f"nft inet {TABLE}"
-    chains = (one for one in own_chains(number) if one in listed.chains)
+    wanted = (one for one in chains(number) if one in listed.chains)
     sets = (one for one in sorted(listed.sets) if number_of(one) == number)
-    named = (*(("chain", one) for one in chains), *(("set", one) for one in sets))
+    named = (*(("chain", one) for one in wanted), *(("set", one) for one in sets))
     return [f"{start} {one} {line}" for kind, one in named for line in context.nft.describe(kind, "inet", TABLE, one)]
 
 

@@ -78,7 +78,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
     current = [(one.record, one.open_netns) for one in samples if one.record not in waiting]
-    damaged = {one.attachment for one in mending.differences(context, current)}
+    damaged = {one.record and one.record.attachment for one in mending.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"

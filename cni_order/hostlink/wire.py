@@ -1,4 +1,4 @@
-"""One link's veth pair against its plan. The same list of flaws makes it, checks it and mends it."""
+"""One link's veth pair against its plan. The same list of differences makes it, checks it and mends it."""
 
 from __future__ import annotations
 
@@ -19,29 +19,31 @@ from ..host.netlink import (
 )
 from ..host.netns import Netns
 from ..host.pyroute import RtnetlinkWriter
+from ..objects.kind import Difference, Obstacle
 from ..records.identity import Opener
 from ..records.model import Record
 from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.value import value
 from . import guard, policy
 from .plan import HARMLESS, End, container_end, host_end, refusal
 from .policy import PREFIX, Names
 
 
-@value
-class Flaw:
-    text: str
-    remedy: Callable[[], object] | None  # None if it can't be mended.
+def _lack(what: str, remedy: Callable[[], object] | None) -> Difference:
+    """With no remedy it takes a restart of the container."""
+    return Difference(what, [remedy]) if remedy else Difference(what, obstacle=Obstacle.RESTART)
 
-    def mend(self) -> None:
-        if not self.remedy:
-            raise CniError(IO_FAILURE, f"hostLink: {self.text}")
-        try:
-            self.remedy()
-        except OSError as error:
-            message = f"hostLink: {self.text}, and the kernel refuses to put that right: {error.strerror}"
-            raise CniError(IO_FAILURE, message) from None
+
+def put_right(difference: Difference) -> None:
+    """One that this module has found."""
+    if difference.obstacle:
+        raise CniError(IO_FAILURE, f"hostLink: {difference.what}")
+    try:
+        for remedy in filter(callable, difference.parts):
+            remedy()
+    except OSError as error:
+        message = f"hostLink: {difference.what}, and the kernel refuses to put that right: {error.strerror}"
+        raise CniError(IO_FAILURE, message) from None
 
 
 class View:
@@ -72,19 +74,19 @@ class View:
         return self._routes[version, table]
 
 
-def routing_rule_flaws(
+def routing_rule_differences(
     netlink: RtnetlinkWriter, wanted: list[RoutingRule], where: str, owned_table: int | None = None
-) -> Iterator[Flaw]:
+) -> Iterator[Difference]:
     """Any other rule of ours that leads to `owned_table` is one too many."""
     present = {rule: description for rule, description in netlink.routing_rules() if policy.is_ours(rule)}
     for rule in dict.fromkeys(wanted):
         if rule not in present:
             text = f"the {where} lacks the IPv{rule.version} routing rule {rule}"
-            yield Flaw(text, partial(netlink.add_routing_rule, rule))
+            yield _lack(text, partial(netlink.add_routing_rule, rule))
     for rule, description in present.items():
         if rule.table == owned_table and rule not in wanted:
             text = f"the {where} still has the IPv{rule.version} routing rule {rule}"
-            yield Flaw(text, partial(netlink.delete_routing_rule, description))
+            yield _lack(text, partial(netlink.delete_routing_rule, description))
 
 
 class Wire:
@@ -105,14 +107,14 @@ class Wire:
         if netns := self.open_netns():
             yield self.inner, View(netns, blank=host.blank)
 
-    def pair(self, end: End, view: View) -> Iterator[Flaw]:
+    def pair(self, end: End, view: View) -> Iterator[Difference]:
         """Whether an end is there, and ours."""
         if link := view.netlink.link(end.name):
-            yield from () if self._is_ours(end, link) else [Flaw(f"{end} is not the link that the ADD made", None)]
+            yield from () if self._is_ours(end, link) else [_lack(f"{end} is not the link that the ADD made", None)]
         elif end.on_host and (netns := self.open_netns()) and not netns.index(self.inner.name):
-            yield Flaw(f"{end} is missing, and {self.inner} is missing", partial(self.add_pair, view, netns))
+            yield _lack(f"{end} is missing, and {self.inner} is missing", partial(self.add_pair, view, netns))
         elif end.on_host or self._host.index(self.outer.name):
-            yield Flaw(f"{end} is missing", None)
+            yield _lack(f"{end} is missing", None)
 
     def _is_ours(self, end: End, link: Link) -> bool:
         return link.kind == "veth" and (link.index == self._indexes[not end.on_host] or link.mac == end.mac)
@@ -152,27 +154,27 @@ class Wire:
         except OSError as error:
             raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
 
-    def devices(self, end: End, view: View) -> Iterator[Flaw]:
+    def devices(self, end: End, view: View) -> Iterator[Difference]:
         """The host end's group and guard come first, as they are its policy, and it must never be up without them."""
         if not (link := self._link(end, view)):
             return
         change = partial(view.netlink.set_link, link.index)
         if end.on_host and link.group != end.group:
-            yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(change, IFLA_GROUP, end.group))
+            yield _lack(f"{end} is in group {link.group}, not {end.group}", partial(change, IFLA_GROUP, end.group))
         if end.on_host and link.alias != self.names.unguarded_mark:
             if link.alias != (mark := self.names.mark):
-                yield Flaw(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode()))
+                yield _lack(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode()))
             yield from self._guard(view.netlink, link.index)
         if link.mac != end.mac:
-            yield Flaw(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac)))
+            yield _lack(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac)))
         if link.mtu != (mtu := self.plan.mtu):
-            yield Flaw(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, IFLA_MTU, mtu))
+            yield _lack(f"{end} has MTU {link.mtu}, not {mtu}", partial(change, IFLA_MTU, mtu))
         if not link.up:
-            yield Flaw(f"{end} is down", partial(_set_up, end, view.netlink))
+            yield _lack(f"{end} is down", partial(_set_up, end, view.netlink))
         elif end.on_host:  # Those in the container are its own to change.
-            yield from _sysctl_flaws(end, view.netlink.netns)
+            yield from _sysctl_differences(end, view.netlink.netns)
 
-    def _guard(self, netlink: RtnetlinkWriter, index: int) -> Iterator[Flaw]:
+    def _guard(self, netlink: RtnetlinkWriter, index: int) -> Iterator[Difference]:
         programs = {tc.EGRESS: guard.egress(self.plan), tc.INGRESS: guard.ingress(self.plan)}
 
         def attach() -> None:
@@ -181,7 +183,7 @@ class Wire:
                 netlink.set_link(index, IFLA_ALIAS, self.names.unguarded_mark.encode())
 
         if not all(netlink.has_filter(index, side, program) for side, program in programs.items()):
-            yield Flaw(f"{self.outer} lacks its guard", attach)
+            yield _lack(f"{self.outer} lacks its guard", attach)
 
     def check_needs_no_guard(self) -> None:
         for service in self.plan.services:
@@ -189,26 +191,26 @@ class Wire:
                 why = "a firewall reload would open the host's loopback, as this kernel lacks sch_ingress or cls_bpf"
                 raise refusal(f"{service.offered} can't go to {service.target.ip}: {why}", "services")
 
-    def paths(self, end: End, view: View) -> Iterator[Flaw]:
+    def paths(self, end: End, view: View) -> Iterator[Difference]:
         if not (link := self._link(end, view)):
             return
         netlink, index = view.netlink, link.index
         for address in end.addresses:
             if (index, address) not in view.addresses:
-                yield Flaw(f"{end} lacks the address {address.ip}", partial(netlink.add_address, index, address))
+                yield _lack(f"{end} lacks the address {address.ip}", partial(netlink.add_address, index, address))
         for address in end.neighbours:
             if (index, address, end.peer_mac) not in view.neighbours:
                 remedy = partial(netlink.add_neighbour, index, address, end.peer_mac)
-                yield Flaw(f"{end} lacks the neighbour {address.ip}", remedy)
+                yield _lack(f"{end} lacks the neighbour {address.ip}", remedy)
         yield from self._routes(end, view, link)
         if end.on_host:
             return
         if end.group and link.group != end.group:
-            yield Flaw(f"{end} is in group {link.group}, not {end.group}", partial(_regroup, end, netlink, index))
+            yield _lack(f"{end} is in group {link.group}, not {end.group}", partial(_regroup, end, netlink, index))
         wanted, table = policy.inner_routing_rules(self.plan), policy.inner_number(self.plan)
-        yield from routing_rule_flaws(netlink, wanted, "container", table)
+        yield from routing_rule_differences(netlink, wanted, "container", table)
 
-    def _routes(self, end: End, view: View, link: Link) -> Iterator[Flaw]:
+    def _routes(self, end: End, view: View, link: Link) -> Iterator[Difference]:
         """One that is no longer wanted goes last, so that nothing is interrupted, unless it is in the way."""
         tables = {(route.destination.version, route.table) for route in end.routes}
         if end.on_host:  # Release 0.1 had its routes in `main`.
@@ -217,14 +219,14 @@ class Wire:
         places = {(route.destination, route.table) for route in end.routes}
         unwanted = {route: by for route, by in present.items() if route not in end.routes}
 
-        def stray(route: KernelRoute) -> Flaw:
+        def stray(route: KernelRoute) -> Difference:
             remedy = partial(view.netlink.delete_route, link.index, route)
-            return Flaw(f"{end} has a stray route to {route.destination}", remedy)
+            return _lack(f"{end} has a stray route to {route.destination}", remedy)
 
         yield from (stray(route) for route in unwanted if (route.destination, route.table) in places)
         for route in (route for route in end.routes if route not in present and not self._gives_way(route, view)):
             remedy = partial(self._add_route, end, view, link.index, route)
-            yield Flaw(f"{end} lacks the route to {route.destination}", remedy)
+            yield _lack(f"{end} lacks the route to {route.destination}", remedy)
         for route, by in unwanted.items():
             ours = route.destination in self.plan.container if end.on_host else route.gateway in self.plan.fixed
             if ours and by in (PROTOCOL_KERNEL, PROTOCOL_STATIC) and (route.destination, route.table) not in places:
@@ -273,11 +275,11 @@ def _write_sysctls(end: End, netns: Netns) -> None:
                 file.write(setting.encode())
 
 
-def _sysctl_flaws(end: End, netns: Netns) -> Iterator[Flaw]:
+def _sysctl_differences(end: End, netns: Netns) -> Iterator[Difference]:
     wrong = []
     for key, setting in (item for item in end.sysctls.items() if item[0] not in HARMLESS):
         with suppress(FileNotFoundError), open(_path(end, key), "rb", buffering=0) as file:
             if file.read(16).strip() != setting.encode():
                 wrong.append(f"{key.partition('/')[2]}={setting}")
     if wrong:
-        yield Flaw(f"{end} lacks {', '.join(wrong)}", partial(_write_sysctls, end, netns))
+        yield _lack(f"{end} lacks {', '.join(wrong)}", partial(_write_sysctls, end, netns))

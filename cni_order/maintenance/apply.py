@@ -13,13 +13,16 @@ from ..conflist.loading import Conflist, at, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report
 from ..hostlink import mending
-from ..records.model import ADDING, ATTACHED, Record
+from ..objects.kind import Obstacle
+from ..records.identity import Live
+from ..records.model import ADDING, ATTACHED, LinkPlan, Record
 from ..spec.document import get
-from ..spec.errors import CniError, Failures
+from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
+from .repair import exposure, mend_links
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
@@ -37,9 +40,8 @@ def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool
     ((plugin, settings),) = conflist.ours.items()
     if settings.data_dir != DEFAULT_DATA_DIR:
         context = Context(context.env, context.log, settings.data_dir, context.path, None, context.timeout)
-    if exposed := context.store.exposure():
-        message = f"refusing to write rules from records: others can write {exposed}"
-        return Report([Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")])
+    if refusal := exposure(context):
+        return Report([refusal])
     return _Applying(context, plugin, settings, dry_run).run(conflist.network)
 
 
@@ -74,52 +76,46 @@ class _Applying:
         self._dry_run = dry_run
         self._report = Report()
         self._restarts: dict[str, list[Attachment]] = defaultdict(list)
-        self._links = 0
+        self._changed: list[tuple[LinkPlan, Record]] = []  # Each live link's old plan, and its new record.
 
     def run(self, network: str) -> Report:
-        attachments = []
-        for found in self._context.store.all(network):
+        context, records = self._context, []
+        for found in context.store.all(network):
             if not isinstance(found, Record):
                 self._fail(found.msg, "Restart the container.")
             elif found.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
-                attachments.append(found.attachment)
-        with self._context.locks.idle_containers({one.container_id for one in attachments}) as locked:
-            self._change([one for one in attachments if one.container_id in locked])
-        for attachment in (one for one in attachments if one.container_id not in locked):
-            failures = Failures()
-            with failures, self._context.locks.container(attachment.container_id):
-                self._change([attachment])
-            for error in failures:
-                self._fail(f"{attachment}: {error.msg}")
+                records.append(found)
+        for left in mend_links(context, [(record, lambda: None) for record in records], reread=self._reread):
+            whose = f"{left.record.attachment}: " if left.record else ""
+            if left.obstacle == Obstacle.RESTART:
+                self._fail(whose + left.what, "Restart the container.")
+            elif left.obstacle:
+                self._fail(whose + left.detail)
+        mending.forget_astray(context.host, [] if self._dry_run else self._changed)
         self._conclude(network)
         return self._report
 
-    def _change(self, attachments: Sequence[Attachment]) -> None:
-        """Under their containers' locks, so that no DEL finishes just before we write its rules."""
-        context, sight, links = self._context, NetnsSearch(self._context), []
-        for record in map(context.store.load, attachments):
-            if isinstance(record, Record) and (changed := self._replanned(record, sight)) and record.link:
-                links.append((changed, sight.opener(changed), record.link))
-        self._links += len(links)
-        failures = Failures()
-        with failures:
-            for left in mending.change(context, links) if links and not self._dry_run else ():
-                self._fail(f"{left.attachment}: {left.text}", "Restart the container.")
-        for error in failures:
-            self._fail(error.msg)
+    def _reread(self, records: Sequence[Record]) -> Live:
+        """Each is saved with its new plan before its link is touched, so `repair` can finish the change."""
+        search, live = NetnsSearch(self._context), []
+        for record in (self._context.store.load(one.attachment) for one in records):
+            if isinstance(record, Record) and (changed := self._replanned(record, search)) and record.link:
+                self._changed.append((record.link, changed))
+                live.append((changed, search.opener(changed)))
+        return [] if self._dry_run else live
 
-    def _replanned(self, record: Record, sight: NetnsSearch) -> Record | None:
+    def _replanned(self, record: Record, search: NetnsSearch) -> Record | None:
         """Its record, saved with the new settings, if it has a live link that can take them."""
-        if (seen := sight.look(record)).state not in (State.LIVE, State.UNKNOWN):
+        if (seen := search.look(record)).state not in (State.LIVE, State.UNKNOWN):
             return None
         for key in _needing_restart(record, self._plugin, self._wanted):
             self._restarts[key].append(record.attachment)
         if not (record.link and self._wanted):
             return None
-        if not (sight.shares_host(record) and seen.netns):
+        if not (search.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
             # If it is known to be live, its host end can be seen, and takes the change.
-            if not (sight.shares_host(record) and seen.state == State.LIVE):
+            if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
             plan, trouble = mending.replan(self._context, record, seen.netns, self._wanted)
@@ -141,7 +137,7 @@ class _Applying:
             whose = f"{attachments[0]}" + f" and {len(attachments) - 1} more" * (len(attachments) > 1)
             message = f"{key} is not as it was at the start of {whose}"
             findings.append(Finding("apply-needs-restart", WARNING, message, "Restart those containers."))
-        if not findings and not self._links:
+        if not findings and not self._changed:
             findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))
         elif not findings and not self._report.changed:
             findings.append(Finding("apply-unchanged", OK, f"the host links of {network} already have these settings"))

@@ -24,7 +24,7 @@ from ..spec.document import get
 from ..spec.errors import CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace, value
-from ..teardown.execute import BUSY, Outcome, collect, remove_unfinished_writes
+from ..teardown.execute import Outcome, collect, remove_unfinished_writes
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import from_config
@@ -119,12 +119,12 @@ class _Cleanup:
 
     def _read_records(self) -> None:
         """Only to choose candidates: each is judged again under its lock."""
-        sight, hidden = NetnsSearch(self._context), 0
+        search, hidden = NetnsSearch(self._context), 0
         for found in self._context.store.all(self._options.network):
             if not isinstance(found, Record):
                 self._unusable.append(found)
                 continue
-            look, unlisted = sight.look(found), self._is_unlisted(found.attachment)
+            look, unlisted = search.look(found), self._is_unlisted(found.attachment)
             if look.state in (State.DEAD, State.PARTIAL) or (unlisted and look.state != State.LIVE):
                 cause = Cause.UNLISTED if unlisted else Cause.ABANDONED
                 self._targets.append(Target(found.attachment, cause, Source.RECORD, found, since=self._started))
@@ -168,7 +168,7 @@ class _Cleanup:
             self._progress(len(outcomes), len(targets), "cleaning up")
             if outcome.spared:
                 self._spared.setdefault(outcome.spared, []).append(str(outcome.target))
-                report.live += outcome.spared != BUSY and outcome.target.cause != Cause.CUT
+                report.live += not outcome.busy and outcome.target.cause != Cause.CUT
             else:
                 self._note(str(outcome.target), outcome.failures)
             lines = (line for step in outcome.steps for line in str(step.action).split("\n"))

@@ -27,7 +27,8 @@ from ..hostlink import surroundings
 from ..known import plugins as known
 from ..known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS
 from ..objects import localnet
-from ..objects.kind import lease_folder
+from ..objects.kind import kinds
+from ..objects.owner import lease_folder
 from ..records.identity import Live
 from ..records.model import Record
 from ..records.store import UnusableRecordError
@@ -38,7 +39,7 @@ from ..spec.value import replace, value
 from ..teardown.liveness import NetnsSearch
 from . import cleanup
 from .inventory import summaries
-from .repair import Mender, is_at_rest
+from .repair import is_at_rest, living, mend, mend_links, tell
 
 
 class Health:
@@ -96,10 +97,10 @@ class Health:
         yield from _check_other_data_folders(context, self._conflists)
 
     def _read_records(self) -> Iterator[Finding]:
-        found, sight = list(self._context.store.all()), NetnsSearch(self._context)
+        found, search = list(self._context.store.all()), NetnsSearch(self._context)
         self._records = [one for one in found if isinstance(one, Record)]
-        self.attachments = summaries(found, sight)
-        return _check_unfinished(self._context, found, sight)
+        self.attachments = summaries(found, search)
+        return _check_unfinished(self._context, found, search)
 
     def _networks(self) -> Iterator[Finding]:
         configured: list[Chain] = [chain for one in self._conflists for chain in one.chains]
@@ -202,7 +203,7 @@ def _check_data_folder(context: Context) -> Iterator[Finding]:
 
 
 def _check_unfinished(
-    context: Context, found: Sequence[Record | UnusableRecordError], sight: NetnsSearch
+    context: Context, found: Sequence[Record | UnusableRecordError], search: NetnsSearch
 ) -> Iterator[Finding]:
     for one in found:
         if not isinstance(one, Record):
@@ -211,7 +212,7 @@ def _check_unfinished(
             )
             remedy = "Upgrade cni-order." if one.newer else remedy
             yield Finding("record-unusable", ERROR, one.msg, remedy)
-        elif (state := sight.look(one).word(one)) != "live" and is_at_rest(context, one):
+        elif (state := search.look(one).word(one)) != "live" and is_at_rest(context, one):
             why = f": {one.failure}" if one.failure else "" if state == "dead" else ": its ADD or DEL was cut short"
             message, remedy = f"{one.attachment} is {state}{why}", "Run cni-order cleanup."
             if state == "dead":
@@ -221,14 +222,15 @@ def _check_unfinished(
 
 
 def _check_alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
-    mender = Mender(context, dry_run=True, wait=False)
-    live = mender.live(records)
+    live = living(context, records, report := Report())
     yield Finding("attachments", OK, f"{len(live)} live attachment{'' if len(live) == 1 else 's'}")
     yield from _check_wiring(context, live)
     waiting = set(surroundings.unconverted(context, live))
-    mender.mend([(replace(record, link=None) if record in waiting else record, opener) for record, opener in live])
-    yield from mender.report.findings
-    for _, what in mender.report.changed:
+    current = [(record, opener) for record, opener in live if record not in waiting]
+    tell(report, "the host links", mend_links(context, current, dry_run=True, wait=False))
+    tell(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
+    yield from report.findings
+    for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
     yield from surroundings.findings(context, live)
 

@@ -9,9 +9,9 @@ from .. import hostlink
 from ..context import Context
 from ..hostlink.policy import Names
 from ..known.runtimes import workload
-from ..objects.kind import Owner, owner_of
-from ..objects.kinds import KINDS
-from ..objects.present import list_owners
+from ..objects.kind import kinds
+from ..objects.owner import Owner, owner_of
+from ..objects.present import list_places
 from ..objects.sweep import Sweep
 from ..records.codec import link_to_json
 from ..records.model import Record
@@ -26,14 +26,14 @@ from ..teardown.liveness import NetnsSearch
 
 def summaries(
     found: Iterable[Record | UnusableRecordError],
-    sight: NetnsSearch,
+    search: NetnsSearch,
     complain: Callable[[str], object] = lambda _: None,
 ) -> list[Json]:
     """One record at a time, as thousands wouldn't fit in a small node's memory."""
     rows = []
     for one in found:
         if isinstance(one, Record):
-            rows.append(summary(one, sight))
+            rows.append(summary(one, search))
             continue
         complain(one.msg)
         if one.attachment:
@@ -47,8 +47,8 @@ def _identity(attachment: Attachment) -> Json:
     return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
 
 
-def summary(record: Record, sight: NetnsSearch) -> Json:
-    look = sight.look(record)
+def summary(record: Record, search: NetnsSearch) -> Json:
+    look = search.look(record)
     return {
         **_identity(record.attachment),
         "primary": record.primary_ip,
@@ -71,17 +71,16 @@ def _names(record: Record) -> set[str]:
     names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
     names.update(name for owner in _owners(record) for name in (owner.masquerade_chain, owner.dnat_chain))
     if record.link:
-        link = Names(record.attachment)
-        names |= {link.host_end, *link.chains}
+        names |= {Names(record.attachment).host_end, *hostlink.chains(record)}
     return names
 
 
-def details(context: Context, record: Record, sight: NetnsSearch) -> Json:
+def details(context: Context, record: Record, search: NetnsSearch) -> Json:
     """`rules` is left empty, since listing them may fail."""
     results = [record.result] if record.result else [chain.result for chain in record.chains if chain.result]
     all_reported = get(record.config, "secondaryAddresses") == "report"
     return {
-        **summary(record, sight),
+        **summary(record, search),
         "netns": record.origin.path,
         "record": context.store.path(record.attachment),
         "reason": record.reason,
@@ -115,10 +114,10 @@ def _owners(record: Record) -> list[Owner]:
 
 def rules(context: Context, record: Record) -> Iterator[str]:
     """An attachment's rules are those that its teardown would remove."""
-    owned = [(owner, kind) for owner in _owners(record) for kind in KINDS]
-    sweep = Sweep(list_owners(context, owned))
+    owned = [(owner, kind) for owner in _owners(record) for kind in kinds().values()]
+    sweep = Sweep(list_places(context, [kind.places(owner) for owner, kind in owned]))
     for owner, kind in owned:
-        kind.remove(owner, sweep)
+        kind.sweep(owner, sweep)
     for edit in sweep.edits:
         yield from (f"{edit.tool} -t {edit.table.name} {rule.line()}" for rule in edit.deleted)
     for rule in sweep.native_rules.values():

@@ -1,44 +1,141 @@
-"""`repair` and CHECK: make the host as live attachments' records say.
-
-Host links come first, as their rules guard the host.
-"""
+"""Making the host as live attachments' records say: the one loop behind CHECK, `repair`, `apply` and `doctor`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Progress, Report
-from ..host.netns import Netns
-from ..objects.present import ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, Gap, Gaps, Restorer, withheld
-from ..records.identity import Live, Opener
+from ..objects.kind import Difference, Kind, Obstacle, kinds
+from ..objects.present import Present, withheld
+from ..records.identity import Live, gone_interfaces
 from ..records.model import ADDING, Record
-from ..spec.errors import INTERNAL, CniError, Failures
-from ..spec.value import replace
+from ..spec.errors import Failures
+from ..spec.parameters import Attachment
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _RESTART = "Restart the container."
+# Given records whose containers are locked, it says which are live, and what they should have now.
+Reread = Callable[[Sequence[Record]], Live]
+
+
+def mend(
+    context: Context,
+    chosen: Collection[Kind],
+    live: Live,
+    *,
+    dry_run: bool = False,
+    wait: bool = True,
+    locked: bool = False,
+    reread: Reread | None = None,
+) -> list[Difference]:
+    """Lock, compare and write. Returns all that differed: what has no obstacle has been put right, unless in a dry run.
+
+    It first looks without locks, and locks only the containers that lack something. So with nothing to do it delays no
+    DEL, and it never brings back what one has just removed. There is no first look if the caller has `locked` them, or
+    will `reread` them to change them. Without `wait`, a container that another call is working on is passed over.
+    """
+    found: list[Difference] = []
+
+    def compare_and_write(records: Sequence[Record]) -> None:
+        now = live if locked else (reread or partial(_still_live, context))(records)
+        present = Present(context, now, whole=not locked)
+        own = [one for one in present.differences(chosen) if one.obstacle != Obstacle.UNKNOWN_PLUGIN]
+        own.sort(key=lambda one: one.record.created if one.record else 0)  # Rules come back in their old order.
+        found.extend(withheld(own) if dry_run or not own else present.write(chosen, own))
+
+    waiting = [record for record, _ in live]
+    with _noting(found):
+        if locked:
+            compare_and_write(waiting)
+            return found
+        waiting, records = [], waiting if reread else _in_need(Present(context, live), chosen, found)
+        ids = {record.attachment.container_id for record in records}
+        # Where it can't lock, it can't save a record either.
+        with context.locks.idle_containers(ids, strict=False) if ids else nullcontext(ids) as idle:
+            waiting = [record for record in records if record.attachment.container_id not in idle]
+            if idle:
+                compare_and_write([record for record in records if record.attachment.container_id in idle])
+    for record in () if locked else waiting:
+        if not wait:
+            found.append(Difference("", record=record, obstacle=Obstacle.BUSY))
+            continue
+        with _noting(found, record), context.locks.container(record.attachment.container_id):
+            compare_and_write([record])
+    return found
+
+
+@contextmanager
+def _noting(found: list[Difference], record: Record | None = None) -> Iterator[None]:
+    failures = Failures()
+    with failures:
+        yield
+    for error in failures:
+        found.append(Difference("", record=record, obstacle=Obstacle.FAILED, detail=error.msg))
+
+
+def _in_need(present: Present, chosen: Collection[Kind], found: list[Difference]) -> list[Record]:
+    """What can't be compared at all is added to `found`."""
+    differing = set()
+    for one in present.differences(chosen):
+        if not one.record:  # What they share concerns all, so there is no need to look further.
+            return [record for record, _ in present.live]
+        if one.obstacle == Obstacle.UNKNOWN_PLUGIN:
+            found.append(one)
+        else:
+            differing.add(one.record.attachment)
+    return [record for record, _ in present.live if record.attachment in differing]
+
+
+def _still_live(context: Context, records: Sequence[Record]) -> Live:
+    """A DEL, an ADD or `apply` may have come between."""
+    search, current = NetnsSearch(context), (context.store.load(record.attachment) for record in records)
+    usable = (record for record in current if isinstance(record, Record))
+    return [(record, search.opener(record)) for record in usable if search.look(record).state == State.LIVE]
+
+
+def mend_links(context: Context, live: Live, **options: Any) -> list[Difference]:
+    """`mend`, for the host links. They come before all else, as their rules guard the host."""
+    if not (linked := [(record, opener) for record, opener in live if record.link or options.get("reread")]):
+        return []
+    from ..hostlink import KIND  # Most CHECKs do without.
+
+    return mend(context, [KIND], linked, **options)
 
 
 def repair(
     context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
 ) -> Report:
-    """Without `wait`, a container that another call is working on is left for the next time."""
-    if exposed := context.store.exposure():
-        message = f"refusing to write rules from records: others can write {exposed}"
-        return Report([Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")])
-    mender, records = Mender(context, dry_run=dry_run, wait=wait, progress=progress), []
+    if refusal := exposure(context):
+        return Report([refusal])
+    report, records = Report(), []
     for found in context.store.all():
         if isinstance(found, Record):
             records.append(found)
         else:
             remedy = "If it has a host link, that may be unguarded: restart the container."
-            mender.report.findings.append(Finding("record-unusable", ERROR, found.msg, remedy))
+            report.findings.append(Finding("record-unusable", ERROR, found.msg, remedy))
     with context.locks.without_writing() if dry_run else nullcontext():
-        mender.mend(mender.live(records))
-    return mender.report
+        live = living(context, records, report, progress)
+        progress(0, 2, "comparing the host links")
+        tell(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
+        progress(1, 2, "comparing the rules")
+        tell(report, "the rules", mend(context, kinds().values(), live, dry_run=dry_run, wait=wait), dry_run=dry_run)
+    return report
+
+
+def exposure(context: Context, of: Attachment | None = None) -> Finding | None:
+    if not (path := context.store.exposure(of)):
+        return None
+    message = f"refusing to write rules from records: others can write {path}"
+    return Finding("data-folder-exposed", ERROR, message, "Make it root's alone.")
 
 
 def is_unsettled(report: Report) -> bool:
@@ -46,134 +143,23 @@ def is_unsettled(report: Report) -> bool:
     return any(one.id in ("repair-failed", "container-busy") for one in report.findings)
 
 
-class Mender:
-    """It looks without locks, and then again under the locks of those containers that lack something.
-
-    So a repair with nothing to do delays no DEL, and none brings back what a DEL has just removed.
-    """
-
-    def __init__(
-        self, context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
-    ) -> None:
-        self._context = context
-        self._dry_run = dry_run
-        self._wait = wait
-        self._progress = progress
-        self.report = Report()
-        self.unmended = Failures()  # Of what is reported, that which is known to be wrong still.
-
-    def mend_locked(self, record: Record, opener: Opener) -> None:
-        """One attachment, whose lock the caller holds. No whole table is listed for it."""
-        live = [(record, opener)]
-        with self.unmended:
-            if self._links_in_need(live):
-                self._links(live)
-        self._rules(live, whole=False)
-
-    def live(self, records: Sequence[Record]) -> Live:
-        """Out of sight, a container is known to be live by its host end."""
-        sight, live = NetnsSearch(self._context), []
-        for done, record in enumerate(records):
-            self._progress(done, len(records), "finding the containers")
-            seen = sight.look(record)
-            if seen.state in (State.LIVE, State.DETACHED):
-                live += [(record, sight.opener(record))] if seen.state == State.LIVE else []
-                if (gone := _gone(record, seen.netns)) and is_at_rest(self._context, record):
-                    message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
-                    self._note(Finding("restart-needed", ERROR, message, _RESTART))
-            elif record.state == ADDING and not is_at_rest(self._context, record):
-                self._busy(record)  # A flush may have taken what its first delegates wrote.
-            elif seen.state == State.UNKNOWN:
-                message = f"{record.attachment}: its netns can't be seen from here"
-                self._note(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
-        return live
-
-    def mend(self, live: Live) -> None:
-        steps = ("the host links", self._links_in_need, self._links), ("the rules", self._rules_in_need, self._rules)
-        for done, (what, in_need, restore) in enumerate(steps):
-            self._progress(done, len(steps), f"comparing {what}")
-            failures = Failures()
-            with failures:
-                self._under_locks(in_need(live), restore)
-            self.report.findings += [_failed(f"{what}: {error.msg}") for error in failures]
-
-    def _under_locks(self, records: list[Record], restore: Callable[[Live], None]) -> None:
-        if not records:
-            return
-        ids = {record.attachment.container_id for record in records}
-        with self._context.locks.idle_containers(
-            ids, strict=False
-        ) as locked:  # Where it can't lock, it can't save either.
-            restore(self._again([record for record in records if record.attachment.container_id in locked]))
-        for record in (record for record in records if record.attachment.container_id not in locked):
-            if not self._wait:
-                self._busy(record)
-                continue
-            failures = Failures()
-            with failures, self._context.locks.container(record.attachment.container_id):
-                restore(self._again([record]))
-            self.report.findings += [_failed(f"{record.attachment}: {error.msg}") for error in failures]
-
-    def _again(self, records: list[Record]) -> Live:
-        """As they are now: a DEL, an ADD or `apply` may have come between."""
-        sight, current = NetnsSearch(self._context), (self._context.store.load(record.attachment) for record in records)
-        usable = (record for record in current if isinstance(record, Record))
-        return [(record, sight.opener(record)) for record in usable if sight.look(record).state == State.LIVE]
-
-    def _links_in_need(self, live: Live) -> list[Record]:
-        if not any(record.link for record, _ in live):
-            return []
-        from ..hostlink import mending  # It loads pyroute2, which most CHECKs do without.
-
-        differing = {difference.attachment for difference in mending.differences(self._context, live)}
-        return [record for record, _ in live if record.link and (None in differing or record.attachment in differing)]
-
-    def _links(self, live: Live) -> None:
-        from ..hostlink import mending
-
-        for difference in (mending.differences if self._dry_run else mending.restore)(self._context, live):
-            what = f"{difference.attachment or 'host links'}: {difference.text}"
-            if difference.restorable:
-                self._changed(what)
-            else:
-                self._note(Finding("restart-needed", ERROR, what, _RESTART))
-                self.unmended.append(CniError(INTERNAL, f"hostLink: {difference.text}"))
-
-    def _rules_in_need(self, live: Live) -> list[Record]:
-        gaps = Gaps(self._context, [_as_attached(*one) for one in live])
-        self.report.findings += _unknown_plugins(gaps.unknown)
-        return list(dict.fromkeys(gap.record for gap in gaps.found))
-
-    def _rules(self, live: Live, *, whole: bool = True) -> None:
-        gaps = Gaps(self._context, [_as_attached(*one) for one in live], whole=whole)
-        if not gaps.found:
-            return
-        for gap in withheld(gaps.found) if self._dry_run else Restorer(self._context, gaps.present).restore(gaps.found):
-            if gap.obstacle:
-                self._note(left := _left(gap))
-                self.unmended += [CniError(INTERNAL, left.message)] if gap.parts else []
-            else:
-                self._changed(f"{gap.record.attachment}: {gap.need.what}")
-
-    def _changed(self, what: str) -> None:
-        self.report.changed.append(("would restore" if self._dry_run else "restored", what))
-
-    def _busy(self, record: Record) -> None:
-        self._note(Finding("container-busy", NOTE, f"{record.attachment}: another call is working on it"))
-
-    def _note(self, finding: Finding) -> None:
-        self.report.findings.append(finding)
-
-
-def _gone(record: Record, netns: Netns | None) -> set[str]:
-    """The interfaces that its plugins made, and that are no longer in its netns."""
-    made = (chain.ifname for chain in record.chains if chain.ifname in record.inside)
-    return {name for name in made if netns and not netns.name(record.inside[name][0])}
-
-
-def _as_attached(record: Record, opener: Opener) -> Record:
-    gone = _gone(record, opener())
-    return replace(record, chains=tuple(chain for chain in record.chains if chain.ifname not in gone))
+def living(context: Context, records: Sequence[Record], report: Report, progress: Progress = lambda *_: None) -> Live:
+    """Out of sight, a container is known to be live by its host end. What is amiss with the others is reported."""
+    search, live = NetnsSearch(context), []
+    for done, record in enumerate(records):
+        progress(done, len(records), "finding the containers")
+        seen = search.look(record)
+        if seen.state in (State.LIVE, State.DETACHED):
+            live += [(record, search.opener(record))] if seen.state == State.LIVE else []
+            if (gone := gone_interfaces(record, seen.netns)) and is_at_rest(context, record):
+                message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
+                report.findings.append(Finding("restart-needed", ERROR, message, _RESTART))
+        elif record.state == ADDING and not is_at_rest(context, record):
+            report.findings.append(_busy(record.attachment))  # A flush may have taken what its first delegates wrote.
+        elif seen.state == State.UNKNOWN:
+            message = f"{record.attachment}: its netns can't be seen from here"
+            report.findings.append(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
+    return live
 
 
 def is_at_rest(context: Context, record: Record) -> bool:
@@ -182,25 +168,45 @@ def is_at_rest(context: Context, record: Record) -> bool:
     return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
 
 
-def _failed(message: str) -> Finding:
-    return Finding("repair-failed", ERROR, message, "Remove the cause, and run cni-order repair.")
-
-
-def _left(gap: Gap) -> Finding:
-    what = f"{gap.record.attachment}: can't restore {gap.need.what}"
-    if gap.obstacle == ADDRESS_TAKEN:
-        message = f"{what}: the address is now leased to {gap.detail}"
-        return Finding("address-taken", ERROR, message, "Restart one of the two containers.")
-    if gap.obstacle == PORT_TAKEN:
-        remedy = "Give one of the two containers another port. If none has that address, run repair on the host itself."
-        return Finding("port-taken", ERROR, f"{what}: the port now leads to {gap.detail}", remedy)
-    if gap.obstacle == UNPROVEN:
-        return Finding("restart-needed", ERROR, f"{what}: nothing records how portmap was configured", _RESTART)
-    return _failed(f"{what}: {gap.detail}")
-
-
-def _unknown_plugins(unknown: list[tuple[Record, str]]) -> Iterator[Finding]:
-    for network, plugin in sorted({(record.attachment.network, plugin) for record, plugin in unknown}):
+def tell(report: Report, subject: str, differences: Sequence[Difference], *, dry_run: bool = False) -> None:
+    """Add what `mend` has returned to a report. `subject` is what it was asked to compare."""
+    unknown = {(d.record.attachment.network, d.what) for d in differences if d.record and _is_unknown(d)}
+    for network, plugin in sorted(unknown):
         whose = f"the plugin {plugin}" if plugin else "the plugins before cni-order"
         message = f"{network}: what {whose} wrote isn't recorded, so it is neither checked nor restored"
-        yield Finding("not-checked", NOTE, message, "If a firewall reload took it, restart the containers.")
+        remedy = "If a firewall reload took it, restart the containers."
+        report.findings.append(Finding("not-checked", NOTE, message, remedy))
+    for one in (one for one in differences if not _is_unknown(one)):
+        if one.obstacle:
+            report.findings.append(_left(one, one.record.attachment if one.record else subject))
+        else:
+            what = f"{one.record.attachment if one.record else 'host links'}: {one.what}"
+            report.changed.append(("would restore" if dry_run else "restored", what))
+
+
+def _is_unknown(difference: Difference) -> bool:
+    return difference.obstacle == Obstacle.UNKNOWN_PLUGIN
+
+
+def _left(one: Difference, whose: object) -> Finding:
+    what = f"{whose}: can't restore {one.what}" if one.what else str(whose)
+    match one.obstacle:
+        case Obstacle.BUSY:
+            return _busy(whose)
+        case Obstacle.RESTART:
+            return Finding("restart-needed", ERROR, f"{whose}: {one.what}", _RESTART)
+        case Obstacle.ADDRESS_TAKEN:
+            message = f"{what}: the address is now leased to {one.detail}"
+            return Finding("address-taken", ERROR, message, "Restart one of the two containers.")
+        case Obstacle.PORT_TAKEN:
+            remedy = (
+                "Give one of the two containers another port. If none has that address, run repair on the host itself."
+            )
+            return Finding("port-taken", ERROR, f"{what}: the port now leads to {one.detail}", remedy)
+        case Obstacle.UNRECORDED:
+            return Finding("restart-needed", ERROR, f"{what}: nothing records how portmap was configured", _RESTART)
+    return Finding("repair-failed", ERROR, f"{what}: {one.detail}", "Remove the cause, and run cni-order repair.")
+
+
+def _busy(whose: object) -> Finding:
+    return Finding("container-busy", NOTE, f"{whose}: another call is working on it")

@@ -1,1 +1,1 @@
-"""What the stock plugins put on the host, a file for each kind. `kinds` says what such a file provides."""
+"""What the stock plugins put on the host, a file for each kind. `kind` has the protocol that they follow."""

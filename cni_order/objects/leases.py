@@ -5,15 +5,64 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
+from ..context import Context
 from ..host.folders import list_folder, open_file, open_regular
 from ..known import plugins as known
+from ..records.locks import wait_for
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
-from .kind import Lease, Made, Need, lease_folder
+from ..spec.value import replace
+from .kind import LEASES, Difference, Kind, Obstacle, Thing
+from .owner import Lease, Owner, lease_folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .present import Present
+
+
+class Leases(Kind):
+    """The IPAM plugin's DEL releases them, so a teardown removes only those that it can't."""
+
+    name, rank, has_rules = LEASES, 1, False
+
+    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+        for address in owner.addresses if owner.chain.has(known.LEASES_IN_FILES) else ():
+            lease = Lease(lease_folder(owner.chain), address.ip, owner.container_id, owner.chain.ifname)
+            yield Difference(f"the lease of {address.ip}", (lease,), address.ip, guards=True)
+
+    def compare(self, wanted: Difference, present: Present) -> Difference | None:
+        (lease,) = wanted.parts
+        assert isinstance(lease, Lease)
+        if _is_same(found := read(lease.folder, lease.ip), lease):
+            return None
+        if found and found.container_id:
+            return replace(
+                wanted, obstacle=Obstacle.ADDRESS_TAKEN, detail=f"{found.container_id} {found.ifname}".strip()
+            )
+        return wanted
+
+    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
+        def restore(leases: list[Lease]) -> None:
+            for lease in leases:
+                _restore(lease, present.context.timeout)
+
+        return present.write_parts(differences, Lease, restore)
+
+    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+        """Of one folder, and only those that are as they were seen."""
+        leases: list[Lease] = [thing.item for thing in things]
+        with locked(leases[0].folder, context.timeout):
+            for lease in leases:
+                if read(lease.folder, lease.ip) == lease:
+                    os.unlink(lease.path)
+        return {}
+
+
+KIND = Leases()
 
 
 def read(folder: str, ip: str) -> Lease | None:
@@ -47,7 +96,6 @@ def folders_in(root: str) -> list[str]:
 @contextmanager
 def locked(folder: str, timeout: float) -> Iterator[None]:
     """host-local's own lock: no lease is written or released while this is held."""
-    from ..records.locks import wait_for
 
     def take() -> bool:
         try:
@@ -65,30 +113,16 @@ def locked(folder: str, timeout: float) -> Iterator[None]:
         os.close(fd)
 
 
-def remove(folder: str, leases: Sequence[Lease], timeout: float) -> None:
-    """Only those that are as they were seen. host-local's DEL can't free an empty lease, or one address of an ID's."""
-    with locked(folder, timeout):
-        for lease in leases:
-            if read(folder, lease.ip) == lease:
-                os.unlink(lease.path)
-
-
-def needs(made: Made) -> Iterator[Need]:
-    for address in made.addresses if made.chain.has(known.LEASES_IN_FILES) else ():
-        lease = Lease(lease_folder(made.chain), address.ip, made.owner.container_id, made.chain.ifname)
-        yield Need(f"the lease of {address.ip}", (lease,), address.ip, guards=True)
-
-
-def restore(lease: Lease, timeout: float) -> None:
+def _restore(lease: Lease, timeout: float) -> None:
     """host-local's own ADD can't: it refuses an empty file, and an ID that still has another of its leases."""
     os.makedirs(lease.folder, 0o755, exist_ok=True)
     with locked(lease.folder, timeout):
         found = read(lease.folder, lease.ip)
-        if found and found.container_id != "" and not is_same(found, lease):
+        if found and found.container_id != "" and not _is_same(found, lease):
             raise CniError(IO_FAILURE, f"{lease.path} is another container's, or can't be read")
         with open(open_regular(lease.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
             file.write(f"{lease.container_id}\r\n{lease.ifname}".encode())
 
 
-def is_same(found: Lease | None, wanted: Lease) -> bool:
+def _is_same(found: Lease | None, wanted: Lease) -> bool:
     return bool(found and found.container_id == wanted.container_id and found.ifname in (wanted.ifname, ""))

@@ -4,47 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..config.chains import Chain
 from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get
 from ..spec.parameters import is_name, sha512
 from . import native
-from .kind import (
-    Made,
-    Mark,
-    NativeRules,
-    Need,
-    Owner,
-    Part,
-    Rules,
-    base_chain,
-    commented,
-    iptables_mark,
-    matching_address,
-    rule_in,
-    subnet,
-    whole_mark,
-)
-from .sweep import Listings, Sweep, Wanted
+from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, rule_in
+from .native import NativeRules, base_chain, matching_address
+from .owner import Mark, Owner, iptables_mark, whole_mark
+from .sweep import Listings, Sweep
 
-NAME = "masquerade"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .present import Present
+
 ENTRY = "POSTROUTING"
 NATIVE = ("inet", "cni_plugins_masquerade", "masq_checks")
 _MULTICAST = {4: Cidr.parse("224.0.0.0/4"), 6: Cidr.parse("ff00::/8")}
 _NATIVE_TABLE = {"family": NATIVE[0], "name": NATIVE[1]}
 
 
-def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
-    return [("nat", owner.masquerade_chain, ENTRY, 0)], [NATIVE]
+class Masquerade(Kind):
+    name, rank = MASQUERADE, 4
+
+    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+        for delegate in owner.chain.delegates:
+            if delegate.masquerades and delegate.has(known.MASQUERADES):
+                is_native = present.is_native(
+                    owner, delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE
+                )
+                for address in owner.addresses:
+                    yield _wanted(owner, address, is_native=is_native)
+        for address in owner.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():
+            if owner.masquerade_chain in present.default_nat(address.version):  # It has no options to know.
+                yield _wanted(owner, address)
+
+    def may_have(self, chain: Chain) -> bool:
+        return chain.masquerades or chain.has_third_party
+
+    def places(self, owner: Owner | None) -> Places:
+        return Places([("nat", owner.masquerade_chain if owner else ENTRY, ENTRY, 0)], [NATIVE])
+
+    def marks(self, listings: Listings) -> Iterator[tuple[Mark, str, str]]:
+        for _, table in listings.each("nat"):
+            for jump in table.rules(ENTRY):
+                if mark := iptables_mark(jump.comment, jump.target):
+                    yield mark, jump.target, jump.source_ip
+            for chain in table.chains:  # A firewall flush can take a jump and leave its chain.
+                for rule in table.rules(chain) if chain.startswith("CNI-") and not table.jumps_to(chain) else ():
+                    if mark := iptables_mark(rule.comment, chain):
+                        yield mark, chain, ""
+        for listed in listings.native.get(NATIVE, ()):
+            if mark := _native_mark(listed):
+                yield mark, NATIVE[2], native.matched(listed, "saddr")
+
+    def addresses(self, owner: Owner, listings: Listings) -> set[str]:
+        jumps = (jump for _, table in listings.each("nat") for jump in table.jumps_to(owner.masquerade_chain))
+        found = {jump.source_ip for jump in jumps if jump.chain == ENTRY and owner.wrote(jump.comment)}
+        return found | {native.matched(rule, "saddr") for rule in native_rules(owner, listings)}
+
+    def sweep(self, owner: Owner, sweep: Sweep) -> None:
+        sweep_rules(owner, sweep)
 
 
-def addresses(owner: Owner, listings: Listings) -> set[str]:
-    jumps = (jump for _, table in listings.each("nat") for jump in table.jumps_to(owner.masquerade_chain))
-    found = {jump.source_ip for jump in jumps if jump.chain == ENTRY and owner.wrote(jump.comment)}
-    return found | {native.matched(rule, "saddr") for rule in native_rules(owner, listings)}
+KIND = Masquerade()
 
 
-def remove(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:
+def sweep_rules(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:
     """With `spare_default`, what the plugin's own DEL will find is left to it: it fails without its chain."""
     chain, found = owner.masquerade_chain, sweep.found(owner)
     for edit in sweep.holding(owner, "nat", chain, ENTRY):
@@ -56,26 +83,14 @@ def remove(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:
         if doomed == own and (doomed or not owner.shared):  # Else another interface needs the chain as it is.
             edit.delete(rule for rule in edit.rules(chain) if owner.wrote(rule.comment))
             sweep.close(owner, edit, chain, edit.jumps_to(chain) + edit.rules(chain))
-        (found.removed if chain in edit.dropped else found.shared).add(NAME)
+        (found.removed if chain in edit.dropped else found.shared).add(MASQUERADE)
     if not spare_default:
         rules = native_rules(owner, sweep.listings)
         sweep.delete_native(
-            owner, NAME, (rule for rule in rules if not owner.shared or native.matched(rule, "saddr") in owner.ips)
+            owner,
+            MASQUERADE,
+            (rule for rule in rules if not owner.shared or native.matched(rule, "saddr") in owner.ips),
         )
-
-
-def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
-    for _, table in listings.each("nat"):
-        for jump in table.rules(ENTRY):
-            if mark := iptables_mark(jump.comment, jump.target):
-                yield mark, jump.target, jump.source_ip
-        for chain in table.chains:  # A firewall flush can take a jump and leave its chain.
-            for rule in table.rules(chain) if chain.startswith("CNI-") and not table.jumps_to(chain) else ():
-                if mark := iptables_mark(rule.comment, chain):
-                    yield mark, chain, ""
-    for listed in listings.native.get(NATIVE, ()):
-        if mark := _native_mark(listed):
-            yield mark, NATIVE[2], native.matched(listed, "saddr")
 
 
 def native_hashes(network: str, container_id: str, ifname: str) -> str:
@@ -109,34 +124,26 @@ def _native_mark(rule: Json) -> Mark | None:
     return Mark(network, container_id, sha512(hashes), cut=True) if len(comment) == native.COMMENT_LIMIT else None
 
 
-def needs(made: Made) -> Iterator[Need]:
-    for delegate in made.chain.delegates:
-        if delegate.masquerades and delegate.has(known.MASQUERADES):
-            is_native = made.is_native(delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE)
-            for address in made.addresses:
-                yield need(made.owner, address, is_native=is_native)
-
-
-def need(owner: Owner, address: Cidr, *, is_native: bool = False) -> Need:
+def _wanted(owner: Owner, address: Cidr, *, is_native: bool = False) -> Difference:
     parts = (_native_parts if is_native else _iptables_parts)(owner, address)
-    return Need(f"the masquerade rule for {address.ip}", parts, address.ip)
+    return Difference(f"the masquerade rule for {address.ip}", parts, address.ip)
 
 
-def _iptables_parts(owner: Owner, address: Cidr) -> tuple[Part, ...]:
+def _iptables_parts(owner: Owner, address: Cidr) -> tuple[object, ...]:
     chain, comment = owner.masquerade_chain, commented(owner.comment)
     body = (
-        rule_in(chain, *(("-d", str(subnet(address))) if address.prefix else ()), *comment, "-j", "ACCEPT"),
+        rule_in(chain, *(("-d", str(address.network)) if address.prefix else ()), *comment, "-j", "ACCEPT"),
         rule_in(chain, "!", "-d", str(_MULTICAST[address.version]), *comment, "-j", "MASQUERADE"),
     )
     jump = rule_in(ENTRY, "-s", str(address.alone), *comment, "-j", chain)
     return Rules(address.version, "nat", body), Rules(address.version, "nat", (jump,))
 
 
-def _native_parts(owner: Owner, address: Cidr) -> tuple[Part, ...]:
+def _native_parts(owner: Owner, address: Cidr) -> tuple[object, ...]:
     chain = NATIVE[2]
     mark = native_hashes(owner.network, owner.container_id, owner.ifname)
     comment = f"{mark}, net: {owner.network}, if: {owner.ifname}, id: {owner.container_id}".replace('"', "")
-    own = [matching_address("saddr", address.alone), matching_address("daddr", subnet(address), "!=")]
+    own = [matching_address("saddr", address.alone), matching_address("daddr", address.network, "!=")]
     multicast = ([matching_address("daddr", group), {"return": None}] for group in _MULTICAST.values())
     return (
         NativeRules(_NATIVE_TABLE, {"name": chain}, ([*own, {"masquerade": None}],), comment[: native.COMMENT_LIMIT]),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..spec.addresses import Cidr
 from ..spec.document import Json
+from ..spec.value import value
 
 NativeChain = tuple[str, str, str]  # Family, table and name.
 COMMENT_LIMIT = 128
@@ -36,3 +38,32 @@ def removal(rules: Iterable[Json], chains: Iterable[NativeChain]) -> list[Json]:
         *({"delete": {"rule": handle}} for handle in handles),
         *({verb: chain} for verb in ("flush", "delete") for chain in named),
     ]
+
+
+@value
+class NativeRules:
+    """nftables rules of one chain, as `nft -j` prints their expressions. If one is missing, all are written anew."""
+
+    table: Json
+    chain: Json
+    rules: tuple[list[Json], ...]
+    comment: str = ""
+    # Another release of the plugin keeps them in this chain.
+    other_chain: str = ""
+
+
+def matching(protocol: str, field: str, right: object, op: str = "==") -> Json:
+    return {"match": {"op": op, "left": {"payload": {"protocol": protocol, "field": field}}, "right": right}}
+
+
+def matching_address(field: str, cidr: Cidr, op: str = "==") -> Json:
+    right = cidr.ip if cidr == cidr.alone else {"prefix": {"addr": cidr.ip, "len": cidr.prefix}}
+    return matching(family(cidr), field, right, op)
+
+
+def family(cidr: Cidr) -> str:
+    return "ip" if cidr.version == 4 else "ip6"
+
+
+def base_chain(name: str, kind: str, hook: str, priority: int) -> Json:
+    return {"name": name, "type": kind, "hook": hook, "prio": priority, "policy": "accept"}

@@ -1,91 +1,80 @@
-"""What stands on the host."""
+"""What stands on the host: listing it for a teardown, and comparing and writing it for the living."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
-from ..config.chains import Chain
+from ..config.chains import Delegate
 from ..context import Context
-from ..host import installed, iptables, netlink
+from ..host import installed
 from ..host.iptables import Iptables
-from ..host.netns import boot_id
+from ..host.netlink import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known
+from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
-from ..ruleset import Change, Rule, Table
-from ..spec.document import Json, get, objects
+from ..ruleset import Change, Table
+from ..spec.document import Json
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures, as_cni_error
-from ..spec.value import replace, value
-from . import leases, masquerade, native, ports
-from .kind import (
-    Lease,
-    Made,
-    Mapped,
-    NativeRules,
-    Need,
-    Owner,
-    Part,
-    PluginRun,
-    Port,
-    Rules,
-    ZoneSource,
-    iptables_mark,
-    owner_of,
-)
-from .kinds import KINDS
-from .localnet import add_portmap
-from .native import NativeChain
-from .sweep import Listed, ListedNative, Listings, Wanted, chains_of
+from ..spec.value import replace
+from .kind import Difference, Kind, Obstacle, Places, Rules, kinds
+from .native import NativeChain, NativeRules
+from .owner import Owner, owner_of
+from .sweep import Listed, ListedNative, Listings, chains_named_by
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Every DEL loads this module, and `typing` is slow to load.
     from typing import Any, TypeVar
 
-    from .kinds import Kind
-
-    T = TypeVar("T")
     from ..host.census import Census
 
+    T = TypeVar("T")
+
 _WORTH_ASKING = 50  # With more chains than this, the whole table is about to be listed anyway.
+_LOCK = "the stock plugins' shared chains"
+_MOST_REFUSALS = 30
 
 
-def list_owners(
-    context: Context, owners: Iterable[tuple[Owner, Kind]], *, whole: bool = False, broken: Mapping[str, CniError] = {}
+def list_places(
+    context: Context, places: Sequence[Places], *, whole: bool = False, broken: Mapping[str, CniError] = {}
 ) -> Listings:
-    """`whole` also shows who else jumps to their chains. A program in `broken` has failed, and isn't asked again."""
-    wanted: set[Wanted] = set()
-    native: set[NativeChain] = set()
-    for owner, kind in owners:
-        chains, native_chains = kind.wanted(owner)
-        wanted.update(chains)
-        native.update(native_chains)
-    listings = Listings()
+    """As little as will do. `whole` also shows who else jumps to those chains.
+
+    A program in `broken` has failed, and isn't asked again.
+    """
+    listings, wanted = Listings(), {chain for one in places for chain in one.chains}
     listings.errors.update(broken)
     for tool in context.firewalls.all if wanted else ():
         try:
-            for name in () if tool.name in broken else ("filter", "nat"):
+            for name in () if tool.name in broken else sorted({table for table, *_ in wanted}):
                 entries = {c: entry for table, c, entry, v in wanted if table == name and v in (0, tool.version)}
                 _add(context, listings, tool, _read(tool, name, entries, whole))
         except (CniError, OSError) as error:
             listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, sorted(native))
+    _add_native(context, listings, sorted({chain for one in places for chain in one.native}))
+    listings.devices = {name: index for one in places for name in one.devices if (index := context.host.index(name))}
+    listings.files = {path for one in places for path in one.files if os.path.lexists(path)}
     return listings
 
 
 def list_marks(context: Context) -> Listings:
-    listings = Listings()
+    """All of the firewall that may have marks."""
+    listings, places = Listings(), [kind.places(None) for kind in kinds().values()]
+    wanted = [(table, chain) for one in places for table, chain, *_ in one.chains]
     for tool in context.firewalls.all:
         try:
-            _add(context, listings, tool, table := tool.survey("nat", [masquerade.ENTRY, ports.ENTRY], whole=True))
-            if table.unreadable:
-                raise CniError(
-                    IO_FAILURE, f"{tool.name}: a native nft rule makes nat {min(table.unreadable)} unreadable"
-                )
+            for name in dict(wanted):
+                table = tool.survey(name, [chain for one, chain in wanted if one == name], whole=True)
+                _add(context, listings, tool, table)
+                if table.unreadable:
+                    why = f"{tool.name}: a native nft rule makes {name} {min(table.unreadable)} unreadable"
+                    raise CniError(IO_FAILURE, why)
         except (CniError, OSError) as error:
             listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, [masquerade.NATIVE, *ports.NATIVE])
+    _add_native(context, listings, [chain for one in places for chain in one.native])
     return listings
 
 
@@ -114,25 +103,80 @@ def _add_native(context: Context, listings: Listings, chains: list[NativeChain])
 
 
 class Present:
-    def __init__(self, context: Context, *, whole: bool = True) -> None:
-        """Without `whole`, only the chains that are expected are listed."""
-        self._context = context
-        self._whole = whole
-        self._expected: list[Need] = []
+    """One look at the host for some live attachments. Each thing is read once, and only if it is asked for."""
+
+    def __init__(self, context: Context, live: Live, *, whole: bool = True) -> None:
+        """Without `whole`, no table is listed where a few chains will do."""
+        self.context = context
+        self.live = live
+        self.whole = whole
         self._known: dict[object, Any] = {}
-        self.nat_chains: list[str] = []  # Expected too.
+        self._records: dict[Owner, Record] = {}
+        self._wanted: dict[Kind, list[Difference]] | None = None
+        self._chains: set[tuple[str, str, int]] = set()  # What to list without `whole`: table, chain and family.
+        self._unchecked: list[Difference] = []
+        self._refusals = 0
 
-    def expect(self, needs: Iterable[Need]) -> None:
-        """A table that can't be saved whole is listed by these needs' chains, so what was listed before won't do."""
-        self._expected += needs
-        self.forget()
+    # What is wanted.
 
-    def forget(self) -> None:
-        """The rules, that is: asking firewalld takes long."""
-        self._known = {key: answer for key, answer in self._known.items() if key == "zones"}
+    def wanted(self, kind: Kind) -> list[Difference]:
+        """All kinds are asked at once, so that a table is listed once for them all."""
+        if self._wanted is None:
+            self._wanted = {one: [] for one in kinds().values()}
+            owners = {record: self._owners(record, opener) for record, opener in self.live}
+            for record, own in owners.items():
+                with self._noting(Difference("the stock plugins' rules", guards=True, record=record)):
+                    found = [(k, one) for owner in own for k in self._wanted for one in k.wanted(owner, self)]
+                    for its_kind, one in found:
+                        self._wanted[its_kind].append(replace(one, record=record))
+            parts = [p for some in self._wanted.values() for one in some for p in one.parts if isinstance(p, Rules)]
+            parts += [part.behind for part in parts if part.behind]
+            self._chains |= {(part.table, chain, part.version) for part in parts for chain in chains_named_by(part)}
+            self.forget()  # A table that can't be saved whole was listed without those.
+        return self._wanted[kind]
 
-    def _once(self, key: object, read: Callable[[], T]) -> T:
-        """A failure is remembered too: asking again for each need would only repeat the wait."""
+    def _owners(self, record: Record, opener: Opener) -> list[Owner]:
+        """One for each interface that it still has, with the plugins before us where the runtime's cache names them."""
+        owners, gone = [], gone_interfaces(record, opener())
+        for number, chain in enumerate(chain for chain in record.chains if chain.ifname not in gone):
+            around = None if number else installed.plugins_around_us(record.attachment, record.ips)
+            before, after = around or ((), ())
+            whole = replace(chain, delegates=(*(before if chain.inherited else ()), *chain.delegates))
+            owner = replace(
+                owner_of(record.attachment.container_id, whole), unseen_plugins=chain.inherited and not around
+            )
+            # The DEL of a later plugin comes before ours, so what it has removed would look lost.
+            unknown = [one.type for one in after if one.has(known.FORWARDS) or one.port_mappings]
+            unknown += [one.type for one in whole.delegates if not one.is_stock] + [""] * owner.unseen_plugins
+            self._unchecked += [Difference(one, record=record, obstacle=Obstacle.UNKNOWN_PLUGIN) for one in unknown]
+            for table, *chains, version in _places_of(owner) if owner.unseen_plugins else ():
+                self._chains |= {(table, name, version) for name in chains if name}
+            self._records[owner] = record
+            owners.append(owner)
+        return owners
+
+    def record_of(self, owner: Owner) -> Record:
+        return self._records[owner]
+
+    @cached_property
+    def holders(self) -> dict[str, str]:
+        """The ID of the container that has each address."""
+        return {ip: owner.container_id for owner in self._records for ip in owner.ips}
+
+    def supports(self, owner: Owner, delegate: Delegate, feature: str) -> bool:
+        """Whether the installed plugin has one of the features in `known.plugins`. Older ones ignore newer keys."""
+        path = self._records[owner].cni_path + self.context.path
+        program = self.once((delegate.type, path), partial(find_program, delegate.type, path))
+        return installed.supports(program, feature)
+
+    def is_native(self, owner: Owner, delegate: Delegate, backend: object, feature: str) -> bool:
+        asked = backend == "nftables" or (backend is None and not self.context.firewalls.default(4))
+        return asked and self.supports(owner, delegate, feature)
+
+    # What is there.
+
+    def once(self, key: object, read: Callable[[], T]) -> T:
+        """A failure is remembered too: asking again for each attachment would only repeat the wait."""
         if key not in self._known:
             try:
                 self._known[key] = read()
@@ -143,30 +187,33 @@ class Present:
             raise answer.with_traceback(None)
         return answer
 
-    def default_tool(self, version: int) -> Iptables:
-        if tool := self._context.firewalls.default(version):
+    def forget(self) -> None:
+        """The rules, that is: asking firewalld takes long."""
+        self._known = {key: answer for key, answer in self._known.items() if key == "zones"}
+
+    def _default_tool(self, version: int) -> Iptables:
+        if tool := self.context.firewalls.default(version):
             return tool
         raise CniError(IO_FAILURE, f"{'iptables' if version == 4 else 'ip6tables'} isn't installed")
 
     def table(self, tool: Iptables, name: str) -> Listed:
         def read() -> Listed:
-            return Listed((tool.save(name) if self._whole else None) or tool.read(name, self._chains(tool, name)))
+            chains = {chain for table, chain, version in self._chains if table == name and version in (0, tool.version)}
+            return Listed(tool.survey(name, chains, self.whole))
 
-        return self._once((tool.name, name), read)
+        return self.once((tool.name, name), read)
 
-    def _chains(self, tool: Iptables, name: str) -> set[str]:
-        parts = [part for need in self._expected for part in need.parts if isinstance(part, Rules)]
-        parts += [part.behind for part in parts if part.behind]
-        here = (part for part in parts if (part.version, part.table) == (tool.version, name))
-        return {chain for part in here for chain in chains_of(part)}.union(self.nat_chains if name == "nat" else ())
+    def default_nat(self, version: int) -> Table:
+        tool = self.context.firewalls.default(version)
+        return self.table(tool, "nat").table if tool else Table("nat")
 
     def native(self, table: Json) -> ListedNative:
         key = table["family"], table["name"]
-        return self._once(key, lambda: ListedNative(self._context.nft.table(*key)))
+        return self.once(key, lambda: ListedNative(self.context.nft.table(*key)))
 
     @property
     def zones(self) -> dict[str, str] | None:
-        return self._once("zones", lambda: iptables.zone_sources(self._context.runner))
+        return self.once("zones", self.context.firewalls.zone_sources)
 
     def firewalld_runs(self) -> bool:
         try:
@@ -174,338 +221,139 @@ class Present:
         except CniError:  # It is there, then. Only what needs it fails.
             return True
 
-    def lacking(self, need: Need) -> list[Part]:
-        """The parts that are missing. None are if all stand in a back end that the host has since switched from."""
-        parts = [part for part in need.parts if self._lacks(part)]
-        if parts and isinstance(parts[0], Rules):
-            for tool in (one for one in self._context.firewalls.all if one.version == parts[0].version):
-                if not any(self.table(tool, p.table).lacks(p) for p in need.parts if isinstance(p, Rules)):
-                    return []
-        return parts
+    @cached_property
+    def census(self) -> Census:
+        """Take it after the listings, since an ADD configures its address before it writes rules."""
+        from ..host.census import settled_census  # Few host ports are contested.
 
-    def _lacks(self, part: Part) -> bool:
-        if isinstance(part, Rules):
-            return self.table(self.default_tool(part.version), part.table).lacks(part)
-        if isinstance(part, ZoneSource):  # An operator may have put the address in another zone.
-            return self.zones is not None and part.source not in self.zones
-        if isinstance(part, Lease):
-            return not leases.is_same(leases.read(part.folder, part.ip), part)
-        return isinstance(part, Mapped) or self.native(part.table).lacks(part)
+        return settled_census(self.context.host)
 
-    def mappings(self, port: Port, ip: str) -> list[Mapped]:
-        """Where portmap's rules send a host port, in the family of this address."""
-        found = self._once("ports", self._mapped).get((":" in ip, port.protocol, port.number), ())
-        return [one for one in found if not one.host_ip or not port.host_ip or one.host_ip == port.host_ip]
+    # The difference.
 
-    def _mapped(self) -> dict[tuple[bool, str, int], list[Mapped]]:
-        index: dict[tuple[bool, str, int], list[Mapped]] = {}
-        for protocol, number, one in (*self._mapped_by_iptables(), *self._mapped_natively()):
-            index.setdefault((":" in one.target, protocol, number), []).append(one)
-        return index
+    def differences(self, chosen: Iterable[Kind]) -> Iterator[Difference]:
+        for kind in chosen:
+            yield from kind.find(self)
+        yield from self._unchecked
 
-    def _mapped_by_iptables(self) -> Iterator[tuple[str, int, Mapped]]:
-        firewalls = self._context.firewalls
-        versions = {6 if ":" in need.ip else 4 for need in self._expected if need.port}
-        for tool in firewalls.all if self._whole else filter(None, map(firewalls.default, versions)):
-            table = self.table(tool, "nat").table
-            if not self._whole and (rivals := self._rival_chains(table)):
-                table = tool.read("nat", {*self._chains(tool, "nat"), *rivals})
-            jumps = {(jump.target, jump.value("-p")): jump.comment for jump in table.rules(ports.ENTRY)}
-            for (chain, protocol), comment in jumps.items():
-                mark, before = iptables_mark(comment, chain), list[Rule]()
-                for rule in (rule for rule in table.rules(chain) if rule.value("-p") == protocol):
-                    if not rule.dnat_ip:  # It asks for the translation that follows it to be masqueraded.
-                        before.append(rule)
-                    elif (number := rule.value("--dport")).isdigit():
-                        rules, before = (*(one for one in before if one.value("--dport") == number), rule), []
-                        host_ip = rule.value("-d").partition("/")[0]
-                        yield protocol, int(number), Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
-
-    def _rival_chains(self, nat: Table) -> set[str]:
-        """Those that an expected host port leads to, and that haven't been listed."""
-        wanted = {(need.port.protocol, str(need.port.number)) for need in self._expected if need.port}
-        jumps = (jump for jump in nat.rules(ports.ENTRY) if not wanted.isdisjoint(ports.of_jump(jump)))
-        return {jump.target for jump in jumps if jump.target not in nat}
-
-    def _mapped_natively(self) -> Iterator[tuple[str, int, Mapped]]:
-        for family in ("ip", "ip6"):
-            for rule in self.native({"family": family, "name": "cni_hostport"}).rules:
-                if len(expressions := rule.get("expr", ())) < 2:
-                    continue
-                match, last = expressions[-2:]
-                protocol, number = get(match, "match", "left", "payload", "protocol"), get(match, "match", "right")
-                if isinstance(target := get(last, "dnat", "addr"), str) and isinstance(number, int):
-                    host_ip = native.matched(rule, "daddr")
-                    yield protocol, number, Mapped(host_ip, target, ports.native_mark(rule), native=rule)
-
-
-# Why a gap can't be filled.
-ADDRESS_TAKEN, PORT_TAKEN, UNPROVEN, FAILED = "address taken", "port taken", "unproven", "failed"
-
-
-@value
-class Gap:
-    """A need that isn't met, or that can't be checked. `parts` are those that are missing."""
-
-    record: Record
-    need: Need
-    parts: Sequence[Part] = ()
-    obstacle: str = ""
-    detail: str = ""
-
-
-class Gaps:
-    """One look at some records, oldest first: their rules then come back in the order in which they were made."""
-
-    def __init__(self, context: Context, records: Sequence[Record], *, whole: bool = True) -> None:
-        """Without `whole`, the only chains of others that are listed are those for the same host ports."""
-        self._context = context
-        self._holders = {ip: record.attachment.container_id for record in records for ip in record.ips}
-        self.present = Present(context, whole=whole)
-        self.unknown: list[tuple[Record, str]] = []  # Plugins whose objects we leave alone. "" is those before us.
-        self.found: list[Gap] = []
-        owners = [owner_of(one.attachment.container_id, c) for one in records for c in one.chains if c.inherited]
-        self.present.nat_chains = [name for o in owners for name in (ports.ENTRY, o.masquerade_chain, o.dnat_chain)]
-        wanted = []
-        for record in sorted(records, key=lambda record: record.created):
-            with self._noting(record, Need("the stock plugins' rules", (), guards=True)):
-                wanted += [(record, need) for chain in record.chains for need in self._needs(record, chain)]
-        self.present.expect(need for _, need in wanted)
-        for record, need in wanted:
-            with self._noting(record, need):
-                self.found.extend(self._gap(record, need))
+    def compare_each(self, kind: Kind) -> Iterator[Difference]:
+        for wanted in self.wanted(kind):
+            found = None
+            with self._noting(wanted):
+                found = kind.compare(wanted, self)
+            yield from [found] if found else ()
 
     @contextmanager
-    def _noting(self, record: Record, need: Need) -> Iterator[None]:
+    def _noting(self, wanted: Difference) -> Iterator[None]:
         failures = Failures()
         with failures:
             yield
-        self.found += [Gap(record, need, obstacle=FAILED, detail=error.msg) for error in failures]
+        self._unchecked += [replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail=one.msg) for one in failures]
 
-    def _needs(self, record: Record, chain: Chain) -> Iterator[Need]:
-        around = installed.plugins_around_us(record.attachment, record.ips) if chain is record.chains[0] else None
-        before, after = around or ((), ())
-        earlier = before if chain.inherited else ()
-        made = _made(self._context, self.present, record, replace(chain, delegates=(*earlier, *chain.delegates)))
-        self.unknown += [(record, one.type) for one in made.chain.delegates if not one.is_stock]
-        # The DEL of a later plugin comes before ours, so what it has removed would look lost.
-        self.unknown += [(record, one.type) for one in after if one.has(known.FORWARDS) or one.port_mappings]
-        yield from leases.needs(made)
-        for kind in KINDS:
-            yield from kind.needs(made)
-        if chain.inherited and not around:
-            self.unknown.append((record, ""))
-            yield from self._inferred(record, made)
-
-    def _inferred(self, record: Record, made: Made) -> Iterator[Need]:
-        """What can be said of the plugins before us without their configs."""
-        for target in ports.targets(made):
-            tool = self._context.firewalls.default(target.version)
-            nat = self.present.table(tool, "nat").table if tool else Table("nat")
-            if made.owner.masquerade_chain in nat and not made.chain.masquerades:  # It has no options.
-                yield masquerade.need(made.owner, target)
-            if made.chain.port_mappings:
-                continue
-            asked = [ports.PortMapping.read(entry) for entry in objects(record.config, "runtimeConfig", "portMappings")]
-            for need in (mapping.need(target, ()) for mapping in asked if mapping.serves(target)):
-                if all(one.target != target.ip for one in self._mappings(need)):
-                    yield need
-            if not asked and made.owner.dnat_chain in nat and not nat.jumps_to(made.owner.dnat_chain):
-                yield Need(f"the port mappings to {target.ip}", ())
-
-    def _gap(self, record: Record, need: Need) -> list[Gap]:
-        if not need.parts:
-            return [Gap(record, need, obstacle=UNPROVEN)]
-        parts = self.present.lacking(need)
-        mappings = self._mappings(need)
-        stale = [one for one in mappings if self._is_stale(one, record, need)]
-        targets = {one.target for one in mappings if one not in stale}
-        if parts and targets and need.ip not in targets:
-            return [Gap(record, need, parts, PORT_TAKEN, min(targets))]
-        return [Gap(record, need, (*stale, *parts), *self._obstacle(parts))] if parts or stale else []
-
-    def _mappings(self, need: Need) -> list[Mapped]:
-        return self.present.mappings(need.port, need.ip) if need.port else []
-
-    def _is_stale(self, mapped: Mapped, record: Record, need: Need) -> bool:
-        """Whether it provably serves no container. One whose address has passed to another serves that one amiss."""
-        if not mapped.mark or mapped.mark.names(self._holders.get(mapped.target)):
-            return False
-        seen = self._census.interfaces
-        users = {netns for netns, _ in seen.uses.get(mapped.target, ())}
-        claimants = self._context.store.claimants(mapped.target)
-        holders = [one for one in claimants if isinstance(one, Record) and one.origin.boot_id == boot_id()]
-        holders += [record] if mapped.target == need.ip else []
-        users -= {one.origin.netns for one in holders if not mapped.mark.names(one.attachment.container_id)}
-        return not users and not seen.gaps and self._census.has_view(record.origin.mount_ns, record.origin.pid_ns)
-
-    @cached_property
-    def _census(self) -> Census:
-        """After the listings, since an ADD configures its address before it writes rules."""
-        from ..host.census import settled_census  # Few host ports are contested.
-
-        return settled_census(self._context.host)
-
-    def _obstacle(self, parts: Sequence[Part]) -> tuple[str, str]:
-        for part in parts:
-            if isinstance(part, Lease) and (found := leases.read(part.folder, part.ip)) and found.container_id:
-                return ADDRESS_TAKEN, f"{found.container_id} {found.ifname}".strip()
-            if isinstance(part, Rules) and part.foreign_chain:
-                table = self.present.table(self.present.default_tool(part.version), part.table).table
-                if part.foreign_chain not in table:
-                    return FAILED, f"its externalSetMarkChain {part.foreign_chain} doesn't exist"
-        return "", ""
-
-
-def lacks_ports(context: Context, record: Record, chain: Chain) -> bool:
-    """For CHECK, which lists no more than it must."""
-    present = Present(context, whole=False)
-    needs = list(ports.port_needs(_made(context, present, record, chain)))
-    present.expect(needs)
-    return any(map(present.lacking, needs))
-
-
-def _made(context: Context, present: Present, record: Record, chain: Chain) -> Made:
-    path = record.cni_path + context.path
-    return Made(
-        owner_of(record.attachment.container_id, chain),
-        chain,
-        has_iptables=bool(context.firewalls.default(4)),
-        supports=lambda delegate, feature: installed.supports(find_program(delegate.type, path), feature),
-        firewalld_runs=present.firewalld_runs,
-    )
-
-
-_LOCK = "the stock plugins' shared chains"
-_MOST_REFUSALS = 30
-
-
-def withheld(gaps: Sequence[Gap]) -> list[Gap]:
-    """The same gaps, where what grants shares the obstacle of a guard that it depends on."""
-    stuck = {(gap.record, gap.need.ip): gap for gap in gaps if gap.need.guards and gap.obstacle}
-
-    def checked(gap: Gap) -> Gap:
-        guard = stuck.get((gap.record, gap.need.ip)) or stuck.get((gap.record, ""))
-        if not guard or gap.obstacle or gap.need.guards:
-            return gap
-        detail = f"{guard.need.what} must come first" if guard.obstacle == FAILED else guard.detail
-        return replace(gap, obstacle=guard.obstacle, detail=detail)
-
-    return list(map(checked, gaps))
-
-
-class Restorer:
-    """The caller holds the locks of the gaps' containers."""
-
-    def __init__(self, context: Context, present: Present) -> None:
-        self._context = context
-        self._present = present
-        self._failed: dict[Gap, str] = {}
-        self._refusals = 0
-
-    def restore(self, gaps: Sequence[Gap]) -> list[Gap]:
-        """Returns the gaps again. Those without an obstacle have been filled."""
-        steps: list[tuple[Callable[[Part], bool], Callable[[list[Gap]], None]]] = [
-            (lambda part: isinstance(part, Lease), self._leases),
-            (lambda part: isinstance(part, Mapped), self._stale_mappings),
-            (lambda part: isinstance(part, NativeRules), self._native_rules),
-            (lambda part: isinstance(part, PluginRun), self._plugin_runs),
-            (lambda part: isinstance(part, Rules) and part.version == 4, partial(self._iptables, 4)),
-            (lambda part: isinstance(part, Rules) and part.version == 6, partial(self._iptables, 6)),
-            (lambda part: isinstance(part, ZoneSource), self._zone_sources),
+    def lacking(self, parts: Sequence[object]) -> list[object]:
+        """The rules that are missing. None are if all stand in a back end that the host has since switched from."""
+        rules = [part for part in parts if isinstance(part, Rules)]
+        missing = [part for part in rules if self.table(self._default_tool(part.version), part.table).lacks(part)]
+        for tool in self.context.firewalls.all if missing else ():
+            if tool.version == missing[0].version and not any(self.table(tool, p.table).lacks(p) for p in rules):
+                return []
+        return [
+            *missing,
+            *(part for part in parts if isinstance(part, NativeRules) and self.native(part.table).lacks(part)),
         ]
-        gaps = withheld(gaps)
-        with self._context.locks.node_wide(_LOCK):
-            for concerns, write in steps:
-                by_record: dict[Record, list[Gap]] = {}
-                for gap in (gap for gap in gaps if not gap.obstacle and any(map(concerns, gap.parts))):
-                    by_record.setdefault(gap.record, []).append(gap)
-                self._write(write, list(by_record.values()))
-                failed = self._failed
-                gaps = withheld([replace(g, obstacle=FAILED, detail=failed[g]) if g in failed else g for g in gaps])
-        self._forget_flows([gap for gap in gaps if not gap.obstacle])
-        return gaps
 
-    def _write(self, write: Callable[[list[Gap]], None], groups: list[list[Gap]]) -> None:
+    # Writing. The caller holds the containers' locks.
+
+    def write(self, chosen: Collection[Kind], differences: list[Difference]) -> list[Difference]:
+        """Returns the differences again. Those without an obstacle are gone."""
+        differences = withheld(differences)
+        for kind in (kind for kind in chosen if not kind.writes_last):
+            differences = kind.write(self, differences)
+        differences = self.write_parts(differences, NativeRules, self._write_native)
+        for version in (4, 6):
+            write = partial(self._write_rules, version)
+            differences = self.write_parts(differences, Rules, write, partial(_is_of_family, version))
+        for kind in (kind for kind in chosen if kind.writes_last):
+            differences = kind.write(self, differences)
+        self._forget_flows([one for one in differences if not one.obstacle])
+        return differences
+
+    def write_parts(
+        self,
+        differences: list[Difference],
+        of_type: type[T],
+        write: Callable[[list[T]], object],
+        only: Callable[[T], bool] = bool,
+    ) -> list[Difference]:
         """All at once. If that is refused, halve the list, so that one bad rule holds up no other attachment's."""
-        failures, gaps = Failures(), [gap for group in groups for gap in group]
-        with failures:
-            if gaps:
-                write(gaps)
-        for error in failures:
+        parts = {one: [part for part in one.parts if isinstance(part, of_type) and only(part)] for one in differences}
+        by_record: dict[Record | None, list[Difference]] = {}
+        for one in (one for one in differences if parts[one] and not one.obstacle):
+            by_record.setdefault(one.record, []).append(one)
+        if not by_record:
+            return differences
+
+        def attempt(groups: list[list[Difference]]) -> dict[Difference, str]:
+            # Those of guards come first, and so stand first where both go to the top of a chain.
+            failures, some = (
+                Failures(),
+                sorted((one for group in groups for one in group), key=lambda one: not one.guards),
+            )
+            with failures:
+                write([part for one in some for part in parts[one]])
+                return {}
             self._refusals += 1
-            self._present.forget()
-            if len(groups) == 1 or error.code == TRY_AGAIN_LATER or self._refusals > _MOST_REFUSALS:
-                self._failed |= dict.fromkeys(gaps, error.msg)
-            else:
-                self._write(write, groups[: len(groups) // 2])
-                self._write(write, groups[len(groups) // 2 :])
+            self.forget()
+            if len(groups) == 1 or failures[0].code == TRY_AGAIN_LATER or self._refusals > _MOST_REFUSALS:
+                return dict.fromkeys(some, failures[0].msg)
+            return attempt(groups[: len(groups) // 2]) | attempt(groups[len(groups) // 2 :])
 
-    def _leases(self, gaps: list[Gap]) -> None:
-        for lease in (part for part in _parts(gaps) if isinstance(part, Lease)):
-            leases.restore(lease, self._context.timeout)
+        with self.context.locks.node_wide(_LOCK):
+            failed = attempt(list(by_record.values()))
+        return withheld(
+            [replace(d, obstacle=Obstacle.FAILED, detail=failed[d]) if d in failed else d for d in differences]
+        )
 
-    def _stale_mappings(self, gaps: list[Gap]) -> None:
-        stale = list(dict.fromkeys(part for part in _parts(gaps) if isinstance(part, Mapped)))
-        for name in {one.tool for one in stale} - {""}:
-            tool = self._context.firewalls.named(name)
-            tool.converge(partial(_removal, tool, [rule for one in stale if one.tool == name for rule in one.rules]))
-        if commands := native.removal(filter(None, (one.native for one in stale)), ()):
-            self._context.nft.apply(commands)
-        self._present.forget()
-        with suppress(OSError):
-            netlink.forget_mapped_udp(self._context.host, {one.target for one in stale} - {g.need.ip for g in gaps})
-
-    def _native_rules(self, gaps: list[Gap]) -> None:
+    def _write_native(self, parts: list[NativeRules]) -> None:
         tables: dict[tuple[str, str], list[NativeRules]] = {}
-        for part in (part for part in _parts(gaps) if isinstance(part, NativeRules)):
+        for part in parts:
             tables.setdefault((part.table["family"], part.table["name"]), []).append(part)
-        if commands := [c for parts in tables.values() for c in self._present.native(parts[0].table).commands(parts)]:
-            self._context.nft.apply(commands)
+        if commands := [one for some in tables.values() for one in self.native(some[0].table).commands(some)]:
+            self.context.nft.apply(commands)
 
-    def _plugin_runs(self, gaps: list[Gap]) -> None:
-        """Of runs that write the same shared chains, the newest attachment's stands, as it did."""
-        runs = {
-            (part.table["family"], part.comment, part.ip): (gap.record, part)
-            for gap in gaps
-            for part in gap.parts
-            if isinstance(part, PluginRun)
-        }
-        for record, run in runs.values():
-            add_portmap(self._context, record, run.delegate, run.chain, record.origin.path)
+    def _write_rules(self, version: int, parts: list[Rules]) -> None:
+        tool, tables = self._default_tool(version), sorted({part.table for part in parts})
 
-    def _iptables(self, version: int, gaps: list[Gap]) -> None:
-        tool = self._present.default_tool(version)
-        parts = [part for part in _parts(gaps) if isinstance(part, Rules) and part.version == version]
-        tables = {name: [part for part in parts if part.table == name] for name in ("filter", "nat")}
-
-        def difference(refused: bool) -> list[Change]:
+        def changes(refused: bool) -> list[Change]:
             if refused:
-                self._present.forget()
-            return [self._present.table(tool, name).change(some) for name, some in tables.items() if some]
+                self.forget()
+            return [self.table(tool, name).change(part for part in parts if part.table == name) for name in tables]
 
-        tool.converge(difference)
+        tool.converge(changes)
 
-    def _zone_sources(self, gaps: list[Gap]) -> None:
-        zones: dict[str, list[str]] = {}
-        for part in (part for part in _parts(gaps) if isinstance(part, ZoneSource)):
-            zones.setdefault(part.zone, []).append(part.source)
-        for zone, sources in zones.items():
-            iptables.add_sources(self._context.runner, zone, dict.fromkeys(sources))
-
-    def _forget_flows(self, gaps: list[Gap]) -> None:
+    def _forget_flows(self, restored: list[Difference]) -> None:
         """A flow that began while the rules were gone would go on untranslated for as long as its client sends."""
-        ports = {gap.need.port.number for gap in gaps if gap.need.port}
-        if ips := {gap.need.ip for gap in gaps if gap.need.ip and not gap.need.guards}:
+        if ips := {one.ip for one in restored if one.ip and not one.guards}:
             with suppress(OSError):
-                netlink.forget_unanswered(self._context.host, ips, ports)
+                forget_unanswered(self.context.host, ips, {one.port.number for one in restored if one.port})
 
 
-def _removal(tool: Iptables, rules: list[Rule], _refused: bool) -> list[Change]:
-    listed = tool.read("nat", {rule.chain for rule in rules})
-    return [Change("nat", delete=[rule for rule in dict.fromkeys(rules) if rule in listed.rules(rule.chain)])]
+def _places_of(owner: Owner) -> list[tuple[str, str, str, int]]:
+    return [chain for kind in kinds().values() for chain in kind.places(owner).chains]
 
 
-def _parts(gaps: Iterable[Gap]) -> list[Part]:
-    """Those of guards come first, and so stand first where both go to the top of a chain."""
-    return [part for gap in sorted(gaps, key=lambda gap: not gap.need.guards) for part in gap.parts]
+def _is_of_family(version: int, part: Rules) -> bool:
+    return part.version == version
+
+
+def withheld(differences: Sequence[Difference]) -> list[Difference]:
+    """The same, where what grants shares the obstacle of a guard that it depends on."""
+    stuck = {(one.record, one.ip): one for one in differences if one.guards and one.obstacle}
+
+    def checked(one: Difference) -> Difference:
+        guard = stuck.get((one.record, one.ip)) or stuck.get((one.record, ""))
+        if not guard or one.obstacle or one.guards:
+            return one
+        detail = f"{guard.what} must come first" if guard.obstacle == Obstacle.FAILED else guard.detail
+        return replace(one, obstacle=guard.obstacle, detail=detail)
+
+    return list(map(checked, differences))

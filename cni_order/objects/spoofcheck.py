@@ -4,46 +4,63 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..config.chains import Chain
 from ..known import plugins as known
 from ..spec.document import Json, get
 from . import native
-from .kind import Made, Mark, NativeRules, Need, Owner, base_chain, matching
-from .sweep import Listings, Sweep, Wanted
+from .kind import SPOOFCHECK, Difference, Kind, Places
+from .native import NativeRules, base_chain, matching
+from .owner import Owner
+from .sweep import Sweep
 
-NAME = "macspoofchk"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .present import Present
+
 ENTRY = ("bridge", "nat", "PREROUTING")
 _CHAIN = "cni-br-iface-"
 _TABLE = {"family": ENTRY[0], "name": ENTRY[1]}
 
 
-def wanted(owner: Owner) -> tuple[list[Wanted], list[native.NativeChain]]:
-    return [], [ENTRY, *(chains(owner.container_id, owner.ifname) if owner.ifname else ())]
+class SpoofCheck(Kind):
+    name, rank = SPOOFCHECK, 5
+
+    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+        result = owner.chain.result
+        for delegate in owner.chain.delegates:
+            asked = delegate.has(known.ON_A_BRIDGE) and get(delegate.config, "macspoofchk") is True
+            if not (asked and result and present.supports(owner, delegate, known.SPOOF_CHECK)):
+                continue
+            what, inner = f"the macspoofchk rules for {owner.chain.ifname}", result.interface(owner.chain.ifname)
+            if inner and (veth := next(iter(owner.chain.veths), None)):  # A result older than 0.3.0 names neither.
+                yield Difference(what, _parts(owner, veth, inner.mac), guards=True)
+
+    def may_have(self, chain: Chain) -> bool:
+        return chain.has(known.ON_A_BRIDGE) or chain.has_third_party
+
+    def places(self, owner: Owner | None) -> Places:
+        own = chains(owner.container_id, owner.ifname) if owner and owner.ifname else []
+        return Places(native=[ENTRY, *own] if owner else [])
+
+    def sweep(self, owner: Owner, sweep: Sweep) -> None:
+        listings = sweep.listings
+        jumps = listings.find(ENTRY, _possible_ids, owner.container_id)
+        ifnames = {owner.ifname} if owner.ifname else {_guarded(jump)[len(owner.container_id) + 1 :] for jump in jumps}
+        for ifname in sorted(ifnames):
+            own = [jump for jump in jumps if _guarded(jump) == f"{owner.container_id}-{ifname}"]
+            # One that guards a veth which is there, and isn't the owner's, belongs to a later ADD.
+            doomed = [
+                jump
+                for jump in own
+                if owner.veths is None or native.matched(jump, "iifname") not in listings.links - owner.veths
+            ]
+            sweep.delete_native(owner, SPOOFCHECK, doomed)
+            if doomed == own:
+                existing = (c for c in chains(owner.container_id, ifname) if c in listings.native or not owner.ifname)
+                sweep.native_chains |= dict.fromkeys(existing)
 
 
-def addresses(owner: Owner, listings: Listings) -> set[str]:
-    return set()
-
-
-def remove(owner: Owner, sweep: Sweep) -> None:
-    listings = sweep.listings
-    jumps = listings.find(ENTRY, _possible_ids, owner.container_id)
-    ifnames = {owner.ifname} if owner.ifname else {_guarded(jump)[len(owner.container_id) + 1 :] for jump in jumps}
-    for ifname in sorted(ifnames):
-        own = [jump for jump in jumps if _guarded(jump) == f"{owner.container_id}-{ifname}"]
-        # One that guards a veth which is there, and isn't the owner's, belongs to a later ADD.
-        doomed = [
-            jump
-            for jump in own
-            if owner.veths is None or native.matched(jump, "iifname") not in listings.links - owner.veths
-        ]
-        sweep.delete_native(owner, NAME, doomed)
-        if doomed == own:
-            existing = (c for c in chains(owner.container_id, ifname) if c in listings.native or not owner.ifname)
-            sweep.native_chains |= dict.fromkeys(existing)
-
-
-def marks(listings: Listings) -> Iterator[tuple[Mark, str, str]]:
-    return iter(())
+KIND = SpoofCheck()
 
 
 def mark(container_id: str, ifname: str) -> str:
@@ -66,17 +83,6 @@ def _possible_ids(jump: Json) -> list[str]:
     """Both the ID and the ifname may hold a dash."""
     words = _guarded(jump).split("-")
     return ["-".join(words[:split]) for split in range(1, len(words))]
-
-
-def needs(made: Made) -> Iterator[Need]:
-    result = made.chain.result
-    for delegate in made.chain.delegates:
-        asked = delegate.has(known.ON_A_BRIDGE) and get(delegate.config, "macspoofchk") is True
-        if not (asked and result and made.supports(delegate, known.SPOOF_CHECK)):
-            continue
-        what, inner = f"the macspoofchk rules for {made.chain.ifname}", result.interface(made.chain.ifname)
-        if inner and (veth := next(iter(made.chain.veths), None)):  # A result older than 0.3.0 names neither.
-            yield Need(what, _parts(made.owner, veth, inner.mac), guards=True)
 
 
 def _parts(owner: Owner, veth: str, mac: str) -> tuple[NativeRules, ...]:

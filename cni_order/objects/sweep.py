@@ -8,11 +8,10 @@ from ..ruleset import Change, Rule, Table
 from ..spec.document import Json, encode
 from ..spec.errors import IO_FAILURE, CniError
 from . import native
-from .kind import NativeRules, Owner, PluginRun, Rules, is_marked
-from .native import NativeChain
+from .kind import Rules, Thing
+from .native import NativeChain, NativeRules
+from .owner import Owner, is_marked
 
-# An iptables table, a chain in it, and the chain that jumps to it if that is another. A family, or 0 for both.
-Wanted = tuple[str, str, str, int]
 Keys = Callable[[Json], Iterable[str]]
 
 
@@ -24,6 +23,8 @@ class Listings:
         self.defaults: set[str] = set()  # The programs that plain iptables and ip6tables are.
         self.native: dict[NativeChain, list[Json]] = {}
         self.links: frozenset[str] = frozenset()  # The host's, if a native rule may name one.
+        self.devices: dict[str, int] = {}  # With their indexes.
+        self.files: set[str] = set()
         self.errors: dict[str, CniError] = {}  # By program.
         self._indexes: dict[tuple[NativeChain, Keys], dict[str, list[Json]]] = {}
 
@@ -73,6 +74,7 @@ class Found:
     def __init__(self) -> None:
         self.removed: set[str] = set()  # Kinds, and for forwarding rules their addresses.
         self.shared: set[str] = set()  # Kinds of which a plugin's DEL would take another's too.
+        self.things: list[Thing] = []
         self.udp_targets: set[str] = set()
         self.in_force: list[str] = []  # Why rules of its may stay.
         self.empty: list[str] = []  # Why a chain stays, without its rules.
@@ -115,11 +117,23 @@ class Sweep:
 
 
 _BUILT_IN = frozenset(
-    ("PREROUTING", "FORWARD", "OUTPUT", "POSTROUTING", "ACCEPT", "DROP", "RETURN", "MARK", "MASQUERADE", "DNAT")
+    (
+        "PREROUTING",
+        "INPUT",
+        "FORWARD",
+        "OUTPUT",
+        "POSTROUTING",
+        "ACCEPT",
+        "DROP",
+        "RETURN",
+        "MARK",
+        "MASQUERADE",
+        "DNAT",
+    )
 )
 
 
-def chains_of(part: Rules) -> list[str]:
+def chains_named_by(part: Rules) -> list[str]:
     """Those that its rules stand in or jump to, built-in ones included."""
     return [*(rule.chain for rule in part.rules), *_own_chains(part), *filter(None, [part.foreign_chain])]
 
@@ -189,11 +203,11 @@ class ListedNative:
         keys = ((chain, part.comment, encode(expressions)) for chain in (part.chain["name"], part.other_chain))
         return [rule for key in keys for rule in self._by_content.get(key, ())]
 
-    def lacks(self, part: NativeRules | PluginRun) -> bool:
-        if isinstance(part, NativeRules):
-            return not all(self._standing(part, expressions) for expressions in part.rules)
-        found = (self._by_comment.get((chain, part.comment), ()) for chain in part.chains)
-        return not all(any(not part.ip or part.ip in native.operands(rule) for rule in rules) for rules in found)
+    def lacks(self, part: NativeRules) -> bool:
+        return not all(self._standing(part, expressions) for expressions in part.rules)
+
+    def commented(self, chain: str, comment: str) -> list[Json]:
+        return self._by_comment.get((chain, comment), [])
 
     def commands(self, parts: Iterable[NativeRules]) -> Iterator[Json]:
         exists, chains, written = self.exists, set(self.chains), set()

@@ -55,3 +55,9 @@ def is_later_life(record: Record, previous: Result, path: str) -> bool:
         return False
     same = is_recorded(record, netns) and netns.index(ifname) == recorded[0]
     return not same and not netns.is_own and netns.mac(ifname) == listed.mac
+
+
+def gone_interfaces(record: Record, netns: Netns | None) -> set[str]:
+    """Those that its plugins made, and that are no longer in its netns."""
+    made = (chain.ifname for chain in record.chains if chain.ifname in record.inside)
+    return {name for name in made if netns and not netns.name(record.inside[name][0])}

@@ -6,6 +6,7 @@ The arithmetic here is the little that every call needs. The rest is netaddr's, 
 from __future__ import annotations
 
 from _socket import AF_INET, AF_INET6, inet_ntop, inet_pton  # `socket` takes 8 ms to import.
+from collections.abc import Iterable
 
 from .value import comparable
 
@@ -54,6 +55,16 @@ class Cidr:
     @property
     def alone(self) -> Cidr:
         return Cidr(self.packed, len(self.packed) * 8)
+
+    @property
+    def network(self) -> Cidr:
+        """The same prefix with its host bits cleared."""
+        size, spare = len(self.packed), len(self.packed) * 8 - self.prefix
+        return Cidr((int.from_bytes(self.packed, "big") >> spare << spare).to_bytes(size, "big"), self.prefix)
+
+    def is_within(self, networks: Iterable[Cidr]) -> bool:
+        ours = (one for one in networks if one.version == self.version)
+        return any(Cidr(self.packed, one.prefix).network == one.network for one in ours)
 
     @property
     def is_link_local(self) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 from ..config.chains import Chain, Delegate
-from ..objects.kind import Lease
-from ..records.model import LinkPlan, Record
+from ..objects.kind import Thing
+from ..records.model import Record
 from ..ruleset import Change
 from ..spec.document import Json, encode
 from ..spec.errors import CniError, Failures
-from ..spec.parameters import Attachment
 from ..spec.value import value
 from .facts import Target
 from .ownership import Verdict
@@ -34,16 +34,6 @@ class DeleteLinks:
 
 
 @value
-class Unlink:
-    """All that host links leave once their veths are gone."""
-
-    links: Mapping[Attachment, LinkPlan | None]
-
-    def __str__(self) -> str:
-        return "\n".join(f"remove the host link's rules and routing for {one}" for one in self.links)
-
-
-@value
 class Restore:
     tool: str
     changes: tuple[Change, ...]
@@ -58,10 +48,10 @@ class DropChains:
     """Each empty chain on its own, as a rule that can't be listed may jump to one of them."""
 
     tool: str
-    chains: Mapping[str, object]  # Each with the target that is to know if it stays.
+    chains: Mapping[tuple[str, str], Target]  # By table and name, the one that is to know if it stays.
 
     def __str__(self) -> str:
-        return "\n".join(f"{self.tool} -t nat -X {chain}" for chain in self.chains)
+        return "\n".join(f"{self.tool} -t {table} -X {chain}" for table, chain in self.chains)
 
 
 @value
@@ -103,20 +93,14 @@ class Call:
 
 
 @value
-class RemoveFile:
-    path: str
+class Remove:
+    """Things of one kind that aren't rules, each with its target."""
+
+    kind: str
+    things: Mapping[Thing, Target]
 
     def __str__(self) -> str:
-        return f"remove {self.path}"
-
-
-@value
-class FreeLeases:
-    folder: str
-    leases: tuple[Lease, ...]
-
-    def __str__(self) -> str:
-        return "\n".join(f"remove {lease.path}" for lease in self.leases)
+        return "\n".join(thing.step for thing in self.things)
 
 
 @value
@@ -132,20 +116,33 @@ class LookAgain:
 
 
 Action = (
-    Save
-    | DeleteLinks
-    | Unlink
-    | Restore
-    | DropChains
-    | Commit
-    | ForgetFlows
-    | Withdraw
-    | Call
-    | RemoveFile
-    | FreeLeases
-    | Forget
-    | LookAgain
+    Save | DeleteLinks | Restore | DropChains | Commit | ForgetFlows | Withdraw | Call | Remove | Forget | LookAgain
 )
+
+
+class Task(Enum):
+    """What a step is for. Where a target has several alike, their names are this and what tells them apart."""
+
+    MARK = auto()  # The record, as being torn down.
+    DELETE_INSIDE = auto()
+    DELETE_HOST_END = auto()
+    DELETE_VETH = auto()
+    DELETE_STUCK = auto()  # An interface that its plugin has failed to.
+    RESTORE = auto()
+    DROP_CHAINS = auto()
+    COMMIT = auto()
+    FORGET_FLOWS = auto()
+    WITHDRAW = auto()
+    CALL = auto()
+    CALL_IPAM = auto()
+    REMOVE = auto()
+    LOOK_AGAIN = auto()
+    NOTE_CUT = auto()
+    NOTE_FAILURE = auto()
+    FORGET = auto()
+
+
+StepName = Task | tuple[Task, object]
 
 
 @value
@@ -155,47 +152,51 @@ class Attempt:
 
 
 # One target's attempts, by the name of the step. Each failure adds one, so planning again comes to an end.
-History = dict[str, list[Attempt]]
+History = dict[StepName, list[Attempt]]
 
 
 @value
 class Step:
     """If it fails, its targets' later steps are skipped and they are planned again."""
 
-    name: str
+    name: StepName
     action: Action
     targets: tuple[Target, ...]
     by_address: bool = False  # It rests on who holds an address, so it needs the addresses' locks.
 
 
 class TargetPlan:
-    def __init__(self, job: Verdict, history: History) -> None:
-        self.job = job
-        self.target = job.facts.target
+    def __init__(self, verdict: Verdict, history: History) -> None:
+        self.verdict = verdict
+        self.target = verdict.facts.target
         self.history = history
         self.steps: list[Step] = []
-        self.failures = Failures([job.failure] if job.failure else [])
-        self.notes = list(job.notes)  # What is left, or excused, and why.
+        self.failures = Failures([verdict.failure] if verdict.failure else [])
+        self.notes = list(verdict.notes)  # What is left, or excused, and why.
         self.blocked = False  # Rules that name its addresses may stay, so no lease of its may be released.
         self.unfinished = False  # The rest depends on what these steps bring about.
 
-    def error(self, name: str) -> CniError | None:
+    def error(self, name: StepName) -> CniError | None:
         """That of the last attempt."""
         attempts = self.history.get(name)
         return attempts[-1].error if attempts else None
 
-    def is_due(self, name: str) -> bool:
+    def is_due(self, name: StepName) -> bool:
         """For a step that is tried once. If that has failed, so has the target."""
         if error := self.error(name):
             self.failures.append(error)
         return name not in self.history
 
-    def add(self, name: str, action: Action, *, by_address: bool = False) -> None:
+    def add(self, name: StepName, action: Action, *, by_address: bool = False) -> None:
         self.steps.append(Step(name, action, (self.target,), by_address))
 
-    def once(self, name: str, action: Action) -> None:
+    def once(self, name: StepName, action: Action) -> None:
         if self.is_due(name):
             self.add(name, action)
+
+    def remove(self, things: Sequence[Thing]) -> None:
+        """Of one kind. They are tried once."""
+        self.once((Task.REMOVE, things[0].step), Remove(things[0].kind, dict.fromkeys(things, self.target)))
 
     def take(self) -> list[Step]:
         steps, self.steps = self.steps, []

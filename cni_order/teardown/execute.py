@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 
 from ..context import Context
-from ..host.netlink import delete_links
+from ..host.iptables import Iptables
+from ..host.netlink import delete_links, forget_mapped_udp
 from ..host.netns import Netns
-from ..objects import leases
+from ..objects.kind import HOST_LINK, Kind, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import IO_FAILURE, CniError, Failures, RefusedError, as_cni_error
 from ..spec.value import replace, value
-from . import actions as do
-from .actions import Attempt, History, Step
+from .actions import (
+    Attempt,
+    Call,
+    Commit,
+    DeleteLinks,
+    DropChains,
+    Forget,
+    ForgetFlows,
+    History,
+    Remove,
+    Restore,
+    Save,
+    Step,
+    Withdraw,
+)
 from .facts import Node, Source, Target
 from .observe import Observer
 from .plan import plan
 
-BUSY, UNCALLED = "a call is working on it", "its rules are gone, and its delegates are left for cleanup"
 # Holds the locks of these targets' containers from now on, and no others. Returns those that it could get unchanged.
 Hold = Callable[[Sequence[Target]], Sequence[Target]]
 
@@ -33,6 +45,11 @@ class Outcome:
     failures: Failures
     spared: str = ""  # Why it was left alone, or not finished.
     steps: tuple[Step, ...] = ()  # Of a dry run: those that it is the first target of.
+    busy: bool = False  # It was spared only because another call is working on it.
+
+
+def _busy(target: Target) -> Outcome:
+    return Outcome(target, Failures(), "a call is working on it", busy=True)
 
 
 def tear_down(
@@ -78,23 +95,25 @@ class _Teardown:
         shown: dict[Target, list[Step]] = {target: [] for target in held}
         for step in planned.steps if dry_run else ():
             shown[step.targets[0]].append(step)
-        for agenda in (agenda for agenda in planned.agendas if agenda.target not in self.outcomes):
-            target = agenda.target
-            if dry_run or not (target in self._disturbed or agenda.unfinished):
-                self.outcomes[target] = Outcome(target, agenda.failures, agenda.job.spared, tuple(shown[target]))
-                for note in agenda.notes:
+        for todo in (todo for todo in planned.todos if todo.target not in self.outcomes):
+            target = todo.target
+            if dry_run or not (target in self._disturbed or todo.unfinished):
+                self.outcomes[target] = Outcome(target, todo.failures, todo.verdict.spared, tuple(shown[target]))
+                for note in todo.notes:
                     self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
 
     def _held(self, targets: Sequence[Target]) -> Sequence[Target]:
         held = self._hold(targets)
-        self.outcomes |= {target: Outcome(target, Failures(), BUSY) for target in set(targets).difference(held)}
+        self.outcomes |= {target: _busy(target) for target in set(targets).difference(held)}
         return held
 
     def _call_delegates(self, target: Target, steps: Sequence[Step], node: Node) -> None:
         if target in self._disturbed:
             return
         if target.only_rules:
-            self.outcomes[target] = Outcome(target, Failures(), UNCALLED)
+            self.outcomes[target] = Outcome(
+                target, Failures(), "its rules are gone, and its delegates are left for cleanup"
+            )
         elif self._held([target]):
             for step in steps:
                 self._do(step, node)
@@ -108,14 +127,10 @@ class _Teardown:
         try:
             with ExitStack() as locks:
                 stale = False
-                if unlocked and step.by_address and isinstance(action, do.Call):
+                if unlocked and step.by_address and isinstance(action, Call):
                     locks.enter_context(context.locks.named(action.chain.ips))
                     stale = _has_new_holder(context, step.targets[0], action.chain.ips, unlocked)
-                inside = (
-                    action.netns
-                    if isinstance(action, do.Call)
-                    else isinstance(action, do.DeleteLinks) and action.inside
-                )
+                inside = action.netns if isinstance(action, Call) else isinstance(action, DeleteLinks) and action.inside
                 netns = self._namespaces[step.targets[0]]() if inside else None
                 if stale or (inside and not netns):
                     self._disturbed.update(step.targets)
@@ -138,7 +153,7 @@ def _from_first_call(steps: Sequence[Step]) -> tuple[list[Step], dict[Target, li
     first: list[Step] = []
     own: dict[Target, list[Step]] = {}
     for step in steps:
-        if isinstance(step.action, do.Call) or step.targets[0] in own:
+        if isinstance(step.action, Call) or step.targets[0] in own:
             own.setdefault(step.targets[0], []).append(step)
         else:
             first.append(step)
@@ -154,47 +169,53 @@ def _has_new_holder(context: Context, target: Target, ips: frozenset[str], befor
     )
 
 
-def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[object, CniError]:  # noqa: C901 (a table)
+def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[object, CniError]:
     """`netns` is given if the step acts in it. Returns the errors that concern only some of its targets."""
     target, action = step.targets[0], step.action
     match action:
-        case do.Save():
+        case Save():
             context.store.save(action.record, lasting=action.record.state == ATTACHED)
-        case do.DeleteLinks():
+        case DeleteLinks():
             delete_links(netns or context.host, action.indexes)
-        case do.Unlink():
-            from ..hostlink import remove_remains  # Most attachments have no host link.
-
-            failed = remove_remains(context, action.links)
-            return {one: failures.merged() for one in step.targets if (failures := failed[one.attachment])}
-        case do.Restore():
+        case Restore():
             context.firewalls.named(action.tool).apply(list(action.changes))
-        case do.DropChains():
-            stuck = context.firewalls.named(action.tool).drop_singly("nat", list(action.chains))
-            why = "{}: left {}, empty: a rule that isn't ours jumps to it"
-            return {action.chains[chain]: CniError(IO_FAILURE, why.format(action.tool, chain)) for chain in stuck}
-        case do.Commit():
+        case DropChains():
+            return _drop_chains(context.firewalls.named(action.tool), action)
+        case Commit():
             context.nft.apply(action.commands)
-        case do.ForgetFlows():
-            from ..host.netlink import forget_mapped_udp  # Most attachments map no UDP port.
-
+        case ForgetFlows():
             forget_mapped_udp(context.host, action.ips)
-        case do.Withdraw():
+        case Withdraw():
             context.store.withdraw(target.attachment, action.claims)
-        case do.Call() if action.ipam:
+        case Call() if action.ipam:
             context.delegates(target.record).release_lease(action.delegate, action.chain)
-        case do.Call():
+        case Call():
             path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
             delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
             delegates.call("DEL", action.delegate, action.chain, path)
-        case do.RemoveFile():
-            with suppress(FileNotFoundError):
-                os.unlink(action.path)
-        case do.FreeLeases():
-            leases.remove(action.folder, action.leases, context.timeout)
-        case do.Forget():
+        case Remove():
+            errors = _kind(action.kind).remove(context, action.things)
+            return {action.things[thing]: error for thing, error in errors.items()}
+        case Forget():
             context.store.remove(target.attachment)
     return {}
+
+
+def _drop_chains(tool: Iptables, action: DropChains) -> dict[object, CniError]:
+    errors: dict[object, CniError] = {}
+    for table in dict(action.chains.keys()):
+        for chain in tool.drop_singly(table, [name for one, name in action.chains if one == table]):
+            why = f"{tool.name}: left {chain}, empty: a rule that isn't ours jumps to it"
+            errors[action.chains[table, chain]] = CniError(IO_FAILURE, why)
+    return errors
+
+
+def _kind(name: str) -> Kind:
+    if name != HOST_LINK:
+        return kinds()[name]
+    from ..hostlink import KIND  # Most attachments have no host link.
+
+    return KIND
 
 
 # A batch's rules are removed together, under all of its locks. The kernel's list of locks gets slow as it grows.
@@ -212,8 +233,8 @@ def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = Fals
                 idle = locks.take(batch)
                 current = list(filter(None, (_as_it_is_now(context, one) for one in idle)))
                 outcomes = tear_down(context, current, locks.hold, dry_run=dry_run)
-            yield from (one for one in outcomes if one.spared != BUSY or _as_it_is_now(context, one.target))
-            yield from (Outcome(one, Failures(), BUSY) for one in batch if one not in idle)
+            yield from (one for one in outcomes if not one.busy or _as_it_is_now(context, one.target))
+            yield from (_busy(one) for one in batch if one not in idle)
 
 
 class _BatchLocks:

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from ..config.chains import Chain
-from ..known import plugins as known
-from ..objects import forwarding, masquerade, ports, spoofcheck
-from ..objects.kind import Lease, Mark, Owner, lease_folder
-from ..objects.kinds import KINDS
+from ..objects.kind import BANDWIDTH, PORTS, SPOOFCHECK, kinds
+from ..objects.owner import Lease, Mark, Owner, lease_folder
 from ..objects.sweep import Listings
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Use
@@ -114,7 +112,6 @@ class Facts:
     siblings: tuple[Chain, ...] = ()  # The chains of the container's other attachments, host links included.
     leases: tuple[Lease, ...] = ()  # The container's on its networks, and any that can't be read.
     claims: frozenset[str] = frozenset()  # The addresses and ports that are claimed for it.
-    files: frozenset[str] = frozenset()  # Those of its plugins' backups that exist.
     unknown: tuple[CniError, ...] = ()  # Why `siblings` or `leases` may be incomplete.
 
 
@@ -165,9 +162,6 @@ def judge(record: Record, seen: Evidence) -> State:
     return State.LIVE if not recorded or recorded & seen.indexes else State.DETACHED
 
 
-ALL_KINDS = frozenset(kind.NAME for kind in KINDS)
-
-
 def chains_of(facts: Facts) -> tuple[Chain, ...]:
     """After a power loss, a record may be older than the last progress that was saved."""
     record = facts.target.record
@@ -177,15 +171,7 @@ def chains_of(facts: Facts) -> tuple[Chain, ...]:
 
 
 def possible_kinds(chain: Chain) -> frozenset[str]:
-    if chain.inherited:
-        return ALL_KINDS
-    # The firewall plugin's rules carry no mark, so without that plugin they are somebody else's.
-    absent = {forwarding.NAME: not chain.has(known.FORWARDS)}
-    if all(delegate.is_stock for delegate in chain.delegates):
-        absent[masquerade.NAME] = not chain.masquerades
-        absent[ports.NAME] = not chain.has(known.MAPS_PORTS)
-        absent[spoofcheck.NAME] = not chain.has(known.ON_A_BRIDGE)
-    return ALL_KINDS - {kind for kind, lacking in absent.items() if lacking}
+    return frozenset(name for name, kind in kinds().items() if chain.inherited or kind.may_have(chain))
 
 
 def leased_ips(facts: Facts, chain: Chain) -> frozenset[str]:
@@ -219,5 +205,6 @@ def leak_owner(leak: Leak) -> Owner:
 
 def leak_kinds(leak: Leak) -> frozenset[str]:
     if not leak.mark.network or not leak.mark.container_id:  # A lone native port mapping, or a lone lease.
-        return frozenset([ports.NAME] if leak.chains else [])
-    return ALL_KINDS - ({spoofcheck.NAME} if leak.mark.cut else set())
+        return frozenset([PORTS] if leak.chains else [])
+    unproved = {SPOOFCHECK: leak.mark.cut, BANDWIDTH: not leak.owns_ifb}
+    return frozenset(name for name in kinds() if not unproved.get(name))

@@ -42,14 +42,14 @@ class NetnsSearch:
         self._host = context.host
         self._store = context.store
 
-    def look(self, record: Record, path: str = "", search: Callable[[Record], bool] = bool) -> Liveness:
-        """`path` is where a runtime says that the netns is. If it isn't, `search` says whether to take a census."""
+    def look(self, record: Record, path: str = "", further: Callable[[Record], bool] = bool) -> Liveness:
+        """`path` is where a runtime says that the netns is. If it isn't, `further` says whether to take a census."""
         if record.origin.boot_id != boot_id():
             netns, seen, visible = None, self._across_boots(record), False
-        elif netns := self._at_path(record, path, search):
+        elif netns := self._at_path(record, path, further):
             seen, visible = _found(netns), self.shares_host(record)
         else:
-            netns, seen = self._search(record) if search(record) else (None, Evidence())
+            netns, seen = self._search(record) if further(record) else (None, Evidence())
             same_mounts = record.origin.mount_ns == mount_namespace()
             visible = netns is not None and (same_mounts or not self.census.is_mounted(netns.inode))
         state = judge(record, seen)
@@ -84,11 +84,11 @@ class NetnsSearch:
 
         return Census(self._host)
 
-    def _at_path(self, record: Record, path: str, search: Callable[[Record], bool]) -> Netns | None:
+    def _at_path(self, record: Record, path: str, further: Callable[[Record], bool]) -> Netns | None:
         try:
             netns = find_netns(record, path)
         except CniError:
-            if not search(record):
+            if not further(record):
                 raise
             return None  # The census says whether a path that can't be opened matters.
         return None if netns and self._is_anothers(record, netns) else netns

@@ -11,10 +11,9 @@ from ..config.chains import Chain
 from ..context import Context, Request, new_record
 from ..host.netns import Netns, boot_id
 from ..objects import leases
-from ..objects.devices import backup_path
-from ..objects.kind import Lease, Owner, lease_folder, owner_of
-from ..objects.kinds import KINDS, named_addresses
-from ..objects.present import list_owners
+from ..objects.kind import kinds, named_addresses
+from ..objects.owner import Lease, Owner, lease_folder, owner_of
+from ..objects.present import list_places
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
@@ -47,7 +46,7 @@ class Observer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._sight = NetnsSearch(context)
+        self._search = NetnsSearch(context)
         self._leases: dict[str, dict[str | None, list[Lease]]] = {}  # By folder and ID.
         self._folders: dict[str, list[str]] = {}  # By root.
         self.namespaces: dict[Target, Opener] = {}
@@ -60,10 +59,8 @@ class Observer:
         owners = {facts: list(_owners(facts)) for facts in observed}
         ips = {ip for own in owners.values() for owner, _ in own for ip in owner.ips}
         locks.enter_context(context.locks.named(ips.union(*(facts.claims for facts in observed))))
-        wanted = [
-            (owner, kind) for own in owners.values() for owner, kinds in own for kind in KINDS if kind.NAME in kinds
-        ]
-        listings = list_owners(context, wanted, whole=whole, broken=broken)
+        places = [kinds()[name].places(owner) for own in owners.values() for owner, names in own for name in names]
+        listings = list_places(context, places, whole=whole, broken=broken)
         named = {
             facts: {ip for owner, _ in own for ip in named_addresses(owner, listings)} for facts, own in owners.items()
         }
@@ -90,12 +87,11 @@ class Observer:
         if netns:
             # A runtime may take the path away at any moment. Anybody else's turn may be long in coming.
             own = target.cause in RUNTIMES_OWN
-            self.namespaces[target] = (lambda: netns) if own or not record else self._sight.opener(record)
+            self.namespaces[target] = (lambda: netns) if own or not record else self._search.opener(record)
             inside = {name: (index, netns.mac(name) or "") for name, index in netns.indexes().items()}
             facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
         chains, container_id = chains_of(facts), target.attachment.container_id
         names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
-        names += [leak_owner(target.leak).ifb] if target.leak else []
         host_end = None
         if not target.leak and (target.source != Source.RECORD or (record and record.link)):
             from ..hostlink.policy import Names  # Most attachments have no host link.
@@ -114,7 +110,6 @@ class Observer:
             siblings=tuple(self._siblings(target, unknown)),
             leases=tuple(found),
             claims=self._claims(target),
-            files=frozenset(filter(os.path.lexists, (backup_path(container_id, chain) for chain in chains))),
             unknown=tuple(unknown),
         )
 
@@ -128,9 +123,9 @@ class Observer:
                 target, State.UNKNOWN
             ), given  # The ADD holds it open, so the number is proof even with no cookie.
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
-        search = partial(self._sight.may_be_out_of_reach, target.previous)
-        look = self._sight.look(record, target.netns, search if target.cause in RUNTIMES_OWN else bool)
-        same_boot, same_host = record.origin.boot_id == boot_id(), self._sight.shares_host(record)
+        further = partial(self._search.may_be_out_of_reach, target.previous)
+        look = self._search.look(record, target.netns, further if target.cause in RUNTIMES_OWN else bool)
+        same_boot, same_host = record.origin.boot_id == boot_id(), self._search.shares_host(record)
         return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
 
     def _host_links(self, names: list[str]) -> dict[str, IndexAndMac]:

@@ -7,10 +7,8 @@ from enum import Enum, auto
 
 from ..config.chains import Chain
 from ..known import plugins as known
-from ..objects import spoofcheck
-from ..objects.devices import backup_path
-from ..objects.kind import Lease, Owner, lease_folder, owner_of
-from ..objects.kinds import named_addresses
+from ..objects.kind import BANDWIDTH, SPOOFCHECK, TUNING, kinds, named_addresses
+from ..objects.owner import Lease, Owner, lease_folder, owner_of
 from ..records.model import Record
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError
@@ -34,12 +32,13 @@ from .facts import (
 )
 
 LEASE_GRACE = 600
+_NAMED_AFTER_IFNAME = (SPOOFCHECK, TUNING)  # And so whoever's has that name now.
 
 
 @value
 class Verdict:
     facts: Facts
-    shares: tuple[Owned, ...] = ()
+    chains: tuple[Owned, ...] = ()
     unlinks: bool = False  # What its host link leaves is to be removed,
     host_end: int | None = None  # and first this.
     spared: str = ""  # Why nothing of it may be touched.
@@ -56,14 +55,14 @@ def decide(facts: Facts, node: Node) -> Verdict:
             return Verdict(facts, failure=facts.unknown[0])
     if target.leak:
         return _leak(facts, target.leak, node)
-    job = _of_link(facts)
+    verdict = _of_link(facts)
     for chain in chains_of(facts):
-        share, note = _owned_by(facts, chain, node)
-        job = replace(job, notes=(*job.notes, note)) if note else job
-        job = _with_owned(job, share, node) if share else job
-        if job.spared:
+        owned, note = _owned_by(facts, chain, node)
+        verdict = replace(verdict, notes=(*verdict.notes, note)) if note else verdict
+        verdict = _with_owned(verdict, owned, node) if owned else verdict
+        if verdict.spared:
             break
-    return job
+    return verdict
 
 
 def _reason_to_spare(facts: Facts) -> str:
@@ -99,36 +98,38 @@ def _of_link(facts: Facts) -> Verdict:
     return Verdict(facts, unlinks=True, host_end=there[0] if there else None)
 
 
-def _with_owned(job: Verdict, share: Owned, node: Node) -> Verdict:
+def _with_owned(verdict: Verdict, owned: Owned, node: Node) -> Verdict:
     """Less what the same container has through another ADD."""
-    facts, chain, own = job.facts, share.chain, share.owner.ips
-    ips = own | named_addresses(share.owner, node.listings)
+    facts, chain, own = verdict.facts, owned.chain, owned.owner.ips
+    ips = own | named_addresses(owned.owner, node.listings)
     in_use = _in_later_use(facts, chain, ips, node)
-    if reason := _reason_to_wait(facts, share, in_use, node):
+    if reason := _reason_to_wait(facts, owned, in_use, node):
         return Verdict(facts, spared=reason)
     inside, leased = _inside_elsewhere(facts, chain), leased_ips(facts, chain)
-    kept = in_use | {ip for ip in ips if ip in inside or _is_siblings(facts, share, ip, node)}
+    kept = in_use | {ip for ip in ips if ip in inside or _is_siblings(facts, owned, ip, node)}
     if leased & (in_use | inside) or (in_use and not leased):
         note = f"a later ADD of {chain.ifname} has {min(kept)}, and is not this one's to undo"
-        share = Owned(chain, share.owner, share.kinds - {spoofcheck.NAME}, Place.SUPERSEDED, veths=share.veths)
-        job = replace(job, notes=(*job.notes, note))
-    if kept and not (chain.result and chain.result.interface(share.owner.ifb, in_sandbox=False)):
-        share = replace(share, ifb=None)
-    owner = replace(share.owner, ips=own - kept, shared=bool(kept), elsewhere=_leased_elsewhere(share, node))
-    return replace(job, shares=(*job.shares, replace(share, owner=owner)))
+        owned = Owned(
+            chain, owned.owner, owned.kinds - {*_NAMED_AFTER_IFNAME, BANDWIDTH}, Place.SUPERSEDED, veths=owned.veths
+        )
+        verdict = replace(verdict, notes=(*verdict.notes, note))
+    if kept and not (chain.result and chain.result.interface(owned.owner.ifb, in_sandbox=False)):
+        owned = owned.without(BANDWIDTH)
+    owner = replace(owned.owner, ips=own - kept, shared=bool(kept), elsewhere=_leased_elsewhere(owned, node))
+    return replace(verdict, chains=(*verdict.chains, replace(owned, owner=owner)))
 
 
-def _reason_to_wait(facts: Facts, share: Owned, in_use: frozenset[str], node: Node) -> str:
+def _reason_to_wait(facts: Facts, owned: Owned, in_use: frozenset[str], node: Node) -> str:
     """A record is given up for a later ADD only if a lease, and no other, says that the address is that ADD's."""
-    target, own = facts.target, share.owner.ips
+    target, own = facts.target, owned.owner.ips
     if target.cause in RUNTIMES_OWN:
         return ""
     for ip in sorted(in_use):
         leases = node.of(ip).leases
-        plain = [lease.container_id for lease in leases] == [share.owner.container_id]
+        plain = [lease.container_id for lease in leases] == [owned.owner.container_id]
         if target.source != Source.RECORD or doubt(node.of(ip)) or (ip in own and not plain):
             return f"its address {ip} is in use, and nothing shows that another container has it"
-    unused = (lease for lease in facts.leases if lease.ip in own - in_use - share.chain.ips)
+    unused = (lease for lease in facts.leases if lease.ip in own - in_use - owned.chain.ips)
     if facts.state != State.PARTIAL and any(_is_recent(lease.written, target.since) for lease in unused):
         return "it has just been given a lease"
     return ""
@@ -154,8 +155,7 @@ def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
         for lease in current
     ):
         return Verdict(facts, spared="its lease is too recent to judge")
-    ifb = facts.outside.get(owner.ifb) if leak.owns_ifb else None
-    return Verdict(facts, (Owned(Chain("", mark.network), owner, leak_kinds(leak), ifb=ifb[0] if ifb else None),))
+    return Verdict(facts, (Owned(Chain("", mark.network), owner, leak_kinds(leak)),))
 
 
 class Place(Enum):
@@ -174,12 +174,17 @@ class Owned:
 
     chain: Chain
     owner: Owner
-    kinds: frozenset[str]  # Of rules.
+    kinds: frozenset[str]
     interface: Place = Place.GONE
     index: int | None = None  # Of its interface, even if that was renamed, if it is proved to be a stock plugin's.
     veths: tuple[int, ...] = ()
-    ifb: int | None = None
-    backup: str | None = None
+
+    def without(self, *names: str) -> Owned:
+        return replace(self, kinds=self.kinds.difference(names))
+
+    @property
+    def has_rules(self) -> bool:
+        return any(kinds()[name].has_rules for name in self.kinds)
 
     @property
     def has_interface(self) -> bool:
@@ -219,15 +224,17 @@ def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
         for name, mac in chain.veths.items()
         if _is_as_recorded(facts, record, name, mac) and not (successor and successor.interface(name, in_sandbox=False))
     }
-    share = _share(facts, chain, interface, veths, owns_ifname=not taken and not successor, ran=not successor)
-    if share.ifb and share.owner.ifb in record.outside and not _is_as_recorded(facts, record, share.owner.ifb, ""):
-        share = replace(share, ifb=None)
+    owned = _owned(facts, chain, interface, veths, owns_ifname=not taken and not successor, ran=not successor)
+    if owned.owner.ifb in record.outside and not _is_as_recorded(facts, record, owned.owner.ifb, ""):
+        owned = owned.without(BANDWIDTH)
     if target.cause == Cause.ROLLBACK and chain.inherited:  # What the plugins before us made is for the runtime's DEL.
-        return Owned(chain, share.owner, frozenset(), interface, ifb=share.ifb if chain.has(known.SHAPES) else None)
+        return Owned(
+            chain, owned.owner, owned.kinds & {BANDWIDTH} if chain.has(known.SHAPES) else frozenset(), interface
+        )
     if not chain.inherited and (chain.has(known.MAKES_VETH) or chain.has(known.ON_A_MASTER)):
         renamed = recorded in (facts.inside or {}).values()
-        return replace(share, index=there[0] if there and not taken else recorded[0] if recorded and renamed else None)
-    return share
+        return replace(owned, index=there[0] if there and not taken else recorded[0] if recorded and renamed else None)
+    return owned
 
 
 def _is_as_recorded(facts: Facts, record: Record, name: str, mac: str) -> bool:
@@ -256,9 +263,9 @@ def _unrecorded(facts: Facts, record: Record, chain: Chain, node: Node) -> tuple
     # A merged result doesn't say which host end is whose, so they go only with the whole netns.
     ends = chain.veths.items() if facts.inside is None else ()
     veths = {name: facts.outside[name][0] for name, mac in ends if _is_as_recorded(facts, record, name, mac)}
-    share = _share(facts, chain, interface, veths, owns_ifname=proved or not there or damaged or leased, ran=ran)
+    owned = _owned(facts, chain, interface, veths, owns_ifname=proved or not there or damaged or leased, ran=ran)
     stays = there and interface == Place.GONE and chain.ifname != "lo"
-    return share, f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC" if stays else ""
+    return owned, f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC" if stays else ""
 
 
 def _has_leased_address(facts: Facts, chain: Chain, index: int, node: Node) -> bool:
@@ -267,7 +274,7 @@ def _has_leased_address(facts: Facts, chain: Chain, index: int, node: Node) -> b
     return any(len(holders.leases) == 1 and not holders.claimants and not holders.unknown for holders in own)
 
 
-def _share(
+def _owned(
     facts: Facts, chain: Chain, interface: Place, veths: dict[str, int], *, owns_ifname: bool, ran: bool
 ) -> Owned:
     target = facts.target
@@ -277,27 +284,16 @@ def _share(
         ips=own_ips(facts, chain),
         veths=None if sure else frozenset(veths),
     )
-    kinds = possible_kinds(chain) - (set() if owns_ifname else {spoofcheck.NAME})
+    owned = Owned(chain, owner, possible_kinds(chain), interface)
     # IsOwnId can collide, so a device is the chain's only if it is in its result, or the ADD may have been cut short.
     listed = chain.result and chain.result.interface(owner.ifb, in_sandbox=False)
     unfinished = chain.added < len(chain.delegates) or target.source != Source.RECORD
     alone = not any(other.network == chain.network for other in facts.siblings)
-    ifb = (
-        facts.outside.get(owner.ifb) if ran and (listed or (chain.has(known.SHAPES) and unfinished and alone)) else None
-    )
+    owns_ifb = ran and (listed or (chain.has(known.SHAPES) and unfinished and alone))
     if interface == Place.FOLLOWED:  # A device is left to the plugins that follow, unless one of our delegates made it.
-        own_ifb = ifb[0] if ifb and chain.has(known.SHAPES) else None
-        return Owned(chain, owner, kinds - {spoofcheck.NAME}, interface, ifb=own_ifb)
-    backup = backup_path(owner.container_id, chain)
-    return Owned(
-        chain,
-        owner,
-        kinds,
-        interface,
-        veths=tuple(veths.values()),
-        ifb=ifb[0] if ifb else None,
-        backup=backup if owns_ifname and backup in facts.files else None,
-    )
+        owns_ifb, owns_ifname, veths = owns_ifb and chain.has(known.SHAPES), False, {}
+    unproved = (*(() if owns_ifname else _NAMED_AFTER_IFNAME), *(() if owns_ifb else [BANDWIDTH]))
+    return replace(owned.without(*unproved), veths=tuple(veths.values()))
 
 
 def _sibling_has_ifname(facts: Facts, chain: Chain) -> bool:
@@ -320,16 +316,16 @@ def _in_later_use(facts: Facts, chain: Chain, ips: frozenset[str], node: Node) -
     )
 
 
-def _is_siblings(facts: Facts, share: Owned, ip: str, node: Node) -> bool:
+def _is_siblings(facts: Facts, owned: Owned, ip: str, node: Node) -> bool:
     """Whether the container has an address through another attachment."""
-    target, chain = facts.target, share.chain
+    target, chain = facts.target, owned.chain
     if target.cause == Cause.REPLACED and chain.inherited and target.previous and ip in target.previous.ips:
         return True
     if _is_given_to_sibling(facts, chain, ip):
         return True
     lease = lease_in(node.of(ip), [lease_folder(chain)])
     doubtful = facts.unknown or (lease and lease.container_id is None)
-    return ip not in share.owner.ips and bool(doubtful or any(one.network == chain.network for one in facts.siblings))
+    return ip not in owned.owner.ips and bool(doubtful or any(one.network == chain.network for one in facts.siblings))
 
 
 def _is_given_to_sibling(facts: Facts, chain: Chain, ip: str) -> bool:
@@ -351,9 +347,9 @@ def _inside_elsewhere(facts: Facts, chain: Chain) -> frozenset[str]:
     )
 
 
-def _leased_elsewhere(share: Owned, node: Node) -> frozenset[str]:
+def _leased_elsewhere(owned: Owned, node: Node) -> frozenset[str]:
     """Those of a chain's addresses that the container has leased on another network too."""
-    chain, owner = share.chain, share.owner
+    chain, owner = owned.chain, owned.owner
     if not (chain.is_stock or chain.has(known.LEASES_IN_FILES)):
         return frozenset()  # A plugin that we don't know may lease under another network's name.
     leases = (lease for ip in owner.ips for lease in node.of(ip).leases if lease.folder != lease_folder(chain))

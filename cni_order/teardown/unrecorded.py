@@ -9,9 +9,9 @@ from functools import cached_property
 
 from .. import hostlink
 from ..context import Context
-from ..objects import leases, masquerade
-from ..objects.kind import Lease, Mark, whole_mark
-from ..objects.kinds import KINDS
+from ..objects import leases
+from ..objects.kind import MASQUERADE, kinds
+from ..objects.owner import Lease, Mark, whole_mark
 from ..objects.present import list_marks
 from ..objects.sweep import Listings
 from ..records.model import Record
@@ -50,12 +50,12 @@ class Marked:
 
 def marked_rules(listings: Listings) -> dict[Mark, Marked]:
     found: dict[Mark, Marked] = {}
-    for kind in KINDS:
+    for kind in kinds().values():
         for mark, chain, ip in kind.marks(listings):
             under = found.setdefault(mark, Marked())
             under.chains.add(chain)
             under.ips |= {ip} - {""}
-            under.masqueraded |= {ip} - {""} if masquerade.NAME == kind.NAME else set()
+            under.masqueraded |= {ip} - {""} if kind.name == MASQUERADE else set()
     return found
 
 

@@ -68,7 +68,7 @@ def _refuse_repeat(context: Context, request: Request, record: Record) -> None:
     from ..teardown.facts import State
     from ..teardown.liveness import NetnsSearch
 
-    look = NetnsSearch(context).look(record, request.parameters.netns, search=lambda _: False)
+    look = NetnsSearch(context).look(record, request.parameters.netns, further=lambda _: False)
     if look.state == State.LIVE and look.netns and not (record.chained and request.settings.chained):
         raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
 
@@ -81,13 +81,13 @@ def _refuse_stranding(
     For the `unrecorded` chains, the container's leases lead to that netns.
     """
     from ..objects import leases
-    from ..objects.kind import lease_folder
+    from ..objects.owner import lease_folder
     from ..teardown.facts import State
     from ..teardown.liveness import NetnsSearch
 
-    sight, own, old = NetnsSearch(context), request.attachment, {}
+    search, own, old = NetnsSearch(context), request.attachment, {}
     for record in stale:
-        look = sight.look(record, request.parameters.netns)
+        look = search.look(record, request.parameters.netns)
         if look.netns:
             old[look.netns.inode] = record.attachment
         elif look.state == State.LIVE:
@@ -95,9 +95,9 @@ def _refuse_stranding(
             raise CniError(INVALID_CONFIG, message)
     for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
         if lease.container_id == own.container_id and not context.store.claimants(lease.ip, but=own):
-            old |= {inode: own for (inode, _), _ in sight.census.interfaces.uses.get(lease.ip, ())}
+            old |= {inode: own for (inode, _), _ in search.census.interfaces.uses.get(lease.ip, ())}
     for inode, attachment in old.items():
-        if not (netns and netns.inode == inode) and (task := sight.census.task(inode)):
+        if not (netns and netns.inode == inode) and (task := search.census.task(inode)):
             message = f"{attachment} is still attached in another netns, where {task}, would lose its network"
             raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
 
@@ -133,7 +133,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
             )
     for chain in (chain for chain in chains if chain.names_objects_after_network and not chain.inherited):
         from ..objects import leases  # Most containers have no interface yet.
-        from ..objects.kind import lease_folder
+        from ..objects.owner import lease_folder
 
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id == request.attachment.container_id and lease.ifname in others:
@@ -142,7 +142,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
 
 def _refuse_existing_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:
     for chain in (chain for chain in chains if chain.has(known.SHAPES) and not chain.inherited):
-        from ..objects.kind import owner_of  # Few chains have that plugin.
+        from ..objects.owner import owner_of  # Few chains have that plugin.
 
         if context.host.index(ifb := owner_of(request.attachment.container_id, chain).ifb):
             raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")

@@ -6,10 +6,13 @@ from contextlib import suppress
 
 from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
+from ..findings import Report
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..maintenance.repair import Mender
-from ..objects.present import lacks_ports
+from ..maintenance.repair import exposure, mend, mend_links, tell
+from ..objects import ports
+from ..objects.kind import kinds
+from ..objects.present import Present
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
@@ -79,17 +82,19 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     """What can't be looked at is left to the delegates to judge."""
     if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
         return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
-    if exposed := context.store.exposure(record.attachment):
-        context.log.warning(f"refusing to write rules from records: others can write {exposed}")
+    if refusal := exposure(context, record.attachment):
+        context.log.warning(refusal.message)
         return Failures()
-    mender, troubles = Mender(context), Failures()
-    with troubles:
-        mender.mend_locked(record, lambda: netns)
-    for verb, what in mender.report.changed:
-        context.log.warning(f"{verb} {what}")
-    for message in (*(one.message for one in mender.report.findings), *(error.msg for error in troubles)):
-        context.log.warning(message)
-    return mender.unmended
+    live, report = [(record, lambda: netns)], Report()
+    of_link = mend_links(context, live, locked=True)
+    of_plugins = mend(context, kinds().values(), live, locked=True)
+    tell(report, str(record.attachment), of_link + of_plugins)
+    for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
+        context.log.warning(line)
+    wrong = Report()
+    tell(wrong, "", [one for one in of_plugins if one.parts])
+    texts = [f"hostLink: {one.what or one.detail.removeprefix('hostLink: ')}" for one in of_link if one.obstacle]
+    return Failures(CniError(INTERNAL, text) for text in (*texts, *(one.message for one in wrong.findings)))
 
 
 def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
@@ -115,7 +120,8 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         netns = Netns.open(path)
         return netns is not None and _has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
-        return not lacks_ports(context, record, chain)
+        present = Present(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
+        return not any(ports.lacking(wanted, present) for wanted in present.wanted(ports.KIND))
     return False
 
 

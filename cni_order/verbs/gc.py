@@ -9,7 +9,7 @@ from ..config.chains import Chain
 from ..context import Context, Request
 from ..host.census import Census
 from ..objects import leases
-from ..objects.kind import lease_folder
+from ..objects.owner import lease_folder
 from ..records.model import Record
 from ..spec import versions
 from ..spec.document import Json, describe, get

@@ -15,15 +15,15 @@ from ..records.model import DELETING, Record, port_name
 from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.execute import BUSY, Outcome, collect
+from ..teardown.execute import Outcome, collect
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
 
 
 def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
     """`holders` have claimed some of the addresses and ports that are `wanted` for `record`."""
-    sight = NetnsSearch(context)
-    states = {holder: sight.look(holder).state for holder in holders}
+    search = NetnsSearch(context)
+    states = {holder: search.look(holder).state for holder in holders}
     dead = [
         Target(
             one.attachment,
@@ -74,22 +74,22 @@ class Room:
 
     def make(self, chain: Chain, lacks_address: bool) -> bool:
         """Says whether another try may succeed."""
-        context, sight = self._context, NetnsSearch(self._context)
+        context, search = self._context, NetnsSearch(self._context)
         holds = self._may_hold_address if lacks_address else _may_hold_device
         holders = [one for one in context.store.all() if isinstance(one, Record) and holds(one, chain)]
         before, self._holders = self._holders, {one.attachment for one in holders}
         holders.sort(key=lambda one: (bool(one.failure), _can_be_put_off(one)))  # The quickest first.
-        looks = ((one, sight.look(one)) for one in holders if one.attachment not in self._tried)
+        looks = ((one, search.look(one)) for one in holders if one.attachment not in self._tried)
         dead = (one for one, look in looks if look.state == State.DEAD and (look.netns or lacks_address))
         leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
         while self._has_time() and (batch := list(islice(dead, self._at_once))):
             self._at_once *= 2  # Each batch takes a census.
             targets = [Target(one.attachment, Cause.ABANDONED, Source.RECORD, one) for one in batch]
             outcomes = _tear_down(context, self._request.attachment, targets, self._deadline)
-            spared = {one.target.attachment: one.spared for one in outcomes}
-            leaving |= {one.container_id for one, why in spared.items() if why == BUSY}
-            self._tried |= {one.attachment for one in batch if spared.get(one.attachment) != BUSY}
-            if not all(spared.get(one.attachment) for one in batch):
+            busy = {one.target.attachment for one in outcomes if one.busy}
+            leaving |= {one.container_id for one in busy}
+            self._tried |= {one.attachment for one in batch} - busy
+            if sum(bool(one.spared) for one in outcomes) < len(batch):
                 return True
         # Another call may have freed one since this try began. host-local is quick to ask again.
         quick = lacks_address and chain.has(known.LEASES_IN_FILES)

@@ -3,13 +3,15 @@
 import cProfile
 import gc
 import pstats
+from types import SimpleNamespace
 
 import pytest
 
 from cni_order.config.chains import Chain, Delegate
 from cni_order.maintenance.doctor import pools
-from cni_order.objects import ports
-from cni_order.objects.kind import Made, NativeRules, owner_of
+from cni_order.objects import portmap
+from cni_order.objects.native import NativeRules
+from cni_order.objects.owner import owner_of
 from cni_order.objects.sweep import Listed, ListedNative
 from cni_order.ruleset import Table
 from cni_order.spec.results import read_result
@@ -23,8 +25,8 @@ def port_parts(backend, containers, mappings):
         config = {"type": "portmap", "backend": backend, "runtimeConfig": {"portMappings": wanted}}
         result = read_result({"ips": [{"address": f"10.0.{number}.2/16"}]}, "1.0.0", "eth0", "/netns", "")
         chain = Chain("eth0", "net", (Delegate("", config, "1.0.0"),), result=result)
-        made = Made(owner_of(f"c{number}", chain), chain, True, lambda *_: True, lambda: False)
-        yield from (part for need in ports.port_needs(made) for part in need.parts)
+        present = SimpleNamespace(is_native=lambda *_: backend == "nftables", supports=lambda *_: True, record_of=id)
+        yield from (part for one in portmap.wanted(owner_of(f"c{number}", chain), present) for part in one.parts)
 
 
 def restore_and_compare(backend, containers, mappings):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cni_order.objects import masquerade, ports
-from cni_order.objects.kind import Owner, iptables_mark, rule_digest
+from cni_order.objects.owner import Owner, iptables_mark, rule_digest
 from cni_order.objects.sweep import Listings, Sweep
 from cni_order.ruleset import Change, Rule, Table, parse_rule, restore_input
 from tests.lab.product import ROOT

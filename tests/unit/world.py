@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cni_order.config.chains import Chain, Delegate
 from cni_order.objects import masquerade, ports
-from cni_order.objects.kind import DEFAULT_LEASE_ROOT, Lease, owner_of
+from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
 from cni_order.objects.sweep import Listings
 from cni_order.records.codec import from_json
 from cni_order.ruleset import Rule, Table
@@ -14,7 +14,7 @@ from cni_order.spec.results import read_result
 from cni_order.spec.value import replace
 from cni_order.teardown import actions as do
 from cni_order.teardown.actions import Attempt
-from cni_order.teardown.facts import RUNTIMES_OWN, Cause, Evidence, Facts, Holders, Node, Source, Target, judge
+from cni_order.teardown.facts import RUNTIMES_OWN, Cause, Evidence, Facts, Holders, Node, Source, State, Target, judge
 from cni_order.teardown.plan import plan
 from cni_order.teardown.unrecorded import as_leaks, marked_rules, with_leases
 from tests.lab.product import ROOT
@@ -155,7 +155,7 @@ class World:
         others = (one for key, one in self.records.items() if key.container_id == own.container_id and key != own)
         return Facts(
             target,
-            judge(record, Evidence(indexes=indexes, thorough=not lives)) if record else "unknown",
+            judge(record, Evidence(indexes=indexes, thorough=not lives)) if record else State.UNKNOWN,
             inside={life.ifname: (life.index, f"mac{life.index}") for life in there} if seen else None,
             addresses_inside=tuple((life.ip, life.index) for life in there) if seen else (),
             siblings=tuple(chain for one in others for chain in one.chains),
@@ -183,10 +183,10 @@ class World:
         return plan([self.facts(target) for target in targets], self.node(census), histories or {})
 
     def tear_down(self, targets, fail=lambda action: None):
-        """As `execute` does it. `fail` gives an action's error. Returns the last agenda of each target."""
-        histories, agendas = {target: {} for target in targets}, {}
+        """As `execute` does it. `fail` gives an action's error. Returns the last plan of each target."""
+        histories, todos = {target: {} for target in targets}, {}
         for _ in range(20):
-            planned, disturbed = self.plan([one for one in targets if one not in agendas], histories), set()
+            planned, disturbed = self.plan([one for one in targets if one not in todos], histories), set()
             for step in planned.steps:
                 error = None
                 if disturbed.isdisjoint(step.targets):
@@ -197,9 +197,9 @@ class World:
                         histories[target].setdefault(step.name, []).append(Attempt(step.action, error))
                 if error or not disturbed.isdisjoint(step.targets):
                     disturbed.update(step.targets)
-            agendas |= {one.target: one for one in planned.agendas if not (one.target in disturbed or one.unfinished)}
-            if len(agendas) == len(targets):
-                return [agendas[target] for target in targets]
+            todos |= {one.target: one for one in planned.todos if not (one.target in disturbed or one.unfinished)}
+            if len(todos) == len(targets):
+                return [todos[target] for target in targets]
         raise AssertionError("planning again never came to an end")
 
     def perform(self, target, action):
@@ -212,8 +212,8 @@ class World:
             self.remove(lambda thing: thing in [command["delete"]["rule"]["handle"] for command in action.commands])
         elif isinstance(action, do.DeleteLinks):
             self.remove(lambda thing: thing[0] == "interface" and thing[1].index in action.indexes)
-        elif isinstance(action, do.FreeLeases):
-            self.remove(lambda thing: thing[1] in action.leases)
+        elif isinstance(action, do.Remove):
+            self.remove(lambda thing: thing[1] in [one.item for one in action.things])
         elif isinstance(action, do.Forget):
             del self.records[target.attachment]
         elif isinstance(action, do.Call):
