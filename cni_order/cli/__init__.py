@@ -1,1 +1,1 @@
-"""The operator's commands, a file for each."""
+"""The operator's commands."""

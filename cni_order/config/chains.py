@@ -290,18 +290,6 @@ def lease_ranges(delegate: Delegate) -> list[Json]:
     return [ipam, *listed] if get(ipam, "subnet") is not None else listed
 
 
-def declared_gateways(delegate: Delegate) -> list[Cidr]:
-    """Each with its subnet's prefix length. Where none is given, the plugins take the subnet's first address."""
-    from ..cidr import first_host
-
-    found = []
-    for item in (*lease_ranges(delegate), *objects(delegate.config, "ipam", "addresses")):
-        with suppress(ValueError):
-            subnet, given = Cidr.parse(get(item, "subnet") or get(item, "address")), get(item, "gateway")
-            found.append(Cidr((Cidr.host(given) if given else first_host(subnet)).packed, subnet.prefix))
-    return found
-
-
 def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
     """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
     found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []

@@ -1,15 +1,29 @@
-"""The `hostLink` section."""
+"""The `hostLink` section. A key is declared once, in `HostLink`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from functools import cache
+
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
+from ..spec.errors import Failures
+from ..spec.parameters import is_ifname
 from ..spec.value import comparable, value
 from .reader import MAX_LIST, Reader
 
-KEYS = ("ifname", "addresses", "routes", "allow", "mtu", "services", "from", "clientAddress", "backend")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
 IPTABLES, NFTABLES = "iptables", "nftables"
+# Parts of the JSON Schema.
+_PORT = "0*([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_PROTOCOL = "([Tt][Cc][Pp]|[Uu][Dd][Pp])"
+_IPV4, _IPV6 = "[0-9]{1,3}([.][0-9]{1,3}){3}", "([0-9A-Fa-f]{0,4}:){2,7}[0-9A-Fa-f.]*"
+_LIST = {"type": ["array", "null"], "maxItems": MAX_LIST}
+_CIDRS = {**_LIST, "items": {"$ref": "#/$defs/cidr"}}
 
 
 @comparable
@@ -34,60 +48,21 @@ class Service:
         return self.target.version == 4 and self.target.packed[0] == 127
 
 
-@value
-class HostLink:
-    """`allow` holds entries in their normal spelling, or is None to leave the decision to the host."""
-
-    ifname: str
-    addresses: tuple[Cidr, ...]
-    routes: tuple[Cidr, ...]
-    allow: tuple[str, ...] | None
-    mtu: int | None
-    services: tuple[Service, ...]
-    clients: tuple[Cidr, ...]  # The key `from`.
-    keeps_client: bool
-    backend: str | None  # None is `auto`.
-
-
-def read_host_link(reader: Reader) -> HostLink:
-    mtu = reader.number("mtu", lambda n: n == int(n) and 68 <= n <= 65535, "must be an integer, 68 to 65535")
-    backend = reader.choice("backend", ("auto", IPTABLES, NFTABLES))
-    addresses = _addresses(reader)
-    return HostLink(
-        ifname=_ifname(reader),
-        addresses=addresses,
-        routes=_routes(reader),
-        allow=_allow(reader),
-        mtu=int(mtu) if mtu else None,
-        services=_services(reader, addresses),
-        clients=_networks(reader, "from"),
-        keeps_client=reader.choice("clientAddress", ("masquerade", "keep")) == "keep",
-        backend=None if backend == "auto" else backend,
-    )
-
-
-def misplaced_keys(netconf: Json) -> dict[str, str]:
-    """The keys of `hostLink` that stand beside it, each with what is wrong with that."""
-    given = {key.lower() for key, content in netconf.items() if content is not None}
-    faults = {"allow": "is ignored here, so it closes no port"}
-    return {key: faults.get(key, "is ignored here") for key in KEYS if {"hostlink", key.lower()} <= given}
-
-
-def _ifname(reader: Reader) -> str:
-    name = reader.ifname("ifname") or "host0"
+def _ifname(reader: Reader, key: str) -> str:
+    name = reader.ifname(key) or "host0"
     if name in ("all", "default") or "%" in name or b"\xa0" in name.encode():  # That byte is a space to it.
-        reader.invalid("ifname", f"{describe(name)} means something else to the kernel", "choose another name")
+        reader.invalid(key, f"{describe(name)} means something else to the kernel", "choose another name")
     return name
 
 
-def _addresses(reader: Reader) -> tuple[Cidr, ...]:
-    items = reader.items("addresses")
+def _addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
+    items = reader.items(key)
     if items is None:
         return DEFAULT_ADDRESSES
     from .. import cidr
 
     if not items:
-        reader.invalid("addresses", "is empty", "give the host an address, or remove the key")
+        reader.invalid(key, "is empty", "give the host an address, or remove the key")
     found: dict[int, Cidr] = {}
     for where, item in items:
         try:
@@ -103,28 +78,24 @@ def _addresses(reader: Reader) -> tuple[Cidr, ...]:
 
 
 def _networks(reader: Reader, key: str) -> tuple[Cidr, ...]:
-    if not (cidrs := reader.cidrs(key)):
-        return ()
-    from .. import cidr
-
-    return tuple(dict.fromkeys(map(cidr.network, cidrs)))
+    return tuple(dict.fromkeys(one.network for one in reader.cidrs(key)))
 
 
-def _routes(reader: Reader) -> tuple[Cidr, ...]:
-    if routes := _networks(reader, "routes"):
+def _routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
+    if routes := _networks(reader, key):
         from .. import cidr
 
         if cidr.covers_internet(routes):
-            reader.invalid("routes", "would take over the default route", "list only the networks behind the host")
+            reader.invalid(key, "would take over the default route", "list only the networks behind the host")
     return routes
 
 
-def _allow(reader: Reader) -> tuple[str, ...] | None:
-    if (items := reader.items("allow")) is None:
+def _allow(reader: Reader, key: str) -> tuple[str, ...] | None:
+    if (items := reader.items(key)) is None:
         return None
     found = []
     for where, item in items:
-        if entry := isinstance(item, str) and normal_allow_entry(item):
+        if entry := isinstance(item, str) and _normal_allow_entry(item):
             found.append(entry)
         else:
             forms = '"8500/tcp", "53/udp", "20000-32000/tcp" or "icmp", with ports from 1 to 65535'
@@ -145,7 +116,7 @@ def port_range(entry: str) -> tuple[str, int, int] | None:
     return (protocol, first, last) if protocol in ("tcp", "udp") and 1 <= first <= last else None
 
 
-def normal_allow_entry(text: str) -> str | None:
+def _normal_allow_entry(text: str) -> str | None:
     if text.lower() == "icmp":
         return "icmp"
     if not (found := port_range(text)):
@@ -169,22 +140,20 @@ def read_service(offered: str, destination: object) -> Service:
     return Service(found[1], found[0], target, _port(port))
 
 
-def _services(reader: Reader, addresses: tuple[Cidr, ...]) -> tuple[Service, ...]:
-    entries = reader.object("services") or {}
+def _services(reader: Reader, key: str) -> tuple[Service, ...]:
+    entries = reader.object(key) or {}
     if len(entries) > MAX_LIST:
-        reader.invalid("services", f"has {len(entries)} entries; the limit is {MAX_LIST}")
+        reader.invalid(key, f"has {len(entries)} entries; the limit is {MAX_LIST}")
         return ()
     found: dict[str, Service] = {}
     for offered, destination in entries.items():
         try:
             service = read_service(offered, destination)
         except ValueError as error:
-            reader.invalid("services", str(error))
+            reader.invalid(key, str(error))
             continue
         if found.setdefault(service.offered, service) is not service:
-            reader.invalid("services", f"{service.offered} is given twice", "keep one")
-        elif why := _unusable_target(service, addresses):
-            reader.invalid("services", f"{service.offered}: {why}")
+            reader.invalid(key, f"{service.offered} is given twice", "keep one")
     return tuple(found.values())
 
 
@@ -199,3 +168,185 @@ def _unusable_target(service: Service, addresses: tuple[Cidr, ...]) -> str | Non
     from .. import cidr
 
     return None if cidr.is_routable_unicast(target) else f"{target.ip} must be unicast, and not IPv6 link-local"
+
+
+def _mtu(reader: Reader, key: str) -> int | None:
+    mtu = reader.number(key, lambda n: n == int(n) and 68 <= n <= 65535, "must be an integer, 68 to 65535")
+    return int(mtu) if mtu else None
+
+
+def _backend(reader: Reader, key: str) -> str | None:
+    backend = reader.choice(key, ("auto", IPTABLES, NFTABLES))
+    return None if backend == "auto" else backend
+
+
+def _valid(stored: Any, kind: type, accept: Callable[[Any], object] = lambda _: True) -> Any:
+    if type(stored) is not kind or not accept(stored):
+        raise ValueError(f"not a valid {kind.__name__}")
+    return stored
+
+
+def load_cidrs(stored: object) -> tuple[Cidr, ...]:
+    return tuple(map(Cidr.parse, _valid(stored, list)))
+
+
+def save_cidrs(cidrs: Iterable[Cidr]) -> list[str]:
+    return list(map(str, cidrs))
+
+
+def _load_allow(stored: object) -> tuple[str, ...] | None:
+    entries = () if stored is None else _valid(stored, list)
+    normal = tuple(_valid(entry, str, lambda text: _normal_allow_entry(text) == text) for entry in entries)
+    return None if stored is None else normal
+
+
+@value
+class Key:
+    """One key: how a config gives it, what the schema says of it, and how a record holds it."""
+
+    name: str
+    read: Callable[[Reader, str], object]  # It reports what is invalid, and then gives the default.
+    schema: Json
+    live: bool = False  # `apply` can change it under a running container.
+    save: Callable[[Any], object] = lambda setting: setting
+    load: Callable[[Any], object] = lambda stored: stored  # It raises ValueError.
+    stored_as: str = ""  # If that isn't its name.
+    since: str = ""  # "0.1" or "0.2", if every record from that release on has it. Any other is optional there.
+
+
+def _key(name: str, read: Callable[[Reader, str], object], about: str, schema: Json, **more: Any) -> Any:
+    return Key(name, read, {"description": about, **schema}, **more)
+
+
+@value
+class HostLink:
+    """The reader, the record, the schema (by `scripts/schema`), `validate` and `apply` follow from these."""
+
+    ifname: str = _key(
+        "ifname",
+        _ifname,
+        "The link's name in the container.",
+        {"default": "host0", "not": {"type": "string", "pattern": "^(all|default)$|%"}, "$ref": "#/$defs/ifname"},
+        load=lambda stored: _valid(stored, str, is_ifname),
+        since="0.1",
+    )
+    fixed: tuple[Cidr, ...] = _key(
+        "addresses",
+        _addresses,
+        "The host's addresses on the link, at most one of each family.",
+        {
+            **_LIST,
+            "maxItems": 2,
+            "items": {"type": "string", "pattern": f"^({_IPV4}|{_IPV6})$"},
+            "minItems": 1,
+            "default": [address.ip for address in DEFAULT_ADDRESSES],
+        },
+        save=save_cidrs,
+        load=load_cidrs,
+        stored_as="fixed",
+        since="0.1",
+    )
+    allow: tuple[str, ...] | None = _key(  # In their normal spelling. None leaves the decision to the host.
+        "allow",
+        _allow,
+        "The host's ports that the container may connect to. Without it, the host's firewall decides.",
+        {
+            **_LIST,
+            "items": {
+                "type": "string",
+                "pattern": f"^([Ii][Cc][Mm][Pp]|{_PORT}(-{_PORT})?/{_PROTOCOL})$",
+                "examples": ["8500/tcp", "53/udp", "20000-32000/tcp", "icmp"],
+            },
+        },
+        live=True,
+        save=lambda allow: None if allow is None else list(allow),
+        load=_load_allow,
+        since="0.1",
+    )
+    mtu: int | None = _key(
+        "mtu",
+        _mtu,
+        "The link's MTU.",
+        {"type": ["integer", "null"], "minimum": 68, "maximum": 65535},
+        load=lambda stored: _valid(stored, int),
+        since="0.1",
+    )
+    services: tuple[Service, ...] = _key(
+        "services",
+        _services,
+        "Ports to offer at the host's address on the link, each with where the host sends it.",
+        {
+            "type": ["object", "null"],
+            "maxProperties": MAX_LIST,
+            "propertyNames": {"pattern": f"^{_PORT}/{_PROTOCOL}$"},
+            "additionalProperties": {"type": "string", "pattern": rf"^({_IPV4}|\[{_IPV6}\]):{_PORT}$"},
+            "examples": [{"8500/tcp": "127.0.0.1:8500", "53/udp": "127.0.0.1:8600"}],
+        },
+        live=True,
+        save=lambda services: {service.offered: service.destination for service in services},
+        load=lambda stored: tuple(read_service(*item) for item in _valid(stored, dict).items()),
+        since="0.2",
+    )
+    clients: tuple[Cidr, ...] = _key(
+        "from",
+        _networks,
+        "Networks whose connections to the container the host forwards over the link.",
+        _CIDRS,
+        live=True,
+        save=save_cidrs,
+        load=load_cidrs,
+        since="0.2",
+    )
+    routes: tuple[Cidr, ...] = _key(
+        "routes",
+        _routes,
+        "Networks that the container reaches through the host.",
+        _CIDRS,
+        live=True,
+        save=save_cidrs,
+        load=load_cidrs,
+        since="0.1",
+    )
+    keeps_client: bool = _key(
+        "clientAddress",
+        lambda reader, key: reader.choice(key, ("masquerade", "keep")) == "keep",
+        "Whether the container sees the real client of a forwarded connection.",
+        {"enum": ["masquerade", "keep", None], "default": "masquerade"},
+        live=True,
+        save=lambda keeps: "keep" if keeps else "masquerade",
+        load=lambda stored: _valid(stored, str, ("masquerade", "keep").__contains__) == "keep",
+        since="0.2",
+    )
+    backend: str | None = _key(  # None is `auto`.
+        "backend",
+        _backend,
+        "The firewall that holds the link's rules. auto is nftables where that works, and otherwise iptables.",
+        {"enum": ["auto", IPTABLES, NFTABLES, None], "default": "auto"},
+        load=lambda stored: _valid(stored, str, (IPTABLES, NFTABLES).__contains__),
+        since="0.2",
+    )
+
+
+KEYS = {field: key for field, key in vars(HostLink).items() if isinstance(key, Key)}
+KEY_NAMES = tuple(key.name for key in KEYS.values())
+
+
+def read_host_link(reader: Reader) -> HostLink:
+    settings: Json = {field: key.read(reader, key.name) for field, key in KEYS.items()}
+    link = HostLink(**settings)
+    for service in link.services:
+        if why := _unusable_target(service, link.fixed):
+            reader.invalid("services", f"{service.offered}: {why}")
+    return link
+
+
+@cache
+def default_host_link() -> HostLink:
+    return read_host_link(Reader({}, "", (), Failures()))
+
+
+def misplaced_keys(netconf: Json) -> dict[str, str]:
+    """The keys of `hostLink` that stand beside it, each with what is wrong with that."""
+    given = {key.lower() for key, content in netconf.items() if content is not None}
+    faults = {"allow": "is ignored here, so it closes no port"}
+    return {key: faults.get(key, "is ignored here") for key in KEY_NAMES if {"hostlink", key.lower()} <= given}

@@ -10,11 +10,8 @@ from ..spec.document import Json, describe
 from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.value import value
 from .chains import Chain, read_chains
+from .hostlink import KEY_NAMES, HostLink, read_host_link
 from .reader import Reader, probably_meant
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .hostlink import HostLink
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT, MAX_TIMEOUT = 120.0, 86400.0
@@ -125,9 +122,7 @@ def _primary(top: Reader) -> Primary:
 def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:
     if "hostLink" not in top.fields:
         return None
-    from .hostlink import KEYS, read_host_link
-
-    if not (reader := top.section("hostLink", KEYS)):
+    if not (reader := top.section("hostLink", KEY_NAMES)):
         return None
     link = read_host_link(reader)
     if chained:

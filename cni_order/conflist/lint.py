@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from .. import cidr
 from ..config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
 from ..config.hostlink import misplaced_keys
 from ..config.reader import probably_meant
@@ -21,6 +20,7 @@ from ..spec.errors import CniError, ConfigError
 from ..spec.parameters import IFNAME_RULE, is_ifname
 from ..spec.results import Address, Interface, Result
 from ..spec.value import replace
+from . import pools
 from .loading import LIST_KEYS, Conflist, at
 
 Findings = Iterator[Finding]
@@ -201,7 +201,10 @@ def _ordered(conflist: Conflist, settings: Settings, *, hopeful: bool) -> Ordere
     parts = [_imagined(chain, hopeful) for chain in conflist.chains]
     # An imagined address stands for its whole subnet, so a narrower preference matches it too.
     subnets = [address.cidr for part in parts for address in part.addresses if address.cidr != _UNKNOWN]
-    widened = (next((s for s in subnets if cidr.overlap(s, wanted)), wanted) for wanted in settings.primary.subnets)
+    widened = (
+        next((s for s in subnets if s.is_within([wanted]) or wanted.is_within([s])), wanted)
+        for wanted in settings.primary.subnets
+    )
     return order(parts, replace(settings.primary, subnets=tuple(widened)), FIRST_IFNAME)
 
 
@@ -330,16 +333,16 @@ def _pool(delegate: Delegate) -> Findings:
 
 def _range_fault(item: Json) -> tuple[str, str] | None:
     try:
-        subnet = Cidr.parse(get(item, "subnet"))
+        subnet = pools.network(get(item, "subnet"))
     except ValueError:
         return f"the subnet {describe(get(item, 'subnet'))} is not a CIDR", 'write it like "192.0.2.0/24"'
-    if subnet != cidr.network(subnet):
-        return f"the subnet {subnet} has host bits set", f"use {cidr.network(subnet)}"
-    if subnet.prefix > subnet.alone.prefix - 2:
+    if subnet.ip != subnet.network:
+        return f"the subnet {subnet} has host bits set", f"use {subnet.cidr}"
+    if subnet.size < 4:
         return f"the subnet {subnet} is too small", 'use a wider one, with "rangeStart" and "rangeEnd"'
     for key in ("rangeStart", "rangeEnd"):
         try:
-            inside = not get(item, key) or cidr.contains(subnet, Cidr.host(get(item, key)))
+            inside = not get(item, key) or pools.address(get(item, key)) in subnet
         except ValueError:
             inside = False
         if not inside:

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import re
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+
+from pyroute2 import IPRoute, netns
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
 from ..config.settings import DEFAULT_TIMEOUT
 from ..context import Context
 from ..delegates import Delegates
-from ..host import sandbox
-from ..host.netns import Netns
-from ..host.pyroute import RtnetlinkWriter
 from ..known import plugins as known
 from ..known.runtimes import FIRST_IFNAME
+from ..log import Log
 from ..spec.addresses import Cidr
 from ..spec.document import Json, decode, encode, get, objects, without
 from ..spec.errors import CniError, DelegateError, MissingPluginError, as_cni_error
-from ..spec.parameters import Attachment, is_ifname
+from ..spec.parameters import Attachment
 from ..spec.results import Result, read_result, write_result
 from ..spec.value import replace, value
+from . import sandbox
 from .loading import Conflist
 
 Write = Callable[[bytes], object]
@@ -47,15 +45,11 @@ class TrialStep:
 
 def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Serve, log: Write) -> Iterator[TrialStep]:
     """This moves the process into the throwaway host, for good."""
-    package = os.path.dirname(os.path.dirname(__file__))
-    sandbox.enter([*context.path, *sys.path, sys.base_prefix, *os.get_exec_path(), package])
-    context = Context(context.env, context.log, "/run/unused", context.path, timeout, DEFAULT_TIMEOUT)
-    notes = list(furnish(context.host, conflist))
+    context, notes = _on_a_new_host(context, conflist, timeout)
     plugins = [replace(plugin, config=as_tried(plugin, notes)) for plugin in conflist.plugins]
     yield from (TrialStep("", note) for note in notes)
-    sandbox.create_netns(_NETNS)
-    links = set(context.host.names())
-    runtime = _Runtime(context, conflist.network, plugins, serve, log)
+    network, firewall = sandbox.network(), sandbox.firewall(context)
+    runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), plugins, serve, log)
     yield from (added := list(runtime.perform("ADD")))
     names = (name for plugin in conflist.members for name in (plugin.type, plugin.ipam_type) if name)
     if added[-1].status != FAILED:
@@ -63,23 +57,59 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
     elif strangers := ", ".join(dict.fromkeys(name for name in names if not known.is_stock(name))):
         reason = f"{strangers} may need files, daemons or a network that the throwaway host lacks"
         yield TrialStep("unknown", f"whether it fails on a real host too: {reason}")
-    sandbox.destroy_netns(_NETNS)
+    netns.remove(_NETNS)
     yield TrialStep("", "destroyed the netns")
     yield from runtime.perform("DEL")
-    left = [TrialStep(LEFT, item) for item in leftovers(context, _CONTAINER_ID, links)]
+    rules = [line for line in sandbox.firewall(context) if line not in firewall]
+    others = [*sandbox.added_to_network(network), *sandbox.files()]
+    shared = _shared_rules(context, conflist, plugins, serve) if rules else ()
+    left = [TrialStep(LEFT, item) for item in (*(line for line in rules if line not in shared), *others)]
     yield from left or [TrialStep("ok", "nothing is left")]
+
+
+def _on_a_new_host(context: Context, conflist: Conflist, timeout: float | None) -> tuple[Context, list[str]]:
+    """With a netns for the container. Says what stands in for what."""
+    sandbox.enter(context.path)
+    notes = list(sandbox.furnish(conflist))
+    netns.create(_NETNS)
+    return Context(context.env, context.log, "/run/unused", context.path, timeout, DEFAULT_TIMEOUT), notes
+
+
+def _shared_rules(context: Context, conflist: Conflist, plugins: list[Delegate], serve: Serve) -> set[str]:
+    """Those that are nobody's, and so stay. No list of names says which, so that we can catch our own teardown out.
+
+    They are what another container leaves too, on another host and with another link policy, unless they name its
+    address.
+    """
+    context, _ = _on_a_new_host(context, conflist, context.timeout)
+    context.log = Log(lambda _: None)
+    attachment = Attachment(conflist.network, f"{_CONTAINER_ID}-other", FIRST_IFNAME)
+    runtime = _Runtime(context, attachment, list(map(_with_another_policy, plugins)), serve, lambda _: None)
+    list(runtime.perform("ADD"))
+    added = runtime.addresses()
+    list(runtime.perform("DEL"))
+    return {line for line in sandbox.firewall(context) if added.isdisjoint(re.findall(r"[0-9a-f.:]+", line))}
+
+
+def _with_another_policy(plugin: Delegate) -> Delegate:
+    if plugin.type != OUR_TYPE or (link := get(plugin.config, "hostLink")) is None:
+        return plugin
+    other = {**without(link, ["allow"]), "allow": [] if get(link, "allow") else ["9/tcp"]}
+    return replace(plugin, config={**without(plugin.config, ["hostLink"]), "hostLink": other})
 
 
 class _Runtime:
     """What libcni does with a conflist. The cni-order entry is served by this very code, installed or not."""
 
-    def __init__(self, context: Context, network: str, plugins: list[Delegate], serve: Serve, log: Write) -> None:
+    def __init__(
+        self, context: Context, attachment: Attachment, plugins: list[Delegate], serve: Serve, log: Write
+    ) -> None:
         self._context = context
         self._plugins = plugins
         self._entry = serve
         self._log = log
-        self._chain = Chain(FIRST_IFNAME, network)
-        attachment = Attachment(network, _CONTAINER_ID, FIRST_IFNAME)
+        self._chain = Chain(attachment.ifname, attachment.network)
+        self._container_id = attachment.container_id
         self._delegates = Delegates(context.runner, context.log, context.path, attachment)
         self._result: Json | None = None
 
@@ -95,6 +125,12 @@ class _Runtime:
                     return
                 yield TrialStep("note", f"this old {plugin.type} fails every CHECK, unless it is one of the delegates")
         yield TrialStep("ok", verb, self._result if verb == "ADD" else None)
+
+    def addresses(self) -> set[str]:
+        """Those in its netns, whether or not the result has them."""
+        with IPRoute(netns=_NETNS) as ip:
+            found = (one.get("address") for one in ip.get_addr() if one["scope"] == 0)
+            return {*found, *self._chain.ips}
 
     def _call(self, verb: str, plugin: Delegate) -> None:
         if plugin.type != OUR_TYPE and verb != "ADD":
@@ -116,7 +152,7 @@ class _Runtime:
         env = {
             "PATH": self._context.env.get("PATH", ""),
             "CNI_COMMAND": verb,
-            "CNI_CONTAINERID": _CONTAINER_ID,
+            "CNI_CONTAINERID": self._container_id,
             "CNI_NETNS": _NETNS,
             "CNI_IFNAME": FIRST_IFNAME,
             "CNI_PATH": ":".join(self._context.path),
@@ -148,28 +184,6 @@ def obstacles(conflist: Conflist, delegates: Delegates) -> Iterator[str]:
             yield f"{plugin.path} uses firewalld, which would change the real firewall"
         if get(plugin.config, "linkInContainer"):
             yield f"{plugin.path} needs a master that is already in the container"
-
-
-def furnish(host: Netns, conflist: Conflist) -> Iterator[str]:
-    """A veth stands in for each master or device. Both its ends are here, so it leads nowhere."""
-    netlink = RtnetlinkWriter(host)
-    netlink.set_up("lo")
-    users = [plugin for plugin in conflist.members if plugin.has(known.ON_A_MASTER) or plugin.has(known.TAKES_A_DEVICE)]
-    mtu = max([1500, *(n for plugin in conflist.members if type(n := get(plugin.config, "mtu")) is int and n <= 65535)])
-    bridges = {plugin.bridge for plugin in conflist.members}
-    wanted = dict.fromkeys(plugin.master or str(get(plugin.config, "device") or "") for plugin in users)
-    for number, master in enumerate(wanted):
-        name, peer = master or "try-uplink", f"try-peer{number}"
-        if not is_ifname(name) or name in bridges or host.index(name):
-            continue
-        netlink.add_veth(name, peer, host, mtu=mtu)
-        netlink.set_up(name)
-        netlink.set_up(peer)
-        if not master:  # The plugin will take the link that has the default route.
-            index, address = host.index(name) or 0, Cidr.host("198.18.0.1")
-            netlink.add_address(index, address)
-            netlink.add_route(index, Cidr.parse("0.0.0.0/0"), address, None)
-        yield f"a veth stands in for {master or 'the default interface'}"
 
 
 def as_tried(plugin: Delegate, notes: list[str]) -> Json:
@@ -209,46 +223,3 @@ def _beside_gateways(plugin: Delegate, last_byte: int) -> list[Cidr]:
             found.append(Cidr.host(get(route, "gw")))
     near = (Cidr(one.packed[:-1] + bytes([last_byte]), one.alone.prefix - 8) for one in found or [_SUBNET])
     return list(dict.fromkeys(near))
-
-
-# Rules that all of a host's containers share name no container, no single address and no hash.
-_OWNED = re.compile(r"CNI-(DN-|ORDER-[IF]-)?[0-9a-f]{16}|^-A CNI-FORWARD -[sd] ")
-_STATE_FOLDERS = ("/var/lib/cni", "/run/cni")
-
-
-def leftovers(context: Context, container_id: str, links_before: set[str]) -> list[str]:
-    return [*_rules(context, container_id), *_links(context, links_before), *_files()]
-
-
-def _rules(context: Context, container_id: str) -> list[str]:
-    found = []
-    for tool in context.firewalls.all:
-        for table in filter(None, map(tool.save, ("filter", "nat", "mangle"))):
-            found += [f"{tool.name} -t {table.name} {line}" for line in table.text.split("\n") if _OWNED.search(line)]
-    if nft := context.runner.which("nft"):
-        lines = context.runner.run([nft, "list", "ruleset"]).stdout.decode(errors="replace").split("\n")
-        found += [f"nft {line.strip()}" for line in lines if container_id in line and "name: " not in line]
-    return found
-
-
-def _links(context: Context, before: set[str]) -> list[str]:
-    netlink, deadline = RtnetlinkWriter(context.host), time.monotonic() + 2
-    while True:
-        try:
-            links = filter(None, map(netlink.link, sorted(set(context.host.names()) - before)))
-            found = [f"link {link.name}" for link in links if link.kind != "bridge"]
-        except OSError:  # One went while we looked.
-            continue
-        if not found or time.monotonic() > deadline:  # The kernel dismantles a netns in its own time.
-            return found
-        time.sleep(0.05)
-
-
-def _files() -> list[str]:
-    return [
-        f"file {os.path.join(folder, name)}"
-        for root in _STATE_FOLDERS
-        for folder, _, names in os.walk(root)
-        for name in sorted(names)
-        if name != "lock" and not name.startswith("last_reserved_ip")
-    ]

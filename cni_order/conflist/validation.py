@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from .. import cidr
-from ..config.chains import OUR_TYPE, Delegate, declared_gateways, declared_pools, default_route_conflicts
+from ..config.chains import OUR_TYPE, Delegate, default_route_conflicts
 from ..context import Context
 from ..delegates import Delegates
 from ..findings import ERROR, NOTE, OK, WARNING, Finding
@@ -19,7 +18,7 @@ from ..spec.document import get, objects, without
 from ..spec.errors import CniError, MissingPluginError
 from ..spec.parameters import is_ifname
 from ..spec.value import replace, value
-from . import lint
+from . import lint, pools
 from .lint import Findings, explained, forecast, placement, refusals
 from .loading import Conflist, at, load
 
@@ -186,15 +185,15 @@ def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, Finding]
 
 
 def _addresses(one: _Member, other: _Member) -> Findings:
-    pools = product(declared_pools(one.delegate), declared_pools(other.delegate))
-    pairs = [(a, b) for a, b in pools if cidr.overlap(a[0], b[0])]
+    declared = product(pools.declared(one.delegate), pools.declared(other.delegate))
+    pairs = [(a, b) for a, b in declared if pools.overlap(a[0], b[0])]
     if not pairs:
         return
     earlier, later = (pool[0] for pool in pairs[0])
     what = f"{at(other.delegate, 'ipam')}: {later} overlaps {earlier} of {one.seen_from(other, 'ipam')}"
     if one.conflist is other.conflist:
         yield Finding("subnets-overlap", ERROR, what, "give each interface a subnet of its own")
-    elif not any(cidr.pools_overlap(a, b) for a, b in pairs):
+    elif not any(a & b for (_, a), (_, b) in pairs):
         return
     elif one.wire == other.wire:
         if one.lease_store != other.lease_store:
@@ -213,8 +212,8 @@ def _bridge(one: _Member, other: _Member) -> Findings:
     remedy = 'give each network a "bridge" of its own'
     if one.wire == other.wire and one.delegate.is_bridge_gateway and other.delegate.is_bridge_gateway:
         # The plugin keeps one IPv4 address on a bridge, and one of each IPv6 subnet. It fails, or takes the other's.
-        for a, b in product(declared_gateways(one.delegate), declared_gateways(other.delegate)):
-            if a != b and a.version == b.version and (a.version == 4 or cidr.overlap(a, b)):
+        for a, b in product(pools.gateways(one.delegate), pools.gateways(other.delegate)):
+            if str(a) != str(b) and a.version == b.version and (a.version == 4 or pools.overlap(a, b)):
                 text = f"{at(other.delegate, 'bridge')}: {bridge} can't have both {b} and the {a} of "
                 yield Finding("bridge-conflict", ERROR, text + one.seen_from(other, "ipam"), remedy)
                 break

@@ -5,27 +5,53 @@ from __future__ import annotations
 import ctypes
 import errno
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
+
+from pyroute2 import IPRoute
+from pyroute2.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, nfnetlink, rtnl
+from pyroute2.netlink.marshal import Marshal
+from pyroute2.netlink.nfnetlink import nftsocket
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
+from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.value import value
-from .netlink import HEADER, IFF_UP, IFLA_IFNAME, LINK, NETFILTER, ROUTE, Rtnetlink, attributes, number, text
-from .netns import Netns
 
-_SOL_NETLINK, _ADD_MEMBERSHIP, _RCVBUFFORCE = 270, 1, 33
+_RCVBUFFORCE = 33
 # A transaction's events come all at once, and kube-proxy's has tens of thousands. Only what waits takes memory.
 _BACKLOG = 64 << 20
-# Links, queueing disciplines, and each family's addresses, routes and routing rules.
-_ROUTE_GROUPS, _NFTABLES_GROUPS = (1, 4, 5, 7, 8, 9, 11, 19), (7,)
-_NEWLINK, _DELLINK, _NEWADDR, _DELADDR, _DELROUTE, _DELRULE, _DELQDISC, _DELFILTER = 16, 17, 20, 21, 25, 33, 37, 45
-_NFTABLES_DELETIONS = (0xA02, 0xA05, 0xA08, 0xA0B, 0xA0E)  # Of a table, chain, rule, set or element.
-_NEWCHAIN, _CHAIN_NAME = 0xA03, 3
+_ROUTE_GROUPS = (
+    rtnl.RTMGRP_LINK | rtnl.RTMGRP_TC | rtnl.RTMGRP_IPV4_IFADDR | rtnl.RTMGRP_IPV6_IFADDR
+    | rtnl.RTMGRP_IPV4_ROUTE | rtnl.RTMGRP_IPV6_ROUTE | rtnl.RTMGRP_IPV4_RULE | rtnl.RTMGRP_IPV6_RULE
+)  # fmt: skip
+_NFTABLES_GROUP = 1 << nfnetlink.NFNLGRP_NFTABLES - 1
+_NFTABLES = nfnetlink.NFNL_SUBSYS_NFTABLES << 8
+_NFTABLES_DELETIONS = [
+    _NFTABLES | getattr(nftsocket, f"NFT_MSG_DEL{what}") for what in ("TABLE", "CHAIN", "RULE", "SET", "SETELEM")
+]
 _NEW_DEVICE = 0xFFFFFFFF
-_INDEX = struct.Struct("=4xi")  # How a message about an address, a discipline or a filter begins.
-_ROUTE_SIZE, _IFA_ADDRESS, _IFA_LOCAL, _RTA_OIF, _FRA_PRIORITY, _TABLE = 12, 1, 2, 4, 6, 15
 _GET_INFO, _INFO_SIZE = 64, 84
+
+
+def _parser(classes: dict[int, object]) -> Any:
+    """Of any other message it decodes only the header, as a router's new routes can be very many."""
+    parser = Marshal()
+    parser.msg_map = classes
+    return parser
+
+
+_LOSSES = (
+    rtnl.RTM_DELLINK,
+    rtnl.RTM_DELADDR,
+    rtnl.RTM_DELROUTE,
+    rtnl.RTM_DELRULE,
+    rtnl.RTM_DELQDISC,
+    rtnl.RTM_DELTFILTER,
+)
+_ROUTE_PARSER = _parser({kind: MarshalRtnl.msg_map[kind] for kind in (*_LOSSES, rtnl.RTM_NEWLINK, rtnl.RTM_NEWADDR)})
+_FIREWALL_PARSER = _parser({_NFTABLES | nftsocket.NFT_MSG_NEWCHAIN: nftsocket.nft_chain_msg})
 
 
 @value
@@ -44,28 +70,26 @@ class Event:
         """Whether nftables lost something with this in its name, in its table's or chain's, or in a rule's text."""
         if word not in self.firewall:
             return False
-        return any(kind in _NFTABLES_DELETIONS and word in body for kind, body in _messages(self.firewall))
+        gone = (one for one in _FIREWALL_PARSER.parse(self.firewall) if one["header"]["type"] in _NFTABLES_DELETIONS)
+        return any(self.firewall.find(word, one.offset, one.offset + one.length) >= 0 for one in gone)
 
     @property
     def sets_filter_policy(self) -> bool:
         """Whether iptables' INPUT or FORWARD has been made, or given another policy."""
-        names = (b"INPUT\0", b"FORWARD\0")
-        if not any(name in self.firewall for name in names):
+        if b"INPUT\0" not in self.firewall and b"FORWARD\0" not in self.firewall:
             return False
-        chains = (body for kind, body in _messages(self.firewall) if kind == _NEWCHAIN and b"filter\0" in body)
-        return any(attributes(body, 4).get(_CHAIN_NAME) in names for body in chains)
+        chains = (one for one in _FIREWALL_PARSER.parse(self.firewall) if isinstance(one, nftsocket.nft_chain_msg))
+        return any(one.get("table") == "filter" and one.get("name") in ("INPUT", "FORWARD") for one in chains)
 
 
 class Events:
-    """One netlink socket, which `select` can wait for."""
+    """One netlink socket, which `select` can wait for. pyroute2's own keep a queue that it can't see."""
 
-    def __init__(self, protocol: int, groups: tuple[int, ...]) -> None:
+    def __init__(self, protocol: int, groups: int) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
-        self._socket.bind((0, 0))
+        self._socket.bind((0, groups))
         with suppress(PermissionError):  # In a user namespace.
             self._socket.setsockopt(socket.SOL_SOCKET, _RCVBUFFORCE, _BACKLOG)
-        for group in groups:
-            self._socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -91,55 +115,49 @@ class Events:
 class _RouteEvents(Events):
     """It remembers the host's addresses, since the kernel announces one that is refreshed just like a new one."""
 
-    def __init__(self, host: Netns) -> None:
-        super().__init__(ROUTE, _ROUTE_GROUPS)
-        self._netlink = Rtnetlink(host)
-        self._addresses = set(self._netlink.addresses())
+    def __init__(self) -> None:
+        super().__init__(NETLINK_ROUTE, _ROUTE_GROUPS)
+        self._addresses = _all_addresses()
 
     def take(self) -> Iterator[Event]:
         for event in super().take():
             if event.unknown:
-                self._addresses = set(self._netlink.addresses())
+                self._addresses = _all_addresses()
             yield event
 
     def _read(self, data: bytes) -> Iterator[Event]:
-        for kind, body in _messages(data):
-            if kind in (_NEWADDR, _DELADDR):
-                yield from self._address(body, gained=kind == _NEWADDR)
-            elif event := _loss(kind, body):
-                yield event
-
-    def _address(self, body: bytes, *, gained: bool) -> Iterator[Event]:
-        (index,), fields = _INDEX.unpack_from(body), attributes(body, _INDEX.size)
-        packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
-        address = Cidr(packed, len(packed) * 8)
-        if not (gained and (index, address) in self._addresses):
-            (self._addresses.add if gained else self._addresses.discard)((index, address))
-            yield Event(_name(index), address, gained)
+        for message in _ROUTE_PARSER.parse(data):
+            if (kind := message["header"]["type"]) not in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
+                yield from filter(None, [_loss(kind, message)])
+                continue
+            (index, address), gained = _address(message), kind == rtnl.RTM_NEWADDR
+            if not (gained and (index, address) in self._addresses):
+                (self._addresses.add if gained else self._addresses.discard)((index, address))
+                yield Event(_name(index), address, gained)
 
 
-def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
-    offset = 0
-    while offset < len(data):
-        length, kind, *_ = HEADER.unpack_from(data, offset)
-        yield kind, data[offset + HEADER.size : offset + length]
-        offset += (length + 3) & ~3
+def _address(message: Any) -> tuple[int, Cidr]:
+    return message["index"], Cidr.host(message.get("local") or message.get("address"))
 
 
-def _loss(kind: int, body: bytes) -> Event | None:
-    if kind in (_NEWLINK, _DELLINK):
-        _, flags, changed = LINK.unpack_from(body)
-        if kind == _DELLINK or (changed != _NEW_DEVICE and changed & IFF_UP and not flags & IFF_UP):
-            return Event(text(attributes(body, LINK.size).get(IFLA_IFNAME)))
-    if kind in (_DELQDISC, _DELFILTER):
-        return Event(_name(*_INDEX.unpack_from(body)))
-    if kind in (_DELROUTE, _DELRULE):
-        fields = attributes(body, _ROUTE_SIZE)
-        table = number(fields.get(_TABLE))
-        if kind == _DELROUTE:
-            return Event(_name(number(fields.get(_RTA_OIF))), table=table)
-        version = 4 if body[0] == socket.AF_INET else 6
-        return Event(rule=RoutingRule(version, number(fields.get(_FRA_PRIORITY)), table))
+def _all_addresses() -> set[tuple[int, Cidr]]:
+    with IPRoute() as route:
+        return {_address(one) for one in route.get_addr() if one["family"] in (socket.AF_INET, socket.AF_INET6)}
+
+
+def _loss(kind: int, message: Any) -> Event | None:
+    match kind:
+        case rtnl.RTM_NEWLINK if message["change"] == _NEW_DEVICE or not message["change"] & ~message["flags"] & IFF_UP:
+            return None
+        case rtnl.RTM_NEWLINK | rtnl.RTM_DELLINK:
+            return Event(str(message.get("ifname") or ""))
+        case rtnl.RTM_DELQDISC | rtnl.RTM_DELTFILTER:
+            return Event(_name(message["index"]))
+        case rtnl.RTM_DELROUTE:
+            return Event(_name(message.get_attr("RTA_OIF") or 0), table=message.get_attr("RTA_TABLE") or 0)
+        case rtnl.RTM_DELRULE:
+            priority, table = (message.get_attr(name) or 0 for name in ("FRA_PRIORITY", "FRA_TABLE"))
+            return Event(rule=RoutingRule(4 if message["family"] == socket.AF_INET else 6, priority, table))
     return None
 
 
@@ -149,10 +167,10 @@ def _name(index: int) -> str:
     return ""
 
 
-def subscribe(host: Netns) -> list[Events]:
-    sources: list[Events] = [_RouteEvents(host)]
+def subscribe() -> list[Events]:
+    sources: list[Events] = [_RouteEvents()]
     with suppress(OSError):  # A kernel without nf_tables has only legacy rules.
-        sources.append(Events(NETFILTER, _NFTABLES_GROUPS))
+        sources.append(Events(NETLINK_NETFILTER, _NFTABLES_GROUP))
     return sources
 
 

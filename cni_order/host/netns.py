@@ -1,4 +1,4 @@
-"""An open network namespace: who it is, and which interfaces it has.
+"""An open network namespace: who it is and which interfaces it has, and the system calls for namespaces.
 
 These few questions are asked on every call, so they use ioctls and don't load pyroute2.
 """
@@ -6,6 +6,7 @@ These few questions are asked on every call, so they use ioctls and don't load p
 from __future__ import annotations
 
 import _socket
+import _thread
 import errno
 import fcntl
 import os
@@ -15,6 +16,12 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 
 from ..spec.errors import INVALID_NETNS, CniError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
@@ -224,5 +231,29 @@ def mount(source: str, target: str, kind: str = "none", flags: int = 0) -> None:
     _libc("mount", os.fsencode(source), os.fsencode(target), kind.encode(), c_ulong(flags), None)
 
 
-def unmount(target: str) -> None:
-    _libc("umount2", os.fsencode(target), 2)  # MNT_DETACH
+def with_hidden(folder: str, work: Callable[[], T]) -> T:
+    """Run `work` where a folder under /proc is empty, for it and all that it starts. A kill leaves nothing of that.
+
+    It takes a thread, as there is no way back. Where mounting is forbidden, it sees the real folder.
+    """
+    answers: list[T] = []
+    errors: list[BaseException] = []
+    running = _thread.allocate_lock()
+
+    def run() -> None:
+        try:
+            with suppress(OSError):
+                unshare(CLONE_NEWNS)
+                mount("none", "/proc", flags=MS_REC | MS_PRIVATE)
+                mount("tmpfs", folder, "tmpfs")
+            answers.append(work())
+        except BaseException as error:
+            errors.append(error)
+        running.release()
+
+    running.acquire()
+    _thread.start_new_thread(run, ())
+    running.acquire()
+    if errors:
+        raise errors[0]
+    return answers[0]

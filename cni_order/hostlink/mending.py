@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from ..config.hostlink import IPTABLES, HostLink, misplaced_keys
+from ..config.hostlink import KEYS, HostLink, misplaced_keys
 from ..config.settings import Primary
 from ..context import Context
 from ..host.netlink import Flow, Rtnetlink, forget_flows, is_unanswered
 from ..host.netns import Netns
 from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order
-from ..records.codec import link_to_json
 from ..records.identity import Live
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import MAIN_TABLE, Cidr
@@ -21,7 +20,7 @@ from ..spec.errors import CniError, Failures
 from ..spec.results import Interface, Result
 from ..spec.value import replace
 from . import BACKENDS, LOCK, Groups, backend_named, choose_backend, policy, released, remove_remains
-from .plan import End, is_within, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
+from .plan import End, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
 from .policy import PREFIX
 from .wire import View, Wire, put_right, routing_rule_differences
 
@@ -40,7 +39,7 @@ def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Order
         primary_addresses(ordered.full, name),
         netns.mtu(name) or 1500,
         maps_ports=any(chain.port_mappings for chain in chains),
-        of_host=[address for _, address in Rtnetlink(context.host).addresses(but=wanted.addresses)],
+        of_host=[address for _, address in Rtnetlink(context.host).addresses(but=wanted.fixed)],
     )
     return numbered(made)
 
@@ -264,10 +263,9 @@ def _revokes(old: LinkPlan, new: LinkPlan) -> bool:
 
 def changed_keys(old: LinkPlan, new: LinkPlan) -> Iterator[str]:
     """In words. The order within a list makes no difference."""
-    before, after = (link_to_json(replace(plan, backend=IPTABLES)) for plan in (old, new))
-    for key in ("allow", "services", "from", "routes", "clientAddress"):
-        if (shown := _show(after[key])) != _show(before[key]):
-            yield f"{key} to {shown}"
+    for field, key in ((field, key) for field, key in KEYS.items() if key.live):
+        before, after = (_show(key.save(getattr(plan, field))) for plan in (old, new))
+        yield from [f"{key.name} to {after}"] if after != before else ()
     if not old.backend:
         yield "its link from that of release 0.1 to a guarded one"
 
@@ -283,9 +281,9 @@ def _show(setting: object) -> str:
 def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
     address, port = flow.dialled
     if flow.client not in new.container:
-        return address in new.container and is_within(flow.client, old.clients) > is_within(flow.client, new.clients)
+        return address in new.container and flow.client.is_within(old.clients) > flow.client.is_within(new.clients)
     if address not in new.fixed:
-        return is_within(address, old.routes) > is_within(address, new.routes + new.host)
+        return address.is_within(old.routes) > address.is_within(new.routes + new.host)
     was, now = (
         {(one.target, one.target_port) for one in plan.services if (one.port, one.protocol) == (port, flow.protocol)}
         for plan in (old, new)
@@ -315,7 +313,7 @@ def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others:
     def is_astray(flow: Flow) -> bool:
         ends = {flow.client, flow.dialled[0], flow.server[0]}
         if flow.protocol == "udp" and not flow.answered:
-            return bool(ends & addresses) or flow.dialled[1] in ports or is_within(flow.client, clients)
+            return bool(ends & addresses) or flow.dialled[1] in ports or flow.client.is_within(clients)
         return any(is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
 
     # A busy host tracks very many connections. Of those with an answer, only a service's matter, as a rule.

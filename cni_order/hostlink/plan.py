@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..config.hostlink import IPTABLES, HostLink
+from ..config.hostlink import IPTABLES, KEYS, HostLink
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr, KernelRoute
+from ..spec.document import Json
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.results import Result
 from ..spec.value import replace, value
@@ -25,10 +26,10 @@ def make_plan(
     wanted: HostLink, backend: str, primary: list[Cidr], mtu: int, maps_ports: bool, of_host: list[Cidr]
 ) -> LinkPlan:
     """`primary` are the addresses of the container's primary interface, and `mtu` is its MTU."""
-    fixed = [address for address in wanted.addresses if of_family(primary, address.version)]
+    fixed = [address for address in wanted.fixed if of_family(primary, address.version)]
     usable = [address for address in primary if of_family(fixed, address.version)]
     if not usable:
-        families = " or ".join(f"IPv{address.version}" for address in wanted.addresses)
+        families = " or ".join(f"IPv{address.version}" for address in wanted.fixed)
         raise refusal(f"the container's primary interface has no {families} address")
     mtu = wanted.mtu or mtu
     if mtu < 1280 and of_family(fixed, 6):
@@ -37,7 +38,8 @@ def make_plan(
         if address.alone in (*of_host, *fixed):
             raise refusal(f"the primary address {address.ip} is an address of the host")
     container = tuple(dict.fromkeys(address.alone for address in usable))
-    plan = LinkPlan(wanted.ifname, mtu, container, tuple(fixed), (), (), None, maps_ports, backend)
+    settings: Json = vars(wanted) | {"mtu": mtu, "fixed": tuple(fixed), "backend": backend}
+    plan = LinkPlan(**settings, container=container, maps_ports=maps_ports)
     return with_settings(with_host(plan, usable, of_host), wanted, primary)
 
 
@@ -49,7 +51,7 @@ def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
 def with_host(plan: LinkPlan, primary: list[Cidr], of_host: Iterable[Cidr]) -> LinkPlan:
     """The plan with those of the host's addresses that are in the primary's subnets."""
     subnets = [address for address in primary if address.alone in plan.container]
-    near = (one for one in of_host if one not in (*plan.container, *plan.fixed) and is_within(one, subnets))
+    near = (one for one in of_host if one not in (*plan.container, *plan.fixed) and one.is_within(subnets))
     return replace(plan, host=tuple(dict.fromkeys(near)))
 
 
@@ -66,9 +68,9 @@ def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> Link
     """The plan with those settings that can change under a running container."""
     used = policy.versions(plan)
     routes = tuple(route for route in wanted.routes if route.version in used)
-    subnets = {_subnet(address, address.prefix) for address in primary}
+    subnets = {address.network for address in primary}
     for route in routes:
-        if _subnet(route, route.prefix) in subnets:
+        if route.network in subnets:
             raise refusal(f"{route} is the primary's own subnet", "routes")
     for service in wanted.services:
         if (version := service.target.version) not in used:
@@ -76,19 +78,8 @@ def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> Link
             raise refusal(why, "services")
     clients = tuple(cidr for cidr in wanted.clients if cidr.version in used)
     services = tuple(sorted(wanted.services, key=lambda service: (service.port, service.protocol)))
-    return replace(
-        plan, routes=routes, allow=wanted.allow, services=services, clients=clients, keeps_client=wanted.keeps_client
-    )
-
-
-def is_within(address: Cidr, networks: Iterable[Cidr]) -> bool:
-    return any(_subnet(address, network.prefix) == _subnet(network, network.prefix) for network in networks)
-
-
-def _subnet(address: Cidr, prefix: int) -> tuple[int, int, int]:
-    """Every ADD of a link comes here, and loading netaddr for it would take longer than the rest of the link."""
-    spare = max(0, len(address.packed) * 8 - prefix)
-    return address.version, int.from_bytes(address.packed, "big") >> spare, prefix
+    live: Json = {field: getattr(wanted, field) for field, key in KEYS.items() if key.live}
+    return replace(replace(plan, **live), routes=routes, services=services, clients=clients)
 
 
 @value

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
-from ..config.hostlink import IPTABLES, port_range
+from ..config.hostlink import IPTABLES, KEYS, default_host_link, port_range
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
@@ -47,7 +47,9 @@ def settings(plan: LinkPlan) -> str:
     """All that its rules depend on. This must never change for a recorded plan."""
     services = (f"{service.offered}={service.destination}" for service in plan.services)
     lists = (plan.fixed, plan.host, plan.routes, plan.clients, services, ("any",) if plan.allow is None else plan.allow)
-    return " ".join((plan.backend or "", "keep" * plan.keeps_client, *map(_joined, lists)))
+    changed = (f for f, key in KEYS.items() if not key.since and getattr(plan, f) != getattr(default_host_link(), f))
+    newer = (f"{KEYS[field].name}={KEYS[field].save(getattr(plan, field))}" for field in changed)
+    return " ".join((plan.backend or "", "keep" * plan.keeps_client, *map(_joined, lists), *newer))
 
 
 def _joined(items: Iterable[object]) -> str:

@@ -14,6 +14,8 @@ from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from glob import glob
 
+from pyroute2.protocols import udpmsg
+
 from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding
@@ -213,10 +215,12 @@ def _read_tap(tap: socket.socket) -> _Seen:
     try:
         for _ in range(_MOST_PACKETS):
             packet, (_, _, direction, *_) = tap.recvfrom(64)
-            protocol, start = (packet[6:7], 40) if packet[:1] >= b"\x60" else (packet[9:10], 20)
+            protocol, start = (
+                (packet[6:7], 40) if packet[:1] >= b"\x60" else (packet[9:10], 20)
+            )  # pyroute2 lacks IPv6's.
             if protocol == bytes([socket.IPPROTO_TCP]):
-                ports = (int.from_bytes(packet[at : at + 2], "big") for at in (start, start + 2))
-                (left if direction == socket.PACKET_OUTGOING else arrived).update(ports)
+                ports = udpmsg(buf=packet.ljust(64, b"\0"), offset=start).decode()  # TCP's header starts alike.
+                (left if direction == socket.PACKET_OUTGOING else arrived).update((ports["sport"], ports["dport"]))
     except BlockingIOError:
         _, missed = struct.unpack("II", tap.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
         return _Seen(arrived, left if tap.getsockname()[0] and not missed else None)

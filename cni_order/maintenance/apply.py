@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..config.chains import Delegate
-from ..config.hostlink import HostLink, misplaced_keys
+from ..config.hostlink import KEYS, HostLink, misplaced_keys
 from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
 from ..conflist.lint import explained
 from ..conflist.loading import Conflist, at, load
@@ -26,7 +26,6 @@ from .repair import exposure, mend_links
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
-_FIXED_LINK_KEYS = ("ifname", "addresses", "mtu", "backend")
 
 
 def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool = False) -> Report:
@@ -65,7 +64,8 @@ def _needing_restart(record: Record, plugin: Delegate, wanted: HostLink | None) 
     elif wanted and added and record.link:
         if wanted.backend == record.link.backend:  # Naming the one that `auto` chose changes nothing.
             added = replace(added, backend=wanted.backend)
-        yield from (f"hostLink.{key}" for key in _FIXED_LINK_KEYS if getattr(added, key) != getattr(wanted, key))
+        fixed = ((field, key) for field, key in KEYS.items() if not key.live)
+        yield from (f"hostLink.{key.name}" for field, key in fixed if getattr(added, field) != getattr(wanted, field))
 
 
 class _Applying:

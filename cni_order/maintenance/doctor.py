@@ -8,19 +8,22 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
+from functools import partial
 
-from .. import cidr
+from pyroute2 import IPRoute
+
 from ..config.chains import OUR_TYPE, Chain
 from ..conflist.loading import Conflist, files_in, load
+from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
 from ..context import Context
 from ..delegates import Delegates
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report
 from ..host.folders import list_folder
 from ..host.installed import absent_daemon
-from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
 from ..host.process import find_program
 from ..hostlink import surroundings
@@ -32,10 +35,9 @@ from ..objects.owner import lease_folder
 from ..records.identity import Live
 from ..records.model import Record
 from ..records.store import UnusableRecordError
-from ..spec.addresses import Cidr
-from ..spec.document import MAX_BYTES, Json, get, objects, on_fallback
+from ..spec.document import MAX_BYTES, Json, get, on_fallback
 from ..spec.errors import CniError, Failures
-from ..spec.value import replace, value
+from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
 from . import cleanup
 from .inventory import summaries
@@ -121,21 +123,10 @@ class Health:
 
 
 def _check_plugins(context: Context) -> Iterator[Finding]:
-    runner = context.runner.with_timeout(3)  # What Nomad allows.
-    delegates = Delegates(runner, context.log, context.path)
     names = sorted({name for folder in context.path for name in list_folder(folder)})
     programs = {name: program for name in names if (program := find_program(name, context.path))}
-    for name, program in programs.items():
-        try:
-            speaks = delegates.supported(name, "VERSION")
-            about = runner.run([program], env={"CNI_COMMAND": ""}, limit=MAX_BYTES)
-        except CniError as error:
-            remedy = "Move it out: Nomad runs every executable in a plugin folder."
-            yield Finding("not-a-plugin", WARNING, f"{program}: {error.msg}", remedy)
-            continue
-        release = re.search(rb"v?\d+\.\d+\.\d+\S*", (about.stderr + about.stdout).partition(b"\n")[0])
-        version = release[0].decode(errors="replace") if release else "(release not stated)"
-        yield Finding("plugin", OK, f"{program} {version}, spec {' to '.join(dict.fromkeys(speaks[:1] + speaks[-1:]))}")
+    with ThreadPoolExecutor(4) as pool:  # Each is started twice.
+        yield from pool.map(partial(_ask_plugin, context), programs, programs.values())
     path = ":".join(context.path)
     if not programs.keys() - {OUR_TYPE}:
         remedy = "Install containernetworking-plugins, or give --cni-path."
@@ -143,6 +134,19 @@ def _check_plugins(context: Context) -> Iterator[Finding]:
     if OUR_TYPE not in programs:
         remedy = "Install it there, or link it into the runtime's plugin folder."
         yield Finding("not-installed", NOTE, f"cni-order itself is not in {path}", remedy)
+
+
+def _ask_plugin(context: Context, name: str, program: str) -> Finding:
+    runner = context.runner.with_timeout(3)  # What Nomad allows.
+    try:
+        speaks = Delegates(runner, context.log, context.path).supported(name, "VERSION")
+        about = runner.run([program], env={"CNI_COMMAND": ""}, limit=MAX_BYTES)
+    except CniError as error:
+        remedy = "Move it out: Nomad runs every executable in a plugin folder."
+        return Finding("not-a-plugin", WARNING, f"{program}: {error.msg}", remedy)
+    release = re.search(rb"v?\d+\.\d+\.\d+\S*", (about.stderr + about.stdout).partition(b"\n")[0])
+    version = release[0].decode(errors="replace") if release else "(release not stated)"
+    return Finding("plugin", OK, f"{program} {version}, spec {' to '.join(dict.fromkeys(speaks[:1] + speaks[-1:]))}")
 
 
 def _check_python() -> Iterator[Finding]:
@@ -252,7 +256,8 @@ _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 
 
 def _check_wiring(context: Context, live: Live) -> Iterator[Finding]:
-    own = {address.ip for _, address in Rtnetlink(context.host).addresses()}
+    with IPRoute() as ip:
+        own = {one.get("local") or one.get("address") for one in ip.get_addr()}
     for record, opener in live:
         found, netns = [], opener()
         for chain in (chain for chain in record.chains if chain.ips):
@@ -354,49 +359,3 @@ def _check_log_files(paths: Iterable[object]) -> Iterator[Finding]:
             yield Finding("log-unwritable", WARNING, f"logFile {path}: its folder doesn't exist", f"Make {folder}.")
         elif os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
             yield Finding("log-unwritable", WARNING, f"logFile {path} can't be written", "Choose another file.")
-
-
-@value
-class Pool:
-    """One set of ranges. An ADD takes an address from each set, so it fails if any is full."""
-
-    network: str
-    name: str
-    size: int
-    free: int
-
-
-def pools(chains: Iterable[Chain]) -> list[Pool]:
-    declared: dict[tuple[str, str], tuple[str, list[cidr.Range]]] = {}
-    for chain in chains:
-        for delegate in (one for one in chain.delegates if one.has(known.LEASES_IN_FILES)):
-            for ranges in _range_sets(get(delegate.config, "ipam")):
-                declared[lease_folder(chain), ",".join(map(_name, ranges))] = chain.network, ranges
-    found = []
-    for (folder, name), (network, ranges) in sorted(declared.items()):
-        leased = []
-        for file in list_folder(folder):
-            with suppress(ValueError):
-                leased.append(Cidr.host(file))
-        found.append(Pool(network, name, *cidr.pool_use(ranges, leased)))
-    return found
-
-
-def _range_sets(ipam: Json) -> Iterator[list[cidr.Range]]:
-    listed = get(ipam, "ranges")
-    for one in ([ipam], *(listed if isinstance(listed, list) else ())):
-        with suppress(ValueError):  # The plugin will say what is wrong with it.
-            if ranges := [_range(item) for item in objects(one)]:
-                yield ranges
-
-
-def _range(item: Json) -> cidr.Range:
-    first, last, gateway = (
-        Cidr.host(text) if (text := get(item, key)) else None for key in ("rangeStart", "rangeEnd", "gateway")
-    )
-    return Cidr.parse(get(item, "subnet")), first, last, gateway
-
-
-def _name(one: cidr.Range) -> str:
-    subnet, first, last, _ = one
-    return str(subnet) + (f"[{first.ip if first else ''}-{last.ip if last else ''}]" if first or last else "")

@@ -13,7 +13,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from .. import cidr
 from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
@@ -40,7 +39,7 @@ def concerns(event: events.Event, subnets: Callable[[], Iterable[Cidr]]) -> bool
     if event.device.startswith(PREFIX):
         return not event.gained
     if event.address:
-        return any(cidr.contains(subnet, event.address) for subnet in subnets())
+        return event.address.is_within(subnets())
     if event.sets_filter_policy:  # A link's grants must pass it.
         return any(True for _ in subnets())
     if event.rule:
@@ -68,7 +67,7 @@ class _Sieve:
         if self._known is None:
             with suppress(OSError):  # `repair` reports it.
                 records = (one for one in self._store.all() if isinstance(one, Record))
-                self._known = {cidr.network(address) for record in records for address in _linked(record)}
+                self._known = {address.network for record in records for address in _linked(record)}
         return self._known or set()
 
 
@@ -124,7 +123,7 @@ class _Worker:
 
 def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
     """Never ends. It yields what was changed, and what has newly gone wrong."""
-    sources, sieve = events.subscribe(context.host), _Sieve(context)
+    sources, sieve = events.subscribe(), _Sieve(context)
     repairing = _Worker("repair", lambda: repair(context, wait=False))
     cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
     schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()

@@ -12,8 +12,7 @@ from functools import partial
 from ..config.chains import Chain, Delegate
 from ..context import Context
 from ..host.netlink import Link, Rtnetlink
-from ..host.netns import Netns
-from ..host.sandbox import with_hidden
+from ..host.netns import Netns, with_hidden
 from ..records.model import Record
 from ..spec.document import get
 from ..spec.results import Result

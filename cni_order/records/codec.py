@@ -6,14 +6,15 @@ format number and a migration.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..config.chains import Chain, Delegate, is_plugin_name
+from ..config.hostlink import KEYS, default_host_link, load_cidrs, save_cidrs
 from ..spec import versions
-from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import Result, read_result, write_result
-from ..spec.value import replace
 from .model import ADDING, ATTACHED, DELETING, LinkPlan, Origin, Record
 
 TYPE_CHECKING = False
@@ -178,47 +179,37 @@ def _ifname(data: Json) -> str:
 
 
 def link_to_json(link: LinkPlan) -> Json:
-    optional = {
-        "backend": link.backend,
-        "services": {service.offered: service.destination for service in link.services},
-        "from": [str(cidr) for cidr in link.clients],
-        "clientAddress": "keep" if link.keeps_client else "masquerade",
-        **({"converted": True} if link.converted else {}),
-        **({"group": link.group} if link.group else {}),
-    }
+    keys = {field: key for field, key in KEYS.items() if link.backend or key.since == "0.1"}
     return {
-        "ifname": link.ifname,
-        "mtu": link.mtu,
-        "container": [str(cidr) for cidr in link.container],
-        "fixed": [str(cidr) for cidr in link.fixed],
-        "host": [str(cidr) for cidr in link.host],
-        "routes": [str(cidr) for cidr in link.routes],
-        "allow": None if link.allow is None else list(link.allow),
+        **{key.stored_as or key.name: key.save(getattr(link, field)) for field, key in keys.items()},
+        "container": save_cidrs(link.container),
+        "host": save_cidrs(link.host),
         "mapsPorts": link.maps_ports,
-        **(optional if link.backend else {}),
+        **({"converted": True} if link.backend and link.converted else {}),
+        **({"group": link.group} if link.backend and link.group else {}),
     }
 
 
 def link_from_json(data: Json) -> LinkPlan:
-    from ..config.hostlink import IPTABLES, NFTABLES, normal_allow_entry, read_service
-
-    allow = None if data.get("allow") is None else strings(data, "allow")
-    require(all(normal_allow_entry(entry) == entry for entry in allow or ()), "allow")
-    container, fixed, host, routes = (
-        tuple(map(Cidr.parse, strings(data, key))) for key in ("container", "fixed", "host", "routes")
-    )
-    mtu, maps_ports = take(data, "mtu", int), take(data, "mapsPorts", bool)
-    plan = LinkPlan(_ifname(data), mtu, container, fixed, host, routes, allow, maps_ports)
-    if "backend" not in data:
-        return plan
-    group = take(data, "group", int, type(None)) or 0
+    settings, of_later_release = dict(vars(default_host_link())), "backend" in data
+    for field, key in KEYS.items():
+        name = key.stored_as or key.name
+        if key.since == "0.1" or (of_later_release and (key.since or name in data)):
+            settings[field] = _loaded(data, name, key.load)
+    group = (take(data, "group", int, _NONE) or 0) if of_later_release else 0
     require(not group or group >> 30 == 1, "group")
-    return replace(
-        plan,
-        backend=one_of(data, "backend", (IPTABLES, NFTABLES)),
-        services=tuple(read_service(*item) for item in take(data, "services", dict).items()),
-        clients=tuple(map(Cidr.parse, strings(data, "from"))),
-        keeps_client=one_of(data, "clientAddress", ("masquerade", "keep")) == "keep",
-        converted=data.get("converted") is True,
+    return LinkPlan(
+        **settings,
+        container=_loaded(data, "container", load_cidrs),
+        host=_loaded(data, "host", load_cidrs),
+        maps_ports=take(data, "mapsPorts", bool),
+        converted=of_later_release and data.get("converted") is True,
         group=group,
     )
+
+
+def _loaded(data: Json, key: str, load: Callable[[object], object]) -> Any:
+    try:
+        return load(data.get(key))
+    except ValueError:
+        require(False, key)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from ..config.chains import Chain
+from ..config.hostlink import HostLink
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace, value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..config.hostlink import Service
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
@@ -22,21 +19,16 @@ def port_name(mapping: Json) -> str | None:
 
 
 @value
-class LinkPlan:
-    """One host link, in full. Its name and MACs follow from the attachment."""
+class LinkPlan(HostLink):
+    """One host link, in full: its keys as they apply to it, and what its ADD found.
 
-    ifname: str
-    mtu: int
-    container: tuple[Cidr, ...]  # The primary addresses.
-    fixed: tuple[Cidr, ...]  # The host's address on the link, one for each family in use.
-    host: tuple[Cidr, ...]  # The host's own addresses inside the primary's subnets.
-    routes: tuple[Cidr, ...]
-    allow: tuple[str, ...] | None
-    maps_ports: bool
-    backend: str | None = None  # None for a link of release 0.1, which is wired and filtered in its own way.
-    services: tuple[Service, ...] = ()
-    clients: tuple[Cidr, ...] = ()  # The key `from`.
-    keeps_client: bool = False
+    Its `backend` is None if release 0.1 made it, and it is then wired and filtered in that release's way.
+    """
+
+    mtu: int = 0
+    container: tuple[Cidr, ...] = ()  # The primary addresses.
+    host: tuple[Cidr, ...] = ()  # The host's own addresses inside the primary's subnets.
+    maps_ports: bool = False
     converted: bool = False  # From a link of release 0.1.
     group: int = 0  # Its policy's number. Zero for a link of release 0.2, which is numbered and routed in its own way.
 

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 else:
 
     def value(cls):
-        """A class whose annotations are its fields. An instance equals only itself."""
-        names = cls._field_names = tuple(cls.__annotations__)
-        allowed, defaults = frozenset(names), {name: vars(cls)[name] for name in names if name in vars(cls)}
+        """A class whose annotations are its fields, after those of its base. An instance equals only itself."""
+        names = cls._field_names = tuple(dict.fromkeys((*getattr(cls, "_field_names", ()), *cls.__annotations__)))
+        allowed, defaults = frozenset(names), {name: getattr(cls, name) for name in names if hasattr(cls, name)}
 
         def __init__(self, *args, **named):
             fields = vars(self)

@@ -120,7 +120,7 @@ Action = (
 )
 
 
-class Task(Enum):
+class Purpose(Enum):
     """What a step is for. Where a target has several alike, their names are this and what tells them apart."""
 
     MARK = auto()  # The record, as being torn down.
@@ -142,7 +142,7 @@ class Task(Enum):
     FORGET = auto()
 
 
-StepName = Task | tuple[Task, object]
+StepName = Purpose | tuple[Purpose, object]
 
 
 @value
@@ -196,7 +196,7 @@ class TargetPlan:
 
     def remove(self, things: Sequence[Thing]) -> None:
         """Of one kind. They are tried once."""
-        self.once((Task.REMOVE, things[0].step), Remove(things[0].kind, dict.fromkeys(things, self.target)))
+        self.once((Purpose.REMOVE, things[0].step), Remove(things[0].kind, dict.fromkeys(things, self.target)))
 
     def take(self) -> list[Step]:
         steps, self.steps = self.steps, []

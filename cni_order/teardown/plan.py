@@ -39,13 +39,13 @@ from .actions import (
     ForgetFlows,
     History,
     LookAgain,
+    Purpose,
     Remove,
     Restore,
     Save,
     Step,
     StepName,
     TargetPlan,
-    Task,
     Withdraw,
 )
 from .facts import Cause, Facts, Node, Source, State, Target, leased_ips
@@ -88,7 +88,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
     steps += _forget_flows(owning, sweep, node, going)
     for todo in acting:
         if todo.verdict.facts.claims and not todo.blocked and not todo.target.only_link:
-            todo.add(Task.WITHDRAW, Withdraw(todo.verdict.facts.claims), by_address=True)
+            todo.add(Purpose.WITHDRAW, Withdraw(todo.verdict.facts.claims), by_address=True)
             steps += todo.take()
     steps += _unlink(acting)
     for todo in acting:
@@ -106,13 +106,13 @@ def _begin(todo: TargetPlan) -> bool:
     target, record = todo.target, todo.target.record
     whole = target.source == Source.RECORD and not target.only_link
     if record and whole and record.state == ATTACHED and todo.verdict.facts.state != State.DEAD:
-        if error := todo.error(Task.MARK):
+        if error := todo.error(Purpose.MARK):
             if target.cause not in (Cause.DEL, Cause.ROLLBACK):
                 todo.failures.append(error)
                 return False
             todo.notes.append(error.msg)
-        elif Task.MARK not in todo.history:
-            todo.add(Task.MARK, Save(replace(record, state=DELETING)))
+        elif Purpose.MARK not in todo.history:
+            todo.add(Purpose.MARK, Save(replace(record, state=DELETING)))
     return True
 
 
@@ -139,7 +139,7 @@ def _with_free(todo: TargetPlan, owned: Owned, node: Node, going: set[object]) -
 def _sweep(todo: TargetPlan, owned: Owned, sweep: Sweep) -> None:
     names, found = set(owned.kinds), sweep.found(owned.owner)
     # A plugin that we don't know may run bridge, which fails if its rules go before its interface does.
-    if owned.interface == Place.PRESENT and not owned.chain.is_stock and Task.LOOK_AGAIN not in todo.history:
+    if owned.interface == Place.PRESENT and not owned.chain.is_stock and Purpose.LOOK_AGAIN not in todo.history:
         names -= {MASQUERADE, SPOOFCHECK}
         todo.unfinished = True
     if owned.interface == Place.FOLLOWED and MASQUERADE in names:
@@ -166,16 +166,16 @@ def _delete_links(todo: TargetPlan, owning: list[Owned], sweep: Sweep) -> list[O
     link = record and record.link and record.inside.get(record.link.ifname)
     if verdict.host_end and link and link in (verdict.facts.inside or {}).values():
         inside.append(link[0])
-    if inside and todo.is_due(Task.DELETE_INSIDE):
-        todo.add(Task.DELETE_INSIDE, DeleteLinks(True, tuple(inside)))
+    if inside and todo.is_due(Purpose.DELETE_INSIDE):
+        todo.add(Purpose.DELETE_INSIDE, DeleteLinks(True, tuple(inside)))
         owning = [
             replace(s, interface=Place.MISSING) if s in early and s.interface == Place.PRESENT else s for s in owning
         ]
     if verdict.host_end:
-        todo.once(Task.DELETE_HOST_END, DeleteLinks(False, (verdict.host_end,)))
+        todo.once(Purpose.DELETE_HOST_END, DeleteLinks(False, (verdict.host_end,)))
     for owned in owning:  # A veth outlives its netns's path for as long as anything holds the namespace.
         for index in owned.veths if owned.interface != Place.PRESENT else ():
-            todo.once((Task.DELETE_VETH, index), DeleteLinks(False, (index,)))
+            todo.once((Purpose.DELETE_VETH, index), DeleteLinks(False, (index,)))
     return owning
 
 
@@ -185,18 +185,18 @@ def _transactions(todos: list[TargetPlan], owning: Mapping[TargetPlan, list[Owne
     for tool in dict.fromkeys(edit.tool for edit in sweep.edits):
         edits = [edit for edit in sweep.edits if edit.tool == tool]
         changes = [edit.change for edit in edits if edit.change]
-        name = Task.RESTORE, tool
+        name = Purpose.RESTORE, tool
         if max((_refusals(one, name) for one in todos), default=0) < _TRIES - 1:
             yield from _together(todos, name, Restore(tool, tuple(changes)) if changes else None)
             continue
         drops = {(edit.table.name, chain): target_of[owner] for edit in edits for chain, owner in edit.dropped.items()}
         emptied = tuple(Change(change.table, delete=change.delete, reset=change.drop) for change in changes)
         yield from _together(todos, name, Restore(tool, emptied) if changes else None)
-        due = [one for one in todos if one.target in drops.values() and one.is_due((Task.DROP_CHAINS, tool))]
+        due = [one for one in todos if one.target in drops.values() and one.is_due((Purpose.DROP_CHAINS, tool))]
         if due:
-            yield Step((Task.DROP_CHAINS, tool), DropChains(tool, drops), tuple(one.target for one in due))
+            yield Step((Purpose.DROP_CHAINS, tool), DropChains(tool, drops), tuple(one.target for one in due))
     commands = native.removal(sweep.native_rules.values(), sweep.native_chains)
-    yield from _together(todos, Task.COMMIT, Commit(commands) if commands else None)
+    yield from _together(todos, Purpose.COMMIT, Commit(commands) if commands else None)
 
 
 def _refusals(todo: TargetPlan, name: StepName) -> int:
@@ -232,17 +232,17 @@ def _forget_flows(
             if ips := _not_held(todo, owned, node, going, known.MAPS_PORTS) & ips:
                 stale[todo] = stale.get(todo, frozenset()) | ips
     for todo in stale:
-        todo.blocked |= bool(todo.error(Task.FORGET_FLOWS))
-    if due := [one for one in stale if one.is_due(Task.FORGET_FLOWS)]:
+        todo.blocked |= bool(todo.error(Purpose.FORGET_FLOWS))
+    if due := [one for one in stale if one.is_due(Purpose.FORGET_FLOWS)]:
         action = ForgetFlows(frozenset(ip for one in due for ip in stale[one]))
-        yield Step(Task.FORGET_FLOWS, action, tuple(one.target for one in due), by_address=True)
+        yield Step(Purpose.FORGET_FLOWS, action, tuple(one.target for one in due), by_address=True)
 
 
 def _unlink(todos: list[TargetPlan]) -> Iterator[Step]:
     """All that host links leave once their veths are gone, in one step."""
-    name, things = (Task.REMOVE, HOST_LINK), {}
+    name, things = (Purpose.REMOVE, HOST_LINK), {}
     for one in (
-        one for one in todos if one.verdict.unlinks and not one.error(Task.DELETE_HOST_END) and one.is_due(name)
+        one for one in todos if one.verdict.unlinks and not one.error(Purpose.DELETE_HOST_END) and one.is_due(name)
     ):
         attachment, link = one.target.attachment, one.target.record and one.target.record.link
         step = f"remove the host link's rules and routing for {attachment}"
@@ -256,7 +256,7 @@ def _after_calls(todo: TargetPlan, owned: Owned, found: Found) -> None:
     if todo.unfinished or (todo.blocked and owned.interface == Place.PRESENT):
         return
     for index in owned.veths if owned.interface == Place.PRESENT else ():
-        todo.once((Task.DELETE_VETH, index), DeleteLinks(False, (index,)))
+        todo.once((Purpose.DELETE_VETH, index), DeleteLinks(False, (index,)))
     for thing in found.things:
         todo.remove([thing])
 
@@ -278,7 +278,7 @@ def _as_things(leases: Iterable[Lease]) -> list[Thing]:
 def _conclude(todo: TargetPlan) -> None:
     target, record, leak = todo.target, todo.target.record, todo.target.leak
     if todo.unfinished:
-        todo.add(Task.LOOK_AGAIN, LookAgain())
+        todo.add(Purpose.LOOK_AGAIN, LookAgain())
     elif leak and leak.leases and not todo.blocked:
         for folder in dict.fromkeys(lease.folder for lease in leak.leases):
             todo.remove(_as_things(one for one in leak.leases if one.folder == folder))
@@ -286,14 +286,14 @@ def _conclude(todo: TargetPlan) -> None:
         return
     elif target.only_link:
         if todo.verdict.unlinks and not todo.failures:  # Without it in the record, `repair` won't bring it back.
-            todo.once(Task.NOTE_CUT, Save(replace(record, link=None)))
+            todo.once(Purpose.NOTE_CUT, Save(replace(record, link=None)))
     else:
         _close_record(todo)
 
 
 def _close_record(todo: TargetPlan) -> None:
     """A disk that can't be written doesn't fail a teardown: the record will be found dead later."""
-    target, name = todo.target, Task.NOTE_FAILURE if todo.failures else Task.FORGET
+    target, name = todo.target, Purpose.NOTE_FAILURE if todo.failures else Purpose.FORGET
     assert target.record
     if error := todo.error(name):
         todo.notes.append(error.msg)
@@ -339,7 +339,7 @@ def _plan_calls(todo: TargetPlan, owned: Owned, found: Found, node: Node) -> Non
 
 
 def _name(delegate: Delegate) -> StepName:
-    return Task.CALL, delegate.path
+    return Purpose.CALL, delegate.path
 
 
 def _is_due(todo: TargetPlan, delegate: Delegate, there: bool) -> bool:
@@ -397,7 +397,7 @@ def _as_told(owned: Owned, delegate: Delegate, found: Found, node: Node) -> Chai
 
 def _deletes_stuck_interface(todo: TargetPlan, owned: Owned) -> bool:
     """A veth can go from the host's side. Any other stays for the next attempt, unless its ADD never worked."""
-    name = Task.DELETE_STUCK, owned.chain.ifname
+    name = Purpose.DELETE_STUCK, owned.chain.ifname
     if owned.interface != Place.PRESENT or not todo.is_due(name):
         return False
     indexes = owned.veths or ((owned.index,) if owned.index and not owned.chain.added else ())
@@ -411,7 +411,7 @@ def _settle(todo: TargetPlan, owned: Owned, number: int, delegate: Delegate, *, 
     chain, error = owned.chain, todo.error(_name(delegate))
     skipped = not owned.has_netns and not known.has(delegate.type, known.RELEASES_WITHOUT_NETNS)
     if delegate.ipam_type and (error or skipped) and not stuck:  # An interface that is stuck keeps its address.
-        name = Task.CALL_IPAM, delegate.path
+        name = Purpose.CALL_IPAM, delegate.path
         if name not in todo.history:
             todo.add(name, Call(delegate, chain, ipam=True))
         elif failure := todo.error(name):

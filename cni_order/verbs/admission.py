@@ -113,7 +113,7 @@ def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], o
             if would_share_rules(chain, theirs):
                 return sharing(chain, theirs.ifname)
     link = request.settings.host_link
-    if link and other.link and (taken := set(link.addresses) & set(other.link.fixed)):
+    if link and other.link and (taken := set(link.fixed) & set(other.link.fixed)):
         return CniError(
             INVALID_CONFIG,
             f"hostLink.addresses: the container already reaches {min(a.ip for a in taken)} over {other.link.ifname}; "

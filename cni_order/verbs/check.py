@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
 from ..findings import Report
+from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..maintenance.repair import exposure, mend, mend_links, tell
@@ -168,9 +169,6 @@ def _targets(result: Result) -> set[tuple[Cidr, Cidr | None]]:
 
 def _has_only_moved_routes(netns: Netns, chain: Chain) -> bool:
     """Whether the interface has its addresses, and each of its routes in a table that some rule leads to."""
-    from ..cidr import network  # These are for the few chains whose routes have moved.
-    from ..host.netlink import Rtnetlink
-
     netlink, index, result = Rtnetlink(netns), netns.index(chain.ifname) or 0, chain.result or Result()
     addresses = [address.cidr for address in result.addresses if address.interface == (chain.ifname, True)]
     if not {(index, address.alone) for address in addresses} <= set(netlink.addresses()):
@@ -182,4 +180,4 @@ def _has_only_moved_routes(netns: Netns, chain: Chain) -> bool:
     found = [route for table in tables for route in netlink.routes(*table).get(index, ())]
     present = {(route.destination, gateway) for route in found for gateway in (route.gateway, None)}
     wanted = [(address, None) for address in addresses] + [(r.destination, r.gateway) for r in result.routes]
-    return all((network(destination), gateway) in present for destination, gateway in wanted)
+    return all((destination.network, gateway) in present for destination, gateway in wanted)

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.lab.conflists import bridge, macvlan, wrapped
-from tests.lab.host import DATA_DIR
+from tests.lab.host import DATA_DIR, sh
 
 CONFLIST = wrapped(macvlan(), bridge(30, ifname="aux0"), hostLink={})
 COMMANDS = [
@@ -147,3 +147,14 @@ def test_help_has_examples_and_a_wrong_call_exits_2(lab):
         assert "examples:\n  cni-order " in lab.cli(*command[:1], "--help").ok()
     assert re.fullmatch(r"cni-order v\d+\.\d+\.\d+\n", lab.cli("--version").ok())
     assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("engine", ["iptables", "nftables"])
+def test_show_finds_a_link_by_each_chain_of_its_policy(lab, engine):
+    lab.attached(wrapped(macvlan(), hostLink={"backend": engine}), "other")
+    before = set(re.findall(r"[\w-]+[_-][4-7][0-9a-f]{7}\b", sh("nft list ruleset")))
+    lab.attached(wrapped(macvlan(), hostLink={"backend": engine, "allow": []}), "wanted")
+
+    chains = set(re.findall(r"chain ([\w-]+[_-][4-7][0-9a-f]{7}) ", sh("nft list ruleset"))) - before
+
+    assert len(chains) > 3 and {lab.cli("show", one, "--json").ok()["containerID"] for one in chains} == {"wanted"}

@@ -7,6 +7,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,13 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
-@pytest.mark.parametrize("verb", ["ADD", "DEL"])
 @pytest.mark.parametrize(
-    "call",
-    ["vfork,clone3,clone", "fsync", "rename,renameat,renameat2", "sendto", "unlink,unlinkat", "symlink,symlinkat"],
+    ("verb", "call"),
+    [
+        *product(["ADD", "DEL"], ["vfork,clone3,clone", "sendto", "fsync", "rename,renameat,renameat2"]),
+        ("ADD", "symlink,symlinkat"),
+        ("DEL", "unlink,unlinkat"),
+    ],
 )
 def test_sigkill_before_any_step_and_then_del_leaves_nothing(lab, call, verb, netns):
     """strace kills the plugin at the Nth such system call, for every N that it reaches."""
@@ -75,6 +79,7 @@ def test_sigkill_before_any_step_and_then_del_leaves_nothing(lab, call, verb, ne
         assert lab.state() == before, f"killed at call {nth}"
         assert netns == "destroyed" or container.links() == []
         if status == 0:
+            assert nth > 1, "it makes no such call"
             return
         assert status == -9
     pytest.fail("it never ran to its end")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from cni_order.config.chains import Chain, Delegate
-from cni_order.maintenance.doctor import pools
+from cni_order.conflist.pools import pools
 from cni_order.objects import portmap
 from cni_order.objects.native import NativeRules
 from cni_order.objects.owner import owner_of

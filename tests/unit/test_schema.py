@@ -5,6 +5,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
+from cni_order.config.hostlink import KEYS
 from cni_order.config.reader import Reader
 from cni_order.config.settings import OWN_KEYS, read_settings
 from tests.lab.product import ROOT
@@ -82,3 +83,7 @@ def test_the_examples_pass_and_a_mistake_is_found_inside_a_conflist():
     assert examples and all(map(VALIDATOR.is_valid, [*examples, others]))
     for wrong in (netconf("hostLink", alow=[]), {"type": "cni-order", "hostLink": {}}):
         assert problems(wrong) and not VALIDATOR.is_valid({"plugins": [wrong]})
+
+
+def test_the_keys_of_host_link_are_as_scripts_schema_writes_them():
+    assert SECTIONS["hostLink"] == {key.name: key.schema for key in KEYS.values()}

@@ -1,0 +1,157 @@
+"""What docs/architecture.md claims, each tried on a copy of the source with that one change."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import product
+from tests.lab.conflists import PORTMAP, macvlan, wrapped
+from tests.lab.host import HOME, sh
+
+MANGLE_KIND = """
+from .kind import Difference, Kind, Places, Rules, commented, rule_in
+
+
+class Marking(Kind):
+    name = "marking"
+
+    def wanted(self, owner, present):
+        chain = "MARK-" + owner.digest[:20]
+        rules = rule_in(chain, "-j", "RETURN"), rule_in("PREROUTING", *commented(owner.comment), "-j", chain)
+        yield Difference("the marking", [Rules(4, "mangle", (rule,)) for rule in rules])
+
+    def places(self, owner):
+        return Places([("mangle", "MARK-" + owner.digest[:20], "PREROUTING", 4)] if owner else [])
+
+    def sweep(self, owner, sweep):
+        for edit in sweep.holding(owner, "mangle", chain := "MARK-" + owner.digest[:20], "PREROUTING"):
+            edit.delete(jump for jump in edit.jumps_to(chain) if owner.wrote(jump.comment))
+            sweep.close(owner, edit, chain, edit.jumps_to(chain))
+
+
+KIND = Marking()
+"""
+DEVICE_KIND = """
+from .devices import Device
+
+
+class Mirror(Device):
+    name = "mirror"
+
+    def name_of(self, owner):
+        return "mirror-" + owner.container_id
+
+
+KIND = Mirror()
+"""
+NEW_KEY = """    colour: str | None = _key(
+        "colour", lambda reader, key: reader.choice(key, ("red", "blue")), "Its colour.", {"type": "string"}, live=True
+    )
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    return product.copy_source(tmp_path / "source")
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert text.count(old) == 1
+    path.write_text(text.replace(old, new))
+
+
+def test_a_kind_in_the_mangle_table_is_one_file_and_is_restored_and_swept(lab, source, tmp_path):
+    (source / "cni_order/objects/marking.py").write_text(MANGLE_KIND)
+    lab.executable, conflist = product.install(tmp_path, source), wrapped(macvlan())
+    going, staying = lab.attached(conflist, "going"), lab.attached(conflist, "staying")
+    assert lab.cli("repair").ok().count("the marking") == 2
+
+    going.destroy()
+    lab.delete(conflist, going).ok()
+
+    left = sh("iptables -t mangle -S")
+    assert (left.count("-N MARK-"), "going" in left, staying.id in left) == (1, False, True)
+
+
+def test_a_kind_of_device_is_one_file(lab, source, tmp_path):
+    (source / "cni_order/objects/mirror.py").write_text(DEVICE_KIND)
+    lab.executable, conflist = product.install(tmp_path, source), wrapped(macvlan())
+    container = lab.attached(conflist, "web")
+    for name in ("mirror-web", "mirror-db"):
+        sh(f"ip link add {name} type bridge")
+
+    lab.delete(conflist, container).ok()
+
+    assert [name in sh("ip link") for name in ("mirror-web", "mirror-db")] == [False, True]
+
+
+def test_a_key_of_host_link_is_declared_once(lab, source, tmp_path):
+    def cli(command, **keys):
+        (HOME / "net.conflist").write_text(json.dumps(wrapped(macvlan(), **keys)))
+        return lab.cli(command, HOME / "net.conflist")
+
+    older = lab.attached(wrapped(macvlan(), hostLink={}))
+    edit(
+        source / "cni_order/config/hostlink.py", "    mtu: int | None = _key(", NEW_KEY + "    mtu: int | None = _key("
+    )
+    lab.executable = product.install(tmp_path, source)
+    subprocess.run([source / "scripts/schema"], env={"PYTHON": sys.executable, "PATH": "/usr/bin"}, check=True)
+
+    newer = lab.attached(wrapped(macvlan(), hostLink={"colour": "red"}))
+
+    links = [lab.cli("show", one.id, "--json").ok()["hostLink"] for one in (older, newer)]
+    assert [link["colour"] for link in links] == [None, "red"] and links[0]["group"] != links[1]["group"]
+    assert "Its colour." in (source / "schema/cni-order.schema.json").read_text()
+    assert "must be one of red, blue" in cli("validate", hostLink={"colour": "green"}).stdout
+    assert "colour: is ignored here" in cli("validate", hostLink={}, colour="red").stdout
+    assert cli("apply", hostLink={"colour": "blue"}).ok().count("colour to blue") == 2
+
+
+@pytest.mark.parametrize("backend", ["iptables", "nftables"])
+def test_mypy_fails_if_a_back_end_lacks_a_function(source, backend, tmp_path_factory):
+    edit(source / f"cni_order/hostlink/{backend}.py", "def in_force(", "def in_power(")
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--cache-dir",
+        tmp_path_factory.getbasetemp() / "mypy",
+        "cni_order/hostlink",
+    ]
+
+    done = subprocess.run(command, cwd=source, capture_output=True, text=True)
+
+    assert done.returncode == 1 and "in_force" in done.stdout and 'expected "Backend"' in done.stdout
+
+
+@pytest.mark.parametrize("engine", ["iptables", "nftables"])
+def test_try_shows_a_links_rules_and_routing_rules_if_del_leaves_them(lab, source, tmp_path, engine):
+    edit(source / "cni_order/hostlink/__init__.py", "_prune(context, concerned, write=True)", "pass")
+    conflist = wrapped(macvlan(), PORTMAP, hostLink={"backend": engine, "allow": ["8500/tcp"]})
+    (HOME / "net.conflist").write_text(json.dumps(conflist))
+    assert "nothing is left" in lab.cli("try", HOME / "net.conflist").ok()
+    lab.executable = product.install(tmp_path, source)
+
+    reply = lab.cli("try", HOME / "net.conflist")
+
+    left = [line for line in reply.stdout.splitlines() if line.startswith("left: ")]
+    assert reply.status == 1 and all(any(word in line for line in left) for word in ("8500", "routing rule"))
+    assert not any("HOSTPORT" in line for line in left)
+
+
+def test_orjson_is_shown_no_stand_ins_unless_it_is_the_version_that_they_were_made_for(lab, tmp_path):
+    lab.executable = product.install(tmp_path)
+    (described,) = tmp_path.glob("lib/releases/*/orjson-*.dist-info")
+    verbose = [Path(sys.executable).resolve(), "-ISBv"]
+
+    def loads_uuid():
+        return "import 'uuid'" in lab.add(wrapped(macvlan()), lab.container(), prefix=verbose).stderr
+
+    assert not loads_uuid()
+    shutil.move(described, described.with_name("orjson-3.10.18.dist-info"))
+    assert loads_uuid()
