@@ -10,7 +10,7 @@ import os
 import sys
 
 _RELEASE = os.path.dirname(__file__) + "/"
-_COMPLETE = f"{_RELEASE}__pycache__/complete.{sys.implementation.cache_tag}"
+_COMPLETE = f"{_RELEASE}__pycache__/complete.{sys.implementation.cache_tag}.pyc"  # Empty. It goes when they all do.
 
 
 def keep() -> None:

@@ -65,7 +65,7 @@ def furnish(conflist: Conflist) -> Iterator[str]:
             if not master:  # The plugin will take the link that has the default route.
                 (index,) = ip.link_lookup(ifname=name)
                 ip.addr("add", index=index, address="198.18.0.1", prefixlen=32)
-                ip.route("add", dst="default", oif=index, scope="link")
+                ip.route("add", dst="0.0.0.0/0", oif=index, scope="link")
             yield f"a veth stands in for {master or 'the default interface'}"
 
 

@@ -78,7 +78,7 @@ def wanted(owner: Owner, present: Present) -> Iterator[Difference]:
         if delegate.has(known.MAPS_PORTS) and delegate.port_mappings:
             is_native = present.is_native(owner, delegate, get(delegate.config, "backend"), known.NATIVE_PORTS)
             for target in owner.first_addresses:  # portmap takes no other.
-                yield from (_Native if is_native else _Iptables)(owner, present, delegate, target).wanted()
+                yield from (_InNftables if is_native else _InIptables)(owner, present, delegate, target).wanted()
 
 
 class _Portmap:
@@ -94,7 +94,7 @@ class _Portmap:
         self.masq_all = get(delegate.config, "masqAll") is True and present.supports(owner, delegate, known.MASQ_ALL)
 
 
-class _Iptables(_Portmap):
+class _InIptables(_Portmap):
     def wanted(self) -> Iterator[Difference]:
         shared, jumps = tuple(self._shared()), self._jumps()
         for mapping in self.mappings:
@@ -160,7 +160,7 @@ def _leads_to(jump: Rule) -> object:
     return jump.target, jump.comment, jump.value("-p"), jump.value("--dports")
 
 
-class _Native(_Portmap):
+class _InNftables(_Portmap):
     def wanted(self) -> Iterator[Difference]:
         one_chain = self.present.supports(self.owner, self.delegate, known.ONE_PORT_CHAIN)
         # The hooks differ between releases, and hold the config's conditions as nft text.

@@ -211,5 +211,5 @@ def link_from_json(data: Json) -> LinkPlan:
 def _loaded(data: Json, key: str, load: Callable[[object], object]) -> Any:
     try:
         return load(data.get(key))
-    except ValueError:
-        require(False, key)
+    except ValueError as error:
+        raise ValueError(f'its "{key}" is missing or invalid: {error}') from None

@@ -159,6 +159,7 @@ def test_a_service_that_the_host_answered_itself_comes_back_with_a_neighbours_ad
     sh("iptables -A OUTPUT -m conntrack --ctstate NEW")  # So that flows are still tracked.
     with sending(container.netns, V4.fixed, 54) as answers:
         wait_until(lambda: answers)
+        sh("iptables -t raw -A OUTPUT -p udp --sport 54 -j DROP")  # A late answer would begin a flow the other way.
 
         site.attach(link)
 

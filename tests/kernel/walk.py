@@ -151,7 +151,11 @@ class Walk:
         assert self.lab.records() == []
         self.age_leases()
         for network in self.networks:
+            # In a PID namespace, cleanup needs a record to know what sign this network's containers would leave.
+            witness = self.lab.attached(self.conflist(network))
             self.lab.cli("cleanup", "--network", network, "--unrecorded").ok()
+            self.lab.delete(self.conflist(network), witness).ok()
+            witness.destroy()
         assert set(self.lab.state()) <= set(before)
         assert self._settled_state() == before
 

@@ -73,7 +73,9 @@ FULL = {
 
 def test_a_record_keeps_the_whole_plan_and_one_of_release_0_1_stays_as_it_was():
     written = link_to_json(plan(**FULL))
-    released = {key: written[key] for key in list(written)[:8]}
+    released = {
+        key: written[key] for key in ("ifname", "mtu", "container", "fixed", "host", "routes", "allow", "mapsPorts")
+    }
 
     assert link_to_json(link_from_json(written)) == written
     assert (written["host"], written["services"]) == (["10.60.0.5/32", "fd00:60::5/128"], FULL["services"])

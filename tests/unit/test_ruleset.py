@@ -33,8 +33,8 @@ def sweep(table, *owners):
     swept = Sweep(listings)
     for one in owners:
         for kind in (masquerade, ports):
-            kind.remove(one, swept)
-    assert all(mark.container_id for kind in (masquerade, ports) for mark, _, _ in kind.marks(listings))
+            kind.KIND.sweep(one, swept)
+    assert all(mark.container_id for kind in (masquerade, ports) for mark, _, _ in kind.KIND.marks(listings))
     return swept.edits[0].change, [why for one in owners for why in swept.found(one).empty]
 
 
