@@ -24,8 +24,7 @@ from .spec.value import value
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .delegates import Delegates
-    from .host.iptables import Firewalls
-    from .host.nftables import Nftables
+    from .host.firewalls import Firewalls, Nftables
     from .host.process import Runner
 
 
@@ -96,13 +95,13 @@ class Context:
 
     @cached_property
     def firewalls(self) -> Firewalls:
-        from .host.iptables import Firewalls
+        from .host.firewalls import Firewalls
 
         return Firewalls(self.runner, self.host)
 
     @cached_property
     def nft(self) -> Nftables:
-        from .host.nftables import Nftables
+        from .host.firewalls import Nftables
 
         return Nftables(self.runner, self.host)
 

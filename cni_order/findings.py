@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from .spec.value import comparable
 
@@ -13,6 +13,10 @@ Progress = Callable[[int, int, str], object]
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def first_of(items: Sequence[object]) -> str:
+    return f"{items[0]}" + f" and {len(items) - 1} more" * (len(items) > 1)
 
 
 @comparable

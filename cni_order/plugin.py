@@ -21,12 +21,11 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     if env["CNI_COMMAND"] == "VERSION":
         stdout(_version_answer(read))
         return 0
-    from .host.syslog import SyslogLine
-    from .log import Log
+    from .log import Log, SyslogLine
     from .spec.document import MAX_BYTES, decode, encode, get
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
-    from .verbs.dispatch import perform
+    from .verbs import perform
 
     netconf, line = {}, SyslogLine(env)
     try:

@@ -1,20 +1,27 @@
-"""A function for each command that prints what another layer reports. Each imports its own work."""
+"""A function for each command: its arguments and its output. Each imports its own work."""
 
 from __future__ import annotations
 
+import codecs
 import os
 import signal
 import sys
+import time
 from argparse import Namespace
+from collections.abc import Sequence
 
 from ..context import Context
-from ..findings import ERROR, Report
-from ..spec.errors import CniError
+from ..findings import ERROR, Report, count
+from ..known.runtimes import LEASE_FOLDERS
+from ..records.model import Record
+from ..spec.document import Json
+from ..spec.errors import CniError, Failures
 from ..spec.parameters import NAME_RULE, is_name
 from .console import Console, UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..maintenance.cleanup import Options
     from ..maintenance.doctor import Health
 
 
@@ -124,8 +131,193 @@ def _examined(args: Namespace, context: Context, console: Console) -> Health:
 
 def run_metrics(args: Namespace, context: Context, console: Console) -> int:
     """Findings don't fail it: they are what it reports."""
-    from ..maintenance.metrics import exposition
+    from ..maintenance.doctor import exposition
 
     for line in exposition(_examined(args, context, console)).splitlines():
         console.line(line)
     return 0
+
+
+def run_list(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.inventory import summaries
+    from ..teardown.liveness import NetnsSearch
+
+    rows = summaries(context.store.all(), NetnsSearch(context), console.complain)
+    if args.json:
+        console.json(rows)
+    else:
+        _print_table(console, rows)
+    if hidden := sum(row.get("verified") is False for row in rows):
+        console.complain(
+            f"can't see the netns of {count(hidden, 'attachment')} from here, so can't tell if they are dead"
+        )
+    return 0
+
+
+def _print_table(console: Console, rows: list[Json]) -> None:
+    cells = [
+        (
+            r["network"],
+            r["containerID"][:12],
+            r["ifname"],
+            r["workload"] or "-",
+            r["primary"] or "-",
+            r["state"],
+            _age(r["created"]),
+        )
+        for r in rows
+    ]
+    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells])
+
+
+def _age(created: int | None) -> str:
+    if created is None:
+        return "-"
+    seconds = max(0, int(time.time()) - created)
+    size, unit = next((u for u in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= 2 * u[0]), (1, "s"))
+    return f"{seconds // size}{unit}"
+
+
+def run_show(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.inventory import details, matching, rules, summary
+    from ..teardown.liveness import NetnsSearch
+
+    if not args.query:
+        raise UsageError("the query is empty")
+    records = []
+    for found in context.store.all():
+        if isinstance(found, Record):
+            records.append(found)
+        elif found.attachment and found.attachment.container_id.startswith(args.query):
+            console.complain(found.msg)
+    matches, search = matching(records, args.query), NetnsSearch(context)
+    if not matches:
+        console.complain(f"no attachment matches {args.query}; see cni-order list")
+        return 1
+    if len(matches) > 1:
+        console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
+        rows = [summary(record, search) for record in matches]
+        console.json(rows) if args.json else _print_table(console, rows)
+        return 1
+    shown, failures = details(context, matches[0], search), Failures()
+    with failures:
+        shown["rules"].extend(rules(context, matches[0]))
+    console.json(shown) if args.json else _print(console, shown)
+    for error in failures:
+        console.complain(f"can't list its rules: {error.msg}")
+    return 1 if failures else 0
+
+
+def _print(console: Console, details: Json) -> None:
+    console.table(
+        [
+            ("Attachment", "{network}/{containerID}/{ifname}".format(**details)),
+            ("Workload", details["workload"] or "-"),
+            ("State", details["state"]),
+            ("Age", _age(details["created"])),
+            ("Netns", details["netns"] + ("" if details["verified"] else " (can't be seen from here)")),
+            ("Primary", f"{details['primary']}, because {details['reason']}" if details["primary"] else "-"),
+            ("Record", details["record"]),
+        ]
+    )
+    sections: dict[str, Sequence[Sequence[str]]] = {
+        "Addresses": [
+            (a["ifname"], a["address"], "reported" if a["reported"] else "omitted") for a in details["addresses"]
+        ],
+        "Delegates": [
+            (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}") for d in details["delegates"]
+        ],
+        "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
+        "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],
+        "Rules": [(rule,) for rule in details["rules"]],
+    }
+    for title, rows in sections.items():
+        if rows:
+            console.line()
+            console.line(title)
+            console.table(rows, indent="  ")
+
+
+def _host_link_rows(link: Json) -> list[tuple[str, str]]:
+    allow = "as the host's firewall decides" if link["allow"] is None else " ".join(link["allow"]) or "nothing"
+    hosts = " ".join(address.partition("/")[0] for address in link["fixed"] + link["host"])
+    rows = [("host at", hosts), ("routes", " ".join(link["routes"]) or "-"), ("allow", allow)]
+    rows += [("service", f"{offered} to {target}") for offered, target in link.get("services", {}).items()]
+    rows += [("from", " ".join(link["from"]))] if link.get("from") else []
+    return rows + [(key, link[key]) for key in ("clientAddress", "backend") if key in link]
+
+
+def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.cleanup import cleanup
+
+    options = _options(args)
+    report = cleanup(context, options, console.progress)
+    if report.refusal and not args.json:
+        console.complain(f"{report.refusal.message}; {report.refusal.remedy}")
+        return 1
+    console.report(report, as_json=args.json)
+    if not args.json:
+        removed = "to remove" if options.dry_run else "removed"
+        console.line(f"{report.removed} {removed}, {report.failed} failed, {report.live} live")
+    return report.status(check=args.check, failing=(ERROR,))
+
+
+def _options(args: Namespace) -> Options:
+    from ..maintenance.cleanup import Options
+
+    if args.network is not None and not is_name(args.network):
+        raise UsageError(f"--network: {args.network!r} {NAME_RULE}")
+    if args.all and args.network:
+        raise UsageError("--all concerns every network; drop --network")
+    if args.force and not (args.all or args.unrecorded or args.valid is not None):
+        raise UsageError("--force goes with --all, --unrecorded or --valid")
+    for flag, given in (
+        ("--valid", args.valid is not None),
+        ("--unrecorded", args.unrecorded),
+        ("--lease-dir", args.lease_dir),
+    ):
+        if given and not args.network:
+            raise UsageError(f"{flag} needs --network, the network that it is for")
+    valid = None if args.valid is None else read_ids(args.valid)
+    if valid == [] and not args.force:
+        raise UsageError(f"--valid: the list is empty; if no container is on {args.network}, add --force")
+    roots = (*(_lease_root(folder, args.network) for folder in args.lease_dir or ()), *LEASE_FOLDERS)
+    return Options(args.network, valid, args.unrecorded, roots, args.all, args.force, args.dry_run or args.check)
+
+
+def _lease_root(folder: str, network: str) -> str:
+    """Either host-local's `dataDir`, or the network's own folder in it."""
+    for root in (os.path.abspath(folder), os.path.dirname(os.path.abspath(folder))):
+        own = os.path.join(root, network)
+        if os.path.isdir(own) and os.path.abspath(folder) in (root, own):
+            return root
+    raise UsageError(f"--lease-dir: {folder} has no folder for the network {network}")
+
+
+MAX_BYTES = 16 * 1024 * 1024
+
+
+def read_ids(path: str) -> list[str]:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"--valid: {path}: {error.strerror}") from None
+    return parse_ids(data, "stdin" if path == "-" else path)
+
+
+def parse_ids(data: bytes, source: str) -> list[str]:
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"--valid: {source} is larger than the limit of 16 MiB")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    ids = []
+    for number, raw in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+        line = raw.replace("\ufeff", "").strip()  # Files that were joined have a BOM in the middle.
+        if not line or line.startswith("#"):
+            continue
+        if not is_name(line):
+            raise UsageError(
+                f"--valid: {source}, line {number}: {line[:80]!r} is not a container ID; give one bare ID a line"
+            )
+        ids.append(line)
+    return ids

@@ -6,7 +6,6 @@ import argparse
 import io
 import os
 import sys
-from importlib import import_module
 from typing import NoReturn
 
 from .. import __version__
@@ -15,37 +14,34 @@ from ..context import Context
 from ..log import Log, printable
 from ..spec.errors import as_cni_error
 from ..spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
+from . import commands
 from .console import Console, UsageError
 
-# Each command's module, summary and examples.
+# Each command's summary and examples.
 _COMMANDS = {
-    "list": ("inventory", "list the containers on each network", ["list", "list --json"]),
+    "list": ("list the containers on each network", ["list", "list --json"]),
     "show": (
-        "inventory",
         "show one container's addresses, interfaces and rules",
         ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
     ),
     "wrap": (
-        "commands",
         "print a conflist with cni-order in it",
         ["wrap 10-lan.conflist", "wrap --host-link lan.conf"],
     ),
-    "validate": ("commands", "check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
-    "try": ("commands", "run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
+    "validate": ("check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
+    "try": ("run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
-        "cleanup",
         "remove what dead containers have left",
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
     ),
-    "repair": ("commands", "put back what live containers have lost", ["repair --dry-run", "repair"]),
+    "repair": ("put back what live containers have lost", ["repair --dry-run", "repair"]),
     "apply": (
-        "commands",
         "give a network's live host links the settings in its conflist",
         ["apply --dry-run vlan60.conflist", "apply vlan60.conflist"],
     ),
-    "watch": ("commands", "repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
-    "doctor": ("commands", "check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
-    "metrics": ("commands", "print figures for Prometheus", ["metrics >cni-order.prom"]),
+    "watch": ("repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
+    "doctor": ("check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
+    "metrics": ("print figures for Prometheus", ["metrics >cni-order.prom"]),
 }
 _TIMEOUT = 20
 _NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics")
@@ -90,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "cni-order",
         description="Set up, inspect and mend container networks. With CNI_COMMAND set, this is the plugin.",
-        epilog=_examples([examples[0] for _, _, examples in _COMMANDS.values()])
+        epilog=_examples([examples[0] for _, examples in _COMMANDS.values()])
         + "\n\nexit status: 0 done, 1 problems remain, 2 wrong call",
         formatter_class=style,
         allow_abbrev=False,
@@ -107,7 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=style,
             allow_abbrev=False,
         )
-        for name, (_, summary, examples) in _COMMANDS.items()
+        for name, (summary, examples) in _COMMANDS.items()
     }
     sub["show"].add_argument("query", metavar="QUERY", help="an ID prefix, address, host interface or chain name")
     sub["validate"].add_argument("files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once")
@@ -186,8 +182,7 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
     try:
         data_dir, path = os.path.abspath(args.data_dir), split_path(args.cni_path)
         context = Context(os.environ, Log(console.log), data_dir, path, args.timeout, _TIMEOUT)
-        module = import_module(f".{_COMMANDS[args.command][0]}", __package__)
-        return int(getattr(module, f"run_{args.command}")(args, context, console))
+        return int(getattr(commands, f"run_{args.command}")(args, context, console))
     except UsageError as error:
         console.complain(str(error))
         return 2

@@ -94,6 +94,16 @@ class Chain:
         return self.result.ips if self.result else frozenset()
 
     @property
+    def addresses(self) -> list[Cidr]:
+        """Those of its interface itself."""
+        return self.result.addresses_of(self.ifname) if self.result else []
+
+    @property
+    def first_addresses(self) -> list[Cidr]:
+        """One of each family."""
+        return sorted({one.version: one for one in reversed(self.addresses)}.values(), key=lambda one: one.version)
+
+    @property
     def masquerades(self) -> bool:
         return any(delegate.masquerades for delegate in self.delegates)
 

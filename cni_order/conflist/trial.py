@@ -1,9 +1,13 @@
-"""`try`: ADD, CHECK, destroy the netns, DEL, as a runtime would, on a throwaway host."""
+"""`try`: ADD, CHECK, destroy the netns and DEL, as a runtime would, on a throwaway host with no way out."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,16 +17,16 @@ from ..config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
 from ..config.settings import DEFAULT_TIMEOUT
 from ..context import Context
 from ..delegates import Delegates
+from ..host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, mount, unshare
 from ..known import plugins as known
 from ..known.runtimes import FIRST_IFNAME
 from ..log import Log
 from ..spec.addresses import Cidr
 from ..spec.document import Json, decode, encode, get, objects, without
 from ..spec.errors import CniError, DelegateError, MissingPluginError, as_cni_error
-from ..spec.parameters import Attachment
+from ..spec.parameters import Attachment, is_ifname
 from ..spec.results import Result, read_result, write_result
 from ..spec.value import replace, value
-from . import sandbox
 from .loading import Conflist
 
 Write = Callable[[bytes], object]
@@ -48,7 +52,7 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
     context, notes = _on_a_new_host(context, conflist, timeout)
     plugins = [replace(plugin, config=as_tried(plugin, notes)) for plugin in conflist.plugins]
     yield from (TrialStep("", note) for note in notes)
-    network, firewall = sandbox.network(), sandbox.firewall(context)
+    network, firewall = _network(), _firewall(context)
     runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), plugins, serve, log)
     yield from (added := list(runtime.perform("ADD")))
     names = (name for plugin in conflist.members for name in (plugin.type, plugin.ipam_type) if name)
@@ -60,8 +64,8 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
     netns.remove(_NETNS)
     yield TrialStep("", "destroyed the netns")
     yield from runtime.perform("DEL")
-    rules = [line for line in sandbox.firewall(context) if line not in firewall]
-    others = [*sandbox.added_to_network(network), *sandbox.files()]
+    rules = [line for line in _firewall(context) if line not in firewall]
+    others = [*_added_to_network(network), *_files()]
     shared = _shared_rules(context, conflist, plugins, serve) if rules else ()
     left = [TrialStep(LEFT, item) for item in (*(line for line in rules if line not in shared), *others)]
     yield from left or [TrialStep("ok", "nothing is left")]
@@ -69,8 +73,8 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
 
 def _on_a_new_host(context: Context, conflist: Conflist, timeout: float | None) -> tuple[Context, list[str]]:
     """With a netns for the container. Says what stands in for what."""
-    sandbox.enter(context.path)
-    notes = list(sandbox.furnish(conflist))
+    _enter_sandbox(context.path)
+    notes = list(_furnish(conflist))
     netns.create(_NETNS)
     return Context(context.env, context.log, "/run/unused", context.path, timeout, DEFAULT_TIMEOUT), notes
 
@@ -88,7 +92,7 @@ def _shared_rules(context: Context, conflist: Conflist, plugins: list[Delegate],
     list(runtime.perform("ADD"))
     added = runtime.addresses()
     list(runtime.perform("DEL"))
-    return {line for line in sandbox.firewall(context) if added.isdisjoint(re.findall(r"[0-9a-f.:]+", line))}
+    return {line for line in _firewall(context) if added.isdisjoint(re.findall(r"[0-9a-f.:]+", line))}
 
 
 def _with_another_policy(plugin: Delegate) -> Delegate:
@@ -223,3 +227,108 @@ def _beside_gateways(plugin: Delegate, last_byte: int) -> list[Cidr]:
             found.append(Cidr.host(get(route, "gw")))
     near = (Cidr(one.packed[:-1] + bytes([last_byte]), one.alone.prefix - 8) for one in found or [_SUBNET])
     return list(dict.fromkeys(near))
+
+
+_HIDDEN = ("/run", "/var/lib/cni")
+_STATE_FOLDERS = ("/var/lib/cni", "/run/cni")
+_IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")
+_MAIN_AND_LOCAL, _BY_KERNEL = (254, 255), 2
+
+
+def _enter_sandbox(plugin_folders: Iterable[str]) -> None:
+    """There is no way back. Our code and the programs stay visible, even if they are inside a hidden folder."""
+    keep = (
+        *plugin_folders,
+        *sys.path,
+        sys.base_prefix,
+        *os.get_exec_path(),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+    kept = {os.path.realpath(path) for path in keep if os.path.isdir(path)}
+    unshare(CLONE_NEWNS | CLONE_NEWNET)
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+    for folder in map(os.path.realpath, _HIDDEN):
+        while not os.path.isdir(folder):  # Making it to mount on would change the machine.
+            folder = os.path.dirname(folder)  # noqa: PLW2901
+        inside = {path: os.open(path, os.O_PATH) for path in sorted(kept) if path.startswith(folder + "/")}
+        mount("tmpfs", folder, "tmpfs")
+        for path, fd in inside.items():
+            os.makedirs(path, exist_ok=True)
+            mount(f"/proc/self/fd/{fd}", path, flags=MS_BIND | MS_REC)
+            os.close(fd)
+
+
+def _furnish(conflist: Conflist) -> Iterator[str]:
+    """A veth stands in for each master or device. Both its ends are here, so it leads nowhere."""
+    users = [plugin for plugin in conflist.members if plugin.has(known.ON_A_MASTER) or plugin.has(known.TAKES_A_DEVICE)]
+    mtu = max([1500, *(n for plugin in conflist.members if type(n := get(plugin.config, "mtu")) is int and n <= 65535)])
+    bridges = {plugin.bridge for plugin in conflist.members}
+    wanted = dict.fromkeys(plugin.master or str(get(plugin.config, "device") or "") for plugin in users)
+    with IPRoute() as ip:
+        ip.link("set", ifname="lo", state="up")
+        for number, master in enumerate(wanted):
+            name, peer = master or "try-uplink", f"try-peer{number}"
+            if not is_ifname(name) or name in bridges or ip.link_lookup(ifname=name):
+                continue
+            ip.link("add", ifname=name, kind="veth", mtu=mtu, peer={"ifname": peer, "mtu": mtu})
+            for end in (name, peer):
+                ip.link("set", ifname=end, state="up")
+            if not master:  # The plugin will take the link that has the default route.
+                (index,) = ip.link_lookup(ifname=name)
+                ip.addr("add", index=index, address="198.18.0.1", prefixlen=32)
+                ip.route("add", dst="0.0.0.0/0", oif=index, scope="link")
+            yield f"a veth stands in for {master or 'the default interface'}"
+
+
+def _firewall(context: Context) -> list[str]:
+    """Every chain, rule and set, as lines."""
+    found = []
+    for tool in context.firewalls.all:
+        for table in filter(None, map(tool.save, _IPTABLES_TABLES)):
+            lines = (line for line in table.text.split("\n") if re.match(r"-A |:\S+ - ", line))
+            found += [f"{tool.name} -t {table.name} {line}" for line in lines]
+    if nft := context.runner.which("nft"):
+        listing = context.runner.run([nft, "--stateless", "list", "ruleset"]).stdout.decode(errors="replace")
+        of_iptables = rf"table ip6? ({'|'.join(_IPTABLES_TABLES)})$" if context.firewalls.all else "$"
+        for name, body in re.findall(r"^(table .*?) \{\n(.*?)^\}", listing, re.M | re.S):
+            for part, rules in (
+                () if re.match(of_iptables, name) else re.findall(r"^\t(\w.*?) \{\n(.*?)^\t\}", body, re.M | re.S)
+            ):
+                found += [f"nft {name} {part} {line.strip()}".strip() for line in ("", *rules.splitlines())]
+    return found
+
+
+def _network() -> list[str]:
+    """Links, routes and routing rules, but for bridges, which stay, and what the kernel adds by itself."""
+    with IPRoute() as ip:
+        links = {one["index"]: one for one in ip.get_links()}
+        bridges = {index for index, one in links.items() if one.get(("linkinfo", "kind")) == "bridge"}
+        found = [f"link {one.get('ifname')}" for index, one in links.items() if index not in bridges]
+        for route in ip.get_routes():
+            table = route.get_attr("RTA_TABLE")
+            if route.get("oif") not in bridges and not (table in _MAIN_AND_LOCAL and route["proto"] == _BY_KERNEL):
+                found.append(f"route {route.get('dst') or 'default'}/{route['dst_len']} table {table}")
+        for family, version in ((socket.AF_INET, 4), (socket.AF_INET6, 6)):
+            for rule in ip.get_rules(family):
+                words = (f"{name.removeprefix('FRA_').lower()} {setting}" for name, setting in rule["attrs"])
+                found.append(f"IPv{version} routing rule {' '.join(words)}")
+    return found
+
+
+def _added_to_network(before: Collection[str]) -> list[str]:
+    """The kernel dismantles a netns in its own time."""
+    deadline = time.monotonic() + 2
+    while (found := [one for one in _network() if one not in before]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def _files() -> list[str]:
+    """But for locks, and host-local's note of where to go on."""
+    return [
+        f"file {os.path.join(folder, name)}"
+        for root in _STATE_FOLDERS
+        for folder, _, names in os.walk(root)
+        for name in sorted(names)
+        if name != "lock" and not name.startswith("last_reserved_ip")
+    ]

@@ -171,6 +171,13 @@ def boot_id() -> str:
         return file.read().decode().strip()
 
 
+def forwarding_off(version: int) -> str | None:
+    """The sysctl that would have this host forward that family, if it doesn't."""
+    setting = "net.ipv4.ip_forward" if version == 4 else "net.ipv6.conf.all.forwarding"
+    with open("/proc/sys/" + setting.replace(".", "/")) as file:
+        return setting if file.read().strip() == "0" else None
+
+
 def namespace_of(kind: str, process: str = "self") -> int | None:
     """The inode number of a process's namespace. None if the process is gone or out of our sight."""
     try:

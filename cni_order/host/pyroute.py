@@ -7,15 +7,7 @@ from typing import Any
 
 from ..spec.addresses import MAIN_TABLE, Cidr, RoutingRule
 from ..spec.standins import for_pyroute2
-from .netlink import (
-    CREATE_NEW,
-    CREATE_OR_REPLACE,
-    FIND_SOURCE,
-    HEADER,
-    NUD_PERMANENT,
-    PROTOCOL_KERNEL,
-    Rtnetlink,
-)
+from .netlink import CREATE_NEW, CREATE_OR_REPLACE, FIND_SOURCE, HEADER, NUD_PERMANENT, PROTOCOL_KERNEL, Rtnetlink
 
 with for_pyroute2():
     from pyroute2.netlink.rtnl.fibmsg import fibmsg

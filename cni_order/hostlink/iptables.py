@@ -15,7 +15,7 @@ from functools import partial
 
 from ..config.hostlink import Service
 from ..context import Context
-from ..host.iptables import Firewalls, Iptables
+from ..host.firewalls import Firewalls, Iptables
 from ..host.netlink import nft_undecoded_rules
 from ..host.netns import Netns
 from ..records.model import LinkPlan

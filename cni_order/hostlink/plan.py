@@ -44,8 +44,7 @@ def make_plan(
 
 
 def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
-    cidrs = (address.cidr for address in result.addresses if address.interface == (ifname, True))
-    return [cidr for cidr in cidrs if not (cidr.version == 6 and cidr.is_link_local)]
+    return [cidr for cidr in result.addresses_of(ifname) if not (cidr.version == 6 and cidr.is_link_local)]
 
 
 def with_host(plan: LinkPlan, primary: list[Cidr], of_host: Iterable[Cidr]) -> LinkPlan:

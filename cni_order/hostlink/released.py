@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..context import Context
-from ..host.iptables import Iptables
+from ..host.firewalls import Iptables
 from ..ruleset import Change, Rule
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment

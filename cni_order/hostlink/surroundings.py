@@ -18,9 +18,9 @@ from pyroute2.protocols import udpmsg
 
 from ..config.hostlink import IPTABLES, NFTABLES
 from ..context import Context
-from ..findings import ERROR, NOTE, WARNING, Finding
+from ..findings import ERROR, NOTE, WARNING, Finding, first_of
 from ..host.netlink import Link
-from ..host.netns import Netns
+from ..host.netns import Netns, forwarding_off
 from ..records.identity import Live
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import Cidr
@@ -29,7 +29,6 @@ from . import BACKENDS, backend_named, mending, policy, released
 from .policy import PREFIX, Names, attachment_of
 from .wire import View, Wire
 
-_FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 _REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
     f"(with --permanent too), or ufw allow in on {PREFIX}+."
@@ -58,19 +57,21 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     wires = [Wire(context.host, record, opener) for record, opener in live if record.link and record.link.backend]
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
-    if unguarded := [wire.record for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
-        message = f"a firewall reload opens every host port to {_some(unguarded)}: the kernel had no tc filters at ADD"
+    if unguarded := [wire.record.attachment for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
+        message = (
+            f"a firewall reload opens every host port to {first_of(unguarded)}: the kernel had no tc filters at ADD"
+        )
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
         yield Finding("link-unguarded", WARNING, message, remedy)
     waiting = unconverted(context, live)
-    if older := [record for record in waiting if record.link and not record.link.backend]:
-        message = f"a firewall reload opens every host port to {_some(older)}: release 0.1 made its link"
+    if older := [record.attachment for record in waiting if record.link and not record.link.backend]:
+        message = f"a firewall reload opens every host port to {first_of(older)}: release 0.1 made its link"
         yield Finding("link-unguarded", NOTE, message, "Run cni-order repair.")
-    if older := [wire.record for wire in links if wire.record in waiting]:
-        message = f"the link of {_some(older)} marks other programs' packets too: release 0.2 made it"
+    if older := [wire.record.attachment for wire in links if wire.record in waiting]:
+        message = f"the link of {first_of(older)} marks other programs' packets too: release 0.2 made it"
         yield Finding("link-marks-others", NOTE, message, "Run cni-order repair.")
-    if on_iptables := [wire.record for wire in links if wire.plan.backend == IPTABLES]:
-        message = f"the link of {_some(on_iptables)} is on iptables, which marks other programs' packets too"
+    if on_iptables := [wire.record.attachment for wire in links if wire.plan.backend == IPTABLES]:
+        message = f"the link of {first_of(on_iptables)} is on iptables, which marks other programs' packets too"
         remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
         yield Finding("link-marks-others", NOTE, message, remedy)
     yield from _unrecorded(context, host)
@@ -107,10 +108,6 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
             )
 
 
-def _some(records: Sequence[Record]) -> str:
-    return f"{records[0].attachment}" + f" and {len(records) - 1} more" * (len(records) > 1)
-
-
 def _forwards(plan: LinkPlan, version: int) -> bool:
     wanted = plan.maps_ports or policy.of_family(plan.routes + plan.clients, version)
     return bool(wanted) and version in policy.versions(plan)
@@ -119,10 +116,9 @@ def _forwards(plan: LinkPlan, version: int) -> bool:
 def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterator[Finding]:
     if not plans:
         return
-    with open("/proc/sys/" + _FORWARDING[version].replace(".", "/")) as file:
-        if file.read().strip() == "0":
-            message = f"host ports, routes and from of host links need IPv{version} forwarding"
-            yield Finding("link-forwarding-off", WARNING, message, f"Set {_FORWARDING[version]}=1.")
+    if setting := forwarding_off(version):
+        message = f"host ports, routes and from of host links need IPv{version} forwarding"
+        yield Finding("link-forwarding-off", WARNING, message, f"Set {setting}=1.")
     for tool in context.firewalls.all:  # Our rules that accept are in the default one alone.
         table = tool.read("filter", ["FORWARD"]) if tool.version == version else None
         drops = table and ("-P FORWARD DROP" in table.text or ":FORWARD DROP" in table.text)
@@ -237,8 +233,8 @@ def _daemons(links: Sequence[Link]) -> Iterator[Finding]:
     """`links` are the live host ends."""
     for neighbour in (_networkd, _network_manager, _udev):
         if disturbed := [(link, found) for link in links if (found := neighbour(link))]:
-            link, (deed, remedy) = disturbed[0]
-            message = f"{deed} {link.name}" + f" and {len(disturbed) - 1} more" * (len(disturbed) > 1)
+            _, (deed, remedy) = disturbed[0]
+            message = f"{deed} {first_of([one.name for one, _ in disturbed])}"
             yield Finding("link-disturbed", WARNING, message, f"{remedy} Then run cni-order repair.")
 
 

@@ -11,7 +11,7 @@ from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
 from ..conflist.lint import explained
 from ..conflist.loading import Conflist, at, load
 from ..context import Context
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report
+from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ..hostlink import mending
 from ..objects.kind import Obstacle
 from ..records.identity import Live
@@ -134,8 +134,7 @@ class _Applying:
     def _conclude(self, network: str) -> None:
         findings = self._report.findings
         for key, attachments in self._restarts.items():
-            whose = f"{attachments[0]}" + f" and {len(attachments) - 1} more" * (len(attachments) > 1)
-            message = f"{key} is not as it was at the start of {whose}"
+            message = f"{key} is not as it was at the start of {first_of(attachments)}"
             findings.append(Finding("apply-needs-restart", WARNING, message, "Restart those containers."))
         if not findings and not self._changed:
             findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))

@@ -1,4 +1,4 @@
-"""`doctor`: whether the node is well. A check that can't be made is a finding too, and stops no other."""
+"""`doctor` and `metrics`: whether the node is well. A check that can't be made is a finding too, and stops no other."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from functools import partial
 
 from pyroute2 import IPRoute
 
+from .. import __version__
 from ..config.chains import OUR_TYPE, Chain
 from ..conflist.loading import Conflist, files_in, load
 from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
 from ..context import Context
 from ..delegates import Delegates
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report
+from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count
 from ..host.folders import list_folder
 from ..host.installed import absent_daemon
-from ..host.netns import Netns
+from ..host.netns import Netns, forwarding_off
 from ..host.process import find_program
 from ..hostlink import surroundings
 from ..known import plugins as known
@@ -227,7 +228,7 @@ def _check_unfinished(
 
 def _check_alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
     live = living(context, records, report := Report())
-    yield Finding("attachments", OK, f"{len(live)} live attachment{'' if len(live) == 1 else 's'}")
+    yield Finding("attachments", OK, count(len(live), "live attachment"))
     yield from _check_wiring(context, live)
     waiting = set(surroundings.unconverted(context, live))
     current = [(record, opener) for record, opener in live if record not in waiting]
@@ -252,7 +253,6 @@ def _check_delegates(context: Context, records: Sequence[Record]) -> Iterator[Fi
 
 
 _UP, _RUNNING = 0x1, 0x40
-_FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 
 
 def _check_wiring(context: Context, live: Live) -> Iterator[Finding]:
@@ -298,12 +298,8 @@ def _gateways(own: set[str], record: Record, chain: Chain) -> Iterator[Finding]:
         if gateway.ip not in own:
             message = f"{record.attachment}: the host no longer has its gateway address, {gateway.ip}"
             yield Finding("gateway-missing", ERROR, message, "Add it again, or restart the container.")
-        setting = _FORWARDING[gateway.version]
-        with open("/proc/sys/" + setting.replace(".", "/")) as file:
-            if file.read().strip() == "0":
-                yield Finding(
-                    "forwarding-off", WARNING, f"{chain.network} needs the host to forward", f"Set {setting}=1."
-                )
+        if setting := forwarding_off(gateway.version):
+            yield Finding("forwarding-off", WARNING, f"{chain.network} needs the host to forward", f"Set {setting}=1.")
 
 
 def _down(record: Record, name: str) -> Finding:
@@ -359,3 +355,35 @@ def _check_log_files(paths: Iterable[object]) -> Iterator[Finding]:
             yield Finding("log-unwritable", WARNING, f"logFile {path}: its folder doesn't exist", f"Make {folder}.")
         elif os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
             yield Finding("log-unwritable", WARNING, f"logFile {path} can't be written", "Choose another file.")
+
+
+_STATES = ("live", "dead", "partial")
+
+
+def exposition(health: Health) -> str:
+    """Zeros are printed for every network that is known, so that a series doesn't vanish when all is well."""
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest  # `doctor` does without.
+
+    registry = CollectorRegistry()
+
+    def gauge(name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(name, text, labels, namespace="cni_order", registry=registry)
+
+    attachments = gauge("attachments", "Recorded attachments.", "network", "state")
+    leaks = gauge("leaks", "Dead containers without a record whose rules or leases remain.", "network")
+    states = Counter((row["network"], row["state"]) for row in health.attachments)
+    for network in sorted({*health.networks, *health.leaks, *(network for network, _ in states)}):
+        leaks.labels(network).set(health.leaks[network])
+        for state in _STATES:
+            attachments.labels(network, state).set(states[network, state])
+    size = gauge("pool_addresses", "Addresses in a host-local pool.", "network", "pool")
+    free = gauge("pool_free_addresses", "Addresses of a host-local pool that aren't leased.", "network", "pool")
+    for pool in health.pools:
+        size.labels(pool.network, pool.name).set(pool.size)
+        free.labels(pool.network, pool.name).set(pool.free)
+    findings = gauge("findings", "What cni-order doctor finds.", "severity")
+    for severity in (ERROR, WARNING, NOTE):
+        findings.labels(severity).set(sum(one.severity == severity for one in health.report.findings))
+    gauge("build_info", "The installed release.", "version").labels(__version__).set(1)
+    gauge("metrics_timestamp_seconds", "When these figures were taken.").set_to_current_time()
+    return generate_latest(registry).decode()

@@ -16,7 +16,7 @@ from typing import Any
 from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
-from ..host.iptables import Firewalls
+from ..host.firewalls import Firewalls
 from ..host.process import Runner
 from ..hostlink import policy
 from ..hostlink.policy import PREFIX

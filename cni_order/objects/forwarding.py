@@ -85,9 +85,6 @@ class Forwarding(Kind):
                     sweep.found(owner).removed.add(ip)
 
 
-KIND = Forwarding()
-
-
 def rules_for(ip: str) -> list[Rule]:
     host, established = _host(ip), ("-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
     return [Rule(CHAIN, ("-d", host, *established, "-j", "ACCEPT")), Rule(CHAIN, ("-s", host, "-j", "ACCEPT"))]

@@ -1,4 +1,4 @@
-"""The one protocol for all that an attachment has on the host. A new kind is a file in this folder that sets `KIND`.
+"""The one protocol for all that an attachment has on the host. A new kind is a subclass, in any file of this folder.
 
 A kind says what is *wanted*, *finds* how the host differs, *writes* that, and *removes* what a teardown takes. Rules
 are data to it: those of all kinds are written, and removed, in one transaction for each program.
@@ -89,8 +89,9 @@ class Kind:
 def kinds() -> dict[str, Kind]:
     """Those of this folder, by name. The host link's is in a layer above."""
     files = (name for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py") and name[0] != "_")
-    modules = (import_module(f".{name[:-3]}", __package__) for name in sorted(files))
-    found: Iterator[Kind] = (module.KIND for module in modules if hasattr(module, "KIND"))
+    modules = [import_module(f".{name[:-3]}", __package__) for name in sorted(files)]
+    classes = (one for module in modules for one in vars(module).values() if isinstance(one, type))
+    found = (one() for one in dict.fromkeys(classes) if issubclass(one, Kind) and hasattr(one, "name"))
     return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.rank)}
 
 

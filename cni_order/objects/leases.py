@@ -30,7 +30,7 @@ class Leases(Kind):
     name, rank, has_rules = LEASES, 1, False
 
     def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
-        for address in owner.addresses if owner.chain.has(known.LEASES_IN_FILES) else ():
+        for address in owner.chain.addresses if owner.chain.has(known.LEASES_IN_FILES) else ():
             lease = Lease(lease_folder(owner.chain), address.ip, owner.container_id, owner.chain.ifname)
             yield Difference(f"the lease of {address.ip}", (lease,), address.ip, guards=True)
 
@@ -60,9 +60,6 @@ class Leases(Kind):
                 if read(lease.folder, lease.ip) == lease:
                     os.unlink(lease.path)
         return {}
-
-
-KIND = Leases()
 
 
 def read(folder: str, ip: str) -> Lease | None:

@@ -26,8 +26,9 @@ def add_portmap(
 ) -> tuple[Delegate, Result]:
     """portmap's ADD. It is shown an empty folder for an uplink's settings, unless a host port would stop working."""
     add, netlink = partial(context.delegates(record).add, delegate, chain, path), Rtnetlink(context.host)
-    listed = chain.result.addresses if chain.result and get(delegate.config, "snat") is not False else ()
-    target = next((a.cidr for a in listed if a.cidr.version == 4 and a.interface == (chain.ifname, True)), None)
+    target = next(
+        (one for one in chain.addresses if one.version == 4 and get(delegate.config, "snat") is not False), None
+    )
     name = target and (route := netlink.route_to(target)) and context.host.name(route[0])
     if not name or _is_on(name) or not (link := netlink.link(name)) or not leads_off_the_node(netlink, link):
         return add()

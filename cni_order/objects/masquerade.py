@@ -34,9 +34,9 @@ class Masquerade(Kind):
                 is_native = present.is_native(
                     owner, delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE
                 )
-                for address in owner.addresses:
+                for address in owner.chain.addresses:
                     yield _wanted(owner, address, is_native=is_native)
-        for address in owner.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():
+        for address in owner.chain.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():
             if owner.masquerade_chain in present.default_nat(address.version):  # It has no options to know.
                 yield _wanted(owner, address)
 
@@ -66,9 +66,6 @@ class Masquerade(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         sweep_rules(owner, sweep)
-
-
-KIND = Masquerade()
 
 
 def sweep_rules(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..config.chains import Chain
 from ..known import plugins as known
-from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.parameters import is_name, sha512
 from ..spec.value import comparable, value
@@ -41,17 +40,6 @@ class Owner:
     @property
     def ifb(self) -> str:
         return "bwp" + self.digest[:12]
-
-    @property
-    def addresses(self) -> list[Cidr]:
-        """Those of its interface itself."""
-        listed = self.chain.result.addresses if self.chain.result else ()
-        return [address.cidr for address in listed if address.interface == (self.ifname, True)]
-
-    @property
-    def first_addresses(self) -> list[Cidr]:
-        """One of each family."""
-        return sorted({one.version: one for one in reversed(self.addresses)}.values(), key=lambda one: one.version)
 
     @property
     def goes_by_address(self) -> bool:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from ..config.chains import Delegate
 from ..context import Context
 from ..host import installed
-from ..host.iptables import Iptables
+from ..host.firewalls import Iptables
 from ..host.netlink import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known

@@ -60,9 +60,6 @@ class SpoofCheck(Kind):
                 sweep.native_chains |= dict.fromkeys(existing)
 
 
-KIND = SpoofCheck()
-
-
 def mark(container_id: str, ifname: str) -> str:
     return f"macspoofchk-{container_id}-{ifname}"[: native.COMMENT_LIMIT]
 

@@ -92,6 +92,10 @@ class Result:
         )
         return replace(self, interfaces=tuple(interfaces)).stated
 
+    def addresses_of(self, ifname: str | None) -> list[Cidr]:
+        """Those of one interface in the container."""
+        return [address.cidr for address in self.addresses if address.interface == (ifname, True)]
+
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 
 from ..context import Context
-from ..host.iptables import Iptables
+from ..host.firewalls import Iptables
 from ..host.netlink import delete_links, forget_mapped_udp
 from ..host.netns import Netns
 from ..objects.kind import HOST_LINK, Kind, kinds

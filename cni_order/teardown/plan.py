@@ -49,15 +49,7 @@ from .actions import (
     Withdraw,
 )
 from .facts import Cause, Facts, Node, Source, State, Target, leased_ips
-from .ownership import (
-    Owned,
-    Place,
-    decide,
-    doubt,
-    emptied_leases,
-    held_by_another,
-    lease_in,
-)
+from .ownership import Owned, Place, decide, doubt, emptied_leases, held_by_another, lease_in
 
 _TRIES = 3
 

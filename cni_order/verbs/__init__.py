@@ -1,1 +1,70 @@
-"""The verbs of the specification, a file for each."""
+"""The verbs of the specification. This leads from a call's environment and netconf to the one that serves it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+from ..config.settings import DEFAULT_DATA_DIR, read_settings
+from ..context import Context, Request
+from ..log import Log, SyslogLine
+from ..records.model import Record
+from ..records.store import Store
+from ..spec.document import Json
+from ..spec.errors import INVALID_CONFIG, LIMITED_CONNECTIVITY, NOT_AVAILABLE, CniError, as_cni_error
+from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
+from ..spec.results import write_result
+
+_MODULES = {"ADD": "add", "DEL": "delete", "CHECK": "check", "GC": "gc"}  # Each has a function of its own name.
+
+
+def perform(
+    parameters: Parameters, netconf: Json, env: Mapping[str, str], stderr: Callable[[bytes], object], line: SyslogLine
+) -> Json | None:
+    """Returns the result, for the one verb that has one."""
+    verb, network = parameters.verb, read_network_name(netconf)
+    version = read_version(netconf, verb)
+    if env.get(NESTED):
+        raise CniError(INVALID_CONFIG, "cni-order can't be nested in itself; move its delegates up")
+    single = verb not in ("GC", "STATUS")
+    attachment = Attachment(network, parameters.container_id if single else "", parameters.ifname if single else "")
+    settings = read_settings(netconf, network, version, attachment.ifname)
+    subject = f"{verb} {attachment if single else network}"
+    log = Log(stderr, subject, settings.log_level, settings.log_file)
+    data_dir = settings.data_dir
+    if verb in ("DEL", "CHECK") and not _has_record(data_dir, attachment) and _has_record(DEFAULT_DATA_DIR, attachment):
+        data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
+    serve = getattr(import_module(f".{name}", __package__), name) if (name := _MODULES.get(verb)) else _status
+    try:
+        context = Context(env, log, data_dir, parameters.path, settings.timeout, settings.default_timeout)
+        # A runtime's DEL may name neither the workload nor the address.
+        if verb == "DEL" and isinstance(record := context.store.load(attachment), Record):
+            line.cni_args, line.address = record.cni_args, record.primary_ip
+        result = serve(context, Request(parameters, attachment, version, netconf, settings))
+    except Exception as error:
+        # The runtime gets the error on stdout, so only the file needs it.
+        Log(lambda _: None, subject, settings.log_level, settings.log_file).failure(as_cni_error(error))
+        raise
+    log.info("done")
+    if result and result.addresses:
+        line.address = result.addresses[0].cidr.ip
+    return result and write_result(result, version)
+
+
+def _has_record(data_dir: str, attachment: Attachment) -> bool:
+    return os.path.exists(Store(data_dir).path(attachment))
+
+
+def _status(context: Context, request: Request) -> None:
+    """It fails when a delegate's does, or ADD is impossible, and no oftener: Nomad skips DEL if it fails."""
+    request.settings.problems.check()
+    delegates = context.delegates()
+    for chain in request.settings.chains:
+        for delegate in chain.delegates:
+            try:
+                delegates.find(delegate.type, f"{delegate.path}.type")
+                delegates.call("STATUS", delegate, chain)
+            except CniError as error:
+                code = LIMITED_CONNECTIVITY if error.code == LIMITED_CONNECTIVITY else NOT_AVAILABLE
+                raise CniError(code, error.msg, error.details) from None

@@ -1,4 +1,4 @@
-"""Everything that can refuse an ADD before it changes anything, and clearing away an earlier one."""
+"""Everything that can refuse an ADD before it changes anything."""
 
 from __future__ import annotations
 
@@ -28,78 +28,29 @@ def admit(
                 raise found
             damaged |= own
         elif found.attachment == request.attachment:
-            _refuse_repeat(context, request, found)
+            from .reclaim import refuse_repeat
+
+            refuse_repeat(context, request, found)
             stale.append(found)
         elif conflict := _conflict(request, chains, ifnames, found):
             if find_netns(found, request.parameters.netns):
                 raise conflict
             stale.append(found)  # It belongs to an earlier life of this container ID.
     if stale or damaged:
-        _refuse_stranding(context, request, stale, chains if damaged else (), netns)
+        from .reclaim import refuse_stranding, replace_earlier
+
+        refuse_stranding(context, request, stale, chains if damaged else (), netns)
     if stale and netns and not any(is_recorded(record, netns) for record in stale):
         # What is in here came later, with no record, and tearing those down would take its lease and rules.
         _refuse_existing(request, chains, ifnames, netns)
     for record in stale:
         context.log.info(f"tearing down {record.attachment}, which an earlier ADD left")
-        _replace(context, request, record, previous)
+        replace_earlier(context, request, record, previous)
     if netns:
         _refuse_existing(request, chains, ifnames, netns)
     _refuse_existing_device(context, request, chains)
     if damaged and not previous:
-        _replace(context, request, None, None)
-
-
-def _replace(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
-    """With no record, a damaged one. Few ADDs come here, so the teardown is loaded only now."""
-    from ..teardown.execute import tear_down
-    from ..teardown.facts import Cause, Source, Target
-    from ..teardown.observe import from_config
-
-    if record:
-        target = Target(
-            record.attachment, Cause.REPLACED, Source.RECORD, record, netns=request.parameters.netns, previous=previous
-        )
-    else:
-        target = from_config(context, request, Cause.REPLACED, Source.DAMAGED, None)
-    tear_down(context, [target])[0].failures.check()
-
-
-def _refuse_repeat(context: Context, request: Request, record: Record) -> None:
-    from ..teardown.facts import State
-    from ..teardown.liveness import NetnsSearch
-
-    look = NetnsSearch(context).look(record, request.parameters.netns, further=lambda _: False)
-    if look.state == State.LIVE and look.netns and not (record.chained and request.settings.chained):
-        raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
-
-
-def _refuse_stranding(
-    context: Context, request: Request, stale: list[Record], unrecorded: tuple[Chain, ...], netns: Netns | None
-) -> None:
-    """Nomad leaves an allocation's tasks in the old netns, and moves them only if the ADD fails.
-
-    For the `unrecorded` chains, the container's leases lead to that netns.
-    """
-    from ..objects import leases
-    from ..objects.owner import lease_folder
-    from ..teardown.facts import State
-    from ..teardown.liveness import NetnsSearch
-
-    search, own, old = NetnsSearch(context), request.attachment, {}
-    for record in stale:
-        look = search.look(record, request.parameters.netns)
-        if look.netns:
-            old[look.netns.inode] = record.attachment
-        elif look.state == State.LIVE:
-            message = f"{record.attachment} is still attached in a netns that can't be seen from here; DEL it first"
-            raise CniError(INVALID_CONFIG, message)
-    for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
-        if lease.container_id == own.container_id and not context.store.claimants(lease.ip, but=own):
-            old |= {inode: own for (inode, _), _ in search.census.interfaces.uses.get(lease.ip, ())}
-    for inode, attachment in old.items():
-        if not (netns and netns.inode == inode) and (task := search.census.task(inode)):
-            message = f"{attachment} is still attached in another netns, where {task}, would lose its network"
-            raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
+        replace_earlier(context, request, None, None)
 
 
 def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:

@@ -12,7 +12,7 @@ from ..host.netns import Netns
 from ..known import plugins as known
 from ..maintenance.repair import exposure, mend, mend_links, tell
 from ..objects import ports
-from ..objects.kind import kinds
+from ..objects.kind import PORTS, kinds
 from ..objects.present import Present
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
@@ -122,7 +122,7 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         return netns is not None and _has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
         present = Present(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
-        return not any(ports.lacking(wanted, present) for wanted in present.wanted(ports.KIND))
+        return not any(ports.lacking(wanted, present) for wanted in present.wanted(kinds()[PORTS]))
     return False
 
 
@@ -170,8 +170,7 @@ def _targets(result: Result) -> set[tuple[Cidr, Cidr | None]]:
 def _has_only_moved_routes(netns: Netns, chain: Chain) -> bool:
     """Whether the interface has its addresses, and each of its routes in a table that some rule leads to."""
     netlink, index, result = Rtnetlink(netns), netns.index(chain.ifname) or 0, chain.result or Result()
-    addresses = [address.cidr for address in result.addresses if address.interface == (chain.ifname, True)]
-    if not {(index, address.alone) for address in addresses} <= set(netlink.addresses()):
+    if not {(index, address.alone) for address in chain.addresses} <= set(netlink.addresses()):
         return False
     if chain.has(known.LOSES_ROUTES):
         return True
@@ -179,5 +178,5 @@ def _has_only_moved_routes(netns: Netns, chain: Chain) -> bool:
     tables |= {(route.destination.version, route.table) for route in result.routes}
     found = [route for table in tables for route in netlink.routes(*table).get(index, ())]
     present = {(route.destination, gateway) for route in found for gateway in (route.gateway, None)}
-    wanted = [(address, None) for address in addresses] + [(r.destination, r.gateway) for r in result.routes]
+    wanted = [(address, None) for address in chain.addresses] + [(r.destination, r.gateway) for r in result.routes]
     return all((destination.network, gateway) in present for destination, gateway in wanted)

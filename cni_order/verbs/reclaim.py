@@ -1,4 +1,7 @@
-"""An ADD that meets another attachment's address or host port: a dead holder gives way, and a live one doesn't."""
+"""An ADD that meets another attachment: an earlier one of its own, or one with its address or host port.
+
+A dead one gives way, and a live one doesn't. Few ADDs meet any, so only those load this module and the teardown.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,61 @@ from itertools import islice
 
 from ..config.chains import Chain, Delegate
 from ..context import Context, Request
+from ..host.netns import Netns
 from ..known import plugins as known
+from ..objects import leases
+from ..objects.owner import lease_folder
 from ..records.locks import wait_for
 from ..records.model import DELETING, Record, port_name
 from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.execute import Outcome, collect
+from ..spec.results import Result
+from ..teardown.execute import Outcome, collect, tear_down
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
+from ..teardown.observe import from_config
+
+
+def replace_earlier(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
+    """With no record, a damaged one."""
+    if record:
+        target = Target(
+            record.attachment, Cause.REPLACED, Source.RECORD, record, netns=request.parameters.netns, previous=previous
+        )
+    else:
+        target = from_config(context, request, Cause.REPLACED, Source.DAMAGED, None)
+    tear_down(context, [target])[0].failures.check()
+
+
+def refuse_repeat(context: Context, request: Request, record: Record) -> None:
+    look = NetnsSearch(context).look(record, request.parameters.netns, further=lambda _: False)
+    if look.state == State.LIVE and look.netns and not (record.chained and request.settings.chained):
+        raise CniError(INVALID_CONFIG, f"{record.attachment} is already attached, in {look.netns.path}; DEL it first")
+
+
+def refuse_stranding(
+    context: Context, request: Request, stale: list[Record], unrecorded: tuple[Chain, ...], netns: Netns | None
+) -> None:
+    """Nomad leaves an allocation's tasks in the old netns, and moves them only if the ADD fails.
+
+    For the `unrecorded` chains, the container's leases lead to that netns.
+    """
+    search, own, old = NetnsSearch(context), request.attachment, {}
+    for record in stale:
+        look = search.look(record, request.parameters.netns)
+        if look.netns:
+            old[look.netns.inode] = record.attachment
+        elif look.state == State.LIVE:
+            message = f"{record.attachment} is still attached in a netns that can't be seen from here; DEL it first"
+            raise CniError(INVALID_CONFIG, message)
+    for lease in (lease for chain in unrecorded for lease in leases.in_folder(lease_folder(chain))):
+        if lease.container_id == own.container_id and not context.store.claimants(lease.ip, but=own):
+            old |= {inode: own for (inode, _), _ in search.census.interfaces.uses.get(lease.ip, ())}
+    for inode, attachment in old.items():
+        if not (netns and netns.inode == inode) and (task := search.census.task(inode)):
+            message = f"{attachment} is still attached in another netns, where {task}, would lose its network"
+            raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
 
 
 def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:

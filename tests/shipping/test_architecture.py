@@ -31,9 +31,6 @@ class Marking(Kind):
         for edit in sweep.holding(owner, "mangle", chain := "MARK-" + owner.digest[:20], "PREROUTING"):
             edit.delete(jump for jump in edit.jumps_to(chain) if owner.wrote(jump.comment))
             sweep.close(owner, edit, chain, edit.jumps_to(chain))
-
-
-KIND = Marking()
 """
 DEVICE_KIND = """
 from .devices import Device
@@ -44,9 +41,6 @@ class Mirror(Device):
 
     def name_of(self, owner):
         return "mirror-" + owner.container_id
-
-
-KIND = Mirror()
 """
 NEW_KEY = """    colour: str | None = _key(
         "colour", lambda reader, key: reader.choice(key, ("red", "blue")), "Its colour.", {"type": "string"}, live=True

@@ -9,7 +9,7 @@ import pytest
 
 from cni_order.config.chains import Chain, Delegate
 from cni_order.conflist.pools import pools
-from cni_order.objects import portmap
+from cni_order.objects import ports
 from cni_order.objects.native import NativeRules
 from cni_order.objects.owner import owner_of
 from cni_order.objects.sweep import Listed, ListedNative
@@ -26,7 +26,7 @@ def port_parts(backend, containers, mappings):
         result = read_result({"ips": [{"address": f"10.0.{number}.2/16"}]}, "1.0.0", "eth0", "/netns", "")
         chain = Chain("eth0", "net", (Delegate("", config, "1.0.0"),), result=result)
         present = SimpleNamespace(is_native=lambda *_: backend == "nftables", supports=lambda *_: True, record_of=id)
-        yield from (part for one in portmap.wanted(owner_of(f"c{number}", chain), present) for part in one.parts)
+        yield from (part for one in ports._of_portmap(owner_of(f"c{number}", chain), present) for part in one.parts)
 
 
 def restore_and_compare(backend, containers, mappings):

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cni_order.objects import masquerade, ports
+from cni_order.objects.masquerade import Masquerade
 from cni_order.objects.owner import Owner, iptables_mark, rule_digest
+from cni_order.objects.ports import Ports
 from cni_order.objects.sweep import Listings, Sweep
 from cni_order.ruleset import Change, Rule, Table, parse_rule, restore_input
 from tests.lab.product import ROOT
@@ -32,9 +33,9 @@ def sweep(table, *owners):
     listings.tables["iptables-nft", "nat"] = table
     swept = Sweep(listings)
     for one in owners:
-        for kind in (masquerade, ports):
-            kind.KIND.sweep(one, swept)
-    assert all(mark.container_id for kind in (masquerade, ports) for mark, _, _ in kind.KIND.marks(listings))
+        for kind in (Masquerade(), Ports()):
+            kind.sweep(one, swept)
+    assert all(mark.container_id for kind in (Masquerade(), Ports()) for mark, _, _ in kind.marks(listings))
     return swept.edits[0].change, [why for one in owners for why in swept.found(one).empty]
 
 
