@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _socket
 import binascii
-import mmap
 import os
 from collections.abc import Iterable
 from functools import cache
@@ -28,6 +27,8 @@ def supports(program: str | None, feature: str) -> bool:
 @cache
 def _supports(program: str, _changed: int, feature: str) -> bool:
     """`_changed` keeps an answer from outliving an upgrade."""
+    import mmap  # Every DEL loads this module, and none comes here.
+
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return data[:4] != b"\x7fELF" or data.find(feature.encode()) >= 0 or data.find(IN_EVERY_BUILD.encode()) < 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class Trait:
-    """It equals only itself. Every call loads these, and `enum` takes a tenth of a short one to import."""
+    """It equals only itself."""
 
     def __init__(self, meaning: str) -> None:
         self.meaning = meaning

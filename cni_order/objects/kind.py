@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from enum import Enum, auto
 from functools import cache
 from importlib import import_module
 
@@ -16,7 +15,7 @@ from ..config.chains import Chain
 from ..records.model import Record
 from ..ruleset import Rule
 from ..spec.errors import CniError
-from ..spec.value import replace, value
+from ..spec.value import Enum, auto, replace, value
 from .native import NativeChain
 from .owner import Mark, Owner
 

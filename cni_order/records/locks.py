@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import glob
 import os
 import struct
 import time
@@ -209,8 +208,10 @@ def _holders_of(lock_file: str, offset: int) -> dict[int, float]:
 
     A caller is known by having the file open a second time, where no child inherits it.
     """
+    from glob import glob  # It loads `re`, and few calls meet an orphan.
+
     lock, holders, callers = os.stat(lock_file), set(), set()
-    for path in glob.glob("/proc/[0-9]*/fd/*"):
+    for path in glob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if os.path.basename(os.readlink(path)) == "lock" and os.path.samestat(os.stat(path), lock):
                 with open(path.replace("/fd/", "/fdinfo/")) as file:

@@ -1,6 +1,7 @@
-"""Immutable values. To a type checker they are frozen dataclasses.
+"""Immutable values and enumerations. To a type checker they are frozen dataclasses, and those of `enum`.
 
 Defining one real dataclass compiles several functions, which takes half a millisecond, and a call defines twenty.
+`enum` takes two milliseconds to load and use.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dataclasses import replace
+    from enum import Enum, auto
     from typing import TypeVar
 
     from typing_extensions import dataclass_transform
@@ -21,6 +23,20 @@ if TYPE_CHECKING:
     def comparable(cls: type[T]) -> type[T]: ...
 
 else:
+    auto = object
+
+    class Enum:
+        """Each `auto()` of a subclass becomes its one instance of that name."""
+
+        def __init_subclass__(cls):
+            for name in [name for name, member in vars(cls).items() if type(member) is auto]:
+                setattr(cls, name, cls(name))
+
+        def __init__(self, name):
+            self.name = name
+
+        def __repr__(self):
+            return f"{type(self).__name__}.{self.name}"
 
     def value(cls):
         """A class whose annotations are its fields, after those of its base. An instance equals only itself."""
@@ -58,4 +74,4 @@ else:
         raise AttributeError(f"{type(one).__name__}.{name} can't be changed")
 
 
-__all__ = ["comparable", "replace", "value"]
+__all__ = ["Enum", "auto", "comparable", "replace", "value"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
 
 from ..config.chains import Chain, Delegate
 from ..objects.kind import Thing
@@ -11,7 +10,7 @@ from ..records.model import Record
 from ..ruleset import Change
 from ..spec.document import Json, encode
 from ..spec.errors import CniError, Failures
-from ..spec.value import value
+from ..spec.value import Enum, auto, value
 from .facts import Target
 from .ownership import Verdict
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from enum import Enum, auto
 
 from ..config.chains import Chain
 from ..objects.kind import BANDWIDTH, PORTS, SPOOFCHECK, kinds
@@ -14,7 +13,7 @@ from ..spec.addresses import Use
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 from ..spec.results import Result
-from ..spec.value import value
+from ..spec.value import Enum, auto, value
 
 
 class Cause(Enum):

@@ -89,3 +89,10 @@ def test_forgetting_a_udp_mappings_flows_does_not_load_pyroute2(lab):
     container = lab.attached(PLAIN, runtime=ONE_PORT)
 
     assert heavy(loaded(lab.delete(PLAIN, container, prefix=VERBOSE))) == {"orjson"}
+
+
+def test_a_plain_add_and_del_load_no_regular_expressions(lab):
+    container = lab.container()
+
+    for verb in ("ADD", "DEL"):
+        assert "re" not in loaded(lab.call(verb, PLAIN, container, runtime=ONE_PORT, prefix=VERBOSE))
