@@ -15,6 +15,9 @@ from .spec.errors import CniError
 from .spec.parameters import is_name
 
 LEVELS = ("debug", "info", "warning", "error")
+_SOCKET = "/dev/log"
+_DAEMON_INFO, _DAEMON_ERROR = 30, 27
+_LONGEST_FIELD = 256
 
 
 def printable(text: str) -> str:
@@ -70,11 +73,6 @@ class Log:
                     os.write(fd, time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime()).encode() + line)
                 finally:
                     os.close(fd)
-
-
-_SOCKET = "/dev/log"
-_DAEMON_INFO, _DAEMON_ERROR = 30, 27
-_LONGEST_FIELD = 256
 
 
 class SyslogLine:

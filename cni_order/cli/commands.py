@@ -131,9 +131,9 @@ def _examined(args: Namespace, context: Context, console: Console) -> Health:
 
 def run_metrics(args: Namespace, context: Context, console: Console) -> int:
     """Findings don't fail it: they are what it reports."""
-    from ..maintenance.doctor import exposition
+    from ..maintenance.doctor import metrics_text
 
-    for line in exposition(_examined(args, context, console)).splitlines():
+    for line in metrics_text(_examined(args, context, console)).splitlines():
         console.line(line)
     return 0
 
@@ -294,20 +294,20 @@ def _lease_root(folder: str, network: str) -> str:
     raise UsageError(f"--lease-dir: {folder} has no folder for the network {network}")
 
 
-MAX_BYTES = 16 * 1024 * 1024
+_MAX_ID_LIST_BYTES = 16 * 1024 * 1024
 
 
 def read_ids(path: str) -> list[str]:
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(_MAX_ID_LIST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"--valid: {path}: {error.strerror}") from None
     return parse_ids(data, "stdin" if path == "-" else path)
 
 
 def parse_ids(data: bytes, source: str) -> list[str]:
-    if len(data) > MAX_BYTES:
+    if len(data) > _MAX_ID_LIST_BYTES:
         raise UsageError(f"--valid: {source} is larger than the limit of 16 MiB")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     ids = []

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
-IPTABLES, NFTABLES = "iptables", "nftables"
+BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
+PREFIX = "cnio-"  # Of the host end's name.
 # Parts of the JSON Schema.
 _PORT = "0*([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 _PROTOCOL = "([Tt][Cc][Pp]|[Uu][Dd][Pp])"
@@ -176,7 +177,7 @@ def _mtu(reader: Reader, key: str) -> int | None:
 
 
 def _backend(reader: Reader, key: str) -> str | None:
-    backend = reader.choice(key, ("auto", IPTABLES, NFTABLES))
+    backend = reader.choice(key, ("auto", *BACKENDS))
     return None if backend == "auto" else backend
 
 
@@ -321,8 +322,8 @@ class HostLink:
         "backend",
         _backend,
         "The firewall that holds the link's rules. auto is nftables where that works, and otherwise iptables.",
-        {"enum": ["auto", IPTABLES, NFTABLES, None], "default": "auto"},
-        load=lambda stored: _valid(stored, str, (IPTABLES, NFTABLES).__contains__),
+        {"enum": ["auto", *BACKENDS, None], "default": "auto"},
+        load=lambda stored: _valid(stored, str, BACKENDS.__contains__),
         since="0.2",
     )
 

@@ -24,6 +24,9 @@ from . import pools
 from .loading import LIST_KEYS, Conflist, at
 
 Findings = Iterator[Finding]
+_MOVE = "move it inside, into the delegates of cni-order"
+_UNKNOWN = Cidr.parse("0.0.0.0/0")  # Stands for whatever dhcp, or a plugin that we don't know, will give.
+_SPELLINGS = {int: "a number, without quotes", bool: "true or false, without quotes", str: "a string, in quotes"}
 
 
 def explained(error: CniError) -> tuple[str, str]:
@@ -111,9 +114,6 @@ def _slips(settings: Settings) -> Findings:
             yield Finding("leases-renamed", WARNING, text, remedy)
 
 
-_MOVE = "move it inside, into the delegates of cni-order"
-
-
 def placement(conflist: Conflist) -> Findings:
     if not conflist.ours:
         text = "plugins: none of them is cni-order"
@@ -131,7 +131,7 @@ def placement(conflist: Conflist) -> Findings:
     elif settings.chained and set(after) - set(conflist.drop_ins):
         text = f'{at(wrapper, "type")}: without "delegates", cni-order must be the last plugin'
         yield Finding("misplaced", ERROR, text, "move it there")
-    reported = reported_ifnames(conflist)
+    reported = _reported_ifnames(conflist)
     for plugin in after:
         yield from _after(plugin, settings, reported)
     for plugin in before:
@@ -161,9 +161,6 @@ def _after(plugin: Delegate, settings: Settings, reported: set[str]) -> Findings
         yield Finding("outside-wrapper", NOTE, f"{what} writes rules that are in no record", _MOVE)
 
 
-_UNKNOWN = Cidr.parse("0.0.0.0/0")  # Stands for whatever dhcp, or a plugin that we don't know, will give.
-
-
 def forecast(conflist: Conflist) -> Findings:
     if not conflist.ours or not conflist.chains:
         return
@@ -182,7 +179,7 @@ def forecast(conflist: Conflist) -> Findings:
         yield Finding("reported-address", NOTE, "the address reported is that of: " + ", ".join(choices))
 
 
-def reported_ifnames(conflist: Conflist) -> set[str]:
+def _reported_ifnames(conflist: Conflist) -> set[str]:
     """The interfaces whose addresses cni-order's result is expected to have."""
     return {name for name, _ in _reported(conflist, hopeful=True)}
 
@@ -252,9 +249,6 @@ def _host_link(conflist: Conflist, plugin: Delegate, ordered: Ordered) -> Findin
             # A gateway before the wrapper leaves a link that works, though it isn't the only way to the host.
             severity = ERROR if chain.ifname in refused or chain.moves_routes else WARNING
             yield Finding("link-impossible", severity, f"{where}: {chain.obstacle_to_host_link}", "remove hostLink")
-
-
-_SPELLINGS = {int: "a number, without quotes", bool: "true or false, without quotes", str: "a string, in quotes"}
 
 
 def refusals(conflist: Conflist) -> Findings:

@@ -89,7 +89,7 @@ def _leasable(item: Json) -> IPSet:
 
 
 def _leased(folder: str) -> IPSet:
-    return IPSet(name for name in list_folder(folder) if valid_ipv4(name) or valid_ipv6(name))
+    return IPSet(name for name in list_folder(folder) if name.isascii() and (valid_ipv4(name) or valid_ipv6(name)))
 
 
 def _name(item: Json) -> str:

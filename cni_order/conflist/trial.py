@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from pyroute2 import IPRoute, netns
+from pyroute2 import config as pyroute2_config
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
 from ..config.settings import DEFAULT_TIMEOUT
@@ -36,6 +37,12 @@ Serve = Callable[[Mapping[str, str], Callable[[int], bytes], Write, Write], int]
 FAILED, LEFT = "failed", "left"
 _NETNS = "/run/netns/cni-order-try"
 _CONTAINER_ID = "cni-order-try-4e1d0c7a"
+_SUBNET = Cidr.parse("198.19.0.0/24")
+_OFFERED = {"portMappings": [{"hostPort": 18080, "containerPort": 80, "protocol": "tcp"}]}
+_HIDDEN = ("/run", "/var/lib/cni")
+_STATE_FOLDERS = ("/var/lib/cni", "/run/cni")
+_IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")
+_MAIN_AND_LOCAL, _BY_KERNEL = (254, 255), 2
 
 
 @value
@@ -50,7 +57,7 @@ class TrialStep:
 def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Serve, log: Write) -> Iterator[TrialStep]:
     """This moves the process into the throwaway host, for good."""
     context, notes = _on_a_new_host(context, conflist, timeout)
-    plugins = [replace(plugin, config=as_tried(plugin, notes)) for plugin in conflist.plugins]
+    plugins = [replace(plugin, config=_as_tried(plugin, notes)) for plugin in conflist.plugins]
     yield from (TrialStep("", note) for note in notes)
     network, firewall = _network(), _firewall(context)
     runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), plugins, serve, log)
@@ -66,7 +73,9 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
     yield from runtime.perform("DEL")
     rules = [line for line in _firewall(context) if line not in firewall]
     others = [*_added_to_network(network), *_files()]
-    shared = _shared_rules(context, conflist, plugins, serve) if rules else ()
+    if (shared := _shared_rules(context, conflist, plugins, serve, added[-1].status) if rules else set()) is None:
+        yield TrialStep("unknown", "which of the firewall's new rules are shared: a second container didn't start")
+        shared = {line for line in rules if _CONTAINER_ID not in line}
     left = [TrialStep(LEFT, item) for item in (*(line for line in rules if line not in shared), *others)]
     yield from left or [TrialStep("ok", "nothing is left")]
 
@@ -75,21 +84,26 @@ def _on_a_new_host(context: Context, conflist: Conflist, timeout: float | None) 
     """With a netns for the container. Says what stands in for what."""
     _enter_sandbox(context.path)
     notes = list(_furnish(conflist))
+    # It forks for each step in another netns, and by default gives a loaded node two seconds for that.
+    pyroute2_config.default_communicate_timeout = pyroute2_config.default_create_socket_timeout = DEFAULT_TIMEOUT
     netns.create(_NETNS)
     return Context(context.env, context.log, "/run/unused", context.path, timeout, DEFAULT_TIMEOUT), notes
 
 
-def _shared_rules(context: Context, conflist: Conflist, plugins: list[Delegate], serve: Serve) -> set[str]:
+def _shared_rules(
+    context: Context, conflist: Conflist, plugins: list[Delegate], serve: Serve, first: str
+) -> set[str] | None:
     """Those that are nobody's, and so stay. No list of names says which, so that we can catch our own teardown out.
 
     They are what another container leaves too, on another host and with another link policy, unless they name its
-    address.
+    address. None if that one's ADD fares worse than the `first`.
     """
     context, _ = _on_a_new_host(context, conflist, context.timeout)
     context.log = Log(lambda _: None)
     attachment = Attachment(conflist.network, f"{_CONTAINER_ID}-other", FIRST_IFNAME)
     runtime = _Runtime(context, attachment, list(map(_with_another_policy, plugins)), serve, lambda _: None)
-    list(runtime.perform("ADD"))
+    if list(runtime.perform("ADD"))[-1].status == FAILED != first:
+        return None
     added = runtime.addresses()
     list(runtime.perform("DEL"))
     return {line for line in _firewall(context) if added.isdisjoint(re.findall(r"[0-9a-f.:]+", line))}
@@ -169,10 +183,6 @@ class _Runtime:
         return answer
 
 
-_SUBNET = Cidr.parse("198.19.0.0/24")
-_OFFERED = {"portMappings": [{"hostPort": 18080, "containerPort": 80, "protocol": "tcp"}]}
-
-
 def obstacles(conflist: Conflist, delegates: Delegates) -> Iterator[str]:
     """What nothing can stand in for."""
     for plugin in conflist.members:
@@ -190,7 +200,7 @@ def obstacles(conflist: Conflist, delegates: Delegates) -> Iterator[str]:
             yield f"{plugin.path} needs a master that is already in the container"
 
 
-def as_tried(plugin: Delegate, notes: list[str]) -> Json:
+def _as_tried(plugin: Delegate, notes: list[str]) -> Json:
     """A plugin's config, as the trial's runtime sends it. What stands in for something is added to `notes`."""
     config: Json = _confined(plugin.config, notes)
     granted = {key: value for key, value in _OFFERED.items() if key in plugin.capabilities}
@@ -227,12 +237,6 @@ def _beside_gateways(plugin: Delegate, last_byte: int) -> list[Cidr]:
             found.append(Cidr.host(get(route, "gw")))
     near = (Cidr(one.packed[:-1] + bytes([last_byte]), one.alone.prefix - 8) for one in found or [_SUBNET])
     return list(dict.fromkeys(near))
-
-
-_HIDDEN = ("/run", "/var/lib/cni")
-_STATE_FOLDERS = ("/var/lib/cni", "/run/cni")
-_IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")
-_MAIN_AND_LOCAL, _BY_KERNEL = (254, 255), 2
 
 
 def _enter_sandbox(plugin_folders: Iterable[str]) -> None:

@@ -18,6 +18,7 @@ from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _FIRST_NAMESPACE_INODE = 0xE0000000
+_LO = 1
 
 
 def sees_all_processes() -> bool:
@@ -209,9 +210,6 @@ def _is_exiting(pid: str) -> bool:
             return bool(int(file.read().rpartition(b")")[2].split()[6]) & 0x4)  # PF_EXITING
     except OSError as error:
         return error.errno in (errno.ENOENT, errno.ESRCH)
-
-
-_LO = 1
 
 
 class Interfaces:

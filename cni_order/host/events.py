@@ -33,6 +33,15 @@ _NFTABLES_DELETIONS = [
 ]
 _NEW_DEVICE = 0xFFFFFFFF
 _GET_INFO, _INFO_SIZE = 64, 84
+_LOSSES = (
+    rtnl.RTM_DELLINK,
+    rtnl.RTM_DELADDR,
+    rtnl.RTM_DELROUTE,
+    rtnl.RTM_DELRULE,
+    rtnl.RTM_DELQDISC,
+    rtnl.RTM_DELTFILTER,
+)
+_LIBC = ctypes.CDLL(None)
 
 
 def _parser(classes: dict[int, object]) -> Any:
@@ -42,14 +51,6 @@ def _parser(classes: dict[int, object]) -> Any:
     return parser
 
 
-_LOSSES = (
-    rtnl.RTM_DELLINK,
-    rtnl.RTM_DELADDR,
-    rtnl.RTM_DELROUTE,
-    rtnl.RTM_DELRULE,
-    rtnl.RTM_DELQDISC,
-    rtnl.RTM_DELTFILTER,
-)
 _ROUTE_PARSER = _parser({kind: MarshalRtnl.msg_map[kind] for kind in (*_LOSSES, rtnl.RTM_NEWLINK, rtnl.RTM_NEWADDR)})
 _FIREWALL_PARSER = _parser({_NFTABLES | nftsocket.NFT_MSG_NEWCHAIN: nftsocket.nft_chain_msg})
 
@@ -189,6 +190,3 @@ def legacy_sizes() -> list[bytes]:
                     _LIBC.getsockopt(asking.fileno(), level, _GET_INFO, info, ctypes.byref(size))
                 sizes.append(info.raw)
     return sizes
-
-
-_LIBC = ctypes.CDLL(None)

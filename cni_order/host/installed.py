@@ -15,6 +15,9 @@ from ..spec.document import MAX_BYTES, decode, get, objects, without
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 
+_DHCP_SOCKET = "/run/cni/dhcp.sock"
+_LIBCNI_CACHE = "/var/lib/cni/results"
+
 
 def supports(program: str | None, feature: str) -> bool:
     """`feature` is one of those in `known.plugins`. It is assumed of a script, and of whatever can't be read."""
@@ -33,13 +36,10 @@ def _supports(program: str, _changed: int, feature: str) -> bool:
         return data[:4] != b"\x7fELF" or data.find(feature.encode()) >= 0 or data.find(IN_EVERY_BUILD.encode()) < 0
 
 
-_DEFAULT_SOCKET = "/run/cni/dhcp.sock"
-
-
 def absent_daemon(chains: Iterable[Chain]) -> str | None:
     """What is wrong, if one of these chains needs the daemon and it isn't listening."""
     for delegate in (one for chain in chains for one in chain.delegates if one.has(known.NEEDS_DAEMON)):
-        path = str(get(delegate.config, "ipam", "daemonSocketPath") or _DEFAULT_SOCKET)
+        path = str(get(delegate.config, "ipam", "daemonSocketPath") or _DHCP_SOCKET)
         try:
             _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK).connect(path)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -49,16 +49,13 @@ def absent_daemon(chains: Iterable[Chain]) -> str | None:
     return None
 
 
-_FOLDER = "/var/lib/cni/results"
-
-
 def plugins_around_us(attachment: Attachment, ips: frozenset[str]) -> tuple[list[Delegate], list[Delegate]] | None:
     """Those before and those after, each with the config that it was given.
 
     None without an entry of root's that names one of the addresses.
     """
     try:
-        with open(f"{_FOLDER}/{attachment.network}-{attachment.container_id}-{attachment.ifname}", "rb") as file:
+        with open(f"{_LIBCNI_CACHE}/{attachment.network}-{attachment.container_id}-{attachment.ifname}", "rb") as file:
             status, entry = os.fstat(file.fileno()), decode(file.read(MAX_BYTES + 1), "the cache")
         conflist = decode(binascii.a2b_base64(str(get(entry, "config"))), "the cached conflist")
     except (OSError, ValueError, CniError):

@@ -1,7 +1,7 @@
 """Netlink, packed by hand: links, addresses, routes, traffic control, tracked flows, and questions to nf_tables.
 
-This is for ADD, DEL and CHECK, and so for `repair`. Loading pyroute2 takes longer than a whole call, and decoding
-thousands of messages with it longer still. What only a command needs belongs with pyroute2, and not here.
+All of it serves ADD, DEL or CHECK, and the commands reuse it where they ask the same. Loading pyroute2 takes longer
+than a whole call, and decoding thousands of messages with it longer still. What only a command needs goes through that.
 """
 
 from __future__ import annotations
@@ -174,20 +174,16 @@ class Rtnetlink:
         name: str,
         peer: str,
         peer_netns: Netns,
-        macs: tuple[str, str] | None = None,
-        mtu: int | None = None,
-        indexes: tuple[int, int] = (0, 0),
-        group: int = 0,
+        macs: tuple[str, str],
+        mtu: int,
+        indexes: tuple[int, int],
+        group: int,
     ) -> None:
         """`group` is that of the end that stays here."""
 
         def end(side: int, name: str) -> bytes:
-            fields = attribute(IFLA_IFNAME, name) + (attribute(IFLA_MTU, mtu) if mtu else b"")
-            return (
-                LINK.pack(indexes[side], 0, 0)
-                + fields
-                + (attribute(IFLA_ADDRESS, packed_mac(macs[side])) if macs else b"")
-            )
+            fields = (IFLA_IFNAME, name), (IFLA_MTU, mtu), (IFLA_ADDRESS, packed_mac(macs[side]))
+            return LINK.pack(indexes[side], 0, 0) + b"".join(attribute(*field) for field in fields)
 
         far = attribute(_VETH_PEER, end(1, peer) + attribute(_IFLA_NET_NS_FD, peer_netns.fd))
         info = attribute(IFLA_LINKINFO, attribute(_INFO_KIND, "veth") + attribute(_INFO_DATA, far))
@@ -347,12 +343,12 @@ def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
     socket = NetlinkSocket(ROUTE, netns)
     if not (there := [index for index in indexes if netns.name(index)]):
         return
-    message = _about(there[0])
+    message = LINK.pack(there[0], 0, 0)
     if len(there) > 1:
         group = attribute(IFLA_GROUP, _THROWAWAY_GROUPS | int.from_bytes(os.urandom(3), "big"))
         for index in there:
-            _send(socket, _SETLINK, _about(index) + group)
-        message = _about(0) + group
+            _send(socket, _SETLINK, LINK.pack(index, 0, 0) + group)
+        message = LINK.pack(0, 0, 0) + group
     ended: list[OSError | None] = []
     _thread.start_new_thread(_delete, (NetlinkSocket(ROUTE, netns), message, ended))
     while not ended and any(map(netns.name, there)):
@@ -360,11 +356,7 @@ def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
     if ended and ended[0]:
         raise ended[0]
     # This waits for the kernel's lock on links, which the deletion holds until their routes are gone too.
-    _send(socket, _SETLINK, _about(there[0]))
-
-
-def _about(index: int) -> bytes:
-    return struct.pack("=4xi8x", index)
+    _send(socket, _SETLINK, LINK.pack(there[0], 0, 0))
 
 
 def _delete(socket: NetlinkSocket, message: bytes, ended: list[OSError | None]) -> None:
@@ -440,10 +432,9 @@ def forget_flows(host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable
         raise
     for data in entries:
         if may_be(data) and is_stale(_flow(data)):
-            with suppress(FileNotFoundError):  # It has just expired.
-                socket.request(
-                    _DELETE_FLOW, 0, data[HEADER.size :]
-                )  # An entry's own description, with its ID, deletes it.
+            # An entry's own description, with its ID, deletes it, unless it has just expired.
+            with suppress(FileNotFoundError):
+                socket.request(_DELETE_FLOW, 0, data[HEADER.size :])
 
 
 def _flow(data: bytes) -> Flow:

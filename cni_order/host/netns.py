@@ -11,7 +11,7 @@ import errno
 import fcntl
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 
@@ -27,6 +27,9 @@ OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
 _SIOCGIFNAME, _SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8910, 0x8913, 0x8921, 0x8927, 0x8933
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 
 
 def abi_numbers(machine: str) -> tuple[int, int, int]:
@@ -61,7 +64,7 @@ class Netns:
         try:
             if os.stat(path).st_dev != os.stat(OWN).st_dev:
                 return None
-            prepare_to_enter()
+            _prepare_to_enter()
             netns = cls(path, os.open(path, OPEN_FLAGS))
             if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != CLONE_NEWNET:
                 return None
@@ -87,13 +90,13 @@ class Netns:
             return
         home = Netns.own()
         try:
-            enter_netns(self.fd)
+            _enter_netns(self.fd)
         except OSError as error:
             raise CniError(INVALID_NETNS, f"can't enter the netns {self.path}: {error.strerror}") from None
         try:
             yield
         finally:
-            enter_netns(home.fd)
+            _enter_netns(home.fd)
 
     @property
     def held_path(self) -> str:
@@ -136,6 +139,10 @@ class Netns:
     def index(self, name: str) -> int | None:
         answer = self._ask(_SIOCGIFINDEX, name)
         return int.from_bytes(answer[:4], sys.byteorder) if answer else None
+
+    def identities(self, names: Iterable[str]) -> dict[str, tuple[int, str]]:
+        """The index and MAC of each of these interfaces that exists."""
+        return {name: (index, self.mac(name) or "") for name in names if (index := self.index(name))}
 
     def mtu(self, name: str) -> int | None:
         answer = self._ask(_SIOCGIFMTU, name)
@@ -195,11 +202,6 @@ def mount_namespace(process: str = "self") -> tuple[int, int | None]:
     return inode, cookie
 
 
-CLONE_NEWNS = 0x00020000
-CLONE_NEWNET = 0x40000000
-MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
-
-
 @cache
 def _function(name: str) -> Callable[..., int]:
     import ctypes
@@ -215,13 +217,13 @@ def _libc(name: str, *args: object) -> None:
         raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
 
 
-def prepare_to_enter() -> None:
+def _prepare_to_enter() -> None:
     """Loading ctypes takes milliseconds."""
     if not hasattr(os, "setns"):
         _function("setns")
 
 
-def enter_netns(fd: int) -> None:
+def _enter_netns(fd: int) -> None:
     if setns := getattr(os, "setns", None):
         setns(fd, CLONE_NEWNET)
     else:

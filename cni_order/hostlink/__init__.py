@@ -1,7 +1,7 @@
 """The built-in host link: a veth pair with no IPAM, and the routes, guard and rules that go with it.
 
 Here are its `Kind`, its removal, and the interface of its back ends. None of this may load pyroute2, since DEL does
-without. `mending` makes, compares and changes links, and `surroundings` is their part in `doctor`.
+without. `lifecycle` makes, compares and changes links, and `surroundings` is their part in `doctor`.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
-from ..config.hostlink import IPTABLES, NFTABLES
+from ..config.hostlink import BACKENDS, IPTABLES, NFTABLES, PREFIX
 from ..context import Context
 from ..host.netlink import Link, Rtnetlink
-from ..objects.kind import HOST_LINK, Difference, Kind, Thing
+from ..objects.kind import HOST_LINK, Difference, Kind, Removal
 from ..records.identity import find_netns
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import Cidr, RoutingRule
@@ -21,17 +21,14 @@ from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment, sha512
 from ..spec.value import replace
 from . import policy
-from .policy import PREFIX, Names, attachment_of
+from .policy import Names, attachment_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
     from typing import Protocol
 
     from ..host.netns import Netns
-    from ..objects.present import Present
-    from ..records.model import LinkPlan
-    from ..spec.addresses import Cidr
+    from ..objects.state import HostState
     from .policy import Policies
 
     class Backend(Protocol):
@@ -73,18 +70,18 @@ class HostLinks(Kind):
 
     name = HOST_LINK
 
-    def find(self, present: Present) -> Iterator[Difference]:
-        if any(record.link for record, _ in present.live):
-            from . import mending  # It loads pyroute2.
+    def find(self, state: HostState) -> Iterator[Difference]:
+        if any(record.link for record, _ in state.live):
+            from . import lifecycle  # It loads pyroute2.
 
-            yield from mending.differences(present.context, present.live)
+            yield from lifecycle.differences(state.context, state.live)
 
-    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
-        from . import mending
+    def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
+        from . import lifecycle
 
-        return mending.restore(present.context, present.live, differences)
+        return lifecycle.restore(state.context, state.live, differences)
 
-    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Each item is an attachment and its plan."""
         failures = remove_remains(context, dict(thing.item for thing in things))
         return {thing: own.merged() for thing in things if (own := failures[thing.item[0]])}
@@ -97,10 +94,10 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
     """Remove all that links leave once their host ends are deleted. The plan is None where no record has it."""
     failures = {attachment: Failures() for attachment in links}
     if older := {Names(one): failures[one] for one, plan in links.items() if not plan or plan.has_own_chains}:
-        from . import released
+        from . import release_0_1
 
         with charged_to(older.values()):
-            for names, error in released.remove(context, list(older)).items():
+            for names, error in release_0_1.remove(context, list(older)).items():
                 older[names].append(error)
     for attachment, plan in links.items():
         if plan and plan.keeps_client:
@@ -154,24 +151,24 @@ def remove_unused(context: Context) -> None:
 
 def marked(context: Context) -> set[Attachment]:
     """The attachments that have a link, or rules of their own for one, whether or not they have a record."""
-    from . import released
+    from . import release_0_1
 
     links = ((link, attachment_of(link.alias)) for link in Rtnetlink(context.host).links(PREFIX))
-    return released.marked(context) | {one for link, one in links if one and Names(one).host_end == link.name}
+    return release_0_1.marked(context) | {one for link, one in links if one and Names(one).host_end == link.name}
 
 
 def shared(context: Context) -> list[str]:
     """What all links share, and outlives them, in words."""
-    from . import released
+    from . import release_0_1
 
     found = [text for name in BACKENDS for text in backend_named(name).shared(context)]
     routed = any(policy.is_ours(rule) for rule, _ in Rtnetlink(context.host).routing_rules())
-    return list(dict.fromkeys((*found, *released.shared(context), *["our routing rules"] * routed)))
+    return list(dict.fromkeys((*found, *release_0_1.shared(context), *["our routing rules"] * routed)))
 
 
 def remove_shared(context: Context) -> None:
     """For uninstalling. A link must never be up without its rules, so one that remains stops this."""
-    from . import released
+    from . import release_0_1
 
     with context.locks.node_wide(LOCK):
         links = [link.name for link in Rtnetlink(context.host).links(PREFIX) if link.group]
@@ -180,7 +177,7 @@ def remove_shared(context: Context) -> None:
         _prune(context, {}, write=True)
         for name in BACKENDS:
             backend_named(name).remove_shared(context)
-        released.remove_shared(context)
+        release_0_1.remove_shared(context)
 
 
 def chains(record: Record) -> list[str]:
@@ -191,10 +188,10 @@ def chains(record: Record) -> list[str]:
 
 def rules(context: Context, attachment: Attachment) -> Iterator[str]:
     """The rules that one link's packets meet, for showing."""
-    from . import released
+    from . import release_0_1
 
     names, netlink = Names(attachment), Rtnetlink(context.host)
-    yield from released.describe(context, names)
+    yield from release_0_1.describe(context, names)
     if (link := netlink.link(names.host_end)) and link.group:
         for name in BACKENDS:
             yield from backend_named(name).describe(context, link.group)
@@ -204,7 +201,7 @@ def rules(context: Context, attachment: Attachment) -> Iterator[str]:
 
 
 class Groups:
-    """One look. To act on it, hold the host links' lock."""
+    """The host ends' device groups and routes, read once. To act on that, hold the host links' lock."""
 
     def __init__(self, context: Context, plans: Mapping[Attachment, LinkPlan] = {}) -> None:
         """`plans` stand in for those that are recorded."""
@@ -280,14 +277,12 @@ def _may_have(plan: LinkPlan, number: int) -> bool:
     return number == policy.number(plan) or (bool(plan.group) and number in islice(policy.candidates(plan), 4))
 
 
-BACKENDS = (IPTABLES, NFTABLES)
-
-
 def backend_named(name: str) -> Backend:
     if name == IPTABLES:  # A DEL loads only the one that it needs.
         from . import iptables
 
         return iptables
+    assert name == NFTABLES
     from . import nftables
 
     return nftables
@@ -297,7 +292,7 @@ def choose_backend(context: Context, wanted: str | None) -> str:
     """With neither, nftables will say what is missing."""
     if wanted:
         return wanted
-    from .nftables import works
+    from .nftables import works  # It imports this module.
 
     return NFTABLES if not context.runner.which("iptables") or works(context) else IPTABLES
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 
-from ..config.hostlink import Service
+from ..config.hostlink import PREFIX, Service
 from ..context import Context
 from ..host.firewalls import Firewalls, Iptables
 from ..host.netlink import nft_undecoded_rules
@@ -21,9 +21,9 @@ from ..host.netns import Netns
 from ..records.model import LinkPlan
 from ..ruleset import Change, Rule, Table
 from ..spec.addresses import Cidr
-from ..spec.errors import IO_FAILURE, CniError
+from ..spec.errors import CniError, LinkError
 from . import Groups, comment, policy, unused_policy
-from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, PREFIX, ROUTED, SERVED, TO_LINK, Policies, of_family
+from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, TO_LINK, Policies, of_family
 
 HOST, THRU, LINK, PORT, PEER, KEEP, DNAT, SNAT = (
     f"CNI-ORDER-{name}" for name in ("HOST", "THRU", "LINK", "PORT", "PEER", "KEEP", "DNAT", "SNAT")
@@ -123,18 +123,18 @@ def _shared(table: str, version: int) -> Chains:
     return {**_SHARED_IN_MANGLE, _SOURCE: loopback + _SHARED_IN_MANGLE[_SOURCE]}
 
 
-def own_chain(kind: str, number: int) -> str:
+def _own_chain(kind: str, number: int) -> str:
     return f"{kind}-{number:08x}"
 
 
-def number_of(chain: str) -> int | None:
+def _number_of(chain: str) -> int | None:
     kind, _, digits = chain.rpartition("-")
     ours = (kind in _WAYS or kind == PORT) and len(digits) == 8 and not digits.strip("0123456789abcdef")
     return int(digits, 16) if ours else None
 
 
-def is_our_chain(chain: str) -> bool:
-    return chain in _WAYS or chain in _SHARED_IN_MANGLE or number_of(chain) is not None
+def _is_our_chain(chain: str) -> bool:
+    return chain in _WAYS or chain in _SHARED_IN_MANGLE or _number_of(chain) is not None
 
 
 def _span(first: int, last: int) -> str:
@@ -148,7 +148,7 @@ def _is_service(service: Service, plan: LinkPlan) -> str:
 
 
 def _mangle(number: int, plan: LinkPlan, version: int) -> Chains:
-    grant, translated = f"-g {_GRANT}", f"{_STATE} DNAT -g {own_chain(PORT, number)}"
+    grant, translated = f"-g {_GRANT}", f"{_STATE} DNAT -g {_own_chain(PORT, number)}"
     start = [_set(0, ADMITTED), *(f"{reply} {grant}" for reply in _REPLIES)]
     start += [f"{_is_service(one, plan)} {grant}" for one in plan.services if one.target.version == version]
     rest = f"-g {_PASS}" if plan.allow is None else "-j DROP"  # Without `allow`, not ours to refuse or to accept.
@@ -194,7 +194,7 @@ def _own(number: int, plan: LinkPlan, table: str, version: int) -> Chains:
     if table == "filter" or version not in policy.versions(plan):
         return {}
     chains = _mangle(number, plan, version) if table == "mangle" else _nat(plan, version)
-    return {own_chain(kind, number): rules for kind, rules in chains.items() if rules}
+    return {_own_chain(kind, number): rules for kind, rules in chains.items() if rules}
 
 
 def commented_rule(chain: str, text: str, owner: str = "cni-order") -> Rule:
@@ -204,25 +204,25 @@ def commented_rule(chain: str, text: str, owner: str = "cni-order") -> Rule:
 
 
 def _way(chain: str) -> str:
-    return f"{_WAYS[chain.rpartition('-')[0]].format(number_of(chain))} {chain}"
+    return f"{_WAYS[chain.rpartition('-')[0]].format(_number_of(chain))} {chain}"
 
 
-def ways_to(chains: Iterable[str]) -> list[Rule]:
+def _ways_to(chains: Iterable[str]) -> list[Rule]:
     """The rules of the shared chains that lead to these of policies."""
     return [commented_rule(kind, _way(chain)) for chain in chains if (kind := chain.rpartition("-")[0]) in _WAYS]
 
 
-def marking_hooks(listed: Table) -> list[Rule]:
+def _marking_hooks(listed: Table) -> list[Rule]:
     """Those in the mangle table by which other packets than a link's get a mark."""
     return [one for chain in ("PREROUTING", "OUTPUT") for one in listed.rules(chain) if one.target in (_PRE, _MARK)]
 
 
-def chains_to_list(table: str, numbers: Iterable[int]) -> list[str]:
-    own = [own_chain(kind, number) for number in numbers for kind in KINDS[table]]
+def _chains_to_list(table: str, numbers: Iterable[int]) -> list[str]:
+    own = [_own_chain(kind, number) for number in numbers for kind in KINDS[table]]
     return [*BUILT_IN[table], *_shared(table, 4), *(kind for kind in KINDS[table] if kind in _WAYS), *own]
 
 
-def set_hooks(change: Change, listed: Table, hooks: Chains, owner: str = "cni-order") -> Change:
+def _set_hooks(change: Change, listed: Table, hooks: Chains, owner: str = "cni-order") -> Change:
     """Each once, and no other of this owner, in chains that others write to as well."""
     for chain in BUILT_IN[listed.name]:
         missing = {one.comment: one for one in (commented_rule(chain, text, owner) for text in hooks.get(chain, ()))}
@@ -234,7 +234,7 @@ def set_hooks(change: Change, listed: Table, hooks: Chains, owner: str = "cni-or
     return change
 
 
-def table_change(listed: Table, policies: Policies, version: int) -> Change:
+def _table_change(listed: Table, policies: Policies, version: int) -> Change:
     """What makes a table right for these policies, and leaves it as it is for any other."""
     table, change = listed.name, Change(listed.name)
     own: Chains = {}
@@ -243,15 +243,15 @@ def table_change(listed: Table, policies: Policies, version: int) -> Change:
     ways: Chains = {}
     for kind in (kind for kind in KINDS[table] if kind in _WAYS):
         targets = {*own, *(found.target for found in listed.rules(kind))}
-        ways[kind] = [_way(one) for one in sorted(targets) if one.startswith(f"{kind}-") and number_of(one)]
+        ways[kind] = [_way(one) for one in sorted(targets) if one.startswith(f"{kind}-") and _number_of(one)]
     for chain, texts in (_shared(table, version) | own | ways).items():
         if chain not in listed or [found.comment for found in listed.rules(chain)] != list(map(comment, texts)):
             change.reset.append(chain)
             change.append += [commented_rule(chain, text) for text in texts]
-    return set_hooks(change, listed, _hooks(table))
+    return _set_hooks(change, listed, _hooks(table))
 
 
-def in_container(plan: LinkPlan) -> tuple[Chains, str]:
+def _in_container(plan: LinkPlan) -> tuple[Chains, str]:
     """Its hooks in the mangle table, and their owner."""
     number = policy.inner_number(plan)
     mark, arriving = f"{number:#x}/{INNER_MASK:#x}", f"-m devgroup --src-group {number:#x}"
@@ -265,17 +265,17 @@ def in_container(plan: LinkPlan) -> tuple[Chains, str]:
     return hooks if plan.keeps_client else {}, f"cni-order-{number:08x}"
 
 
-def default_tool(firewalls: Firewalls, version: int) -> Iptables:
+def _default_tool(firewalls: Firewalls, version: int) -> Iptables:
     if not (tool := firewalls.default(version)):
-        raise CniError(IO_FAILURE, f"hostLink: its IPv{version} rules need iptables, which isn't installed")
+        raise LinkError(f"its IPv{version} rules need iptables, which isn't installed")
     return tool
 
 
-def listing(tool: Iptables, table: str, chains: Collection[str], whole: bool = True) -> Table:
+def _listing(tool: Iptables, table: str, chains: Collection[str], whole: bool = True) -> Table:
     listed = tool.survey(table, chains, whole)
     if listed.unreadable:
         chain = min(listed.unreadable)
-        raise CniError(IO_FAILURE, f"hostLink: {tool.name}: a native nft rule makes {table} {chain} unreadable")
+        raise LinkError(f"{tool.name}: a native nft rule makes {table} {chain} unreadable")
     return listed
 
 
@@ -288,12 +288,12 @@ def settle(tool: Iptables, difference: Callable[[bool], list[Change]], write: bo
 def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
     def difference(tool: Iptables, _: bool) -> list[Change]:
         # Others' rules in filter and nat may be many, and iptables-nft starts its listing over whenever one changes.
-        listed = (listing(tool, name, chains_to_list(name, policies), name == "mangle") for name in TABLES)
-        return [table_change(table, policies, tool.version) for table in listed]
+        listed = (_listing(tool, name, _chains_to_list(name, policies), name == "mangle") for name in TABLES)
+        return [_table_change(table, policies, tool.version) for table in listed]
 
     # IPv4 can't be turned off on a link, so it is filtered even where only IPv6 is used.
     versions = sorted({4, *(version for plan in policies.values() for version in policy.versions(plan))})
-    tools = [default_tool(context.firewalls, version) for version in versions]
+    tools = [_default_tool(context.firewalls, version) for version in versions]
     return [text for tool in tools for text in settle(tool, partial(difference, tool), write)]
 
 
@@ -323,7 +323,7 @@ def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
-    hooks, owner = in_container(plan)
+    hooks, owner = _in_container(plan)
     wanted = [comment(text, owner).encode() for texts in hooks.values() for text in texts]
 
     def difference(tool: Iptables, _: bool) -> list[Change]:
@@ -331,16 +331,16 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
             present = nft_undecoded_rules(netns, "ip" if tool.version == 4 else "ip6", "mangle")
             if all(one in present for one in wanted) and present.count(owner.encode()) == len(wanted):
                 return []
-        return [set_hooks(Change("mangle"), listing(tool, "mangle", BUILT_IN["mangle"]), hooks, owner)]
+        return [_set_hooks(Change("mangle"), _listing(tool, "mangle", BUILT_IN["mangle"]), hooks, owner)]
 
     firewalls = Firewalls(context.runner, netns)
-    tools = [default_tool(firewalls, v) for v in policy.versions(plan)] if plan.keeps_client else firewalls.all
+    tools = [_default_tool(firewalls, v) for v in policy.versions(plan)] if plan.keeps_client else firewalls.all
     with netns.entered():
         return [text for tool in tools for text in settle(tool, partial(difference, tool), write)]
 
 
 def _tables(tool: Iptables) -> Iterator[Table]:
-    return (tool.survey(table, chains_to_list(table, ()), whole=True) for table in TABLES)
+    return (tool.survey(table, _chains_to_list(table, ()), whole=True) for table in TABLES)
 
 
 def _numbers(tool: Iptables, whole: bool) -> set[int]:
@@ -351,15 +351,15 @@ def _numbers(tool: Iptables, whole: bool) -> set[int]:
         for table in tables
         for name in (*table.chains, *(rule.target for kind in KINDS[table.name] for rule in table.rules(kind)))
     )
-    return set(filter(None, map(number_of, names)))
+    return set(filter(None, map(_number_of, names)))
 
 
 def has_policy(context: Context, plan: LinkPlan) -> bool:
     policies = {policy.number(plan): plan}
     return not any(
-        table_change(listing(tool, name, chains_to_list(name, policies), name == "mangle"), policies, version)
+        _table_change(_listing(tool, name, _chains_to_list(name, policies), name == "mangle"), policies, version)
         for version in policy.versions(plan)
-        for tool in [default_tool(context.firewalls, version)]
+        for tool in [_default_tool(context.firewalls, version)]
         for name in (("mangle", "nat") if plan.services else ("mangle",))
     )
 
@@ -367,17 +367,17 @@ def has_policy(context: Context, plan: LinkPlan) -> bool:
 def in_force(context: Context) -> set[int]:
     found: set[int | None] = set()
     for tool in context.firewalls.all:
-        listed = tool.survey("mangle", chains_to_list("mangle", ()), whole=True)
+        listed = tool.survey("mangle", _chains_to_list("mangle", ()), whole=True)
         ways = listed.rules(HOST) if listed.jumps_to(HOST) else []
-        found.update(number_of(way.target) for way in ways if listed.rules(way.target))
+        found.update(_number_of(way.target) for way in ways if listed.rules(way.target))
     return set(filter(None, found))
 
 
 def _removal(tool: Iptables, doomed: Collection[int], last: bool, whole: bool) -> list[Change]:
     changes = []
     for table, kinds in KINDS.items():
-        chains = sorted(tool.existing(table, [own_chain(kind, number) for number in doomed for kind in kinds]))
-        ways = ways_to(chains)  # As we wrote them.
+        chains = sorted(tool.existing(table, [_own_chain(kind, number) for number in doomed for kind in kinds]))
+        ways = _ways_to(chains)  # As we wrote them.
         if whole and chains:  # Only a refusal makes us look.
             listed = tool.read(table, kinds)
             ways = [found for way in ways for found in listed.rules(way.chain) if found.target == way.target]
@@ -387,7 +387,7 @@ def _removal(tool: Iptables, doomed: Collection[int], last: bool, whole: bool) -
 
 def _marking(tool: Iptables) -> list[Rule]:
     used = tool.may_have("mangle", HOST)
-    return marking_hooks(tool.read("mangle", ("PREROUTING", "OUTPUT"))) if used else []
+    return _marking_hooks(tool.read("mangle", ("PREROUTING", "OUTPUT"))) if used else []
 
 
 def prune(context: Context, groups: Groups, suspects: Collection[int] | None, write: bool) -> list[str]:
@@ -402,7 +402,7 @@ def prune(context: Context, groups: Groups, suspects: Collection[int] | None, wr
 
 
 def chains(number: int) -> list[str]:
-    return [own_chain(kind, number) for kinds in KINDS.values() for kind in kinds]
+    return [_own_chain(kind, number) for kinds in KINDS.values() for kind in kinds]
 
 
 def describe(context: Context, number: int) -> list[str]:
@@ -410,7 +410,7 @@ def describe(context: Context, number: int) -> list[str]:
         f"{tool.name} -t {table} {rule.line()}"
         for tool in context.firewalls.all
         for table, kinds in KINDS.items()
-        for chains in [[own_chain(kind, number) for kind in kinds]]
+        for chains in [[_own_chain(kind, number) for kind in kinds]]
         for listed in [tool.read(table, chains)]
         for chain in chains
         for rule in listed.rules(chain)
@@ -421,8 +421,8 @@ def _shared_removal(tool: Iptables, _: bool = True) -> list[Change]:
     changes = []
     for listed in _tables(tool):
         accepts = (rule for chain in BUILT_IN["filter"] for rule in listed.rules(chain) if rule in ACCEPTS)
-        change = Change(listed.name, delete=accepts, drop=filter(is_our_chain, listed.chains))
-        changes.append(set_hooks(change, listed, {}))
+        change = Change(listed.name, delete=accepts, drop=filter(_is_our_chain, listed.chains))
+        changes.append(_set_hooks(change, listed, {}))
     return changes
 
 

@@ -14,17 +14,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from ..config.hostlink import Service
+from ..config.hostlink import PREFIX, Service
 from ..context import Context
 from ..host.netlink import nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..host.netns import Netns
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr
-from ..spec.errors import IO_FAILURE, CniError, RefusedError
+from ..spec.errors import LinkError, RefusedError
 from ..spec.value import value
 from . import Groups, comment, policy, unused_policy
 from .iptables import sync_accepts
-from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, PREFIX, ROUTED, SERVED, STAMP, TO_LINK, Policies, of_family
+from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, STAMP, TO_LINK, Policies, of_family
 
 TABLE = "cni_order"
 MAPS = ("to_host", "through", "to_link", "services", "masq")
@@ -40,6 +40,9 @@ _REPLIES = ("ct state established ct direction reply", "ct state related")
 _ANY_LINK, _OUR_BITS = f'"{PREFIX}*"', TO_LINK | ADMITTED | ROUTED | ASIDE
 # Priorities: with iptables' mangle table, around the usual DNAT, just before its filter table and SNAT, and last.
 _MANGLE, _BEFORE_DNAT, _AFTER_DNAT, _BEFORE_FILTER, _BEFORE_SNAT, _LAST = -150, -105, -94, -5, 95, 300
+_TO_LINKED = [f"{_IP[version]} daddr vmap @{name}" for version, name in LINKED.items()]
+# What differs, by name, each with the lines that put it right. In that order they are one transaction.
+Changes = dict[str, list[str]]
 
 
 @value
@@ -71,7 +74,6 @@ def _among(match: str, items: Iterable[object], verdict: str) -> list[str]:
 
 
 _GRANT = _set(policy.GRANTED, policy.GRANTED_MASK)
-_TO_LINKED = [f"{_IP[version]} daddr vmap @{name}" for version, name in LINKED.items()]
 SHARED = {
     "passed": NftChain(
         [
@@ -131,33 +133,33 @@ TRIAL = {
 }
 
 
-def declarations() -> list[str]:
+def _declarations() -> list[str]:
     keys = {**dict.fromkeys(MAPS, "devgroup"), **{name: f"ipv{version}_addr" for version, name in LINKED.items()}}
     maps = (f"add map inet {TABLE} {name} {{ type {key} : verdict; }}" for name, key in keys.items())
     return [f"add table inet {TABLE}", *maps]
 
 
-def own_chain(kind: str, number: int) -> str:
+def _own_chain(kind: str, number: int) -> str:
     """Or set."""
     return f"{kind}_{number:08x}"
 
 
 def chains(number: int) -> list[str]:
-    return [own_chain(kind, number) for kind in _KINDS]
+    return [_own_chain(kind, number) for kind in _KINDS]
 
 
-def number_of(name: str) -> int | None:
+def _number_of(name: str) -> int | None:
     kind, _, digits = name.rpartition("_")
     ours = kind in (*_KINDS, *PROTOCOLS) and len(digits) == 8 and not digits.strip("0123456789abcdef")
     return int(digits, 16) if ours else None
 
 
-def port_sets(number: int, plan: LinkPlan) -> dict[str, list[tuple[int, int]]]:
+def _port_sets(number: int, plan: LinkPlan) -> dict[str, list[tuple[int, int]]]:
     """They have names because nft 1.0.6 can't read its own listing of ports under `ct original proto-dst`."""
-    return {own_chain(one, number): spans for one in PROTOCOLS if (spans := policy.allowed_ports(plan, one))}
+    return {_own_chain(one, number): spans for one in PROTOCOLS if (spans := policy.allowed_ports(plan, one))}
 
 
-def port_set_script(name: str, spans: list[tuple[int, int]]) -> list[str]:
+def _port_set_script(name: str, spans: list[tuple[int, int]]) -> list[str]:
     listed = ", ".join(f"{first}-{last}" if first < last else str(first) for first, last in spans)
     return [
         f"add set inet {TABLE} {name} {{ type inet_service; flags interval; }}",
@@ -177,7 +179,7 @@ def _from_link(number: int, plan: LinkPlan) -> tuple[list[str], list[str]]:
     for one in plan.services:
         target = f"{_IP[one.target.version]} daddr {one.target.ip} {one.protocol} dport {one.target_port}"
         start.append(f"{target} ct original {_fixed(plan, one)} ct original proto-dst {one.port} {grant}")
-    ports = {name.partition("_")[0]: f"@{name}" for name in port_sets(number, plan)}
+    ports = {name.partition("_")[0]: f"@{name}" for name in _port_sets(number, plan)}
     to_host = [f"{protocol} dport {allowed} {grant}" for protocol, allowed in ports.items()]
     to_host += [f"meta l4proto {{ icmp, ipv6-icmp }} {grant}"] * ("icmp" in (plan.allow or ()))
     # What `allow` says of a port that the host has translated. Without it, that is not ours to refuse or to grant.
@@ -216,7 +218,7 @@ def _masquerade(plan: LinkPlan) -> list[str]:
     return hidden + [f"meta nfproto ipv{v} snat {_IP[v]} to {_IP[v]} saddr" for v in policy.versions(plan)]
 
 
-def policy_chains(number: int, plan: LinkPlan) -> dict[str, NftChain]:
+def _policy_chains(number: int, plan: LinkPlan) -> dict[str, NftChain]:
     services = [
         f"{_fixed(plan, one)} {one.protocol} dport {one.port} dnat {_IP[one.target.version]} to {one.destination}"
         for one in plan.services
@@ -224,14 +226,14 @@ def policy_chains(number: int, plan: LinkPlan) -> dict[str, NftChain]:
     to_link = [_GRANT, *(f"{match} accept" for match in (*_REPLIES, _TRANSLATED))]
     to_link += [*_from_clients(plan, f"{_set(SERVED, kind='ct')} accept"), "drop"]
     lists = (*_from_link(number, plan), to_link, services, _masquerade(plan), _steering(plan))
-    return {own_chain(kind, number): NftChain(rules) for kind, rules in zip((*MAPS, STEER), lists, strict=True)}
+    return {_own_chain(kind, number): NftChain(rules) for kind, rules in zip((*MAPS, STEER), lists, strict=True)}
 
 
-def container_table(plan: LinkPlan) -> str:
+def _container_table(plan: LinkPlan) -> str:
     return f"{TABLE}_{policy.inner_number(plan):08x}"
 
 
-def in_container(plan: LinkPlan) -> dict[str, NftChain]:
+def _in_container(plan: LinkPlan) -> dict[str, NftChain]:
     number = policy.inner_number(plan)
     mark, arriving = _set(number, INNER_MASK), f"iifgroup {number:#x}"
     remember = f"{arriving} ct direction original {_set(number, INNER_MASK, 'ct')}"
@@ -240,10 +242,6 @@ def in_container(plan: LinkPlan) -> dict[str, NftChain]:
         "prerouting": NftChain([f"{arriving} {mark}", remember], ("filter", "prerouting", _MANGLE)),
         "output": NftChain([reply], ("route", "output", _MANGLE)),
     }
-
-
-# What differs, by name, each with the lines that put it right. In that order they are one transaction.
-Changes = dict[str, list[str]]
 
 
 class _Listing:
@@ -279,7 +277,7 @@ class _Listing:
 
     @cached_property
     def numbers(self) -> set[int]:
-        return set(filter(None, map(number_of, (*self.chains, *self.sets))))
+        return set(filter(None, map(_number_of, (*self.chains, *self.sets))))
 
     @cached_property
     def sets(self) -> set[str]:
@@ -289,7 +287,7 @@ class _Listing:
         """The shared chains of release 0.2, which mark others' packets, once none of its policies stays."""
         found = [name for name in RELEASED_SHARED if name in self.chains]
         staying = self.numbers.difference(doomed) if found else ()
-        return found if all(own_chain(STEER, one) in self.chains for one in staying) else []
+        return found if all(_own_chain(STEER, one) in self.chains for one in staying) else []
 
 
 def _settle(context: Context, compare: Callable[[], Changes], write: bool) -> list[str]:
@@ -303,7 +301,7 @@ def _settle(context: Context, compare: Callable[[], Changes], write: bool) -> li
 def _load(context: Context, changes: Changes, write: bool) -> list[str]:
     if write and changes:
         if not context.runner.which("nft"):
-            raise CniError(IO_FAILURE, "hostLink: its rules need nft or the iptables back end, and nft isn't installed")
+            raise LinkError("its rules need nft or the iptables back end, and nft isn't installed")
         context.nft.load([line for lines in changes.values() for line in lines])
     return list(filter(None, changes))
 
@@ -330,7 +328,7 @@ def works(context: Context) -> bool:
         return True
     scripts = (line for name, chain in (SHARED | TRIAL).items() for line in chain.script(TABLE, name))
     try:
-        context.nft.load([*declarations(), *scripts], only_check=True)
+        context.nft.load([*_declarations(), *scripts], only_check=True)
     except RefusedError as error:
         context.log.info(f"hostLink: using iptables, since {error.msg}")
         return False
@@ -342,7 +340,7 @@ def _elements(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int
     wanted = [(kind, one, listed.ways.get((kind, one)), "goto", kind, one) for kind in MAPS for one in policies]
     linked = [(LINKED[a.version], a.ip, listed.linked.get(a), "jump", STEER, one) for a, one in addresses.items()]
     for name, key, found, verdict, kind, one in (*wanted, *linked):
-        if found != (chain := own_chain(kind, one)):
+        if found != (chain := _own_chain(kind, one)):
             yield from [(name, _element("delete", name, key))] if found is not None else ()
             yield name, _element("add", name, f"{key} : {verdict} {chain}")
 
@@ -350,11 +348,11 @@ def _elements(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int
 def _differences(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int]) -> Changes:
     wanted, changes = dict(SHARED), Changes()
     for one, plan in policies.items():
-        wanted |= policy_chains(one, plan)
-        for name, spans in port_sets(one, plan).items():
-            changes |= {} if listed.has_ports(name, spans) else {f"@{name}": port_set_script(name, spans)}
+        wanted |= _policy_chains(one, plan)
+        for name, spans in _port_sets(one, plan).items():
+            changes |= {} if listed.has_ports(name, spans) else {f"@{name}": _port_set_script(name, spans)}
     changes |= listed.differing(wanted)
-    declared = {"": declarations()} if changes else {}  # Else a flush would leave a table with next to nothing.
+    declared = {"": _declarations()} if changes else {}  # Else a flush would leave a table with next to nothing.
     for name, line in _elements(listed, policies, addresses):
         changes.setdefault(f"@{name}", []).append(line)
     return declared | changes | {name: _dropping([name]) for name in listed.released_leftovers()}
@@ -369,12 +367,12 @@ def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], wr
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
-    table = container_table(plan)
+    table = _container_table(plan)
 
     def compare() -> Changes:
         if not plan.keeps_client:
             return {table: [f"delete table inet {table}"]} if nft_exists(netns, "inet", table) else {}
-        changes = _Listing(netns, table).differing(in_container(plan))
+        changes = _Listing(netns, table).differing(_in_container(plan))
         return changes and {"": [f"add table inet {table}"], **changes}
 
     with netns.entered():
@@ -397,7 +395,7 @@ def _unused(listed: _Listing, groups: Groups) -> Changes:
     doomed = listed.numbers - groups.used if listed.numbers else set()
     changes = Changes()
     for address, chain in listed.linked.items():
-        if (one := number_of(chain)) != groups.addresses.get(address):
+        if (one := _number_of(chain)) != groups.addresses.get(address):
             what = (
                 unused_policy(one)
                 if one and one in doomed
@@ -408,7 +406,7 @@ def _unused(listed: _Listing, groups: Groups) -> Changes:
         lines = changes.setdefault(unused_policy(one), [])
         lines += [_element("delete", kind, one) for kind in MAPS if (kind, one) in listed.ways]
         lines += _dropping([chain for chain in chains(one) if chain in listed.chains])
-        lines += [f"delete set inet {TABLE} {name}" for name in sorted(listed.sets) if number_of(name) == one]
+        lines += [f"delete set inet {TABLE} {name}" for name in sorted(listed.sets) if _number_of(name) == one]
     if leftovers := listed.released_leftovers(doomed):
         changes["the nftables rules of release 0.2 that mark packets for host links"] = _dropping(leftovers)
     return changes
@@ -422,7 +420,7 @@ def prune(context: Context, groups: Groups, suspects: Collection[int] | None, wr
 def describe(context: Context, number: int) -> list[str]:
     listed, start = _Listing(context.host), f"nft inet {TABLE}"
     wanted = (one for one in chains(number) if one in listed.chains)
-    sets = (one for one in sorted(listed.sets) if number_of(one) == number)
+    sets = (one for one in sorted(listed.sets) if _number_of(one) == number)
     named = (*(("chain", one) for one in wanted), *(("set", one) for one in sets))
     return [f"{start} {one} {line}" for kind, one in named for line in context.nft.describe(kind, "inet", TABLE, one)]
 

@@ -8,7 +8,7 @@ from ..config.hostlink import IPTABLES, KEYS, HostLink
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr, KernelRoute
 from ..spec.document import Json
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.errors import INVALID_CONFIG, CniError, LinkError
 from ..spec.results import Result
 from ..spec.value import replace, value
 from . import guard, policy
@@ -19,7 +19,7 @@ HARMLESS = ("ipv6/addr_gen_mode",)
 
 
 def refusal(why: str, key: str = "") -> CniError:
-    return CniError(INVALID_CONFIG, f"hostLink{key and '.'}{key}: {why}")
+    return CniError(INVALID_CONFIG, f"hostLink.{key}: {why}") if key else LinkError(why, INVALID_CONFIG)
 
 
 def make_plan(

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
-from ..config.hostlink import IPTABLES, KEYS, default_host_link, port_range
+from ..config.hostlink import IPTABLES, KEYS, PREFIX, default_host_link, port_range
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
@@ -41,6 +41,7 @@ INNER_MASK = 0x7FFF0000
 
 LOOPBACK = Cidr.parse("127.0.0.0/8")
 Policies = dict[int, LinkPlan]  # By number, the plan of any link that has it.
+_MARK, _UNGUARDED_MARK = "cni-order ", "cni-order-unguarded "
 
 
 def settings(plan: LinkPlan) -> str:
@@ -144,10 +145,6 @@ def inner_routing_rules(plan: LinkPlan) -> list[RoutingRule]:
     table = inner_number(plan)
     marked = [RoutingRule(v, BEFORE_MAIN, table, local=True, mark=(table, INNER_MASK)) for v in versions(plan)]
     return marked + [RoutingRule(own.version, AFTER_MAIN, table, own, local=True) for own in plan.container]
-
-
-PREFIX = "cnio-"
-_MARK, _UNGUARDED_MARK = "cni-order ", "cni-order-unguarded "
 
 
 class Names:

@@ -16,7 +16,7 @@ from glob import glob
 
 from pyroute2.protocols import udpmsg
 
-from ..config.hostlink import IPTABLES, NFTABLES
+from ..config.hostlink import BACKENDS, IPTABLES, NFTABLES, PREFIX
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
 from ..host.netlink import Link
@@ -25,14 +25,19 @@ from ..records.identity import Live
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import Cidr
 from ..spec.value import value
-from . import BACKENDS, backend_named, mending, policy, released
-from .policy import PREFIX, Names, attachment_of
-from .wire import View, Wire
+from . import backend_named, lifecycle, policy, release_0_1
+from .policy import Names, attachment_of
+from .wire import VethPair, View
 
 _REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
     f"(with --permanent too), or ufw allow in on {PREFIX}+."
 )
+_MOST_PORTS, _MOST_PACKETS, _DISCARD_PORT, _PATIENCE = 16, 500, 9, 0.5
+_EVERY_PROTOCOL, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
+_ANSWERED = (0, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE)
+_SYSCTL_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # A later one's file hides its namesake.
+_LOOSE = "2"
 
 
 def unconverted(context: Context, live: Live) -> list[Record]:
@@ -42,7 +47,7 @@ def unconverted(context: Context, live: Live) -> list[Record]:
     }
     if not older:
         return []
-    marked, in_force = released.marked(context), backend_named(NFTABLES).in_force(context)
+    marked, in_force = release_0_1.marked(context), backend_named(NFTABLES).in_force(context)
     numbers = Counter(map(policy.number, {policy.settings(link): link for link in older.values()}.values()))
     judged = {number for number in in_force if numbers[number] == 1}  # Release 0.2 could give two policies one.
     return [
@@ -54,7 +59,7 @@ def unconverted(context: Context, live: Live) -> list[Record]:
 
 def findings(context: Context, live: Live) -> Iterator[Finding]:
     """What is wrong around the links, and is not ours to restore."""
-    wires = [Wire(context.host, record, opener) for record, opener in live if record.link and record.link.backend]
+    wires = [VethPair(context.host, record, opener) for record, opener in live if record.link and record.link.backend]
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
     if unguarded := [wire.record.attachment for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
@@ -81,7 +86,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
     current = [(one.record, one.open_netns) for one in samples if one.record not in waiting]
-    damaged = {one.record and one.record.attachment for one in mending.differences(context, current)}
+    damaged = {one.record and one.record.attachment for one in lifecycle.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
@@ -100,7 +105,7 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
     for link, attachment in lost:
         remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
         message = f"{attachment} has a host link and no record in {context.store.data_dir}"
-        if link.group in judged or attachment in released.marked(context):
+        if link.group in judged or attachment in release_0_1.marked(context):
             yield Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
         else:
             yield Finding(
@@ -127,14 +132,9 @@ def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterat
             yield Finding("link-blocked", ERROR, message, f"Accept -i and -o {PREFIX}+ there.")
 
 
-_MOST_PORTS, _MOST_PACKETS, _DISCARD_PORT, _PATIENCE = 16, 500, 9, 0.5
-_EVERY_PROTOCOL, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
-_ANSWERED = (0, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE)
-
-
 @value
 class _Probe:
-    wire: Wire
+    wire: VethPair
     from_host: bool
     what: str
     client: socket.socket
@@ -148,8 +148,8 @@ class _Seen:
     left: set[int] | None
 
 
-def _blocked(host: Netns, wires: list[Wire]) -> dict[Wire, list[str]]:
-    found: dict[Wire, list[str]] = {}
+def _blocked(host: Netns, wires: list[VethPair]) -> dict[VethPair, list[str]]:
+    found: dict[VethPair, list[str]] = {}
     with ExitStack() as stack:
         taps = {wire: stack.enter_context(_tap(wire)) for wire in wires}
         probes = [probe for wire in wires for probe in _probes(stack, host, wire)]
@@ -163,7 +163,7 @@ def _blocked(host: Netns, wires: list[Wire]) -> dict[Wire, list[str]]:
     return found
 
 
-def _probes(stack: ExitStack, host: Netns, wire: Wire) -> Iterator[_Probe]:
+def _probes(stack: ExitStack, host: Netns, wire: VethPair) -> Iterator[_Probe]:
     def dial(netns: Netns, address: Cidr, port: int, what: str) -> Iterator[_Probe]:
         with netns.entered():
             client = stack.enter_context(socket.socket(address.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
@@ -198,7 +198,7 @@ def _failed(probes: list[_Probe]) -> list[_Probe]:
     ]
 
 
-def _tap(wire: Wire) -> socket.socket:
+def _tap(wire: VethPair) -> socket.socket:
     tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     with suppress(OSError):  # The link has just gone, which `_read` will find.
         tap.bind((wire.outer.name, _EVERY_PROTOCOL))
@@ -211,9 +211,8 @@ def _read_tap(tap: socket.socket) -> _Seen:
     try:
         for _ in range(_MOST_PACKETS):
             packet, (_, _, direction, *_) = tap.recvfrom(64)
-            protocol, start = (
-                (packet[6:7], 40) if packet[:1] >= b"\x60" else (packet[9:10], 20)
-            )  # pyroute2 lacks IPv6's.
+            # pyroute2 can't decode an IPv6 header.
+            protocol, start = (packet[6:7], 40) if packet[:1] >= b"\x60" else (packet[9:10], 20)
             if protocol == bytes([socket.IPPROTO_TCP]):
                 ports = udpmsg(buf=packet.ljust(64, b"\0"), offset=start).decode()  # TCP's header starts alike.
                 (left if direction == socket.PACKET_OUTGOING else arrived).update((ports["sport"], ports["dport"]))
@@ -223,10 +222,6 @@ def _read_tap(tap: socket.socket) -> _Seen:
     except OSError:  # The link has gone down.
         return _Seen(set(), None)
     return _Seen(arrived, None)
-
-
-_SYSCTL_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # A later one's file hides its namesake.
-_LOOSE = "2"
 
 
 def _daemons(links: Sequence[Link]) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 
+from ..config.hostlink import PREFIX
 from ..host import tc
 from ..host.netlink import (
     IFLA_ADDRESS,
@@ -23,10 +24,10 @@ from ..objects.kind import Difference, Obstacle
 from ..records.identity import Opener
 from ..records.model import Record
 from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
-from ..spec.errors import IO_FAILURE, CniError
+from ..spec.errors import CniError, LinkError
 from . import guard, policy
 from .plan import HARMLESS, End, container_end, host_end, refusal
-from .policy import PREFIX, Names
+from .policy import Names
 
 
 def _lack(what: str, remedy: Callable[[], object] | None) -> Difference:
@@ -37,13 +38,13 @@ def _lack(what: str, remedy: Callable[[], object] | None) -> Difference:
 def put_right(difference: Difference) -> None:
     """One that this module has found."""
     if difference.obstacle:
-        raise CniError(IO_FAILURE, f"hostLink: {difference.what}")
+        raise LinkError(difference.what)
     try:
         for remedy in filter(callable, difference.parts):
             remedy()
     except OSError as error:
-        message = f"hostLink: {difference.what}, and the kernel refuses to put that right: {error.strerror}"
-        raise CniError(IO_FAILURE, message) from None
+        message = f"{difference.what}, and the kernel refuses to put that right: {error.strerror}"
+        raise LinkError(message) from None
 
 
 class View:
@@ -89,7 +90,7 @@ def routing_rule_differences(
             yield _lack(text, partial(netlink.delete_routing_rule, description))
 
 
-class Wire:
+class VethPair:
     """Mend `pair`, `devices` and `paths` in turn, looking anew each time: a link that is down has lost its routes.
 
     The host's end is compared whatever is wrong with the container's, and where that is out of our sight.
@@ -152,7 +153,7 @@ class Wire:
         try:
             host.netlink.add_veth(outer.name, inner.name, netns, macs, self.plan.mtu, self._indexes, outer.group)
         except OSError as error:
-            raise CniError(IO_FAILURE, f"hostLink: can't make {self.outer}: {error.strerror}") from None
+            raise LinkError(f"can't make {self.outer}: {error.strerror}") from None
 
     def devices(self, end: End, view: View) -> Iterator[Difference]:
         """The host end's group and guard come first, as they are its policy, and it must never be up without them."""

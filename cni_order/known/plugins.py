@@ -2,6 +2,35 @@
 
 from __future__ import annotations
 
+# Features that older releases lack. Each is text that only executables with the feature hold.
+IN_EVERY_BUILD = "CNI_CONTAINERID"
+SPOOF_CHECK, INGRESS_POLICY = "macspoofchk", "ingressPolicy"  # From 1.1.
+MASQ_ALL = "masqAll"  # From 1.2.
+NATIVE_MASQUERADE, NATIVE_PORTS = "cni_plugins_masquerade", "cni_hostport"  # From 1.6.
+ROUTE_OPTIONS = 'json:"priority'  # From 1.6: a route's `priority` and `table`.
+ISOLATED = "same-bridge|isolated"  # From 1.7.
+ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
+DEFAULT_BRIDGE = "cni0"
+SOURCE_ROUTER = "sbr"
+MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
+# What a delegate's error can mean, each as the phrases that say so, in lower case.
+# It looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does.
+PORTS_UNCHECKED = ("could not check ipv4 dnat", "could not check ipv6 dnat")
+# It didn't find a route in the main table, which is the only one that it looks in.
+ROUTE_NOT_IN_MAIN = ("failed to find gateway", "not found in routing table")
+# It can't do without the netns, which is gone.
+NO_NETNS = (
+    "failed to open netns",
+    "failed to get netns",
+    "failed to statfs",
+    "unknown fs magic",
+    "[cni_netns] missing",
+)
+# It found the pool full, or the address that was asked for taken.
+NO_ADDRESS = ("no ip addresses available", "is not available in range", "dhcp.allocate")
+# It couldn't make its interface, and so never asked for an address.
+NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns")
+
 
 class Trait:
     """It equals only itself."""
@@ -40,17 +69,7 @@ NEEDS_MASTER_NAMED = Trait("doesn't fall back on the default route's interface a
 CHECKS_MTU = Trait("fails CHECK unless the interface has the MTU of its config")
 LOSES_ROUTES = Trait("may drop the routes that it should move")
 
-# Features that older releases lack. Each is text that only executables with the feature hold.
-IN_EVERY_BUILD = "CNI_CONTAINERID"
-SPOOF_CHECK, INGRESS_POLICY = "macspoofchk", "ingressPolicy"  # From 1.1.
-MASQ_ALL = "masqAll"  # From 1.2.
-NATIVE_MASQUERADE, NATIVE_PORTS = "cni_plugins_masquerade", "cni_hostport"  # From 1.6.
-ROUTE_OPTIONS = 'json:"priority'  # From 1.6: a route's `priority` and `table`.
-ISOLATED = "same-bridge|isolated"  # From 1.7.
-ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 
-DEFAULT_BRIDGE = "cni0"
-SOURCE_ROUTER = "sbr"
 # Settings that older plugins ignore or refuse: the trait of those that read it, the key, its value, the feature, the
 # release that brought it, and whether the network is of no use without it.
 NEWER_SETTINGS = (
@@ -61,7 +80,6 @@ NEWER_SETTINGS = (
     (ON_A_BRIDGE, "macspoofchk", True, SPOOF_CHECK, "1.1", False),
     (MAPS_PORTS, "masqAll", True, MASQ_ALL, "1.2", False),
 )
-MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
 # The commonest keys, by the trait of the plugins that read them. Go refuses a value of another type.
 KEY_TYPES: dict[Trait, dict[str, type]] = {
     MAKES_VETH: {"mtu": int, "ipMasq": bool},
@@ -99,24 +117,6 @@ _STOCK = {
     "static": {FIXED_ADDRESSES},
     "dhcp": {NEEDS_DAEMON},
 }
-
-# What a delegate's error can mean, each as the phrases that say so, in lower case.
-# It looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does.
-PORTS_UNCHECKED = ("could not check ipv4 dnat", "could not check ipv6 dnat")
-# It didn't find a route in the main table, which is the only one that it looks in.
-ROUTE_NOT_IN_MAIN = ("failed to find gateway", "not found in routing table")
-# It can't do without the netns, which is gone.
-NO_NETNS = (
-    "failed to open netns",
-    "failed to get netns",
-    "failed to statfs",
-    "unknown fs magic",
-    "[cni_netns] missing",
-)
-# It found the pool full, or the address that was asked for taken.
-NO_ADDRESS = ("no ip addresses available", "is not available in range", "dhcp.allocate")
-# It couldn't make its interface, and so never asked for an address.
-NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns")
 
 
 def means(said: str, phrases: tuple[str, ...]) -> bool:

@@ -12,17 +12,17 @@ from ..conflist.lint import explained
 from ..conflist.loading import Conflist, at, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
-from ..hostlink import mending
-from ..objects.kind import Obstacle
-from ..records.identity import Live
-from ..records.model import ADDING, ATTACHED, LinkPlan, Record
+from ..hostlink import lifecycle
+from ..objects.kind import Difference, Obstacle
+from ..objects.state import HostState
+from ..records.model import ADDING, ATTACHED, Record
 from ..spec.document import get
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
-from .repair import exposure, mend_links
+from .repair import compare_and_write, exposure, link_kinds, under_locks
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
@@ -76,7 +76,7 @@ class _Applying:
         self._dry_run = dry_run
         self._report = Report()
         self._restarts: dict[str, list[Attachment]] = defaultdict(list)
-        self._changed: list[tuple[LinkPlan, Record]] = []  # Each live link's old plan, and its new record.
+        self._links = 0
 
     def run(self, network: str) -> Report:
         context, records = self._context, []
@@ -85,26 +85,30 @@ class _Applying:
                 self._fail(found.msg, "Restart the container.")
             elif found.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
                 records.append(found)
-        for left in mend_links(context, [(record, lambda: None) for record in records], reread=self._reread):
+        for left in under_locks(context, records, self._change, wait=True):
             whose = f"{left.record.attachment}: " if left.record else ""
             if left.obstacle == Obstacle.RESTART:
                 self._fail(whose + left.what, "Restart the container.")
             elif left.obstacle:
                 self._fail(whose + left.detail)
-        mending.forget_astray(context.host, [] if self._dry_run else self._changed)
         self._conclude(network)
         return self._report
 
-    def _reread(self, records: Sequence[Record]) -> Live:
+    def _change(self, records: Sequence[Record]) -> list[Difference]:
         """Each is saved with its new plan before its link is touched, so `repair` can finish the change."""
-        search, live = NetnsSearch(self._context), []
-        for record in (self._context.store.load(one.attachment) for one in records):
-            if isinstance(record, Record) and (changed := self._replanned(record, search)) and record.link:
-                self._changed.append((record.link, changed))
-                live.append((changed, search.opener(changed)))
-        return [] if self._dry_run else live
+        context, search, changed = self._context, NetnsSearch(self._context), []
+        for record in (context.store.load(one.attachment) for one in records):
+            if isinstance(record, Record) and (new := self._save_new_plan(record, search)) and record.link:
+                changed.append((record.link, new))
+        self._links += len(changed)
+        if self._dry_run:
+            return []
+        live = [(new, search.opener(new)) for _, new in changed]
+        found = compare_and_write(HostState(context, live), link_kinds(live))
+        lifecycle.forget_stale_flows(context.host, changed)
+        return found
 
-    def _replanned(self, record: Record, search: NetnsSearch) -> Record | None:
+    def _save_new_plan(self, record: Record, search: NetnsSearch) -> Record | None:
         """Its record, saved with the new settings, if it has a live link that can take them."""
         if (seen := search.look(record)).state not in (State.LIVE, State.UNKNOWN):
             return None
@@ -118,8 +122,8 @@ class _Applying:
             if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
-            plan, trouble = mending.replan(self._context, record, seen.netns, self._wanted)
-            words = list(mending.changed_keys(record.link, plan))
+            plan, trouble = lifecycle.replan(self._context, record, seen.netns, self._wanted)
+            words = list(lifecycle.changed_keys(record.link, plan))
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:
@@ -136,7 +140,7 @@ class _Applying:
         for key, attachments in self._restarts.items():
             message = f"{key} is not as it was at the start of {first_of(attachments)}"
             findings.append(Finding("apply-needs-restart", WARNING, message, "Restart those containers."))
-        if not findings and not self._changed:
+        if not findings and not self._links:
             findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))
         elif not findings and not self._report.changed:
             findings.append(Finding("apply-unchanged", OK, f"the host links of {network} already have these settings"))

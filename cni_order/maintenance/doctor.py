@@ -14,6 +14,7 @@ from copy import copy
 from functools import partial
 
 from pyroute2 import IPRoute
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_RUNNING, IFF_UP
 
 from .. import __version__
 from ..config.chains import OUR_TYPE, Chain
@@ -42,7 +43,11 @@ from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
 from . import cleanup
 from .inventory import summaries
-from .repair import is_at_rest, living, mend, mend_links, tell
+from .repair import add_to_report, is_at_rest, living, mend, mend_links
+
+# `validate` only warns of these, since it may run on another machine. Here they fail every ADD.
+_OF_THIS_HOST = ("master-missing", "plugin-missing")
+_STATES = ("live", "dead", "partial")
 
 
 class Health:
@@ -179,7 +184,7 @@ def _check_iptables(context: Context) -> Iterator[Finding]:
 
 
 def _check_loopback(context: Context) -> Iterator[Finding]:
-    for name in localnet.exposing(context.host):
+    for name in localnet.loopback_exposers(context.host):
         message = f"route_localnet is on for {name}, so other machines can reach what listens on this host's 127.0.0.1"
         remedy = (
             f"Run sysctl -w {shlex.quote(f'net/ipv4/conf/{name}/route_localnet')}=0. "
@@ -232,8 +237,8 @@ def _check_alive(context: Context, records: Sequence[Record]) -> Iterator[Findin
     yield from _check_wiring(context, live)
     waiting = set(surroundings.unconverted(context, live))
     current = [(record, opener) for record, opener in live if record not in waiting]
-    tell(report, "the host links", mend_links(context, current, dry_run=True, wait=False))
-    tell(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
+    add_to_report(report, "the host links", mend_links(context, current, dry_run=True, wait=False))
+    add_to_report(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
     yield from report.findings
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
@@ -252,9 +257,6 @@ def _check_delegates(context: Context, records: Sequence[Record]) -> Iterator[Fi
             yield Finding("delegate-missing", ERROR, message, "Install it again.")
 
 
-_UP, _RUNNING = 0x1, 0x40
-
-
 def _check_wiring(context: Context, live: Live) -> Iterator[Finding]:
     with IPRoute() as ip:
         own = {one.get("local") or one.get("address") for one in ip.get_addr()}
@@ -268,9 +270,9 @@ def _check_wiring(context: Context, live: Live) -> Iterator[Finding]:
 
 def _on_host(host: Netns, record: Record, chain: Chain) -> Iterator[Finding]:
     for master in (one.master for one in chain.delegates if one.master):
-        if (flags := host.flags(master)) is not None and not flags & _UP:
+        if (flags := host.flags(master)) is not None and not flags & IFF_UP:
             yield _down(record, master)
-        elif flags is not None and not flags & _RUNNING:
+        elif flags is not None and not flags & IFF_RUNNING:
             message = f"{record.attachment}: its master {master} has no carrier"
             yield Finding("interface-down", ERROR, message, "Check its cable and its switch port.")
     listed = chain.result.interfaces if chain.result else ()
@@ -278,7 +280,7 @@ def _on_host(host: Netns, record: Record, chain: Chain) -> Iterator[Finding]:
         if (flags := host.flags(name)) is None:
             message = f"{record.attachment}: {name} on the host is gone"
             yield Finding("restart-needed", ERROR, message, "Restart the container.")
-        elif not flags & _UP:
+        elif not flags & IFF_UP:
             yield _down(record, name)
 
 
@@ -286,7 +288,7 @@ def _inside(netns: Netns | None, record: Record, chain: Chain) -> Iterator[Findi
     if not netns or chain.ifname not in record.inside:
         return
     # A tap has no carrier until its program opens it. A master that no config names shows only in the carrier.
-    needed = _UP | (_RUNNING if chain.may_have(known.ON_A_MASTER) else 0)
+    needed = IFF_UP | (IFF_RUNNING if chain.may_have(known.ON_A_MASTER) else 0)
     if (name := netns.name(record.inside[chain.ifname][0])) and (netns.flags(name) or 0) & needed != needed:
         message = f"{record.attachment}: {name} is down or has no carrier"
         yield Finding("interface-down", ERROR, message, "Set it, or its master, up.")
@@ -304,10 +306,6 @@ def _gateways(own: set[str], record: Record, chain: Chain) -> Iterator[Finding]:
 
 def _down(record: Record, name: str) -> Finding:
     return Finding("interface-down", ERROR, f"{record.attachment}: {name} is down", f"Run ip link set {name} up.")
-
-
-# `validate` only warns of these, since it may run on another machine. Here they fail every ADD.
-_OF_THIS_HOST = ("master-missing", "plugin-missing")
 
 
 def _check_conflists(context: Context, folder: str) -> Iterator[Finding]:
@@ -357,10 +355,7 @@ def _check_log_files(paths: Iterable[object]) -> Iterator[Finding]:
             yield Finding("log-unwritable", WARNING, f"logFile {path} can't be written", "Choose another file.")
 
 
-_STATES = ("live", "dead", "partial")
-
-
-def exposition(health: Health) -> str:
+def metrics_text(health: Health) -> str:
     """Zeros are printed for every network that is known, so that a series doesn't vanish when all is well."""
     from prometheus_client import CollectorRegistry, Gauge, generate_latest  # `doctor` does without.
 

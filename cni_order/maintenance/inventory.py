@@ -11,7 +11,6 @@ from ..hostlink.policy import Names
 from ..known.runtimes import workload
 from ..objects.kind import kinds
 from ..objects.owner import Owner, owner_of
-from ..objects.present import list_places
 from ..objects.sweep import Sweep
 from ..records.codec import link_to_json
 from ..records.model import Record
@@ -22,6 +21,7 @@ from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
+from ..teardown.observe import list_places
 
 
 def summaries(

@@ -2,96 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Progress, Report
 from ..objects.kind import Difference, Kind, Obstacle, kinds
-from ..objects.present import Present, withheld
+from ..objects.state import HostState, noting, withheld
 from ..records.identity import Live, gone_interfaces
 from ..records.model import ADDING, Record
-from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _RESTART = "Restart the container."
-# Given records whose containers are locked, it says which are live, and what they should have now.
-Reread = Callable[[Sequence[Record]], Live]
 
 
-def mend(
-    context: Context,
-    chosen: Collection[Kind],
-    live: Live,
-    *,
-    dry_run: bool = False,
-    wait: bool = True,
-    locked: bool = False,
-    reread: Reread | None = None,
-) -> list[Difference]:
-    """Lock, compare and write. Returns all that differed: what has no obstacle has been put right, unless in a dry run.
+def mend(context: Context, chosen: Collection[Kind], live: Live, *, dry_run: bool, wait: bool) -> list[Difference]:
+    """Returns all that differed: what has no obstacle has been put right, unless in a dry run.
 
     It first looks without locks, and locks only the containers that lack something. So with nothing to do it delays no
-    DEL, and it never brings back what one has just removed. There is no first look if the caller has `locked` them, or
-    will `reread` them to change them. Without `wait`, a container that another call is working on is passed over.
+    DEL, and it never brings back what one has just removed.
     """
+
+    def work(records: Sequence[Record]) -> list[Difference]:
+        return compare_and_write(HostState(context, _still_live(context, records)), chosen, dry_run=dry_run)
+
     found: list[Difference] = []
-
-    def compare_and_write(records: Sequence[Record]) -> None:
-        now = live if locked else (reread or partial(_still_live, context))(records)
-        present = Present(context, now, whole=not locked)
-        own = [one for one in present.differences(chosen) if one.obstacle != Obstacle.UNKNOWN_PLUGIN]
-        own.sort(key=lambda one: one.record.created if one.record else 0)  # Rules come back in their old order.
-        found.extend(withheld(own) if dry_run or not own else present.write(chosen, own))
-
-    waiting = [record for record, _ in live]
-    with _noting(found):
-        if locked:
-            compare_and_write(waiting)
-            return found
-        waiting, records = [], waiting if reread else _in_need(Present(context, live), chosen, found)
-        ids = {record.attachment.container_id for record in records}
-        # Where it can't lock, it can't save a record either.
-        with context.locks.idle_containers(ids, strict=False) if ids else nullcontext(ids) as idle:
-            waiting = [record for record in records if record.attachment.container_id not in idle]
-            if idle:
-                compare_and_write([record for record in records if record.attachment.container_id in idle])
-    for record in () if locked else waiting:
-        if not wait:
-            found.append(Difference("", record=record, obstacle=Obstacle.BUSY))
-            continue
-        with _noting(found, record), context.locks.container(record.attachment.container_id):
-            compare_and_write([record])
+    with noting(found, Difference("")):
+        found += under_locks(context, _in_need(HostState(context, live), chosen, found), work, wait=wait)
     return found
 
 
-@contextmanager
-def _noting(found: list[Difference], record: Record | None = None) -> Iterator[None]:
-    failures = Failures()
-    with failures:
-        yield
-    for error in failures:
-        found.append(Difference("", record=record, obstacle=Obstacle.FAILED, detail=error.msg))
+def under_locks(
+    context: Context, records: Sequence[Record], work: Callable[[Sequence[Record]], list[Difference]], *, wait: bool
+) -> list[Difference]:
+    """The idle containers together, and then each that a call was working on. Without `wait`, those are passed over."""
+    if not (ids := {record.attachment.container_id for record in records}):
+        return []
+    found: list[Difference] = []
+    # Where it can't lock, it can't save a record either.
+    with context.locks.idle_containers(ids, strict=False) as idle, noting(found, Difference("")):
+        found += work([record for record in records if record.attachment.container_id in idle]) if idle else ()
+    for record in (record for record in records if record.attachment.container_id not in idle):
+        if not wait:
+            found.append(Difference("", record=record, obstacle=Obstacle.BUSY))
+            continue
+        with noting(found, Difference("", record=record)), context.locks.container(record.attachment.container_id):
+            found += work([record])
+    return found
 
 
-def _in_need(present: Present, chosen: Collection[Kind], found: list[Difference]) -> list[Record]:
+def compare_and_write(state: HostState, chosen: Collection[Kind], *, dry_run: bool = False) -> list[Difference]:
+    """Hold the containers' locks."""
+    found = [one for one in state.differences(chosen) if one.obstacle != Obstacle.UNKNOWN_PLUGIN]
+    found.sort(key=lambda one: one.record.created if one.record else 0)  # Rules come back in their old order.
+    return withheld(found) if dry_run or not found else state.write(chosen, found)
+
+
+def _in_need(state: HostState, chosen: Collection[Kind], found: list[Difference]) -> list[Record]:
     """What can't be compared at all is added to `found`."""
     differing = set()
-    for one in present.differences(chosen):
+    for one in state.differences(chosen):
         if not one.record:  # What they share concerns all, so there is no need to look further.
-            return [record for record, _ in present.live]
+            return [record for record, _ in state.live]
         if one.obstacle == Obstacle.UNKNOWN_PLUGIN:
             found.append(one)
         else:
             differing.add(one.record.attachment)
-    return [record for record, _ in present.live if record.attachment in differing]
+    return [record for record, _ in state.live if record.attachment in differing]
 
 
 def _still_live(context: Context, records: Sequence[Record]) -> Live:
@@ -101,13 +80,18 @@ def _still_live(context: Context, records: Sequence[Record]) -> Live:
     return [(record, search.opener(record)) for record in usable if search.look(record).state == State.LIVE]
 
 
-def mend_links(context: Context, live: Live, **options: Any) -> list[Difference]:
-    """`mend`, for the host links. They come before all else, as their rules guard the host."""
-    if not (linked := [(record, opener) for record, opener in live if record.link or options.get("reread")]):
+def link_kinds(live: Live) -> list[Kind]:
+    """Links are mended before all else, and apart from it, as their rules guard the host."""
+    if not any(record.link for record, _ in live):
         return []
     from ..hostlink import KIND  # Most CHECKs do without.
 
-    return mend(context, [KIND], linked, **options)
+    return [KIND]
+
+
+def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Difference]:
+    linked = [(record, opener) for record, opener in live if record.link]
+    return mend(context, link_kinds(linked), linked, dry_run=dry_run, wait=wait)
 
 
 def repair(
@@ -125,9 +109,11 @@ def repair(
     with context.locks.without_writing() if dry_run else nullcontext():
         live = living(context, records, report, progress)
         progress(0, 2, "comparing the host links")
-        tell(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
+        add_to_report(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
         progress(1, 2, "comparing the rules")
-        tell(report, "the rules", mend(context, kinds().values(), live, dry_run=dry_run, wait=wait), dry_run=dry_run)
+        add_to_report(
+            report, "the rules", mend(context, kinds().values(), live, dry_run=dry_run, wait=wait), dry_run=dry_run
+        )
     return report
 
 
@@ -168,7 +154,7 @@ def is_at_rest(context: Context, record: Record) -> bool:
     return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
 
 
-def tell(report: Report, subject: str, differences: Sequence[Difference], *, dry_run: bool = False) -> None:
+def add_to_report(report: Report, subject: str, differences: Sequence[Difference], *, dry_run: bool = False) -> None:
     """Add what `mend` has returned to a report. `subject` is what it was asked to compare."""
     unknown = {(d.record.attachment.network, d.what) for d in differences if d.record and _is_unknown(d)}
     for network, plugin in sorted(unknown):
@@ -178,7 +164,7 @@ def tell(report: Report, subject: str, differences: Sequence[Difference], *, dry
         report.findings.append(Finding("not-checked", NOTE, message, remedy))
     for one in (one for one in differences if not _is_unknown(one)):
         if one.obstacle:
-            report.findings.append(_left(one, one.record.attachment if one.record else subject))
+            report.findings.append(as_finding(one, one.record.attachment if one.record else subject))
         else:
             what = f"{one.record.attachment if one.record else 'host links'}: {one.what}"
             report.changed.append(("would restore" if dry_run else "restored", what))
@@ -188,7 +174,7 @@ def _is_unknown(difference: Difference) -> bool:
     return difference.obstacle == Obstacle.UNKNOWN_PLUGIN
 
 
-def _left(one: Difference, whose: object) -> Finding:
+def as_finding(one: Difference, whose: object) -> Finding:
     what = f"{whose}: can't restore {one.what}" if one.what else str(whose)
     match one.obstacle:
         case Obstacle.BUSY:

@@ -13,13 +13,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from ..config.hostlink import PREFIX
 from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
 from ..host.firewalls import Firewalls
 from ..host.process import Runner
 from ..hostlink import policy
-from ..hostlink.policy import PREFIX
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
@@ -32,6 +32,11 @@ _WORDS = (
     *(b"CNI-", b"cni_", b"cni-br-iface-", PREFIX.encode()),
     *(b"INPUT_ZONES", b"INPUT_POLICIES"),  # Where firewalld lists a zone's sources, on either of its back ends.
 )
+SETTLE = 0.3  # A reload is many changes. Those within this time are met by one repair.
+_REST = 0.5
+_LONGEST_PAUSE = 60.0
+# So many repairs, each undone within so many seconds, are taken for a fight with another program.
+_PATIENCE, _SOON = 5, 10
 
 
 def concerns(event: events.Event, subnets: Callable[[], Iterable[Cidr]]) -> bool:
@@ -188,13 +193,6 @@ def _polled(context: Context) -> object:
     """An ADD and a flush between two polls may leave the sizes as they were, so the records count too."""
     sizes = events.legacy_sizes()
     return sizes and (sizes, context.store.last_change())
-
-
-SETTLE = 0.3  # A reload is many changes. Those within this time are met by one repair.
-_REST = 0.5
-_LONGEST_PAUSE = 60.0
-# So many repairs, each undone within so many seconds, are taken for a fight with another program.
-_PATIENCE, _SOON = 5, 10
 
 
 class Schedule:

@@ -1,1 +1,1 @@
-"""What the stock plugins put on the host, a file for each kind. `kind` has the protocol that they follow."""
+"""What the stock plugins put on the host. `kind` has the protocol, and `state` and `sweep` drive it."""

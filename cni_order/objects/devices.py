@@ -11,9 +11,11 @@ from ..host.netlink import delete_links
 from ..known import plugins as known
 from ..spec.document import get
 from ..spec.errors import CniError
-from .kind import BANDWIDTH, TUNING, Kind, Places, Thing
+from .kind import BANDWIDTH, TUNING, Kind, Places, Removal
 from .owner import Owner
 from .sweep import Sweep
+
+_TUNING_FOLDER = "/run/cni/tuning"
 
 
 class Device(Kind):
@@ -29,9 +31,9 @@ class Device(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         if index := sweep.listings.devices.get(self.name_of(owner)):
-            sweep.found(owner).things.append(Thing(self.name, index, f"delete link {index} on the host"))
+            sweep.found(owner).things.append(Removal(self.name, index, f"delete link {index} on the host"))
 
-    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
         delete_links(context.host, [thing.item for thing in things])
         return {}
 
@@ -43,9 +45,6 @@ class Bandwidth(Device):
         return owner.ifb
 
 
-_DEFAULT_FOLDER = "/run/cni/tuning"
-
-
 class Tuning(Kind):
     name, rank, has_rules = TUNING, 7, False
 
@@ -54,9 +53,9 @@ class Tuning(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         if (path := _backup(owner)) in sweep.listings.files:
-            sweep.found(owner).things.append(Thing(self.name, path, f"remove {path}"))
+            sweep.found(owner).things.append(Removal(self.name, path, f"remove {path}"))
 
-    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
         for thing in things:
             with suppress(FileNotFoundError):
                 os.unlink(thing.item)
@@ -65,5 +64,5 @@ class Tuning(Kind):
 
 def _backup(owner: Owner) -> str:
     folders = (get(delegate.config, "dataDir") for delegate in owner.chain.delegates if delegate.has(known.TUNES))
-    folder = next((one for one in folders if one and isinstance(one, str) and "\0" not in one), _DEFAULT_FOLDER)
+    folder = next((one for one in folders if one and isinstance(one, str) and "\0" not in one), _TUNING_FOLDER)
     return f"{folder}/{owner.container_id}_{owner.ifname}.json"

@@ -16,7 +16,7 @@ from .sweep import Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .present import Present
+    from .state import HostState
 
 CHAIN = "CNI-FORWARD"
 _STAGE_1, _STAGE_2 = "CNI-ISOLATION-STAGE-1", "CNI-ISOLATION-STAGE-2"
@@ -31,22 +31,22 @@ class _ZoneSource:
 
 
 class Forwarding(Kind):
-    name, rank, writes_last = FORWARDING, 3, True
+    name, rank = FORWARDING, 3
 
-    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         result = owner.chain.result
         addresses = [Cidr.host(ip) for ip in sorted(owner.chain.ips)]
         for delegate in (one for one in owner.chain.delegates if one.has(known.FORWARDS)):
             policy, backend = get(delegate.config, "ingressPolicy"), get(delegate.config, "backend")
             # How this release of the plugin names the policy in the rules that all bridges share.
-            common = "same-bridge|isolated" if present.supports(owner, delegate, known.ISOLATED) else "same-bridge"
-            if policy not in (None, "", "open") and result and present.supports(owner, delegate, known.INGRESS_POLICY):
+            common = "same-bridge|isolated" if state.supports(owner, delegate, known.ISOLATED) else "same-bridge"
+            if policy not in (None, "", "open") and result and state.supports(owner, delegate, known.INGRESS_POLICY):
                 for bridge in (item.name for item in result.interfaces[:1]):
                     for version in sorted({address.version for address in addresses}):
                         parts = _isolation(common, version, bridge, policy)
                         yield Difference(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
             for address in addresses:
-                if backend == "iptables" or (backend != "firewalld" and not present.firewalld_runs()):
+                if backend == "iptables" or (backend != "firewalld" and not state.firewalld_runs()):
                     yield Difference(
                         f"the forwarding rules for {address.ip}", _parts(common, delegate, address), address.ip
                     )
@@ -56,47 +56,43 @@ class Forwarding(Kind):
                         f"{address.ip} in firewalld's zone {zone}", (_ZoneSource(zone, str(address)),), address.ip
                     )
 
-    def compare(self, wanted: Difference, present: Present) -> Difference | None:
+    def compare(self, wanted: Difference, state: HostState) -> Difference | None:
         if not isinstance(part := wanted.parts[0], _ZoneSource):
-            return super().compare(wanted, present)
+            return super().compare(wanted, state)
         # An operator may have put the address in another zone.
-        return wanted if present.zones is not None and part.source not in present.zones else None
+        return wanted if state.zones is not None and part.source not in state.zones else None
 
-    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
+    def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
         def add_sources(parts: list[_ZoneSource]) -> None:
             for zone in dict.fromkeys(part.zone for part in parts):
                 sources = dict.fromkeys(part.source for part in parts if part.zone == zone)
-                present.context.firewalls.add_sources(zone, sources)
+                state.context.firewalls.add_sources(zone, sources)
 
-        return present.write_parts(differences, _ZoneSource, add_sources)
+        return state.write_parts(differences, _ZoneSource, add_sources)
 
     def may_have(self, chain: Chain) -> bool:
         """The rules carry no mark, so without that plugin they are somebody else's."""
         return chain.has(known.FORWARDS)
 
     def places(self, owner: Owner | None) -> Places:
-        return Places([("filter", CHAIN, "", 6 if ":" in ip else 4) for ip in (owner.ips if owner else ())])
+        return Places([("filter", CHAIN, "", Cidr.host(ip).version) for ip in (owner.ips if owner else ())])
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         for edit in sweep.holding(owner, "filter", CHAIN, "") if owner.free else ():
             for ip in owner.free:
                 if rules := rules_in(edit.table, [ip]):
                     edit.delete(rules)
-                    sweep.found(owner).removed.add(ip)
+                    sweep.found(owner).unforwarded.add(ip)
 
 
-def rules_for(ip: str) -> list[Rule]:
-    host, established = _host(ip), ("-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
+def _rules_for(ip: str) -> list[Rule]:
+    host, established = str(Cidr.host(ip)), ("-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
     return [Rule(CHAIN, ("-d", host, *established, "-j", "ACCEPT")), Rule(CHAIN, ("-s", host, "-j", "ACCEPT"))]
 
 
 def rules_in(table: Table, ips: Collection[str]) -> list[Rule]:
     """Duplicates are listed as often as they stand."""
-    return [rule for ip in sorted(ips) for rule in table.naming(_host(ip)) if rule in rules_for(ip)]
-
-
-def _host(ip: str) -> str:
-    return f"{ip}/{128 if ':' in ip else 32}"
+    return [rule for ip in sorted(ips) for rule in table.naming(str(Cidr.host(ip))) if rule in _rules_for(ip)]
 
 
 def _parts(common: str, delegate: Delegate, address: Cidr) -> tuple[object, ...]:
@@ -108,7 +104,7 @@ def _parts(common: str, delegate: Delegate, address: Cidr) -> tuple[object, ...]
         Rules(version, "filter", (admin,), at_top=True),
         # Any network's ingressPolicy, wrapped or not, is void behind this jump.
         Rules(version, "filter", (entry,), at_top=True, behind=_isolation_entry(common, version)),
-        Rules(version, "filter", tuple(rules_for(address.ip))),
+        Rules(version, "filter", tuple(_rules_for(address.ip))),
     )
 
 

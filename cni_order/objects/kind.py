@@ -24,37 +24,41 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..context import Context
-    from .present import Present
+    from .state import HostState
     from .sweep import Listings, Sweep
 
 # The kinds of which a teardown knows more than this protocol says.
 LEASES, PORTS, FORWARDING, MASQUERADE, SPOOFCHECK = "leases", "ports", "forwarding", "masquerade", "macspoofchk"
 BANDWIDTH, TUNING, HOST_LINK = "bandwidth", "tuning", "hostLink"
+_NO_KINDS = ("__init__", "state")  # A DEL need not load that one.
 
 
 class Kind:
-    """A kind overrides what applies to it. Only `find`, `compare`, `write` and `remove` may touch the machine."""
+    """A kind overrides what applies to it. `places`, `marks`, `addresses` and `sweep` must be pure."""
 
     name: str
-    rank = 9  # The lowest comes first.
+    rank = 9  # The lowest comes first, in listings and in dry runs: leases, rules from the outside in, then the rest.
     has_rules = True
-    writes_last = False  # What `write` puts back grants access, so it waits for the rules that guard.
 
     # For a live attachment.
 
-    def wanted(self, owner: Owner, present: Present) -> Iterable[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterable[Difference]:
         """All that one interface should have, as it would differ from an empty host."""
         return ()
 
-    def find(self, present: Present) -> Iterator[Difference]:
+    def find(self, state: HostState) -> Iterator[Difference]:
         """How the host differs from what the live attachments want."""
-        return present.compare_each(self)
+        return state.compare_each(self)
 
-    def compare(self, wanted: Difference, present: Present) -> Difference | None:
+    def compare(self, wanted: Difference, state: HostState) -> Difference | None:
         """What is left of one, once all that the host has is taken away."""
-        return replace(wanted, parts=parts) if (parts := present.lacking(wanted.parts)) else None
+        return replace(wanted, parts=parts) if (parts := state.lacking(wanted.parts)) else None
 
-    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
+    def write_first(self, state: HostState, differences: list[Difference]) -> list[Difference]:
+        """Like `write`, for what must come before the rules: a reservation, or removing what is in their way."""
+        return differences
+
+    def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
         """Put back those of their parts that are its own, and not rules. Returns them again, with any new obstacle."""
         return differences
 
@@ -79,7 +83,7 @@ class Kind:
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         """Add an owner's rules, and its other things, to what is to go."""
 
-    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Remove what isn't a rule. Returns the errors that concern only some of them."""
         return {}
 
@@ -87,7 +91,9 @@ class Kind:
 @cache
 def kinds() -> dict[str, Kind]:
     """Those of this folder, by name. The host link's is in a layer above."""
-    files = (name for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py") and name[0] != "_")
+    files = (
+        name for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py") and name[:-3] not in _NO_KINDS
+    )
     modules = [import_module(f".{name[:-3]}", __package__) for name in sorted(files)]
     classes = (one for module in modules for one in vars(module).values() if isinstance(one, type))
     found = (one() for one in dict.fromkeys(classes) if issubclass(one, Kind) and hasattr(one, "name"))
@@ -105,12 +111,13 @@ class Places:
 
     chains: Sequence[tuple[str, str, str, int]] = ()
     native: Sequence[NativeChain] = ()
+    native_unread: Sequence[NativeChain] = ()  # It is enough to know whether these exist.
     devices: Sequence[str] = ()
     files: Sequence[str] = ()
 
 
 @value
-class Thing:
+class Removal:
     """Something to remove that isn't a rule. `item` is for its kind, and `step` is what a dry run prints."""
 
     kind: str
@@ -154,6 +161,7 @@ class Difference:
     record: Record | None = None  # None for what attachments share.
     obstacle: Obstacle | None = None
     detail: str = ""  # Of the obstacle.
+    error: CniError | None = None  # If it couldn't even be compared.
 
 
 @value

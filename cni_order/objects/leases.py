@@ -16,12 +16,12 @@ from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
 from ..spec.value import replace
-from .kind import LEASES, Difference, Kind, Obstacle, Thing
+from .kind import LEASES, Difference, Kind, Obstacle, Removal
 from .owner import Lease, Owner, lease_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .present import Present
+    from .state import HostState
 
 
 class Leases(Kind):
@@ -29,12 +29,12 @@ class Leases(Kind):
 
     name, rank, has_rules = LEASES, 1, False
 
-    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         for address in owner.chain.addresses if owner.chain.has(known.LEASES_IN_FILES) else ():
             lease = Lease(lease_folder(owner.chain), address.ip, owner.container_id, owner.chain.ifname)
             yield Difference(f"the lease of {address.ip}", (lease,), address.ip, guards=True)
 
-    def compare(self, wanted: Difference, present: Present) -> Difference | None:
+    def compare(self, wanted: Difference, state: HostState) -> Difference | None:
         (lease,) = wanted.parts
         assert isinstance(lease, Lease)
         if _is_same(found := read(lease.folder, lease.ip), lease):
@@ -45,17 +45,17 @@ class Leases(Kind):
             )
         return wanted
 
-    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
+    def write_first(self, state: HostState, differences: list[Difference]) -> list[Difference]:
         def restore(leases: list[Lease]) -> None:
             for lease in leases:
-                _restore(lease, present.context.timeout)
+                _restore(lease, state.context.timeout)
 
-        return present.write_parts(differences, Lease, restore)
+        return state.write_parts(differences, Lease, restore)
 
-    def remove(self, context: Context, things: Collection[Thing]) -> Mapping[Thing, CniError]:
+    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Of one folder, and only those that are as they were seen."""
         leases: list[Lease] = [thing.item for thing in things]
-        with locked(leases[0].folder, context.timeout):
+        with _locked(leases[0].folder, context.timeout):
             for lease in leases:
                 if read(lease.folder, lease.ip) == lease:
                     os.unlink(lease.path)
@@ -91,7 +91,7 @@ def folders_in(root: str) -> list[str]:
 
 
 @contextmanager
-def locked(folder: str, timeout: float) -> Iterator[None]:
+def _locked(folder: str, timeout: float) -> Iterator[None]:
     """host-local's own lock: no lease is written or released while this is held."""
 
     def take() -> bool:
@@ -113,7 +113,7 @@ def locked(folder: str, timeout: float) -> Iterator[None]:
 def _restore(lease: Lease, timeout: float) -> None:
     """host-local's own ADD can't: it refuses an empty file, and an ID that still has another of its leases."""
     os.makedirs(lease.folder, 0o755, exist_ok=True)
-    with locked(lease.folder, timeout):
+    with _locked(lease.folder, timeout):
         found = read(lease.folder, lease.ip)
         if found and found.container_id != "" and not _is_same(found, lease):
             raise CniError(IO_FAILURE, f"{lease.path} is another container's, or can't be read")

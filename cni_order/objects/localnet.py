@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..config.chains import Chain, Delegate
+from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host.netlink import Link, Rtnetlink
 from ..host.netns import Netns, with_hidden
@@ -18,7 +19,7 @@ from ..spec.document import get
 from ..spec.results import Result
 
 _FOLDER = "/proc/sys/net/ipv4/conf"
-_CONTAINERS_ENDS = ("veth", "cnio-")
+_CONTAINERS_ENDS = ("veth", PREFIX)
 
 
 def add_portmap(
@@ -30,7 +31,7 @@ def add_portmap(
         (one for one in chain.addresses if one.version == 4 and get(delegate.config, "snat") is not False), None
     )
     name = target and (route := netlink.route_to(target)) and context.host.name(route[0])
-    if not name or _is_on(name) or not (link := netlink.link(name)) or not leads_off_the_node(netlink, link):
+    if not name or _is_on(name) or not (link := netlink.link(name)) or not _leads_off_the_node(netlink, link):
         return add()
     own = (netns := Netns.open(path)) and Rtnetlink(netns).link(chain.ifname)
     beneath = own and own.leads_to and own.leads_to[1] == link.index  # It is the container's master, or its host end.
@@ -49,19 +50,19 @@ def _is_on(name: str) -> bool:
     return False
 
 
-def leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
+def _leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
     """A veth is an uplink where the node is a container itself. Then it isn't named as a container's end is."""
     if link.kind == "bridge":
         ports = (one for one in netlink.links("") if one.master == link.index and one.kind != "tun")
-        return any(leads_off_the_node(netlink, one) for one in ports)
+        return any(_leads_off_the_node(netlink, one) for one in ports)
     if link.kind == "veth":
         return bool(link.leads_to) and not link.name.startswith(_CONTAINERS_ENDS)
     return link.name != "lo"
 
 
-def exposing(host: Netns) -> list[str]:
+def loopback_exposers(host: Netns) -> list[str]:
     """The interfaces that have it on by themselves. For `all`, kube-proxy has a firewall rule."""
     netlink = Rtnetlink(host)
-    opened = [link for link in netlink.links("") if _is_on(link.name) and leads_off_the_node(netlink, link)]
+    opened = [link for link in netlink.links("") if _is_on(link.name) and _leads_off_the_node(netlink, link)]
     addressed = {index for index, address in netlink.addresses() if address.version == 4}
     return [link.name for link in opened if link.index in addressed or link.kind != "veth"]

@@ -1,4 +1,4 @@
-"""The rules of `ipMasq`: a jump and a chain in iptables, or one native rule for each address. Pure."""
+"""The rules of `ipMasq`: a jump and a chain in iptables, or one native rule for each address."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .sweep import Listings, Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .present import Present
+    from .state import HostState
 
 ENTRY = "POSTROUTING"
 NATIVE = ("inet", "cni_plugins_masquerade", "masq_checks")
@@ -28,16 +28,16 @@ _NATIVE_TABLE = {"family": NATIVE[0], "name": NATIVE[1]}
 class Masquerade(Kind):
     name, rank = MASQUERADE, 4
 
-    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         for delegate in owner.chain.delegates:
             if delegate.masquerades and delegate.has(known.MASQUERADES):
-                is_native = present.is_native(
+                is_native = state.is_native(
                     owner, delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE
                 )
                 for address in owner.chain.addresses:
                     yield _wanted(owner, address, is_native=is_native)
         for address in owner.chain.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():
-            if owner.masquerade_chain in present.default_nat(address.version):  # It has no options to know.
+            if owner.masquerade_chain in state.default_nat(address.version):  # It has no options to know.
                 yield _wanted(owner, address)
 
     def may_have(self, chain: Chain) -> bool:

@@ -21,18 +21,23 @@ from ..spec.value import replace, value
 from . import native
 from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, rule_in
 from .localnet import add_portmap
-from .native import NativeRules, base_chain, family, matching, matching_address
+from .native import NativeRules, base_chain, matching, matching_address
 from .owner import Mark, Owner, iptables_mark, is_marked
 from .sweep import Listings, Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .present import Present
+    from .state import HostState
 
 ENTRY = "CNI-HOSTPORT-DNAT"
 _SET_MARK, _MASQUERADE = "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"
 _PORTS_IN_A_JUMP = 15
 _LOCALHOST = Cidr.host("127.0.0.1")
+NATIVE = [
+    (family, known.NATIVE_PORTS, chain)
+    for family in ("ip", "ip6")
+    for chain in ("hostports", "hostip_hostports", "masquerading")
+]
 
 
 @value
@@ -81,25 +86,25 @@ class PortMapping:
         return Difference(what, parts, target.ip, port=port)
 
 
-def _of_portmap(owner: Owner, present: Present) -> Iterator[Difference]:
+def _of_portmap(owner: Owner, state: HostState) -> Iterator[Difference]:
     for delegate in owner.chain.delegates:
         if delegate.has(known.MAPS_PORTS) and delegate.port_mappings:
-            is_native = present.is_native(owner, delegate, get(delegate.config, "backend"), known.NATIVE_PORTS)
+            is_native = state.is_native(owner, delegate, get(delegate.config, "backend"), known.NATIVE_PORTS)
             for target in owner.chain.first_addresses:  # portmap takes no other.
-                yield from (_InNftables if is_native else _InIptables)(owner, present, delegate, target).wanted()
+                yield from (_InNftables if is_native else _InIptables)(owner, state, delegate, target).wanted()
 
 
 class _Portmap:
     """What one call of portmap does for one address."""
 
-    def __init__(self, owner: Owner, present: Present, delegate: Delegate, target: Cidr) -> None:
+    def __init__(self, owner: Owner, state: HostState, delegate: Delegate, target: Cidr) -> None:
         self.owner = owner
-        self.present = present
+        self.state = state
         self.delegate = delegate
         self.target = target
         self.mappings = [PortMapping.read(entry) for entry in delegate.port_mappings]
         self.snat = get(delegate.config, "snat") is not False
-        self.masq_all = get(delegate.config, "masqAll") is True and present.supports(owner, delegate, known.MASQ_ALL)
+        self.masq_all = get(delegate.config, "masqAll") is True and state.supports(owner, delegate, known.MASQ_ALL)
 
 
 class _InIptables(_Portmap):
@@ -163,6 +168,10 @@ class _InIptables(_Portmap):
         return replace(self._nat(*marks, dnat), foreign_chain=self._external_chain)
 
 
+def _native_table(version: int) -> Json:
+    return {"family": "ip" if version == 4 else "ip6", "name": known.NATIVE_PORTS}
+
+
 def _leads_to(jump: Rule) -> object:
     """iptables prints the config's conditions in an order and spelling of its own."""
     return jump.target, jump.comment, jump.value("-p"), jump.value("--dports")
@@ -170,7 +179,7 @@ def _leads_to(jump: Rule) -> object:
 
 class _InNftables(_Portmap):
     def wanted(self) -> Iterator[Difference]:
-        one_chain = self.present.supports(self.owner, self.delegate, known.ONE_PORT_CHAIN)
+        one_chain = self.state.supports(self.owner, self.delegate, known.ONE_PORT_CHAIN)
         # The hooks differ between releases, and hold the config's conditions as nft text.
         hooks = self._run(("prerouting", "output", *(["hostports_all"] if one_chain else [])), snat=False)
         parts = (hooks, *([self._masquerade()] if self.snat else []))
@@ -182,7 +191,7 @@ class _InNftables(_Portmap):
 
     @property
     def _table(self) -> Json:
-        return {"family": family(self.target), "name": "cni_hostport"}
+        return _native_table(self.target.version)
 
     @property
     def _comment(self) -> str:
@@ -214,14 +223,7 @@ class _InNftables(_Portmap):
         assert whole
         result = Result(whole.interfaces, tuple(one for one in whole.addresses if one.cidr == self.target))
         delegate, chain = replace(self.delegate, config=config), replace(self.owner.chain, result=result)
-        return PluginRun(self._table, chains, self.present.record_of(self.owner), delegate, chain)
-
-
-NATIVE = [
-    (family, "cni_hostport", chain)
-    for family in ("ip", "ip6")
-    for chain in ("hostports", "hostip_hostports", "masquerading")
-]
+        return PluginRun(self._table, chains, self.state.record_of(self.owner), delegate, chain)
 
 
 @value
@@ -239,30 +241,32 @@ class _Mapped:
 class Ports(Kind):
     name, rank = PORTS, 2
 
-    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
-        yield from _of_portmap(owner, present)
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
+        yield from _of_portmap(owner, state)
         if owner.unseen_plugins and not owner.chain.port_mappings:
-            yield from _inferred(owner, present)
+            yield from _inferred(owner, state)
 
-    def compare(self, wanted: Difference, present: Present) -> Difference | None:
+    def compare(self, wanted: Difference, state: HostState) -> Difference | None:
         if not wanted.parts:
             return replace(wanted, obstacle=Obstacle.UNRECORDED)
-        parts, mappings = lacking(wanted, present), _mappings(wanted, present)
-        stale = [one for one in mappings if _is_stale(one, wanted, present)]
+        parts, mappings = lacking(wanted, state), _mappings(wanted, state)
+        stale = [one for one in mappings if _is_stale(one, wanted, state)]
         targets = {one.target for one in mappings if one not in stale}
         if parts and targets and wanted.ip not in targets:
             return replace(wanted, parts=parts, obstacle=Obstacle.PORT_TAKEN, detail=min(targets))
         found = replace(wanted, parts=(*stale, *parts))
         for part in (part for part in parts if isinstance(part, Rules) and part.foreign_chain):
-            if part.foreign_chain not in present.default_nat(part.version):
+            if part.foreign_chain not in state.default_nat(part.version):
                 detail = f"its externalSetMarkChain {part.foreign_chain} doesn't exist"
                 return replace(found, obstacle=Obstacle.FAILED, detail=detail)
         return found if found.parts else None
 
-    def write(self, present: Present, differences: list[Difference]) -> list[Difference]:
-        served = {one.ip for one in differences}
-        differences = present.write_parts(differences, _Mapped, partial(_remove_stale, present, served))
-        return present.write_parts(differences, PluginRun, partial(_run_portmap, present))
+    def write_first(self, state: HostState, differences: list[Difference]) -> list[Difference]:
+        served = {one.ip for one in differences if not one.obstacle and any(isinstance(p, _Mapped) for p in one.parts)}
+        return state.write_parts(differences, _Mapped, partial(_remove_stale, state, served))
+
+    def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
+        return state.write_parts(differences, PluginRun, partial(_run_portmap, state))
 
     def may_have(self, chain: Chain) -> bool:
         return chain.has(known.MAPS_PORTS) or chain.has_third_party
@@ -276,7 +280,7 @@ class Ports(Kind):
                 if mark := iptables_mark(comment, chain):
                     yield from ((mark, chain, ip) for ip in {"", *(rule.dnat_ip for rule in table.rules(chain))})
         for rule in (rule for where in NATIVE for rule in listings.native.get(where, ())):
-            if (mark := native_mark(rule)) and (ip := native_target(rule)):
+            if (mark := _native_mark(rule)) and (ip := _native_target(rule)):
                 yield mark, rule["table"], ip
 
     def addresses(self, owner: Owner, listings: Listings) -> set[str]:
@@ -309,14 +313,14 @@ class Ports(Kind):
             if PORTS not in found.shared:
                 sweep.close(owner, edit, chain, edit.jumps_to(chain))
         rules = native_rules(owner.container_id, sweep.listings)
-        doomed = [rule for rule in rules if native_target(rule) in owner.ips - owner.elsewhere]
+        doomed = [rule for rule in rules if _native_target(rule) in owner.ips - owner.elsewhere]
         sweep.delete_native(owner, PORTS, doomed)
-        found.udp_targets |= {native_target(rule) for rule in doomed if "udp" in native.operands(rule.get("expr"))}
+        found.udp_targets |= {_native_target(rule) for rule in doomed if "udp" in native.operands(rule.get("expr"))}
         if len(doomed) < len(rules):  # portmap's DEL takes the container's mappings on every network.
             found.shared.add(PORTS)
 
 
-def native_mark(rule: Json) -> Mark | None:
+def _native_mark(rule: Json) -> Mark | None:
     comment = native.comment(rule)
     return Mark("", comment, "", cut=len(comment) == native.COMMENT_LIMIT) if is_name(comment) else None
 
@@ -326,7 +330,7 @@ def native_rules(container_id: str, listings: Listings) -> list[Json]:
     return [rule for chain in NATIVE for rule in listings.find(chain, _comments, container_id[: native.COMMENT_LIMIT])]
 
 
-def native_target(rule: Json) -> str:
+def _native_target(rule: Json) -> str:
     """The container's address: where a mapping leads, or what a masquerade rule is for."""
     mapped = (expression["dnat"].get("addr") for expression in rule.get("expr", ()) if "dnat" in expression)
     return str(next(mapped, None) or native.matched(rule, "daddr"))
@@ -344,63 +348,63 @@ def _ports(jump: Rule) -> list[tuple[str, str]]:
     return [(jump.value("-p"), port) for port in jump.value("--dports").split(",")]
 
 
-def lacking(wanted: Difference, present: Present) -> list[object]:
-    runs = [part for part in wanted.parts if isinstance(part, PluginRun) and not _has_run(part, present)]
-    return [*runs, *present.lacking(wanted.parts)]
+def lacking(wanted: Difference, state: HostState) -> list[object]:
+    runs = [part for part in wanted.parts if isinstance(part, PluginRun) and not _has_run(part, state)]
+    return [*runs, *state.lacking(wanted.parts)]
 
 
-def _has_run(run: PluginRun, present: Present) -> bool:
-    found = (present.native(run.table).commented(chain, run.comment) for chain in run.chains)
+def _has_run(run: PluginRun, state: HostState) -> bool:
+    found = (state.native(run.table).commented(chain, run.comment) for chain in run.chains)
     return all(any(not run.ip or run.ip in native.operands(rule) for rule in rules) for rules in found)
 
 
-def _run_portmap(present: Present, runs: list[PluginRun]) -> None:
+def _run_portmap(state: HostState, runs: list[PluginRun]) -> None:
     """Of runs that write the same shared chains, the newest attachment's stands, as it did."""
     for run in {(run.table["family"], run.comment, run.ip): run for run in runs}.values():
-        add_portmap(present.context, run.record, run.delegate, run.chain, run.record.origin.path)
-    present.forget()
+        add_portmap(state.context, run.record, run.delegate, run.chain, run.record.origin.path)
+    state.forget()
 
 
-def _inferred(owner: Owner, present: Present) -> Iterator[Difference]:
+def _inferred(owner: Owner, state: HostState) -> Iterator[Difference]:
     """What can be said of a portmap before us without its config."""
-    offered = objects(present.record_of(owner).config, "runtimeConfig", "portMappings")
+    offered = objects(state.record_of(owner).config, "runtimeConfig", "portMappings")
     for target in owner.chain.first_addresses:
         for mapping in (one for one in map(PortMapping.read, offered) if one.serves(target)):
             wanted = mapping.wanted(target, ())
-            if all(one.target != target.ip for one in _mappings(wanted, present)):
+            if all(one.target != target.ip for one in _mappings(wanted, state)):
                 yield wanted
-        nat = present.default_nat(target.version)
+        nat = state.default_nat(target.version)
         if not offered and owner.dnat_chain in nat and not nat.jumps_to(owner.dnat_chain):
             yield Difference(f"the port mappings to {target.ip}")
 
 
-def _mappings(wanted: Difference, present: Present) -> list[_Mapped]:
+def _mappings(wanted: Difference, state: HostState) -> list[_Mapped]:
     """Where portmap's rules send its host port now, in the family of its address."""
     if not (port := wanted.port):
         return []
-    version = 6 if ":" in wanted.ip else 4
-    index = present.once((PORTS, version), partial(_index, present, version))
+    version = Cidr.host(wanted.ip).version
+    index = state.once((PORTS, version), partial(_index, state, version))
     found = index.get((port.protocol, port.number), ())
     return [one for one in found if not one.host_ip or not port.host_ip or one.host_ip == port.host_ip]
 
 
-def _index(present: Present, version: int) -> dict[tuple[str, int], list[_Mapped]]:
+def _index(state: HostState, version: int) -> dict[tuple[str, int], list[_Mapped]]:
     index: dict[tuple[str, int], list[_Mapped]] = {}
-    for protocol, number, one in (*_mapped_by_iptables(present, version), *_mapped_natively(present, version)):
+    for protocol, number, one in (*_mapped_by_iptables(state, version), *_mapped_natively(state, version)):
         index.setdefault((protocol, number), []).append(one)
     return index
 
 
-def _mapped_by_iptables(present: Present, version: int) -> Iterator[tuple[str, int, _Mapped]]:
+def _mapped_by_iptables(state: HostState, version: int) -> Iterator[tuple[str, int, _Mapped]]:
     """Where whole tables aren't listed, only those of the wanted ports, and only in the default back end."""
-    firewalls = present.context.firewalls
-    for tool in firewalls.all if present.whole else [firewalls.default(version)]:
+    firewalls = state.context.firewalls
+    for tool in firewalls.all if state.whole else [firewalls.default(version)]:
         if not tool or tool.version != version:
             continue
-        nat = present.table(tool, "nat").table
+        nat = state.table(tool, "nat").table
         jumps = nat.rules(ENTRY)
-        if not present.whole:
-            ports = {(one.port.protocol, str(one.port.number)) for one in present.wanted(kinds()[PORTS]) if one.port}
+        if not state.whole:
+            ports = {(one.port.protocol, str(one.port.number)) for one in state.wanted(kinds()[PORTS]) if one.port}
             jumps = [jump for jump in jumps if jump.target in nat or not ports.isdisjoint(_ports(jump))]
             nat = nat if all(jump.target in nat for jump in jumps) else tool.read("nat", {j.target for j in jumps})
         for (chain, protocol), comment in {(jump.target, jump.value("-p")): jump.comment for jump in jumps}.items():
@@ -414,39 +418,39 @@ def _mapped_by_iptables(present: Present, version: int) -> Iterator[tuple[str, i
                     yield protocol, int(number), _Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
 
 
-def _mapped_natively(present: Present, version: int) -> Iterator[tuple[str, int, _Mapped]]:
-    for rule in present.native({"family": "ip" if version == 4 else "ip6", "name": "cni_hostport"}).rules:
+def _mapped_natively(state: HostState, version: int) -> Iterator[tuple[str, int, _Mapped]]:
+    for rule in state.native(_native_table(version)).rules:
         if len(expressions := rule.get("expr", ())) < 2:
             continue
         match, last = expressions[-2:]
         protocol, number = get(match, "match", "left", "payload", "protocol"), get(match, "match", "right")
         if isinstance(target := get(last, "dnat", "addr"), str) and isinstance(number, int):
-            yield protocol, number, _Mapped(native.matched(rule, "daddr"), target, native_mark(rule), native=rule)
+            yield protocol, number, _Mapped(native.matched(rule, "daddr"), target, _native_mark(rule), native=rule)
 
 
-def _is_stale(mapped: _Mapped, wanted: Difference, present: Present) -> bool:
+def _is_stale(mapped: _Mapped, wanted: Difference, state: HostState) -> bool:
     """Whether it provably serves no container. One whose address has passed to another serves that one amiss."""
     record, mark = wanted.record, mapped.mark
-    if not record or not mark or mark.names(present.holders.get(mapped.target)):
+    if not record or not mark or mark.names(state.holders.get(mapped.target)):
         return False
-    claimants = present.context.store.claimants(mapped.target)
+    claimants = state.context.store.claimants(mapped.target)
     holders = [one for one in claimants if isinstance(one, Record) and one.origin.boot_id == boot_id()]
     holders += [record] if mapped.target == wanted.ip else []
-    census, seen = present.census, present.census.interfaces
+    census, seen = state.census, state.census.interfaces
     users = {netns for netns, _ in seen.uses.get(mapped.target, ())}
     users -= {one.origin.netns for one in holders if not mark.names(one.attachment.container_id)}
     return not users and not seen.gaps and census.has_view(record.origin.mount_ns, record.origin.pid_ns)
 
 
-def _remove_stale(present: Present, served: set[str], stale: list[_Mapped]) -> None:
+def _remove_stale(state: HostState, served: set[str], stale: list[_Mapped]) -> None:
     """The flows to the addresses that are to be `served` are left."""
-    context, stale = present.context, list(dict.fromkeys(stale))
+    context, stale = state.context, list(dict.fromkeys(stale))
     for name in {one.tool for one in stale} - {""}:
         tool = context.firewalls.named(name)
         tool.converge(partial(_removal, tool, [rule for one in stale if one.tool == name for rule in one.rules]))
     if commands := native.removal(filter(None, (one.native for one in stale)), ()):
         context.nft.apply(commands)
-    present.forget()
+    state.forget()
     with suppress(OSError):
         forget_mapped_udp(context.host, {one.target for one in stale} - served)
 

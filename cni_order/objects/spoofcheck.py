@@ -1,4 +1,4 @@
-"""The rules of `macspoofchk`: a native jump and two chains, named after container and ifname but no network. Pure."""
+"""The rules of `macspoofchk`: a native jump and two chains, named after container and ifname but no network."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .sweep import Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .present import Present
+    from .state import HostState
 
 ENTRY = ("bridge", "nat", "PREROUTING")
 _CHAIN = "cni-br-iface-"
@@ -25,11 +25,11 @@ _TABLE = {"family": ENTRY[0], "name": ENTRY[1]}
 class SpoofCheck(Kind):
     name, rank = SPOOFCHECK, 5
 
-    def wanted(self, owner: Owner, present: Present) -> Iterator[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         result = owner.chain.result
         for delegate in owner.chain.delegates:
             asked = delegate.has(known.ON_A_BRIDGE) and get(delegate.config, "macspoofchk") is True
-            if not (asked and result and present.supports(owner, delegate, known.SPOOF_CHECK)):
+            if not (asked and result and state.supports(owner, delegate, known.SPOOF_CHECK)):
                 continue
             what, inner = f"the macspoofchk rules for {owner.chain.ifname}", result.interface(owner.chain.ifname)
             if inner and (veth := next(iter(owner.chain.veths), None)):  # A result older than 0.3.0 names neither.
@@ -40,7 +40,7 @@ class SpoofCheck(Kind):
 
     def places(self, owner: Owner | None) -> Places:
         own = chains(owner.container_id, owner.ifname) if owner and owner.ifname else []
-        return Places(native=[ENTRY, *own] if owner else [])
+        return Places(native=[ENTRY] if owner else [], native_unread=own)
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         listings = sweep.listings

@@ -85,7 +85,7 @@ def from_json(data: Json) -> Record:
     link = take(data, "hostLink", dict, _NONE)
     return Record(
         attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
-        state=one_of(data, "state", (ADDING, ATTACHED, DELETING)),
+        state=_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
         created=take(data, "created", float, int),
         finished=take(data, "finished", float, int, _NONE),
         origin=Origin(
@@ -96,7 +96,7 @@ def from_json(data: Json) -> Record:
             mount_ns=_identity(take(origin, "mountNamespace", dict)),
             pid_ns=take(origin, "pidNamespace", int, _NONE),
         ),
-        cni_path=strings(data, "cniPath"),
+        cni_path=_strings(data, "cniPath"),
         cni_args=take(data, "cniArgs", str),
         config=take(data, "config", dict),
         timeout=take(data, "timeout", float, int),
@@ -126,7 +126,7 @@ def _chain(data: Json) -> Chain:
 def _delegate(data: Json) -> Delegate:
     config = take(data, "config", dict)
     require(is_plugin_name(take(config, "type", str)), "type")
-    version = one_of(data, "cniVersion", versions.SUPPORTED)
+    version = _one_of(data, "cniVersion", versions.SUPPORTED)
     return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool))
 
 
@@ -157,13 +157,13 @@ def take(data: object, key: str, *kinds: type) -> Any:
     return value
 
 
-def strings(data: Json, key: str) -> tuple[str, ...]:
+def _strings(data: Json, key: str) -> tuple[str, ...]:
     items = tuple(take(data, key, list))
     require(all(isinstance(item, str) for item in items), key)
     return items
 
 
-def one_of(data: Json, key: str, choices: tuple[str, ...]) -> str:
+def _one_of(data: Json, key: str, choices: tuple[str, ...]) -> str:
     require(take(data, key, str) in choices, key)
     return str(data[key])
 

@@ -49,6 +49,14 @@ class DelegateError(CniError):
         self.said = said
 
 
+class LinkError(CniError):
+    """Why a host link can't be made or mended."""
+
+    def __init__(self, problem: str, code: int = IO_FAILURE) -> None:
+        super().__init__(code, f"hostLink: {problem}")
+        self.problem = problem
+
+
 class MissingPluginError(ConfigError):
     pass
 

@@ -59,14 +59,14 @@ def is_name(text: str) -> bool:
 
 def is_ifname(text: str) -> bool:
     return (
-        is_utf8(text)
+        _is_utf8(text)
         and 0 < len(text.encode()) <= 15
         and text not in (".", "..")
         and not any(char in "/:\0" or char.isspace() for char in text)
     )
 
 
-def is_utf8(text: str) -> bool:
+def _is_utf8(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
@@ -88,7 +88,7 @@ def read_environment(env: Mapping[str, str]) -> Parameters:
     if required and not is_ifname(env["CNI_IFNAME"]):
         raise CniError(INVALID_ENVIRONMENT, f"CNI_IFNAME {env['CNI_IFNAME']!r} {IFNAME_RULE}")
     for name in ("CNI_NETNS", "CNI_ARGS", "CNI_PATH") if verb == "ADD" else ():  # These are recorded.
-        if not is_utf8(env.get(name, "")):
+        if not _is_utf8(env.get(name, "")):
             raise CniError(INVALID_ENVIRONMENT, f"{name} is not valid UTF-8")
     netns = env.get("CNI_NETNS", "")
     return Parameters(

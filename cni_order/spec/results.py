@@ -12,6 +12,9 @@ from .value import replace, value
 
 # An interface's name, and whether it is in the sandbox.
 InterfaceKey = tuple[str, bool]
+_STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
+_SINCE_1_0 = ("mtu", "socketPath", "pciID")
+_KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
 
 
 @value
@@ -98,11 +101,6 @@ class Result:
 
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)
-
-
-_STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
-_SINCE_1_0 = ("mtu", "socketPath", "pciID")
-_KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
 
 
 def read_bounded(value: object, version: str, ifname: str, netns: str, source: str) -> Result:

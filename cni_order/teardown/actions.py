@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..config.chains import Chain, Delegate
-from ..objects.kind import Thing
+from ..objects.kind import Removal
 from ..records.model import Record
 from ..ruleset import Change
 from ..spec.document import Json, encode
@@ -96,7 +96,7 @@ class Remove:
     """Things of one kind that aren't rules, each with its target."""
 
     kind: str
-    things: Mapping[Thing, Target]
+    things: Mapping[Removal, Target]
 
     def __str__(self) -> str:
         return "\n".join(thing.step for thing in self.things)
@@ -122,7 +122,7 @@ Action = (
 class Purpose(Enum):
     """What a step is for. Where a target has several alike, their names are this and what tells them apart."""
 
-    MARK = auto()  # The record, as being torn down.
+    SAVE_DELETING = auto()
     DELETE_INSIDE = auto()
     DELETE_HOST_END = auto()
     DELETE_VETH = auto()
@@ -180,8 +180,8 @@ class TargetPlan:
         attempts = self.history.get(name)
         return attempts[-1].error if attempts else None
 
-    def is_due(self, name: StepName) -> bool:
-        """For a step that is tried once. If that has failed, so has the target."""
+    def try_once(self, name: StepName) -> bool:
+        """Says whether it is still to be tried. If it has failed, that is noted as the target's failure."""
         if error := self.error(name):
             self.failures.append(error)
         return name not in self.history
@@ -190,10 +190,10 @@ class TargetPlan:
         self.steps.append(Step(name, action, (self.target,), by_address))
 
     def once(self, name: StepName, action: Action) -> None:
-        if self.is_due(name):
+        if self.try_once(name):
             self.add(name, action)
 
-    def remove(self, things: Sequence[Thing]) -> None:
+    def remove(self, things: Sequence[Removal]) -> None:
         """Of one kind. They are tried once."""
         self.once((Purpose.REMOVE, things[0].step), Remove(things[0].kind, dict.fromkeys(things, self.target)))
 

@@ -37,6 +37,8 @@ from .plan import plan
 
 # Holds the locks of these targets' containers from now on, and no others. Returns those that it could get unchanged.
 Hold = Callable[[Sequence[Target]], Sequence[Target]]
+# A batch's rules are removed together, under all of its locks. The kernel's list of locks gets slow as it grows.
+_RECORDS_AT_ONCE, _MARKS_AT_ONCE = 100, 2000
 
 
 @value
@@ -95,11 +97,15 @@ class _Teardown:
         shown: dict[Target, list[Step]] = {target: [] for target in held}
         for step in planned.steps if dry_run else ():
             shown[step.targets[0]].append(step)
-        for todo in (todo for todo in planned.todos if todo.target not in self.outcomes):
-            target = todo.target
-            if dry_run or not (target in self._disturbed or todo.unfinished):
-                self.outcomes[target] = Outcome(target, todo.failures, todo.verdict.spared, tuple(shown[target]))
-                for note in todo.notes:
+        for target_plan in (
+            target_plan for target_plan in planned.target_plans if target_plan.target not in self.outcomes
+        ):
+            target = target_plan.target
+            if dry_run or not (target in self._disturbed or target_plan.unfinished):
+                self.outcomes[target] = Outcome(
+                    target, target_plan.failures, target_plan.verdict.spared, tuple(shown[target])
+                )
+                for note in target_plan.notes:
                     self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
 
     def _held(self, targets: Sequence[Target]) -> Sequence[Target]:
@@ -216,10 +222,6 @@ def _kind(name: str) -> Kind:
     from ..hostlink import KIND  # Most attachments have no host link.
 
     return KIND
-
-
-# A batch's rules are removed together, under all of its locks. The kernel's list of locks gets slow as it grows.
-_RECORDS_AT_ONCE, _MARKS_AT_ONCE = 100, 2000
 
 
 def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = False, held: str = "") -> Iterator[Outcome]:

@@ -15,6 +15,8 @@ from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import Enum, auto, value
 
+IndexAndMac = tuple[int, str]  # Index and MAC.
+
 
 class Cause(Enum):
     """Why a target is to go."""
@@ -47,9 +49,6 @@ class State(Enum):
     PARTIAL = auto()  # Its netns is alive, and its ADD or teardown didn't finish.
     DEAD = auto()  # Nothing holds its netns any more.
     UNKNOWN = auto()
-
-
-IndexAndMac = tuple[int, str]  # Index and MAC.
 
 
 @value
@@ -95,6 +94,13 @@ class Target:
 
 
 @value
+class HostEnd:
+    name: str
+    mac: str
+    peer_mac: str
+
+
+@value
 class Facts:
     """What was observed of one target."""
 
@@ -105,7 +111,7 @@ class Facts:
     at_given_path: bool = False  # The runtime will hand that netns to the other plugins of the conflist.
     addresses_inside: tuple[tuple[str, int], ...] = ()  # Each with its interface's index. Read only if they may matter.
     outside: Mapping[str, IndexAndMac] = {}  # Those of the host's links that it may have made.
-    host_end: tuple[str, str, str] | None = None  # If it may have a host link: its name and MAC, and its peer's MAC.
+    host_end: HostEnd | None = None  # If it may have a host link.
     same_boot: bool = True
     same_host: bool = True
     siblings: tuple[Chain, ...] = ()  # The chains of the container's other attachments, host links included.
@@ -194,7 +200,7 @@ def own_links(facts: Facts) -> dict[str, int]:
         for name, (index, mac) in (facts.inside or {}).items()
         if index in recorded
         or (name in record.ifnames and name not in record.inside)
-        or (facts.host_end and mac == facts.host_end[2])
+        or (facts.host_end and mac == facts.host_end.peer_mac)
     }
 
 

@@ -9,16 +9,19 @@ from functools import partial
 
 from ..config.chains import Chain
 from ..context import Context, Request, new_record
+from ..host.firewalls import Iptables
+from ..host.netlink import Rtnetlink
 from ..host.netns import Netns, boot_id
 from ..objects import leases
-from ..objects.kind import kinds, named_addresses
+from ..objects.kind import Places, kinds, named_addresses
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
-from ..objects.present import list_places
+from ..objects.sweep import Listings
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
+from ..ruleset import Table
 from ..spec.addresses import Use
-from ..spec.errors import CniError, Failures, as_cni_error
+from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
 from ..spec.results import Result
 from ..spec.value import replace
 from .facts import (
@@ -26,7 +29,7 @@ from .facts import (
     Cause,
     Facts,
     Holders,
-    IndexAndMac,
+    HostEnd,
     Node,
     Source,
     State,
@@ -39,6 +42,8 @@ from .facts import (
     possible_kinds,
 )
 from .liveness import NetnsSearch
+
+_WORTH_ASKING = 50  # With more chains than this, the whole table is about to be listed anyway.
 
 
 class Observer:
@@ -88,7 +93,7 @@ class Observer:
             # A runtime may take the path away at any moment. Anybody else's turn may be long in coming.
             own = target.cause in RUNTIMES_OWN
             self.namespaces[target] = (lambda: netns) if own or not record else self._search.opener(record)
-            inside = {name: (index, netns.mac(name) or "") for name, index in netns.indexes().items()}
+            inside = netns.identities(netns.names())
             facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
         chains, container_id = chains_of(facts), target.attachment.container_id
         names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
@@ -97,7 +102,7 @@ class Observer:
             from ..hostlink.policy import Names  # Most attachments have no host link.
 
             link = Names(target.attachment)
-            host_end = link.host_end, link.host_mac, link.container_mac
+            host_end = HostEnd(link.host_end, link.host_mac, link.container_mac)
             names.append(link.host_end)
         found: list[Lease] = []
         for folder in () if _is_as_added(facts) else set(map(lease_folder, chains)):
@@ -105,7 +110,7 @@ class Observer:
                 found += self._leases_of(folder, container_id)
         return replace(
             facts,
-            outside=self._host_links(names),
+            outside=self._context.host.identities(names),
             host_end=host_end,
             siblings=tuple(self._siblings(target, unknown)),
             leases=tuple(found),
@@ -118,19 +123,14 @@ class Observer:
         if not record or target.source != Source.RECORD:
             return Facts(target, State.UNKNOWN), Netns.open(target.netns)
         given = Netns.open(target.netns) if target.cause == Cause.ROLLBACK else None
+        # The ADD holds it open, so the number is proof even with no cookie.
         if given and record.origin.netns and given.inode == record.origin.netns[0]:
-            return Facts(
-                target, State.UNKNOWN
-            ), given  # The ADD holds it open, so the number is proof even with no cookie.
+            return Facts(target, State.UNKNOWN), given
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
         further = partial(self._search.may_be_out_of_reach, target.previous)
         look = self._search.look(record, target.netns, further if target.cause in RUNTIMES_OWN else bool)
         same_boot, same_host = record.origin.boot_id == boot_id(), self._search.shares_host(record)
         return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
-
-    def _host_links(self, names: list[str]) -> dict[str, IndexAndMac]:
-        host = self._context.host
-        return {name: (index, host.mac(name) or "") for name in names if (index := host.index(name))}
 
     def _siblings(self, target: Target, unknown: Failures) -> Iterator[Chain]:
         container_id = target.attachment.container_id
@@ -188,8 +188,7 @@ class Observer:
         intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
         if not (others or (not recorded and facts.leases)) or intact or not (named or record.ips or facts.leases):
             return facts
-        from ..host.census import usable_addresses  # A healthy DEL does without both.
-        from ..host.netlink import Rtnetlink
+        from ..host.census import usable_addresses  # A healthy DEL does without.
 
         return (
             replace(facts, addresses_inside=tuple(usable_addresses(Rtnetlink(netns)))) if (netns := opener()) else facts
@@ -253,3 +252,67 @@ def from_config(context: Context, request: Request, cause: Cause, source: Source
         for chain in chains or (Chain(attachment.ifname, attachment.network, inherited=True),)
     )
     return Target(attachment, cause, source, new_record(context, request, chains, None), netns=request.parameters.netns)
+
+
+def list_places(
+    context: Context, places: Sequence[Places], *, whole: bool = False, broken: Mapping[str, CniError] = {}
+) -> Listings:
+    """As little as will do. `whole` also shows who else jumps to those chains.
+
+    A program in `broken` has failed, and isn't asked again.
+    """
+    listings, wanted = Listings(), {chain for one in places for chain in one.chains}
+    listings.errors.update(broken)
+    for tool in context.firewalls.all if wanted else ():
+        try:
+            for name in () if tool.name in broken else sorted({table for table, *_ in wanted}):
+                entries = {c: entry for table, c, entry, v in wanted if table == name and v in (0, tool.version)}
+                _add_table(context, listings, tool, _read_table(tool, name, entries, whole))
+        except (CniError, OSError) as error:
+            listings.errors[tool.name] = as_cni_error(error)
+    _add_native(context, listings, places)
+    listings.devices = {name: index for one in places for name in one.devices if (index := context.host.index(name))}
+    listings.files = {path for one in places for path in one.files if os.path.lexists(path)}
+    return listings
+
+
+def list_marks(context: Context) -> Listings:
+    """All of the firewall that may have marks."""
+    listings, places = Listings(), [kind.places(None) for kind in kinds().values()]
+    wanted = [(table, chain) for one in places for table, chain, *_ in one.chains]
+    for tool in context.firewalls.all:
+        try:
+            for name in dict(wanted):
+                table = tool.survey(name, [chain for one, chain in wanted if one == name], whole=True)
+                _add_table(context, listings, tool, table)
+                if table.unreadable:
+                    why = f"{tool.name}: a native nft rule makes {name} {min(table.unreadable)} unreadable"
+                    raise CniError(IO_FAILURE, why)
+        except (CniError, OSError) as error:
+            listings.errors[tool.name] = as_cni_error(error)
+    _add_native(context, listings, places)
+    return listings
+
+
+def _read_table(tool: Iptables, table: str, entries: dict[str, str], whole: bool) -> Table:
+    """Where the kernel can say that a chain doesn't exist, the long chain that would jump to it isn't listed."""
+    chains = [chain for chain in entries if len(entries) > _WORTH_ASKING or tool.may_have(table, chain)]
+    return tool.survey(table, sorted({*chains, *map(entries.__getitem__, chains)} - {""}), whole and bool(chains))
+
+
+def _add_table(context: Context, listings: Listings, tool: Iptables, table: Table) -> None:
+    if table.text or table.unreadable:
+        listings.tables[tool.name, table.name] = table
+        if tool is context.firewalls.default(tool.version):
+            listings.defaults.add(tool.name)
+
+
+def _add_native(context: Context, listings: Listings, places: Sequence[Places]) -> None:
+    wanted = {chain for one in places for chain in one.native}
+    try:
+        for chain in sorted(wanted.union(*(one.native_unread for one in places))):
+            if context.nft.has(*chain):
+                listings.native[chain] = context.nft.rules(*chain) if chain in wanted else []
+        listings.links = frozenset(context.host.names() if listings.native else ())
+    except (CniError, OSError) as error:
+        listings.errors["nft"] = as_cni_error(error)

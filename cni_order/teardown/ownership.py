@@ -32,6 +32,7 @@ from .facts import (
 
 LEASE_GRACE = 600
 _NAMED_AFTER_IFNAME = (SPOOFCHECK, TUNING)  # And so whoever's has that name now.
+IsOwnId = Callable[[str | None], bool]
 
 
 @value
@@ -69,7 +70,7 @@ def _reason_to_spare(facts: Facts) -> str:
     if target.cause == Cause.CUT_BY_FORCE:
         return ""
     if target.source != Source.RECORD or not record or target.cause == Cause.CUT:
-        return "its host link is up" if facts.host_end and facts.host_end[0] in facts.outside else ""
+        return "its host link is up" if facts.host_end and facts.host_end.name in facts.outside else ""
     if not facts.same_host:
         return "it was added in another network namespace than this one"
     if facts.state in (State.DEAD, State.PARTIAL):
@@ -89,10 +90,8 @@ def _is_recent(moment: float, since: float) -> bool:
 def _of_link(facts: Facts) -> Verdict:
     if not facts.host_end:
         return Verdict(facts)
-    name, mac, _ = facts.host_end
-    there, record = facts.outside.get(name), facts.target.record
-    recorded = record and record.outside.get(name)
-    if there and not (facts.same_boot and (there[0] == recorded[0] if recorded else there[1] == mac)):
+    name, there = facts.host_end.name, facts.outside.get(facts.host_end.name)
+    if there and not _is_as_recorded(facts, facts.target.record, name, facts.host_end.mac):
         return Verdict(facts, notes=(f"leaving {name} and its rules: it is not the link that the ADD made",))
     return Verdict(facts, unlinks=True, host_end=there[0] if there else None)
 
@@ -109,7 +108,11 @@ def _with_owned(verdict: Verdict, owned: Owned, node: Node) -> Verdict:
     if leased & (in_use | inside) or (in_use and not leased):
         note = f"a later ADD of {chain.ifname} has {min(kept)}, and is not this one's to undo"
         owned = Owned(
-            chain, owned.owner, owned.kinds - {*_NAMED_AFTER_IFNAME, BANDWIDTH}, Place.SUPERSEDED, veths=owned.veths
+            chain,
+            owned.owner,
+            owned.kinds - {*_NAMED_AFTER_IFNAME, BANDWIDTH},
+            InterfaceState.SUPERSEDED,
+            veths=owned.veths,
         )
         verdict = replace(verdict, notes=(*verdict.notes, note))
     if kept and not (chain.result and chain.result.interface(owned.owner.ifb, in_sandbox=False)):
@@ -144,7 +147,7 @@ def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
             return Verdict(facts, spared=f"a record has {ip}")
         if any(mark.names(record.attachment.container_id) for record in holders.claimants):
             return Verdict(facts, spared="it has a record now")
-        if is_in_use_by(facts, node, ip, leak.folders, mark.names, ()):
+        if _is_in_use_by(facts, node, ip, leak.folders, mark.names, ()):
             return Verdict(facts, spared="its address is in use")
         if (error := doubt(holders)) and leak.leases:
             return Verdict(facts, failure=error)
@@ -157,7 +160,7 @@ def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
     return Verdict(facts, (Owned(Chain("", mark.network), owner, leak_kinds(leak)),))
 
 
-class Place(Enum):
+class InterfaceState(Enum):
     """Where a chain's interface is."""
 
     PRESENT = auto()  # In the netns.
@@ -174,7 +177,7 @@ class Owned:
     chain: Chain
     owner: Owner
     kinds: frozenset[str]
-    interface: Place = Place.GONE
+    interface: InterfaceState = InterfaceState.GONE
     index: int | None = None  # Of its interface, even if that was renamed, if it is proved to be a stock plugin's.
     veths: tuple[int, ...] = ()
 
@@ -187,11 +190,11 @@ class Owned:
 
     @property
     def has_interface(self) -> bool:
-        return self.interface in (Place.PRESENT, Place.FOLLOWED)
+        return self.interface in (InterfaceState.PRESENT, InterfaceState.FOLLOWED)
 
     @property
     def has_netns(self) -> bool:
-        return self.has_interface or self.interface == Place.MISSING
+        return self.has_interface or self.interface == InterfaceState.MISSING
 
 
 def _owned_by(facts: Facts, chain: Chain, node: Node) -> tuple[Owned | None, str]:
@@ -209,15 +212,15 @@ def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
     # The plugins before us have just run again for this attachment, and what they made is to stay.
     successor = target.previous if target.cause == Cause.REPLACED and chain.inherited else None
     if facts.inside is None or (there and taken) or successor:
-        interface = Place.GONE
+        interface = InterfaceState.GONE
     elif there:
         interface = (
-            Place.FOLLOWED
+            InterfaceState.FOLLOWED
             if chain.inherited and facts.at_given_path and target.cause != Cause.REPLACED
-            else Place.PRESENT
+            else InterfaceState.PRESENT
         )
     else:
-        interface = Place.MISSING
+        interface = InterfaceState.MISSING
     veths = {
         name: facts.outside[name][0]
         for name, mac in chain.veths.items()
@@ -236,8 +239,8 @@ def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
     return owned
 
 
-def _is_as_recorded(facts: Facts, record: Record, name: str, mac: str) -> bool:
-    there, recorded = facts.outside.get(name), record.outside.get(name)
+def _is_as_recorded(facts: Facts, record: Record | None, name: str, mac: str) -> bool:
+    there, recorded = facts.outside.get(name), record and record.outside.get(name)
     return facts.same_boot and there is not None and (there[0] == recorded[0] if recorded else there[1] == mac)
 
 
@@ -258,12 +261,18 @@ def _unrecorded(facts: Facts, record: Record, chain: Chain, node: Node) -> tuple
     ran = damaged or leased or bool(listed) or (first and chain.result is not None)
     chain = replace(chain, added=len(chain.delegates) if ran else 0)
     # In chained mode we touch nothing in the netns, but must know whether the plugins after us will.
-    interface = Place.FOLLOWED if there and not chain.delegates else Place.PRESENT if proved else Place.GONE
+    interface = (
+        InterfaceState.FOLLOWED
+        if there and not chain.delegates
+        else InterfaceState.PRESENT
+        if proved
+        else InterfaceState.GONE
+    )
     # A merged result doesn't say which host end is whose, so they go only with the whole netns.
     ends = chain.veths.items() if facts.inside is None else ()
     veths = {name: facts.outside[name][0] for name, mac in ends if _is_as_recorded(facts, record, name, mac)}
     owned = _owned(facts, chain, interface, veths, owns_ifname=proved or not there or damaged or leased, ran=ran)
-    stays = there and interface == Place.GONE and chain.ifname != "lo"
+    stays = there and interface == InterfaceState.GONE and chain.ifname != "lo"
     return owned, f"{chain.ifname} stays in the netns, with its address: no prevResult has its MAC" if stays else ""
 
 
@@ -274,22 +283,24 @@ def _has_leased_address(facts: Facts, chain: Chain, index: int, node: Node) -> b
 
 
 def _owned(
-    facts: Facts, chain: Chain, interface: Place, veths: dict[str, int], *, owns_ifname: bool, ran: bool
+    facts: Facts, chain: Chain, interface: InterfaceState, veths: dict[str, int], *, owns_ifname: bool, ran: bool
 ) -> Owned:
     target = facts.target
-    sure = interface == Place.PRESENT or (target.cause in RUNTIMES_OWN and not veths and owns_ifname)
+    sure = interface == InterfaceState.PRESENT or (target.cause in RUNTIMES_OWN and not veths and owns_ifname)
     owner = replace(
         owner_of(target.attachment.container_id, chain),
         ips=own_ips(facts, chain),
         veths=None if sure else frozenset(veths),
     )
     owned = Owned(chain, owner, possible_kinds(chain), interface)
-    # IsOwnId can collide, so a device is the chain's only if it is in its result, or the ADD may have been cut short.
+    # Names can collide, so a device is the chain's only if it is in its result, or the ADD may have been cut short.
     listed = chain.result and chain.result.interface(owner.ifb, in_sandbox=False)
     unfinished = chain.added < len(chain.delegates) or target.source != Source.RECORD
     alone = not any(other.network == chain.network for other in facts.siblings)
     owns_ifb = ran and (listed or (chain.has(known.SHAPES) and unfinished and alone))
-    if interface == Place.FOLLOWED:  # A device is left to the plugins that follow, unless one of our delegates made it.
+    if (
+        interface == InterfaceState.FOLLOWED
+    ):  # A device is left to the plugins that follow, unless one of our delegates made it.
         owns_ifb, owns_ifname, veths = owns_ifb and chain.has(known.SHAPES), False, {}
     unproved = (*(() if owns_ifname else _NAMED_AFTER_IFNAME), *(() if owns_ifb else [BANDWIDTH]))
     return replace(owned.without(*unproved), veths=tuple(veths.values()))
@@ -310,7 +321,7 @@ def _in_later_use(facts: Facts, chain: Chain, ips: frozenset[str], node: Node) -
     return frozenset(
         ip
         for ip in candidates
-        if is_in_use_by(facts, node, ip, [folder], lambda one: one == container_id, own)
+        if _is_in_use_by(facts, node, ip, [folder], lambda one: one == container_id, own)
         and not _is_given_to_sibling(facts, chain, ip)
     )
 
@@ -355,15 +366,12 @@ def _leased_elsewhere(owned: Owned, node: Node) -> frozenset[str]:
     return frozenset(lease.ip for lease in leases if lease.container_id == owner.container_id)
 
 
-IsOwnId = Callable[[str | None], bool]
-
-
 def lease_in(holders: Holders, folders: Collection[str]) -> Lease | None:
     return next((lease for lease in holders.leases if lease.folder in folders), None)
 
 
-def is_in_use_by(
-    facts: Facts, node: Node, ip: str, folders: Collection[str], names: IsOwnId, own: Collection[Use]
+def _is_in_use_by(
+    facts: Facts, node: Node, ip: str, folders: Collection[str], is_own_id: IsOwnId, own: Collection[Use]
 ) -> bool:
     """Whether the census found an address where it may be this container's, but for the interfaces in `own`.
 
@@ -376,11 +384,11 @@ def is_in_use_by(
         for record in holders.claimants
         if record.origin.boot_id == node.boot_id
         and record.attachment != attachment
-        and not names(record.attachment.container_id)
+        and not is_own_id(record.attachment.container_id)
     }
     namespaces = {use[0] for use in holders.uses if use[0] not in explained and use not in own}
     lease = lease_in(holders, folders)
-    anothers = lease and lease.container_id and not any(names(one.container_id) for one in holders.leases)
+    anothers = lease and lease.container_id and not any(is_own_id(one.container_id) for one in holders.leases)
     ids = {record.attachment.container_id for record in holders.claimants if record.origin.netns in used}
     return len(namespaces) > (1 if lease and anothers and lease.container_id not in ids else 0)
 
@@ -394,7 +402,7 @@ def doubt(holders: Holders) -> CniError | None:
 
 
 def held_by_another(
-    facts: Facts, holders: Holders, names: IsOwnId, going: Collection[object], trait: known.Trait
+    facts: Facts, holders: Holders, is_own_id: IsOwnId, going: Collection[object], trait: known.Trait
 ) -> bool:
     """Whether objects that name only this address may be another's. `going` are attachments and IDs that go with it.
 
@@ -409,7 +417,7 @@ def held_by_another(
         or any(chain.may_have(trait) for one in others for chain in one.chains if holders.ip in chain.ips)
         or any(use[0] not in recorded for use in holders.uses)
         or any(
-            not names(one.container_id) and one.container_id not in ids and one.container_id not in going
+            not is_own_id(one.container_id) and one.container_id not in ids and one.container_id not in going
             for one in holders.leases
             if one.container_id or not record  # A power cut can empty the one that its record's ADD wrote.
         )

@@ -12,13 +12,13 @@ from ..context import Context
 from ..objects import leases
 from ..objects.kind import MASQUERADE, kinds
 from ..objects.owner import Lease, Mark, whole_mark
-from ..objects.present import list_marks
 from ..objects.sweep import Listings
 from ..records.model import Record
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from .facts import Cause, Leak, Source, Target
+from .observe import list_marks
 
 
 class LiveIds:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
 from importlib import import_module
 
 from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts
@@ -46,7 +45,7 @@ def add(context: Context, request: Request) -> Result:
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().require(delegate)
     if any(chain.has(known.NEEDS_DAEMON) for chain in chains):
-        from ..host.installed import absent_daemon
+        from ..host.installed import absent_daemon  # Few networks use dhcp.
 
         if absent := absent_daemon(chains):  # Without it the ADD would fail halfway, and couldn't be undone.
             raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon")
@@ -54,7 +53,7 @@ def add(context: Context, request: Request) -> Result:
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
-        room = None
+        reclaimer = None
         while True:
             adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
             try:
@@ -63,10 +62,10 @@ def add(context: Context, request: Request) -> Result:
             except CniError:
                 if not adding.shortage:
                     raise
-                from .reclaim import Room
+                from .reclaim import Reclaimer
 
-                room = room or Room(context, request)
-                if not room.make(*adding.shortage):
+                reclaimer = reclaimer or Reclaimer(context, request)
+                if not reclaimer.free_one(*adding.shortage):
                     raise
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
@@ -116,7 +115,7 @@ class _Adding:
             return self._note_previous()
         self._context.store.save(self.record)
         try:
-            self._meet_holders(self.record.ports | self._request.requested_ips)
+            self._settle_claims(self.record.ports | self._request.requested_ips)
             self._run_chains()
             ordered = self._order()
             if self._request.settings.host_link:
@@ -130,20 +129,20 @@ class _Adding:
         """Chained mode. We make nothing, so there is nothing to undo and one write is enough."""
         ordered = self._order()
         self._finish(ordered)
-        self._meet_holders(self.record.ports | self.record.ips)
+        self._settle_claims(self.record.ports | self.record.ips)
         return ordered
 
-    def _meet_holders(self, wanted: frozenset[str]) -> None:
+    def _settle_claims(self, wanted: frozenset[str]) -> None:
         """Unless another attachment has claimed one of these addresses or ports, no record is read."""
         wanted -= self._met
         self._met |= wanted & self.record.ips  # One that was only asked for is met again when it has been given.
         claimants = self._context.store.claimants(*wanted, but=self.record.attachment)
         if holders := [found for found in claimants if isinstance(found, Record)]:
-            from .reclaim import meet
+            from .reclaim import settle_claims
 
             if self.record.ips - self._claimed:  # Or the census would take our address for the holder's.
                 self._save()
-            meet(self._context, self.record, holders, wanted)
+            settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
         delegates = self._context.delegates(self.record)
@@ -169,7 +168,7 @@ class _Adding:
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
-        self._meet_holders(self.record.ips)
+        self._settle_claims(self.record.ips)
 
     def _call(self, delegates: Delegates, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
         if not (delegate.has(known.MAPS_PORTS) and delegate.port_mappings):
@@ -188,15 +187,15 @@ class _Adding:
         return order(parts, self._request.settings.primary, self._request.attachment.ifname)
 
     def _link(self, ordered: Ordered) -> Ordered:
-        from ..hostlink import mending
+        from ..hostlink import lifecycle
 
         wanted = self._request.settings.host_link
         assert wanted and self._netns
         self.record = replace(
-            self.record, link=mending.plan_link(self._context, self.record, wanted, ordered, self._netns)
+            self.record, link=lifecycle.plan_link(self._context, self.record, wanted, ordered, self._netns)
         )
         self._save()
-        plan, ordered = mending.create(self._context, self.record, ordered, self._netns)
+        plan, ordered = lifecycle.create(self._context, self.record, ordered, self._netns)
         self.record = replace(self.record, link=plan)
         return ordered
 
@@ -217,7 +216,10 @@ class _Adding:
         record = self.record
         results = filter(None, (record.result, *(chain.result for chain in record.chains)))
         on_host = (item.name for result in results for item in result.interfaces if not item.in_sandbox)
-        inside, outside = _observe(self._netns, record.ifnames), _observe(self._context.host, on_host)
+        inside, outside = (
+            self._netns.identities(record.ifnames) if self._netns else {},
+            self._context.host.identities(on_host),
+        )
         self.record = replace(record, inside=inside, outside=outside)
         self._withdraw_dropped()
         self._context.store.save(self.record, lasting=record.state == ATTACHED)
@@ -233,7 +235,7 @@ class _Adding:
             self._claimed -= dropped
 
     def _roll_back(self, cause: CniError) -> CniError:
-        from ..teardown.execute import tear_down
+        from ..teardown.execute import tear_down  # Few ADDs fail.
         from ..teardown.facts import Cause, Source, Target
 
         self.record, undoing = replace(self.record, chains=self.record.started_chains), Failures()
@@ -256,13 +258,9 @@ def _may_lack_address(delegate: Delegate, said: str) -> bool:
     return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
 
 
-def _observe(netns: Netns | None, names: Iterable[str]) -> dict[str, tuple[int, str]]:
-    return {name: (index, netns.mac(name) or "") for name in names if (index := netns.index(name))} if netns else {}
-
-
 def _preload_host_link() -> None:
     """pyroute2 loads while the first delegate runs."""
-    import_module("..hostlink.mending", __package__)
+    import_module("..hostlink.lifecycle", __package__)
 
 
 def _with_podmans_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:

@@ -1,4 +1,4 @@
-"""Everything that can refuse an ADD before it changes anything."""
+"""Refusing an ADD that conflicts with what the container has, and clearing away what an earlier one left."""
 
 from __future__ import annotations
 

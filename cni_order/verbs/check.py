@@ -10,10 +10,10 @@ from ..findings import Report
 from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..maintenance.repair import exposure, mend, mend_links, tell
+from ..maintenance.repair import add_to_report, as_finding, compare_and_write, exposure, link_kinds
 from ..objects import ports
-from ..objects.kind import PORTS, kinds
-from ..objects.present import Present
+from ..objects.kind import PORTS, Difference, kinds
+from ..objects.state import HostState, noting
 from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
@@ -49,7 +49,7 @@ def _is_superseded(request: Request, record: Record, netns: Netns | None) -> boo
 
 def _check_unrecorded(context: Context, request: Request) -> None:
     """The container may be older than the wrapping, and Nomad destroys the netns if CHECK fails."""
-    from ..teardown.observe import own_part
+    from ..teardown.observe import own_part  # Few containers lack a record.
 
     request.settings.delegate_problems.check()
     previous = request.previous()
@@ -87,15 +87,20 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
         context.log.warning(refusal.message)
         return Failures()
     live, report = [(record, lambda: netns)], Report()
-    of_link = mend_links(context, live, locked=True)
-    of_plugins = mend(context, kinds().values(), live, locked=True)
-    tell(report, str(record.attachment), of_link + of_plugins)
+    of_link, of_plugins = list[Difference](), list[Difference]()
+    for chosen, found in ((link_kinds(live), of_link), (list(kinds().values()), of_plugins)):
+        with noting(found, Difference("", record=record)):
+            found.extend(compare_and_write(HostState(context, live, whole=False), chosen))
+    add_to_report(report, str(record.attachment), of_link + of_plugins)
     for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
         context.log.warning(line)
-    wrong = Report()
-    tell(wrong, "", [one for one in of_plugins if one.parts])
-    texts = [f"hostLink: {one.what or one.detail.removeprefix('hostLink: ')}" for one in of_link if one.obstacle]
-    return Failures(CniError(INTERNAL, text) for text in (*texts, *(one.message for one in wrong.findings)))
+    known_missing = (one for one in of_plugins if one.obstacle and one.parts)
+    return Failures(
+        [
+            *(one.error or CniError(INTERNAL, f"hostLink: {one.what}") for one in of_link if one.obstacle),
+            *(CniError(INTERNAL, as_finding(one, record.attachment).message) for one in known_missing),
+        ]
+    )
 
 
 def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
@@ -121,8 +126,9 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         netns = Netns.open(path)
         return netns is not None and _has_only_moved_routes(netns, chain)
     if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
-        present = Present(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
-        return not any(ports.lacking(wanted, present) for wanted in present.wanted(kinds()[PORTS]))
+        state = HostState(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
+        wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
+        return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)
     return False
 
 

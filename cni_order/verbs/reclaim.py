@@ -69,7 +69,7 @@ def refuse_stranding(
             raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
 
 
-def meet(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
+def settle_claims(context: Context, record: Record, holders: Sequence[Record], wanted: frozenset[str]) -> None:
     """`holders` have claimed some of the addresses and ports that are `wanted` for `record`."""
     search = NetnsSearch(context)
     states = {holder: search.look(holder).state for holder in holders}
@@ -87,14 +87,14 @@ def meet(context: Context, record: Record, holders: Sequence[Record], wanted: fr
     _tear_down(context, record.attachment, dead, time.monotonic() + context.timeout)
     live = [holder for holder in holders if states[holder] == State.LIVE]
     for holder in live:
-        if ip := duplicate_address(record, holder):
+        if ip := _duplicate_address(record, holder):
             raise CniError(
                 INVALID_CONFIG,
                 f"{ip} was leased again while {holder.attachment} still has it, so its lease was lost; "
                 "run cni-order repair",
             )
     for holder in live if wanted & record.ports else ():
-        if taken := shared_ports(record, holder):
+        if taken := _shared_ports(record, holder):
             context.log.warning(
                 f"{holder.attachment} maps host port {', '.join(taken[:5])} too; only one gets the traffic"
             )
@@ -110,7 +110,7 @@ def _has_stock_ipam(delegate: Delegate) -> bool:
     return not delegate.ipam_type or (known.is_stock(delegate.ipam_type) and not delegate.has(known.NEEDS_DAEMON))
 
 
-class Room:
+class Reclaimer:
     """For one ADD that keeps failing for want of an address, a MAC or a device. It tries each dead holder once."""
 
     def __init__(self, context: Context, request: Request) -> None:
@@ -121,7 +121,7 @@ class Room:
         self._tried: set[Attachment] = set()
         self._holders: set[Attachment] | None = None  # At the last look.
 
-    def make(self, chain: Chain, lacks_address: bool) -> bool:
+    def free_one(self, chain: Chain, lacks_address: bool) -> bool:
         """Says whether another try may succeed."""
         context, search = self._context, NetnsSearch(self._context)
         holds = self._may_hold_address if lacks_address else _may_hold_device
@@ -191,7 +191,7 @@ def _tear_down(context: Context, own: Attachment, dead: Sequence[Target], deadli
     return outcomes
 
 
-def duplicate_address(record: Record, holder: Record) -> str | None:
+def _duplicate_address(record: Record, holder: Record) -> str | None:
     """Other IPAM plugins may give out one address twice on purpose."""
     for chain in (chain for chain in record.chains if chain.has(known.LEASES_IN_FILES)):
         for theirs in holder.chains:
@@ -214,7 +214,7 @@ def _wires(chain: Chain) -> set[tuple[object, ...]]:
     }
 
 
-def shared_ports(record: Record, holder: Record) -> list[str]:
+def _shared_ports(record: Record, holder: Record) -> list[str]:
     theirs: dict[str | None, list[Json]] = {}
     for mapping in holder.port_mappings:
         theirs.setdefault(port_name(mapping), []).append(mapping)

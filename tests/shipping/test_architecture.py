@@ -19,7 +19,7 @@ from .kind import Difference, Kind, Places, Rules, commented, rule_in
 class Marking(Kind):
     name = "marking"
 
-    def wanted(self, owner, present):
+    def wanted(self, owner, state):
         chain = "MARK-" + owner.digest[:20]
         rules = rule_in(chain, "-j", "RETURN"), rule_in("PREROUTING", *commented(owner.comment), "-j", chain)
         yield Difference("the marking", [Rules(4, "mangle", (rule,)) for rule in rules])

@@ -144,9 +144,9 @@ def test_a_request_that_the_sweep_did_not_meet_is_left_to_the_plugin():
 def test_while_rules_or_flows_may_stay_so_do_the_lease_and_the_record(failing, error, tries):
     world = World(Life())
 
-    (todo,) = world.tear_down(first_del(world), lambda action: error if isinstance(action, failing) else None)
+    (target_plan,) = world.tear_down(first_del(world), lambda action: error if isinstance(action, failing) else None)
 
-    assert (todo.failures, sum(isinstance(action, failing) for action in world.done)) == ([error], tries)
+    assert (target_plan.failures, sum(isinstance(action, failing) for action in world.done)) == ([error], tries)
     assert (len(world.of_kind("lease")), world.done[-1].record.failure) == (1, error.msg)
 
 
@@ -175,9 +175,9 @@ def test_an_error_is_excused_by_a_listed_phrase_or_code_and_only_with_the_netns_
     def fail(action):
         return error if isinstance(action, do.Call) and action.delegate.type == "firewall" else None
 
-    (todo,) = world.tear_down(first_del(world), fail)
+    (target_plan,) = world.tear_down(first_del(world), fail)
 
-    assert (todo.failures, world.of_kind("lease")) == ([] if excused else [error], [])
+    assert (target_plan.failures, world.of_kind("lease")) == ([] if excused else [error], [])
 
 
 @pytest.mark.parametrize("unknown", ["holders", "siblings"])
@@ -194,7 +194,7 @@ def test_what_is_unknown_is_not_absent(unknown):
     for step in planned.steps:
         world.perform(facts.target, step.action)
     assert kinds(world.lost(world.lives[0])) == ({"nat"} if unknown == "holders" else set())
-    assert "I/O error" in planned.todos[0].failures[0].msg
+    assert "I/O error" in planned.target_plans[0].failures[0].msg
 
 
 @pytest.mark.parametrize(

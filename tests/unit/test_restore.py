@@ -12,7 +12,7 @@ from cni_order.conflist.pools import pools
 from cni_order.objects import ports
 from cni_order.objects.native import NativeRules
 from cni_order.objects.owner import owner_of
-from cni_order.objects.sweep import Listed, ListedNative
+from cni_order.objects.state import Listed, ListedNative
 from cni_order.ruleset import Table
 from cni_order.spec.results import read_result
 
@@ -25,8 +25,8 @@ def port_parts(backend, containers, mappings):
         config = {"type": "portmap", "backend": backend, "runtimeConfig": {"portMappings": wanted}}
         result = read_result({"ips": [{"address": f"10.0.{number}.2/16"}]}, "1.0.0", "eth0", "/netns", "")
         chain = Chain("eth0", "net", (Delegate("", config, "1.0.0"),), result=result)
-        present = SimpleNamespace(is_native=lambda *_: backend == "nftables", supports=lambda *_: True, record_of=id)
-        yield from (part for one in ports._of_portmap(owner_of(f"c{number}", chain), present) for part in one.parts)
+        state = SimpleNamespace(is_native=lambda *_: backend == "nftables", supports=lambda *_: True, record_of=id)
+        yield from (part for one in ports._of_portmap(owner_of(f"c{number}", chain), state) for part in one.parts)
 
 
 def restore_and_compare(backend, containers, mappings):

@@ -184,9 +184,9 @@ class World:
 
     def tear_down(self, targets, fail=lambda action: None):
         """As `execute` does it. `fail` gives an action's error. Returns the last plan of each target."""
-        histories, todos = {target: {} for target in targets}, {}
+        histories, target_plans = {target: {} for target in targets}, {}
         for _ in range(20):
-            planned, disturbed = self.plan([one for one in targets if one not in todos], histories), set()
+            planned, disturbed = self.plan([one for one in targets if one not in target_plans], histories), set()
             for step in planned.steps:
                 error = None
                 if disturbed.isdisjoint(step.targets):
@@ -197,9 +197,11 @@ class World:
                         histories[target].setdefault(step.name, []).append(Attempt(step.action, error))
                 if error or not disturbed.isdisjoint(step.targets):
                     disturbed.update(step.targets)
-            todos |= {one.target: one for one in planned.todos if not (one.target in disturbed or one.unfinished)}
-            if len(todos) == len(targets):
-                return [todos[target] for target in targets]
+            target_plans |= {
+                one.target: one for one in planned.target_plans if not (one.target in disturbed or one.unfinished)
+            }
+            if len(target_plans) == len(targets):
+                return [target_plans[target] for target in targets]
         raise AssertionError("planning again never came to an end")
 
     def perform(self, target, action):

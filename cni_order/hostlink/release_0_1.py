@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host.firewalls import Iptables
 from ..ruleset import Change, Rule
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment
 from .iptables import TO_ANY_LINK, commented_rule, settle
-from .policy import PREFIX, Names, attachment_of
+from .policy import Names, attachment_of
 
 IN, FROM, TO, NAT = "CNI-ORDER-IN", "CNI-ORDER-FROM", "CNI-ORDER-TO", "CNI-ORDER-NAT"
 GUARDED_TABLES = ("mangle", "filter")
@@ -44,7 +45,7 @@ def _dispatch(names: Names) -> list[Rule]:
     return [_rule(chain, ("-i", names.host_end), target, names.mark) for chain, target in chains]
 
 
-def is_our_chain(chain: str) -> bool:
+def _is_our_chain(chain: str) -> bool:
     return chain in (IN, FROM, TO, NAT) or (chain.startswith(("CNI-ORDER-I-", "CNI-ORDER-F-")) and len(chain) == 28)
 
 
@@ -114,7 +115,7 @@ def _shared_removal(tool: Iptables, _: bool = True) -> list[Change]:
     for table in TABLES:
         hooks = _hooks(table)
         listed = tool.survey(table, sorted({name for hook in hooks for name in (hook.chain, hook.target)}), whole=True)
-        change = Change(table, drop=[chain for chain in listed.chains if is_our_chain(chain)])
+        change = Change(table, drop=[chain for chain in listed.chains if _is_our_chain(chain)])
         change.delete = [jump for hook in hooks for jump in listed.jumps_to(hook.target) if jump == hook]
         changes.append(change)
     return changes

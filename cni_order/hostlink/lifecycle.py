@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from ..config.hostlink import KEYS, HostLink, misplaced_keys
+from ..config.hostlink import BACKENDS, KEYS, PREFIX, HostLink, misplaced_keys
 from ..config.settings import Primary
 from ..context import Context
 from ..host.netlink import Flow, Rtnetlink, forget_flows, is_unanswered
@@ -16,13 +16,15 @@ from ..ordering import Ordered, order
 from ..records.identity import Live
 from ..records.model import LinkPlan, Record
 from ..spec.addresses import MAIN_TABLE, Cidr
-from ..spec.errors import CniError, Failures
+from ..spec.errors import CniError, Failures, LinkError
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import BACKENDS, LOCK, Groups, backend_named, choose_backend, policy, released, remove_remains
+from . import LOCK, Groups, backend_named, choose_backend, policy, release_0_1, remove_remains
 from .plan import End, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
-from .policy import PREFIX
-from .wire import View, Wire, put_right, routing_rule_differences
+from .wire import VethPair, View, put_right, routing_rule_differences
+
+Stage = Callable[[VethPair, End, View], Iterator[Difference]]
+_STAGES: tuple[Stage, ...] = (VethPair.pair, VethPair.devices, VethPair.paths)
 
 
 def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
@@ -56,19 +58,19 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     assert ordered.primary and record.link
     host = View(context.host, blank=True)
     if record.link.keeps_client:
-        sync_container(context, Wire(context.host, record, lambda: netns), write=True)
+        sync_container(context, VethPair(context.host, record, lambda: netns), write=True)
     with context.locks.node_wide(LOCK):
         groups = Groups(context) if _joins_other_rules(context, record.link) else None  # Seldom, as it reads records.
         if (settled := groups.settled(record.link) if groups else record.link) is not record.link:
             context.store.save(record := replace(record, link=settled), lasting=False)
-        wire = Wire(context.host, record, lambda: netns)
+        wire = VethPair(context.host, record, lambda: netns)
         wire.refuse_rivals(host)
-        sync_rules(context, host, [wire], write=True)
+        _sync_rules(context, host, [wire], write=True)
         wire.add_pair(host, netns)
         sides = list(wire.sides(host))
         for one in (one for stage in (wire.devices, wire.paths) for side in sides for one in stage(*side)):
             put_right(one)
-    forget_astray(context.host, [(settled, record)], groups.addresses if groups else {})
+    forget_stale_flows(context.host, [(settled, record)], groups.addresses if groups else {})
     ends = (
         Interface({"name": wire.inner.name, "mac": wire.inner.mac, "mtu": wire.plan.mtu, "sandbox": netns.path}),
         Interface({"name": wire.outer.name, "mac": wire.outer.mac, "mtu": wire.plan.mtu}),
@@ -81,11 +83,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
     )
 
 
-Stage = Callable[[Wire, End, View], Iterator[Difference]]
-_STAGES: tuple[Stage, ...] = (Wire.pair, Wire.devices, Wire.paths)
-
-
-def planner(context: Context) -> Callable[[Record], LinkPlan]:
+def _planner(context: Context) -> Callable[[Record], LinkPlan]:
     """Gives a record's plan as this release would make it, for the addresses that the host has now."""
     backend = cache(partial(choose_backend, context, None))
     of_host = cache(lambda fixed: [address for _, address in Rtnetlink(context.host).addresses(but=fixed)])
@@ -101,19 +99,19 @@ def planner(context: Context) -> Callable[[Record], LinkPlan]:
     return plan
 
 
-def _wires(context: Context, live: Live) -> dict[Wire, LinkPlan]:
+def _wires(context: Context, live: Live) -> dict[VethPair, LinkPlan]:
     """Each link as it should be now, with the plan that its record has."""
-    plan = planner(context)
+    plan = _planner(context)
     plans = {record.attachment: plan(record) for record, _ in live if record.link}
     groups = Groups(context, plans)
     return {
-        Wire(context.host, replace(record, link=groups.settled(plans[record.attachment])), opener): record.link
+        VethPair(context.host, replace(record, link=groups.settled(plans[record.attachment])), opener): record.link
         for record, opener in live
         if record.link
     }
 
 
-def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bool) -> list[str]:
+def _sync_rules(context: Context, host: View, wires: Sequence[VethPair], *, write: bool) -> list[str]:
     """The host's routing and firewall rules for these links. Write them only under LOCK."""
     policies = {wire.outer.group: wire.plan for wire in wires}
     wanted = [rule for plan in policies.values() for rule in policy.routing_rules(plan)]
@@ -131,11 +129,11 @@ def sync_rules(context: Context, host: View, wires: Sequence[Wire], *, write: bo
             }
             found += backend_named(name).sync(context, some, addresses, write)
     if any(plan.clients or plan.keeps_client for plan in policies.values()):
-        found += released.exempt_newer_links(context, write)
+        found += release_0_1.exempt_newer_links(context, write)
     return found
 
 
-def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
+def sync_container(context: Context, wire: VethPair, *, write: bool) -> list[str]:
     assert wire.plan.backend
     if not (netns := wire.open_netns()):
         return []
@@ -143,13 +141,13 @@ def sync_container(context: Context, wire: Wire, *, write: bool) -> list[str]:
     return [f"in the container, {text}" for text in found]
 
 
-def _unmendable(wire: Wire, failures: Failures) -> list[Difference]:
+def _unmendable(wire: VethPair, failures: Failures) -> list[Difference]:
     """One link's trouble must not stop the work on the others."""
-    texts = dict.fromkeys(error.msg.removeprefix("hostLink: ") for error in failures)
+    texts = dict.fromkeys(error.problem if isinstance(error, LinkError) else error.msg for error in failures)
     return [Difference(text, record=wire.record, obstacle=Obstacle.RESTART) for text in texts]
 
 
-def _of_link(context: Context, host: View, wire: Wire) -> list[Difference]:
+def _of_link(context: Context, host: View, wire: VethPair) -> list[Difference]:
     found, failures = list[Difference](), Failures()
     with failures:
         for side in wire.sides(host):
@@ -170,8 +168,8 @@ def _change(old: LinkPlan, new: LinkPlan) -> str:
 def differences(context: Context, live: Live) -> Iterator[Difference]:
     """Those of what links share come first. Where a plan has changed, that is said in place of all that follows."""
     wires, host = _wires(context, live), View(context.host)
-    yield from map(Difference, sync_rules(context, host, list(wires), write=False))
-    unconverted = released.marked(context) if any(wire.plan.converted for wire in wires) else set()
+    yield from map(Difference, _sync_rules(context, host, list(wires), write=False))
+    unconverted = release_0_1.marked(context) if any(wire.plan.converted for wire in wires) else set()
     for wire, old in wires.items():
         own = _of_link(context, host, wire)
         if wire.record.attachment in unconverted or (own and wire.plan is not old):
@@ -179,7 +177,7 @@ def differences(context: Context, live: Live) -> Iterator[Difference]:
         yield from own
 
 
-def _mend(stage: Stage, wire: Wire, host: View, failures: Failures) -> None:
+def _mend(stage: Stage, wire: VethPair, host: View, failures: Failures) -> None:
     """As much as can be done. But an end that lacks its guard must not go on to be set up."""
     with failures:
         for side in wire.sides(host):
@@ -187,19 +185,19 @@ def _mend(stage: Stage, wire: Wire, host: View, failures: Failures) -> None:
                 before = len(failures)
                 with failures:
                     put_right(one)
-                if stage is Wire.devices and len(failures) > before:
+                if stage is VethPair.devices and len(failures) > before:
                     break
 
 
 def restore(context: Context, live: Live, found: list[Difference]) -> list[Difference]:
     """Returns what was `found`, or in its place what couldn't be put right. Hold the containers' locks."""
-    differing = {one.record and one.record.attachment for one in found}
+    differing = {one.record.attachment for one in found if one.record}
     with context.locks.node_wide(LOCK):
         wires = _wires(context, live)
         for wire in (wire for wire, old in wires.items() if wire.plan is not old):
             with suppress(CniError):  # On a disk that can't be written, the next look comes to the same plan.
                 context.store.save(wire.record)
-        sync_rules(context, View(context.host), list(wires), write=True)
+        shared = list(map(Difference, _sync_rules(context, View(context.host), list(wires), write=True)))
         failures = {w: Failures() for w, old in wires.items() if w.record.attachment in differing or w.plan is not old}
         for stage in _STAGES:
             host = View(context.host)
@@ -208,16 +206,14 @@ def restore(context: Context, live: Live, found: list[Difference]) -> list[Diffe
     for wire in failures:
         with failures[wire]:
             sync_container(context, wire, write=True)
-    forget_astray(
-        context.host, [(old, wire.record) for wire, old in wires.items() if None in differing or wire in failures]
-    )
+    forget_stale_flows(context.host, [(old, wire.record) for wire, old in wires.items() if shared or wire in failures])
     _remove_replaced(context, failures)
     stuck = {wire.record.attachment: _unmendable(wire, own) for wire, own in failures.items() if own}
-    mended = (one for one in found if not (one.record and one.record.attachment in stuck))
-    return [*mended, *(one for own in stuck.values() for one in own)]
+    mended = (one for one in found if one.record and one.record.attachment not in stuck)
+    return [*shared, *mended, *(one for own in stuck.values() for one in own)]
 
 
-def _remove_replaced(context: Context, failures: dict[Wire, Failures]) -> None:
+def _remove_replaced(context: Context, failures: dict[VethPair, Failures]) -> None:
     """What these links used before. The rules of release 0.1 go only once the link is in its group."""
     netlink = Rtnetlink(context.host)
     moved = [wire for wire in failures if (link := netlink.link(wire.outer.name)) and link.group == wire.outer.group]
@@ -233,9 +229,9 @@ def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLi
     that can't be made, and comes with that error.
     """
     assert record.link and record.result
-    current = planner(context)(record)
+    current = _planner(context)(record)
     plan = with_settings(current, wanted, primary_addresses(record.result, record.primary))
-    wire = Wire(context.host, replace(record, link=plan), lambda: netns)
+    wire = VethPair(context.host, replace(record, link=plan), lambda: netns)
     if (link := View(context.host).netlink.link(wire.outer.name)) and link.alias == wire.names.unguarded_mark:
         wire.check_needs_no_guard()
     taken = [cidr for cidr in plan.routes if cidr not in current.routes and netns and _is_routed(netns, plan, cidr)]
@@ -278,7 +274,7 @@ def _show(setting: object) -> str:
     return str(setting or "whatever the host's firewall allows")
 
 
-def is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
+def _is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
     address, port = flow.dialled
     if flow.client not in new.container:
         return address in new.container and flow.client.is_within(old.clients) > flow.client.is_within(new.clients)
@@ -296,7 +292,7 @@ def _udp_ports(record: Record) -> set[int]:
     return {int(name.removeprefix("udp-")) for name in record.ports if name.startswith("udp-")}
 
 
-def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Mapping[Cidr, int] = {}) -> None:
+def forget_stale_flows(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others: Mapping[Cidr, int] = {}) -> None:
     """For links that have come up or changed. Each has the plan that it had, which may be its record's.
 
     A UDP flow that began while a link or its rules were missing has had no answer, so it loses nothing. `others`
@@ -314,7 +310,7 @@ def forget_astray(host: Netns, links: Sequence[tuple[LinkPlan, Record]], others:
         ends = {flow.client, flow.dialled[0], flow.server[0]}
         if flow.protocol == "udp" and not flow.answered:
             return bool(ends & addresses) or flow.dialled[1] in ports or flow.client.is_within(clients)
-        return any(is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
+        return any(_is_stale(flow, *plans[end]) for end in (flow.client, flow.dialled[0]) if end in plans)
 
     # A busy host tracks very many connections. Of those with an answer, only a service's matter, as a rule.
     served = {address.packed for old, new in plans.values() if _services_matter(old, new) for address in new.fixed}

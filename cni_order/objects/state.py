@@ -1,10 +1,9 @@
-"""What stands on the host: listing it for a teardown, and comparing and writing it for the living."""
+"""The host as it is now, for live attachments: comparing it with what their kinds want, and writing the difference."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 
 from ..config.chains import Delegate
@@ -16,93 +15,32 @@ from ..host.process import find_program
 from ..known import plugins as known
 from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
-from ..ruleset import Change, Table
-from ..spec.document import Json
-from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures, as_cni_error
+from ..ruleset import Change, Rule, Table
+from ..spec.document import Json, encode
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures
 from ..spec.value import replace
-from .kind import Difference, Kind, Obstacle, Places, Rules, kinds
-from .native import NativeChain, NativeRules
+from . import native
+from .kind import Difference, Kind, Obstacle, Rules, kinds
+from .native import NativeRules
 from .owner import Owner, owner_of
-from .sweep import Listed, ListedNative, Listings, chains_named_by
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:  # Every DEL loads this module, and `typing` is slow to load.
+if TYPE_CHECKING:  # CHECK loads this module, and `typing` is slow to load.
     from typing import Any, TypeVar
 
     from ..host.census import Census
 
     T = TypeVar("T")
 
-_WORTH_ASKING = 50  # With more chains than this, the whole table is about to be listed anyway.
 _LOCK = "the stock plugins' shared chains"
 _MOST_REFUSALS = 30
+# A rule that jumps to anything else needs that chain made.
+_BUILT_IN = frozenset(
+    ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING", "ACCEPT", "DROP", "REJECT", "RETURN", "LOG", "NFLOG")
+) | {"MARK", "CONNMARK", "CT", "NOTRACK", "TCPMSS", "DSCP", "MASQUERADE", "DNAT", "SNAT", "REDIRECT", "TPROXY"}
 
 
-def list_places(
-    context: Context, places: Sequence[Places], *, whole: bool = False, broken: Mapping[str, CniError] = {}
-) -> Listings:
-    """As little as will do. `whole` also shows who else jumps to those chains.
-
-    A program in `broken` has failed, and isn't asked again.
-    """
-    listings, wanted = Listings(), {chain for one in places for chain in one.chains}
-    listings.errors.update(broken)
-    for tool in context.firewalls.all if wanted else ():
-        try:
-            for name in () if tool.name in broken else sorted({table for table, *_ in wanted}):
-                entries = {c: entry for table, c, entry, v in wanted if table == name and v in (0, tool.version)}
-                _add(context, listings, tool, _read(tool, name, entries, whole))
-        except (CniError, OSError) as error:
-            listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, sorted({chain for one in places for chain in one.native}))
-    listings.devices = {name: index for one in places for name in one.devices if (index := context.host.index(name))}
-    listings.files = {path for one in places for path in one.files if os.path.lexists(path)}
-    return listings
-
-
-def list_marks(context: Context) -> Listings:
-    """All of the firewall that may have marks."""
-    listings, places = Listings(), [kind.places(None) for kind in kinds().values()]
-    wanted = [(table, chain) for one in places for table, chain, *_ in one.chains]
-    for tool in context.firewalls.all:
-        try:
-            for name in dict(wanted):
-                table = tool.survey(name, [chain for one, chain in wanted if one == name], whole=True)
-                _add(context, listings, tool, table)
-                if table.unreadable:
-                    why = f"{tool.name}: a native nft rule makes {name} {min(table.unreadable)} unreadable"
-                    raise CniError(IO_FAILURE, why)
-        except (CniError, OSError) as error:
-            listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, [chain for one in places for chain in one.native])
-    return listings
-
-
-def _read(tool: Iptables, table: str, entries: dict[str, str], whole: bool) -> Table:
-    """Where the kernel can say that a chain doesn't exist, the long chain that would jump to it isn't listed."""
-    chains = [chain for chain in entries if len(entries) > _WORTH_ASKING or tool.may_have(table, chain)]
-    return tool.survey(table, sorted({*chains, *map(entries.__getitem__, chains)} - {""}), whole and bool(chains))
-
-
-def _add(context: Context, listings: Listings, tool: Iptables, table: Table) -> None:
-    if table.text or table.unreadable:
-        listings.tables[tool.name, table.name] = table
-        if tool is context.firewalls.default(tool.version):
-            listings.defaults.add(tool.name)
-
-
-def _add_native(context: Context, listings: Listings, chains: list[NativeChain]) -> None:
-    try:
-        for chain in chains:
-            if context.nft.has(*chain):
-                # Of a container's own chains it is enough to know that they exist.
-                listings.native[chain] = [] if "-" in chain[2] else context.nft.rules(*chain)
-        listings.links = frozenset(context.host.names() if listings.native else ())
-    except (CniError, OSError) as error:
-        listings.errors["nft"] = as_cni_error(error)
-
-
-class Present:
+class HostState:
     """One look at the host for some live attachments. Each thing is read once, and only if it is asked for."""
 
     def __init__(self, context: Context, live: Live, *, whole: bool = True) -> None:
@@ -123,15 +61,18 @@ class Present:
         """All kinds are asked at once, so that a table is listed once for them all."""
         if self._wanted is None:
             self._wanted = {one: [] for one in kinds().values()}
-            owners = {record: self._owners(record, opener) for record, opener in self.live}
+            owners: dict[Record, list[Owner]] = {}
+            for record, opener in self.live:
+                with self._noting(_all_of(record)):
+                    owners[record] = self._owners(record, opener)
             for record, own in owners.items():
-                with self._noting(Difference("the stock plugins' rules", guards=True, record=record)):
+                with self._noting(_all_of(record)):
                     found = [(k, one) for owner in own for k in self._wanted for one in k.wanted(owner, self)]
                     for its_kind, one in found:
                         self._wanted[its_kind].append(replace(one, record=record))
             parts = [p for some in self._wanted.values() for one in some for p in one.parts if isinstance(p, Rules)]
             parts += [part.behind for part in parts if part.behind]
-            self._chains |= {(part.table, chain, part.version) for part in parts for chain in chains_named_by(part)}
+            self._chains |= {(part.table, chain, part.version) for part in parts for chain in _chains_named_by(part)}
             self.forget()  # A table that can't be saved whole was listed without those.
         return self._wanted[kind]
 
@@ -242,12 +183,8 @@ class Present:
                 found = kind.compare(wanted, self)
             yield from [found] if found else ()
 
-    @contextmanager
-    def _noting(self, wanted: Difference) -> Iterator[None]:
-        failures = Failures()
-        with failures:
-            yield
-        self._unchecked += [replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail=one.msg) for one in failures]
+    def _noting(self, wanted: Difference) -> AbstractContextManager[None]:
+        return noting(self._unchecked, wanted)
 
     def lacking(self, parts: Sequence[object]) -> list[object]:
         """The rules that are missing. None are if all stand in a back end that the host has since switched from."""
@@ -266,13 +203,13 @@ class Present:
     def write(self, chosen: Collection[Kind], differences: list[Difference]) -> list[Difference]:
         """Returns the differences again. Those without an obstacle are gone."""
         differences = withheld(differences)
-        for kind in (kind for kind in chosen if not kind.writes_last):
-            differences = kind.write(self, differences)
+        for kind in chosen:
+            differences = kind.write_first(self, differences)
         differences = self.write_parts(differences, NativeRules, self._write_native)
         for version in (4, 6):
             write = partial(self._write_rules, version)
             differences = self.write_parts(differences, Rules, write, partial(_is_of_family, version))
-        for kind in (kind for kind in chosen if kind.writes_last):
+        for kind in chosen:
             differences = kind.write(self, differences)
         self._forget_flows([one for one in differences if not one.obstacle])
         return differences
@@ -294,11 +231,9 @@ class Present:
 
         def attempt(groups: list[list[Difference]]) -> dict[Difference, str]:
             # Those of guards come first, and so stand first where both go to the top of a chain.
-            failures, some = (
-                Failures(),
-                sorted((one for group in groups for one in group), key=lambda one: not one.guards),
-            )
-            with failures:
+            some = sorted((one for group in groups for one in group), key=lambda one: not one.guards)
+            failures = Failures()
+            with failures, self.context.locks.node_wide(_LOCK):
                 write([part for one in some for part in parts[one]])
                 return {}
             self._refusals += 1
@@ -307,8 +242,7 @@ class Present:
                 return dict.fromkeys(some, failures[0].msg)
             return attempt(groups[: len(groups) // 2]) | attempt(groups[len(groups) // 2 :])
 
-        with self.context.locks.node_wide(_LOCK):
-            failed = attempt(list(by_record.values()))
+        failed = attempt(list(by_record.values()))
         return withheld(
             [replace(d, obstacle=Obstacle.FAILED, detail=failed[d]) if d in failed else d for d in differences]
         )
@@ -337,6 +271,19 @@ class Present:
                 forget_unanswered(self.context.host, ips, {one.port.number for one in restored if one.port})
 
 
+@contextmanager
+def noting(found: list[Difference], wanted: Difference) -> Iterator[None]:
+    """An error in the block is added to `found`, as what keeps `wanted` from being compared or written."""
+    failures = Failures()
+    with failures:
+        yield
+    found += [replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail=one.msg, error=one) for one in failures]
+
+
+def _all_of(record: Record) -> Difference:
+    return Difference("the stock plugins' rules", guards=True, record=record)
+
+
 def _places_of(owner: Owner) -> list[tuple[str, str, str, int]]:
     return [chain for kind in kinds().values() for chain in kind.places(owner).chains]
 
@@ -357,3 +304,98 @@ def withheld(differences: Sequence[Difference]) -> list[Difference]:
         return replace(one, obstacle=guard.obstacle, detail=detail)
 
     return list(map(checked, differences))
+
+
+def _chains_named_by(part: Rules) -> list[str]:
+    """Those that its rules stand in or jump to, built-in ones included."""
+    return [*(rule.chain for rule in part.rules), *_own_chains(part), *filter(None, [part.foreign_chain])]
+
+
+def _own_chains(part: Rules) -> list[str]:
+    names = (name for rule in part.rules for name in (rule.chain, rule.words[-1] if rule.words[-2] == "-j" else ""))
+    return [name for name in names if name and name not in _BUILT_IN and name != part.foreign_chain]
+
+
+def _key(part: Rules, rule: Rule) -> tuple[str, object]:
+    """Releases of iptables print a rule's matches in different orders."""
+    return rule.chain, part.identity(rule) if part.identity else tuple(sorted(rule.words))
+
+
+class Listed:
+    """One iptables table. A chain is indexed once, so the work is linear in the rules."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._indexes: dict[tuple[str, object], dict[object, list[Rule]]] = {}
+
+    def _standing(self, part: Rules, rule: Rule) -> list[Rule]:
+        if rule.chain in self.table.unreadable:
+            raise CniError(IO_FAILURE, f"a native nft rule makes {self.table.name} {rule.chain} unreadable")
+        if (index := self._indexes.get((rule.chain, part.identity))) is None:
+            index = self._indexes[rule.chain, part.identity] = {}
+            for listed in self.table.rules(rule.chain):
+                index.setdefault(_key(part, listed), []).append(listed)
+        return index.get(_key(part, rule), [])
+
+    def lacks(self, part: Rules) -> bool:
+        return not all(self._standing(part, rule) for rule in part.rules)
+
+    def change(self, parts: Iterable[Rules]) -> Change:
+        """What is left of a part goes and comes back with the rest, so that its order is right."""
+        change, written = Change(self.table.name), set()
+        chains: dict[str, None] = {}
+        for wanted in filter(self.lacks, parts):
+            before = wanted.behind
+            exists = before and any(name in self.table or name in chains for name in _own_chains(before))
+            for part in (before, wanted) if before and exists else (wanted,):
+                chains |= dict.fromkeys(_own_chains(part))
+                for rule in part.rules:
+                    if _key(part, rule) not in written:
+                        written.add(_key(part, rule))
+                        change.delete += self._standing(part, rule)
+                        (change.insert if part.at_top else change.append).append(rule)
+        change.create = [name for name in chains if name not in self.table]
+        return change
+
+
+class ListedNative:
+    """One nftables table, from `nft -j list table`."""
+
+    def __init__(self, items: list[Json]) -> None:
+        self.exists = bool(items)
+        self.chains = {item["chain"]["name"] for item in items if "chain" in item}
+        self.rules = [item["rule"] for item in items if "rule" in item]
+        self._by_comment: dict[tuple[str, str], list[Json]] = {}
+        self._by_content: dict[tuple[str, str, bytes], list[Json]] = {}
+        for rule in self.rules:
+            where = rule["chain"], native.comment(rule)
+            self._by_comment.setdefault(where, []).append(rule)
+            self._by_content.setdefault((*where, encode(rule.get("expr"))), []).append(rule)
+
+    def _standing(self, part: NativeRules, expressions: list[Json]) -> list[Json]:
+        keys = ((chain, part.comment, encode(expressions)) for chain in (part.chain["name"], part.other_chain))
+        return [rule for key in keys for rule in self._by_content.get(key, ())]
+
+    def lacks(self, part: NativeRules) -> bool:
+        return not all(self._standing(part, expressions) for expressions in part.rules)
+
+    def commented(self, chain: str, comment: str) -> list[Json]:
+        return self._by_comment.get((chain, comment), [])
+
+    def commands(self, parts: Iterable[NativeRules]) -> Iterator[Json]:
+        exists, chains, written = self.exists, set(self.chains), set()
+        for part in filter(self.lacks, parts):
+            place = {"family": part.table["family"], "table": part.table["name"]}
+            if not exists:
+                exists = True
+                yield {"add": {"table": part.table}}
+            if part.chain["name"] not in chains:
+                chains.add(part.chain["name"])
+                yield {"add": {"chain": place | part.chain}}
+            for expressions in part.rules:
+                rule = place | {"chain": part.chain["name"], "expr": expressions}
+                rule |= {"comment": part.comment} if part.comment else {}
+                if (key := encode(rule)) not in written:
+                    written.add(key)
+                    yield from native.removal(self._standing(part, expressions), ())
+                    yield {"add": {"rule": rule}}
