@@ -10,7 +10,9 @@ import os
 import sys
 
 _RELEASE = os.path.dirname(__file__) + "/"
-_COMPLETE = f"{_RELEASE}__pycache__/complete.{sys.implementation.cache_tag}.pyc"  # Empty. It goes when they all do.
+# Nothing imports this module, and it is compiled last, so its bytecode says that a Python has all of it.
+_LAST = _RELEASE + "cni_order_compiled.py"
+_COMPLETE = f"{_RELEASE}__pycache__/cni_order_compiled.{sys.implementation.cache_tag}.pyc"
 
 
 def keep() -> None:
@@ -62,12 +64,11 @@ def _save(source: str, code: object, *, sync: bool) -> None:
 def _compile_all() -> None:
     from importlib.util import cache_from_source
 
-    for folder, _, names in os.walk(_RELEASE):
-        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
-            if not os.path.exists(cache_from_source(path)):
-                with open(path, "rb") as file:
-                    _save(path, compile(file.read(), path, "exec", dont_inherit=True), sync=False)
-    os.close(os.open(_COMPLETE, os.O_WRONLY | os.O_CREAT, 0o644))
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(_RELEASE) for name in names]
+    for path in sorted(paths, key=lambda path: path == _LAST):
+        if path.endswith(".py") and not os.path.exists(cache_from_source(path)):
+            with open(path, "rb") as file:
+                _save(path, compile(file.read(), path, "exec", dont_inherit=True), sync=False)
 
 
 if __name__ == "__main__":

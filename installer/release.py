@@ -54,6 +54,7 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
             archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
     copy("cni_order", destination)
     shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
+    (destination / "cni_order_compiled.py").write_text('"""See cni_order_bytecode.py."""\n')
     with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, which may be 0.1.0's.
         file.write("\nimport cni_order_bytecode\n\ncni_order_bytecode.keep()\n")
 

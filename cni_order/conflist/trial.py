@@ -289,7 +289,7 @@ def _firewall(context: Context) -> list[str]:
     found = []
     for tool in context.firewalls.all:
         for table in filter(None, map(tool.save, _IPTABLES_TABLES)):
-            lines = (line for line in table.text.split("\n") if re.match(r"-A |:\S+ - ", line))
+            lines = (line for line in table.text.split("\n") if re.match(r"-[AN] |:\S+ - ", line))
             found += [f"{tool.name} -t {table.name} {line}" for line in lines]
     if nft := context.runner.which("nft"):
         listing = context.runner.run([nft, "--stateless", "list", "ruleset"]).stdout.decode(errors="replace")

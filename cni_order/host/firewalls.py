@@ -70,6 +70,11 @@ class Iptables:
         """The whole table. None if iptables can't read it, because a native nft rule is in it."""
         if not self.has_table(table):
             return Table(table)
+        if self.backend == "nft" and table == "mangle":
+            # iptables-nft-save reads all tables, and starts over whenever one changes, as kube-proxy's nat always does.
+            listed = self._run("", ["-t", table, "-S"])
+            if listed.status == 0 or "incompatible" in listed.complaint:
+                return None if listed.status else Table(table, bytes(listed.stdout))
         finished = self._run("-save", ["-t", table])
         if finished.status != 0:
             raise self._failure(f"can't save {table}", finished)

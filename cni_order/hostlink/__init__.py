@@ -81,10 +81,10 @@ class HostLinks(Kind):
 
         return lifecycle.restore(state.context, state.live, differences)
 
-    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
+    def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Each item is an attachment and its plan."""
-        failures = remove_remains(context, dict(thing.item for thing in things))
-        return {thing: own.merged() for thing in things if (own := failures[thing.item[0]])}
+        failures = remove_remains(context, dict(removal.item for removal in removals))
+        return {removal: own.merged() for removal in removals if (own := failures[removal.item[0]])}
 
 
 KIND = HostLinks()

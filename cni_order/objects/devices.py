@@ -31,10 +31,10 @@ class Device(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         if index := sweep.listings.devices.get(self.name_of(owner)):
-            sweep.found(owner).things.append(Removal(self.name, index, f"delete link {index} on the host"))
+            sweep.found(owner).removals.append(Removal(self.name, index, f"delete link {index} on the host"))
 
-    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
-        delete_links(context.host, [thing.item for thing in things])
+    def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
+        delete_links(context.host, [removal.item for removal in removals])
         return {}
 
 
@@ -53,12 +53,12 @@ class Tuning(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         if (path := _backup(owner)) in sweep.listings.files:
-            sweep.found(owner).things.append(Removal(self.name, path, f"remove {path}"))
+            sweep.found(owner).removals.append(Removal(self.name, path, f"remove {path}"))
 
-    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
-        for thing in things:
+    def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
+        for removal in removals:
             with suppress(FileNotFoundError):
-                os.unlink(thing.item)
+                os.unlink(removal.item)
         return {}
 
 

@@ -83,7 +83,7 @@ class Kind:
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         """Add an owner's rules, and its other things, to what is to go."""
 
-    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
+    def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Remove what isn't a rule. Returns the errors that concern only some of them."""
         return {}
 

@@ -52,9 +52,9 @@ class Leases(Kind):
 
         return state.write_parts(differences, Lease, restore)
 
-    def remove(self, context: Context, things: Collection[Removal]) -> Mapping[Removal, CniError]:
+    def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Of one folder, and only those that are as they were seen."""
-        leases: list[Lease] = [thing.item for thing in things]
+        leases: list[Lease] = [removal.item for removal in removals]
         with _locked(leases[0].folder, context.timeout):
             for lease in leases:
                 if read(lease.folder, lease.ip) == lease:

@@ -74,7 +74,7 @@ class Found:
         self.removed: set[str] = set()  # Kinds.
         self.unforwarded: set[str] = set()  # The addresses whose forwarding rules go.
         self.shared: set[str] = set()  # Kinds of which a plugin's DEL would take another's too.
-        self.things: list[Removal] = []
+        self.removals: list[Removal] = []
         self.udp_targets: set[str] = set()
         self.in_force: list[str] = []  # Why rules of its may stay.
         self.empty: list[str] = []  # Why a chain stays, without its rules.

@@ -96,10 +96,10 @@ class Remove:
     """Things of one kind that aren't rules, each with its target."""
 
     kind: str
-    things: Mapping[Removal, Target]
+    removals: Mapping[Removal, Target]
 
     def __str__(self) -> str:
-        return "\n".join(thing.step for thing in self.things)
+        return "\n".join(removal.step for removal in self.removals)
 
 
 @value
@@ -193,9 +193,9 @@ class TargetPlan:
         if self.try_once(name):
             self.add(name, action)
 
-    def remove(self, things: Sequence[Removal]) -> None:
+    def remove(self, removals: Sequence[Removal]) -> None:
         """Of one kind. They are tried once."""
-        self.once((Purpose.REMOVE, things[0].step), Remove(things[0].kind, dict.fromkeys(things, self.target)))
+        self.once((Purpose.REMOVE, removals[0].step), Remove(removals[0].kind, dict.fromkeys(removals, self.target)))
 
     def take(self) -> list[Step]:
         steps, self.steps = self.steps, []

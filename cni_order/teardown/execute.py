@@ -200,8 +200,8 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
             delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
             delegates.call("DEL", action.delegate, action.chain, path)
         case Remove():
-            errors = _kind(action.kind).remove(context, action.things)
-            return {action.things[thing]: error for thing, error in errors.items()}
+            errors = _kind(action.kind).remove(context, action.removals)
+            return {action.removals[removal]: error for removal, error in errors.items()}
         case Forget():
             context.store.remove(target.attachment)
     return {}

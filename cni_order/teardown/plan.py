@@ -241,7 +241,7 @@ def _forget_flows(owning: Mapping[TargetPlan, list[Owned]], sweep: Sweep, node: 
 
 def _unlink(target_plans: list[TargetPlan]) -> Iterator[Step]:
     """All that host links leave once their veths are gone, in one step."""
-    name, things = (Purpose.REMOVE, HOST_LINK), {}
+    name, removals = (Purpose.REMOVE, HOST_LINK), {}
     for one in (
         one
         for one in target_plans
@@ -249,9 +249,9 @@ def _unlink(target_plans: list[TargetPlan]) -> Iterator[Step]:
     ):
         attachment, link = one.target.attachment, one.target.record and one.target.record.link
         step = f"remove the host link's rules and routing for {attachment}"
-        things[Removal(HOST_LINK, (attachment, link), step)] = one.target
-    if things:
-        yield Step(name, Remove(HOST_LINK, things), tuple(things.values()))
+        removals[Removal(HOST_LINK, (attachment, link), step)] = one.target
+    if removals:
+        yield Step(name, Remove(HOST_LINK, removals), tuple(removals.values()))
 
 
 def _after_calls(target_plan: TargetPlan, owned: Owned, found: Found) -> None:
@@ -260,8 +260,8 @@ def _after_calls(target_plan: TargetPlan, owned: Owned, found: Found) -> None:
         return
     for index in owned.veths if owned.interface == InterfaceState.PRESENT else ():
         target_plan.once((Purpose.DELETE_VETH, index), DeleteLinks(False, (index,)))
-    for thing in found.things:
-        target_plan.remove([thing])
+    for removal in found.removals:
+        target_plan.remove([removal])
 
 
 def _free_emptied(target_plan: TargetPlan, owned: Owned, node: Node, going: Going) -> None:
@@ -273,10 +273,10 @@ def _free_emptied(target_plan: TargetPlan, owned: Owned, node: Node, going: Goin
     if found := [
         one for ip in known_ips for one in emptied_leases(target_plan.verdict.facts, node.of(ip), folder, going)
     ]:
-        target_plan.remove(_as_things(found))
+        target_plan.remove(_as_removals(found))
 
 
-def _as_things(leases: Iterable[Lease]) -> list[Removal]:
+def _as_removals(leases: Iterable[Lease]) -> list[Removal]:
     return [Removal(LEASES, lease, f"remove {lease.path}") for lease in leases]
 
 
@@ -286,7 +286,7 @@ def _conclude(target_plan: TargetPlan) -> None:
         target_plan.add(Purpose.LOOK_AGAIN, LookAgain())
     elif leak and leak.leases and not target_plan.blocked:
         for folder in dict.fromkeys(lease.folder for lease in leak.leases):
-            target_plan.remove(_as_things(one for one in leak.leases if one.folder == folder))
+            target_plan.remove(_as_removals(one for one in leak.leases if one.folder == folder))
     elif not record or target.source not in (Source.RECORD, Source.DAMAGED):
         return
     elif target.only_link:

@@ -74,6 +74,7 @@ def test_on_iptables_only_the_first_and_the_last_of_a_networks_host_links_write_
 
     assert [some.count("iptables-nft-restore") for some in programs] == [1, 0, 0, 1]
     assert programs[2] == ["list CNI-ORD", "macvlan"]
+    assert not any("iptables-nft-save" in some for some in programs)  # It never ends while others' rules change.
 
 
 def test_on_nftables_a_host_link_takes_one_transaction_each_way_and_lists_no_table(lab):

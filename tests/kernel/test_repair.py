@@ -200,7 +200,7 @@ def test_of_two_interfaces_the_one_that_is_gone_gets_nothing_back_and_is_reporte
     ("conflist", "program"),
     [
         (wrapped(*NOMAD), "iptables-nft-save"),
-        (wrapped(macvlan(), hostLink={"backend": "iptables"}), "iptables-nft-save"),
+        (wrapped(macvlan(), hostLink={"backend": "iptables"}), "iptables-nft"),
         (wrapped(macvlan(), hostLink={}), "iptables-nft"),
     ],
     ids=["plugins", "link on iptables", "link"],

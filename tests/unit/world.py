@@ -215,7 +215,7 @@ class World:
         elif isinstance(action, do.DeleteLinks):
             self.remove(lambda thing: thing[0] == "interface" and thing[1].index in action.indexes)
         elif isinstance(action, do.Remove):
-            self.remove(lambda thing: thing[1] in [one.item for one in action.things])
+            self.remove(lambda thing: thing[1] in [one.item for one in action.removals])
         elif isinstance(action, do.Forget):
             del self.records[target.attachment]
         elif isinstance(action, do.Call):
