@@ -1,7 +1,6 @@
 """`repair` against the time that the ADDs took, and how `doctor` and `cleanup --unrecorded` grow."""
 
 import os
-import re
 import time
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from tests.lab.host import sh, wait_until
 BRIDGED = wrapped(*NOMAD)
 LINKED = wrapped(macvlan(start=2), PORTMAP, name="lan", hostLink={"allow": ["8500/tcp"]})
 UNWRAPPED = stock(bridge(70), name="bare")
-OWN_CHAIN = r"^:(?!CNI-(?:[0-9a-f]{24}|DN-|HOSTPORT-|FORWARD|ADMIN))(\S+) - "
 ROUNDS = 3
 
 
@@ -32,12 +30,9 @@ def populate(lab, count):
 def after_a_flush(lab):
     """The milliseconds until the links' rules are back, and until repair has ended."""
     before, host = lab.state(), Netns.own()
-    tables = re.findall(r"^\*(\w+)\n(.*?)^COMMIT", sh("iptables-save"), re.M | re.S)
-    own = [(table, chain) for table, text in tables for chain in re.findall(OWN_CHAIN, text, re.M)[-1:]]
-    assert own
     sh("nft flush ruleset")
     child = lab.start([lab.executable, "repair"])
-    wait_until(lambda: all(nft_exists(host, "ip", *one) for one in own), 600, pause=0.005)
+    wait_until(lambda: nft_exists(host, "inet", "cni_order"), 600, pause=0.005)
     first = time.perf_counter() - child.began
     lab.finish(child).ok()
     everything = time.perf_counter() - child.began
