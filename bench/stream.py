@@ -55,7 +55,8 @@ def run(new_lab, options):
         lab.executable = released
         theirs, rows = connections(stack, lab), []
         for way in ours:
-            rounds = [(gigabits(*ours[way]), gigabits(*theirs[way])) for _ in range(options.rounds)]
+            orders = ((-1) ** number for number in range(options.rounds))  # Each goes first as often as the other.
+            rounds = [[gigabits(*one[way]) for one in (ours, theirs)[::order]][::order] for order in orders]
             speeds = "{:.1f} / {:.1f}".format(*map(median, zip(*rounds, strict=True)))
             rows.append((way, speeds, f"{median(new / old for new, old in rounds):.2f}x"))
     print_table(("One TCP stream", "Gbit/s, ours / 0.2.0's", "Ratio"), rows)
