@@ -1,8 +1,8 @@
 """Keeps a release's bytecode, for whichever Python runs it. It stands at the top of every release.
 
-Without bytecode a call takes several times as long. Python's own cache won't do for root on a node: it obeys the runtime's
-umask, and on a full disk some versions leave half a file, which then fails every import. Run as a script, this
-compiles all of its release.
+Without bytecode a call takes several times as long. Python's own cache won't do for root on a node: it obeys the
+runtime's umask, and on a full disk some versions leave half a file, which then fails every import. Run as a script,
+this compiles all of its release.
 """
 
 import marshal
