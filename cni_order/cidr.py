@@ -26,9 +26,3 @@ def covers_internet(cidrs: Iterable[Cidr]) -> bool:
     routed = IPSet(str(cidr) for cidr in cidrs)
     internets = (IPSet(["0.0.0.0/0"]) - IPSet(_NOT_INTERNET), IPSet(["2000::/3"]))
     return any(internet.issubset(routed) for internet in internets)
-
-
-def is_routable_unicast(address: Cidr) -> bool:
-    ip = IPAddress(address.ip)
-    unusable = ("0.0.0.0/8", "240.0.0.0/4", "::/96", "::ffff:0:0/96", "fe80::/10")
-    return not (ip.is_multicast() or ip.is_loopback() or ip in IPSet(unusable))

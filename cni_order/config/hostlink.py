@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
 BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
 PREFIX = "cnio-"  # Of the host end's name.
+_NOT_ROUTABLE = tuple(
+    map(Cidr.parse, ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/96", "::ffff:0:0/96", "fe80::/10", "ff00::/8"))
+)
 # Parts of the JSON Schema.
 _PORT = "0*([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 _PROTOCOL = "([Tt][Cc][Pp]|[Uu][Dd][Pp])"
@@ -60,8 +63,6 @@ def _addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
     items = reader.items(key)
     if items is None:
         return DEFAULT_ADDRESSES
-    from .. import cidr
-
     if not items:
         reader.invalid(key, "is empty", "give the host an address, or remove the key")
     found: dict[int, Cidr] = {}
@@ -71,7 +72,7 @@ def _addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
         except ValueError:
             reader.invalid(where, f'{describe(item)} must be an address with no prefix, such as "169.254.1.1"')
             continue
-        if not cidr.is_routable_unicast(address):
+        if address.is_within(_NOT_ROUTABLE):
             reader.invalid(where, f"{address.ip} must be unicast, and neither loopback nor IPv6 link-local")
         elif found.setdefault(address.version, address) is not address:
             reader.invalid(where, f"is a second IPv{address.version} address", "give one of each family")
@@ -83,7 +84,9 @@ def _networks(reader: Reader, key: str) -> tuple[Cidr, ...]:
 
 
 def _routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
-    if routes := _networks(reader, key):
+    routes = _networks(reader, key)
+    # The Internet is over half of IPv4 and an eighth of IPv6. Below that, no call need wait for netaddr to load.
+    if sum(2.0**-route.prefix * (2 if route.version == 4 else 8) for route in routes) >= 1:
         from .. import cidr
 
         if cidr.covers_internet(routes):
@@ -164,11 +167,8 @@ def _unusable_target(service: Service, addresses: tuple[Cidr, ...]) -> str | Non
         return "Linux can't redirect to ::1; use 127.0.0.1 or another address of the host"
     if all(address.version != target.version for address in addresses):
         return f"{target.ip} is IPv{target.version}, and addresses has no such address to offer it at"
-    if service.on_loopback:
-        return None
-    from .. import cidr
-
-    return None if cidr.is_routable_unicast(target) else f"{target.ip} must be unicast, and not IPv6 link-local"
+    usable = service.on_loopback or not target.is_within(_NOT_ROUTABLE)
+    return None if usable else f"{target.ip} must be unicast, and not IPv6 link-local"
 
 
 def _mtu(reader: Reader, key: str) -> int | None:
