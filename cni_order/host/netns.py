@@ -49,11 +49,11 @@ _NS_GET_NSTYPE, _NS_GET_MNTNS_ID, _SO_NETNS_COOKIE = abi_numbers(os.uname().mach
 class Netns:
     """While this is open the namespace lives, so its inode number can't pass to another."""
 
-    def __init__(self, path: str, fd: int, is_own: bool | None = None) -> None:
+    def __init__(self, path: str, fd: int, own_inode: int | None = None) -> None:
         self.path = path
         self.fd = fd
         self.inode = os.fstat(fd).st_ino
-        self.is_own = self.inode == os.stat(OWN).st_ino if is_own is None else is_own
+        self.is_own = self.inode == (own_inode or os.stat(OWN).st_ino)
 
     def __del__(self) -> None:
         os.close(self.fd)
@@ -62,15 +62,17 @@ class Netns:
     def open(cls, path: str) -> Netns | None:
         """None if the path is empty, missing or not a network namespace."""
         try:
-            if os.stat(path).st_dev != os.stat(OWN).st_dev:
+            if os.stat(path).st_dev != (own := os.stat(OWN)).st_dev:
                 return None
             _prepare_to_enter()
-            netns = cls(path, os.open(path, OPEN_FLAGS))
+            netns = cls(path, os.open(path, OPEN_FLAGS), own.st_ino)
             if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != CLONE_NEWNET:
                 return None
             # A file that was opened through a mount keeps `umount` from working, so open it again from inside.
             with suppress(CniError), netns.entered():
-                return cls(path, os.open(OWN, OPEN_FLAGS), netns.is_own)
+                again = cls(path, os.open(OWN, OPEN_FLAGS), own.st_ino)
+                again._socket = _new_socket()  # That spares another visit.
+                return again
             return netns
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESRCH, errno.ENOTTY, errno.ENAMETOOLONG):
@@ -88,15 +90,17 @@ class Netns:
         if self.is_own:
             yield
             return
-        home = Netns.own()
+        home = os.open(OWN, os.O_RDONLY)
         try:
             _enter_netns(self.fd)
         except OSError as error:
+            os.close(home)
             raise CniError(INVALID_NETNS, f"can't enter the netns {self.path}: {error.strerror}") from None
         try:
             yield
         finally:
-            _enter_netns(home.fd)
+            _enter_netns(home)
+            os.close(home)
 
     @property
     def held_path(self) -> str:
@@ -113,7 +117,7 @@ class Netns:
     @cached_property
     def _socket(self) -> _socket.socket:
         with self.entered():
-            return _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+            return _new_socket()
 
     @cached_property
     def cookie(self) -> int | None:
@@ -126,11 +130,8 @@ class Netns:
             return None
 
     def names(self) -> list[str]:
-        return list(self.indexes())
-
-    def indexes(self) -> dict[str, int]:
         with self.entered():
-            return {name: index for index, name in _socket.if_nameindex()}
+            return [name for _, name in _socket.if_nameindex()]
 
     def name(self, index: int) -> str | None:
         answer = self._ioctl(_SIOCGIFNAME, bytes(16) + index.to_bytes(4, sys.byteorder))
@@ -170,6 +171,10 @@ class Netns:
             if error.errno != errno.ENODEV:
                 raise
             return None
+
+
+def _new_socket() -> _socket.socket:
+    return _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
 
 
 @cache

@@ -52,7 +52,7 @@ class Store:
 
     def path(self, attachment: Attachment) -> str:
         name = f"{_fit(attachment.network)}@{attachment.ifname}.json"
-        return os.path.join(self._attachments, _fit(attachment.container_id), name)
+        return f"{self._attachments}/{_fit(attachment.container_id)}/{name}"
 
     def load(self, attachment: Attachment) -> Record | UnusableRecordError | None:
         return self._read(self.path(attachment))
@@ -68,12 +68,12 @@ class Store:
         return filter(None, (self._read(path) for path in paths if path not in unwanted))
 
     def _paths(self, folder: str, start: str = "") -> list[str]:
-        folder = os.path.join(self._attachments, folder)
+        folder = f"{self._attachments}/{folder}"
         try:
             names = [name for name in list_folder(folder) if name.startswith(start) and name.endswith(".json")]
         except OSError:  # Reading it as a record fails too, and says why.
             return [folder + "/."]
-        return [os.path.join(folder, name) for name in names]
+        return [f"{folder}/{name}" for name in names]
 
     def _read(self, path: str) -> Record | UnusableRecordError | None:
         try:
@@ -191,4 +191,4 @@ class Store:
         return [ip for ip in list_folder(self._addresses) if self.has_claim(attachment, ip)]
 
     def _claim(self, attachment: Attachment, ip: str) -> str:
-        return os.path.join(self._addresses, ip, attachment.digest[:32])
+        return f"{self._addresses}/{ip}/{attachment.digest[:32]}"

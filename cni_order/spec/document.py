@@ -103,7 +103,10 @@ def get(source: object, *path: str) -> Any:
     for key in path:
         if not isinstance(source, dict):
             return None
-        source = next((v for k, v in reversed(source.items()) if k.lower() == key.lower()), None)
+        fields, source, wanted = source, None, key.lower()
+        for name in fields:
+            if name.lower() == wanted:
+                source = fields[name]
     return source
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from . import document, versions
 from .addresses import MAIN_TABLE, Cidr
@@ -13,6 +14,7 @@ from .value import replace, value
 # An interface's name, and whether it is in the sandbox.
 InterfaceKey = tuple[str, bool]
 _STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
+_TOP = {"cniVersion": str, "dns": dict, "interfaces": list, "ips": list, "routes": list, "ip4": dict, "ip6": dict}
 _SINCE_1_0 = ("mtu", "socketPath", "pciID")
 _KINDS = {str: "a string", int: "an integer", dict: "an object", list: "a list"}
 
@@ -119,10 +121,10 @@ def read_result(value: object, version: str, ifname: str, netns: str, source: st
     An address with no interface belongs to `ifname` in `netns`. `source` names the result in errors.
     """
     try:
-        document = _typed({} if value is None else value, "", cniVersion=str, dns=dict)
-        stated = document.get("cniVersion") or version
-        if stated not in versions.SUPPORTED:
+        stated = get(value, "cniVersion") or version
+        if isinstance(stated, str) and stated not in versions.SUPPORTED:
             raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
+        document = _typed({} if value is None else value, "", **_TOP)
         return _read(document, Interface({"name": ifname, "sandbox": netns}, implied=True))
     except ValueError as error:
         raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
@@ -132,6 +134,11 @@ def _typed(value: object, path: str, **kinds: type) -> Json:
     """An object whose named keys, where present, have the given types."""
     if not isinstance(value, dict):
         raise ValueError(f"{path or 'it'} must be an object, not {describe(value)}")
+    for key in value:  # Commands read thousands of results, and nearly all are spelled as they should be.
+        if type(value[key]) is not kinds.get(key):
+            break
+    else:
+        return dict(value)
     fields = respell(value, kinds)
     for key, kind in kinds.items():
         if key in fields and type(fields[key]) is not kind:
@@ -140,7 +147,6 @@ def _typed(value: object, path: str, **kinds: type) -> Json:
 
 
 def _read(document: Json, own: Interface) -> Result:
-    document = _typed(document, "", interfaces=list, ips=list, routes=list, ip4=dict, ip6=dict)
     interfaces = [
         Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
         for i, item in enumerate(document.get("interfaces", ()))
@@ -168,18 +174,19 @@ def _address(value: object, path: str, interfaces: list[Interface], own: Interfa
     index = fields.pop("interface", -1)
     if not -1 <= index < len(interfaces):
         raise ValueError(f"{path}.interface is {index}, but there are {len(interfaces)} interfaces")
-    cidr, gateway = _target(fields, path, "address", "gateway")
+    cidr, gateway = _target(path, fields.get("address", ""), fields.get("gateway"))
     return Address(cidr, gateway, own if index == -1 else interfaces[index].key, without(fields, ["version"]))
 
 
 def _route(value: object, path: str) -> Route:
     fields = _typed(value, path, dst=str, gw=str, table=int, priority=int)
-    return Route(*_target(fields, path, "dst", "gw"), fields)
+    return Route(*_target(path, fields.get("dst", ""), fields.get("gw")), fields)
 
 
-def _target(fields: Json, path: str, cidr: str, gateway: str) -> tuple[Cidr, Cidr | None]:
+@lru_cache(16)  # A record has each of them twice.
+def _target(path: str, cidr: str, gateway: str | None) -> tuple[Cidr, Cidr | None]:
     try:
-        return Cidr.parse(fields.get(cidr, "")), Cidr.host(fields[gateway]) if fields.get(gateway) else None
+        return Cidr.parse(cidr), Cidr.host(gateway) if gateway else None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

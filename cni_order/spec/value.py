@@ -42,15 +42,14 @@ else:
         """A class whose annotations are its fields, after those of its base. An instance equals only itself."""
         names = cls._field_names = tuple(dict.fromkeys((*getattr(cls, "_field_names", ()), *cls.__annotations__)))
         allowed, defaults = frozenset(names), {name: getattr(cls, name) for name in names if hasattr(cls, name)}
+        count = len(names)
 
         def __init__(self, *args, **named):
-            fields = vars(self)
-            if len(args) == len(names) and not named:
-                fields.update(zip(names, args))  # noqa: B905 (the keyword would double the cost)
-                return
+            fields = self.__dict__
             fields.update(defaults)
-            fields.update(zip(names, args, strict=False), **named)
-            if len(args) > len(names) or fields.keys() != allowed:
+            fields.update(zip(names, args))  # noqa: B905 (the keyword would double the cost)
+            fields.update(named)
+            if len(fields) != count or len(args) > count or (named and not allowed.issuperset(named)):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
         cls.__init__, cls.__setattr__ = __init__, _refuse

@@ -150,7 +150,7 @@ class Evidence:
     """What a search for a record's netns found."""
 
     same_boot: bool = True  # As far as can be told.
-    indexes: frozenset[int] | None = None  # Of the interfaces in it, if it was found.
+    indexes: frozenset[int] | None = None  # Of the recorded interfaces that are in it, if it was found.
     thorough: bool = False  # The search saw all that the ADD did, and nothing that it couldn't rule out.
     trace_on_host: bool = False  # The host has a veth or a MAC that can only be there while its interface is.
 

@@ -47,7 +47,7 @@ class NetnsSearch:
         if record.origin.boot_id != boot_id():
             netns, seen, visible = None, self._across_boots(record), False
         elif netns := self._at_path(record, path, further):
-            seen, visible = _found(netns), self.shares_host(record)
+            seen, visible = _found(record, netns), self.shares_host(record)
         else:
             netns, seen = self._search(record) if further(record) else (None, Evidence())
             same_mounts = record.origin.mount_ns == mount_namespace()
@@ -102,7 +102,7 @@ class NetnsSearch:
         netns = census.open(inode)
         anothers = netns and self._is_anothers(record, netns)
         if netns and not anothers and is_recorded(record, netns):
-            return netns, Evidence(thorough=True) if thorough and not census.is_held(inode) else _found(netns)
+            return netns, Evidence(thorough=True) if thorough and not census.is_held(inode) else _found(record, netns)
         # Without a cookie, an interface that was deleted can look just like an inode number that was reused.
         doubt = cookie is None and not anothers if netns else inode in census.closed
         if thorough and not doubt:
@@ -168,5 +168,5 @@ class NetnsSearch:
         return {mac: one.attachment for one in ordered for _, mac in one.inside.values()}
 
 
-def _found(netns: Netns) -> Evidence:
-    return Evidence(indexes=frozenset(netns.indexes().values()))
+def _found(record: Record, netns: Netns) -> Evidence:
+    return Evidence(indexes=frozenset(index for index, _ in record.inside.values() if netns.name(index)))
