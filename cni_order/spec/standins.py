@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 
 MADE_FOR = {"orjson": "3.13.0", "pyroute2": "0.9.8"}
 
@@ -67,6 +68,12 @@ def for_orjson() -> AbstractContextManager[None]:
 
 
 def for_pyroute2() -> AbstractContextManager[None]:
-    """Its `__init__` loads every netlink family, sqlite and asyncio: four times as long as a few message classes."""
-    folder = _folder_of("pyroute2")
-    return _showing({"pyroute2": {"__path__": [folder]}} if folder else {})
+    """Its `__init__` loads every netlink family, sqlite and asyncio: four times as long as a few message classes.
+
+    Those use `logging` and `traceback` only to report an error that they also raise.
+    """
+    if not (folder := _folder_of("pyroute2")):
+        return _showing({})
+    logging: dict[str, object] = {"getLogger": lambda _: SimpleNamespace(error=str, warning=str)}
+    traceback: dict[str, object] = {"format_exc": str, "format_stack": list}
+    return _showing({"pyroute2": {"__path__": [folder]}, "logging": logging, "traceback": traceback})
