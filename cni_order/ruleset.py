@@ -125,6 +125,9 @@ class Table:
     def __contains__(self, chain: str) -> bool:
         return chain in self._lines or chain in self.unreadable
 
+    def length(self, chain: str) -> int:
+        return len(self._lines.get(chain, ()))
+
     def rules(self, chain: str) -> list[Rule]:
         return [self._parse(line) or Rule(chain, ()) for line in self._lines.get(chain, ())]
 
@@ -191,6 +194,12 @@ def _chain(name: str) -> str:
     if not name or name.strip(_PLAIN):
         raise ValueError(f"not a chain name of ours: {name!r}")
     return name
+
+
+def listing_input(table: str, chains: Iterable[str]) -> bytes:
+    """What has iptables-restore print these chains, and change nothing."""
+    lines = (f"*{table}", *(f"-S {_quote(chain)}" for chain in chains), "COMMIT")
+    return "".join(line + "\n" for line in lines).encode(errors="surrogateescape")
 
 
 def restore_input(changes: list[Change]) -> bytes:

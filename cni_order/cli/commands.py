@@ -10,6 +10,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
+from ..config.chains import way
 from ..context import Context
 from ..findings import ERROR, Report, count
 from ..known.runtimes import LEASE_FOLDERS
@@ -226,6 +227,9 @@ def _print(console: Console, details: Json) -> None:
         ],
         "Delegates": [
             (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}") for d in details["delegates"]
+        ],
+        "Who wrote the rules": [
+            (d["ifname"], d["type"], way(d["direct"], d["reason"])) for d in details["delegates"] if "reason" in d
         ],
         "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
         "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],

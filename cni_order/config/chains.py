@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
@@ -30,6 +31,8 @@ class Delegate:
     config: Json
     version: str
     pinned: bool = False
+    direct: bool = False  # Its ADD wrote its rules for it.
+    reason: str = ""  # Why, or why not. Empty if it has no such rules.
 
     @property
     def type(self) -> str:
@@ -75,6 +78,12 @@ class Delegate:
     @property
     def port_mappings(self) -> list[Json]:
         return objects(self.config, "runtimeConfig", "portMappings")
+
+    @cached_property
+    def rules(self) -> known.Trait | None:
+        """The trait by which it is about to write rules that ADD could write for it."""
+        asked = {known.MASQUERADES: self.masquerades, known.FORWARDS: True, known.MAPS_PORTS: self.port_mappings}
+        return next((trait for trait, on in asked.items() if on and known.has(self.type, trait)), None)
 
 
 @value
@@ -170,6 +179,11 @@ class Chain:
     def may_have(self, trait: known.Trait) -> bool:
         """We don't know which plugins came before us in the conflist."""
         return self.inherited or self.has(trait)
+
+
+def way(direct: bool, reason: str) -> str:
+    """Who wrote a delegate's rules, in words."""
+    return f"{'cni-order' if direct else 'the plugin'} wrote the rules: {reason}"
 
 
 def would_share_rules(chain: Chain, other: Chain) -> bool:

@@ -71,6 +71,13 @@ class Reader:
         self.invalid(key, f"{describe(value)} {rule}")
         return None
 
+    def flag(self, key: str) -> bool | None:
+        value = self.fields.get(key)
+        if value is None or isinstance(value, bool):
+            return value
+        self.invalid(key, f"must be true or false, not {describe(value)}")
+        return None
+
     def object(self, key: str) -> Json | None:
         value = self.fields.get(key)
         if value is None or isinstance(value, dict):

@@ -6,7 +6,7 @@ from ..known.runtimes import DEVICE_KEYS
 from ..log import LEVELS
 from ..spec import document
 from ..spec.addresses import Cidr
-from ..spec.document import Json, describe
+from ..spec.document import Json
 from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.value import value
 from .chains import Chain, read_chains
@@ -25,6 +25,7 @@ OWN_KEYS = (
     "logFile",
     "logLevel",
     "syslog",
+    "directRules",
 )
 _KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", *DEVICE_KEYS)
 _STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
@@ -52,6 +53,7 @@ class Settings:
     primary: Primary
     report_secondaries: bool
     host_link: HostLink | None
+    direct_rules: bool
     data_dir: str
     timeout: float | None
     log_file: str | None
@@ -76,14 +78,14 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
     chained = "delegates" not in top.fields
     chains = read_chains(top, network, version, ifname)
     timeout = top.number("timeout", lambda n: 0 < n <= MAX_TIMEOUT, "must be a number of seconds, over 0, to 86400")
-    if not isinstance(syslog := top.fields.get("syslog", True), bool):
-        top.invalid("syslog", f"must be true or false, not {describe(syslog)}")
+    top.flag("syslog")
     return Settings(
         chained=chained,
         chains=chains,
         primary=_primary(top),
         report_secondaries=top.choice("secondaryAddresses", ("omit", "report")) == "report",
         host_link=_host_link(top, chained, chains, ifname),
+        direct_rules=top.flag("directRules") is not False,
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
         timeout=timeout,
         log_file=top.absolute_path("logFile"),

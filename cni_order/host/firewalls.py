@@ -7,16 +7,17 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
-from ..ruleset import Change, Table, restore_input
+from ..ruleset import Change, Rule, Table, listing_input, restore_input
 from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
-from .netlink import nft_exists
+from .netlink import nft_chains, nft_exists
 from .netns import Netns
 from .process import Finished, Runner
 
-# Up to this many chains are listed one by one. Legacy reads its whole table for each, so one save soon wins.
-_FEW_CHAINS = {"nft": 8, "legacy": 2}
+# Up to this many chains are listed by name. Legacy reads its whole table for each, so one save soon wins.
+_FEW_CHAINS = {"nft": 40, "legacy": 2}
 _BUS = "/run/dbus/system_bus_socket"
+FIREWALLD_FOLDER = "/run/firewalld"
 _NO_BUS, _NOT_RUNNING = 36, 252  # Exit statuses of firewall-cmd.
 
 
@@ -41,6 +42,11 @@ class Iptables:
         except FileNotFoundError:
             return False
 
+    def chains(self, table: str) -> list[str]:
+        if self.backend == "nft":
+            return nft_chains(self._host, self._nft_family, table)
+        return self.survey(table, (), whole=True).chains
+
     def existing(self, table: str, chains: Collection[str]) -> set[str]:
         if self.backend == "nft":
             return {chain for chain in chains if self.may_have(table, chain)}
@@ -53,10 +59,11 @@ class Iptables:
             return Table(table)
         if len(chains) > _FEW_CHAINS[self.backend] and (whole := self.save(table)):
             return whole
+        chains = [chain for chain in chains if self.may_have(table, chain)]
+        if self.backend == "nft" and len(chains) > 1 and (together := self._read_together(table, chains)):
+            return together
         listing, unreadable = bytearray(), set()
         for chain in chains:
-            if not self.may_have(table, chain):
-                continue
             finished = self._run("", [*self._wait, "-t", table, "-S", chain])
             if finished.status == 0:
                 listing += finished.stdout
@@ -65,6 +72,15 @@ class Iptables:
             elif "No chain" not in finished.complaint:
                 raise self._failure(f"can't list {table} {chain}", finished)
         return Table(table, bytes(listing), frozenset(unreadable))
+
+    def _read_together(self, table: str, chains: Collection[str]) -> Table | None:
+        """Starting iptables costs more than listing a chain. None if one of them has gone, or can't be read."""
+        finished = self._run("-restore", ["--noflush", "--table", table], listing_input(table, chains))
+        listed = Table(table, bytes(finished.stdout))
+        return listed if finished.status == 0 and all(chain in listed for chain in chains) else None
+
+    def has_rule(self, table: str, rule: Rule) -> bool:
+        return self._run("", [*self._wait, "-t", table, "-C", rule.chain, *rule.words]).status == 0
 
     def save(self, table: str) -> Table | None:
         """The whole table. None if iptables can't read it, because a native nft rule is in it."""
@@ -182,6 +198,11 @@ class Firewalls:
         if not program and self._default_backends[version] == backend:
             program = self._runner.which(_command(version))
         return Iptables(self._runner, self._host, program, backend, version) if program else None
+
+    @property
+    def may_have_firewalld(self) -> bool:
+        """Asking it takes longer than an ADD."""
+        return os.path.exists(FIREWALLD_FOLDER) or bool(os.path.exists(_BUS) and self._runner.which("firewall-cmd"))
 
     def zone_sources(self) -> dict[str, str] | None:
         """The zone of each source. None if firewalld isn't running. Its reload forgets those that plugins added."""

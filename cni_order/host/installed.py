@@ -22,18 +22,35 @@ _LIBCNI_CACHE = "/var/lib/cni/results"
 def supports(program: str | None, feature: str) -> bool:
     """`feature` is one of those in `known.plugins`. It is assumed of a script, and of whatever can't be read."""
     try:
-        return not program or _supports(program, os.stat(program).st_ctime_ns, feature)
+        stamp = fingerprint(program)
+        return not program or _holds(program, stamp, feature) or not _holds(program, stamp, IN_EVERY_BUILD)
     except (OSError, ValueError):
         return True
 
 
+def is_stock_build(program: str, package: str) -> bool:
+    """`package` is the stock plugin's Go package."""
+    try:
+        return _holds(program, fingerprint(program), package)
+    except (OSError, ValueError):
+        return False
+
+
+def fingerprint(program: str | None) -> str:
+    """It changes when the file is replaced or written to."""
+    if not program:
+        return ""
+    status = os.stat(program)
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+
 @cache
-def _supports(program: str, _changed: int, feature: str) -> bool:
-    """`_changed` keeps an answer from outliving an upgrade."""
+def _holds(program: str, _fingerprint: str, text: str) -> bool:
+    """Whether it is compiled, and has that text in it. `_fingerprint` keeps an answer from outliving an upgrade."""
     import mmap  # Every DEL loads this module, and none comes here.
 
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return data[:4] != b"\x7fELF" or data.find(feature.encode()) >= 0 or data.find(IN_EVERY_BUILD.encode()) < 0
+        return data[:4] == b"\x7fELF" and data.find(text.encode()) >= 0
 
 
 def absent_daemon(chains: Iterable[Chain]) -> str | None:

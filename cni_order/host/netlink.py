@@ -12,8 +12,9 @@ import errno
 import os
 import struct
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError
@@ -384,6 +385,9 @@ _SEEN_REPLY, _DST_NAT = 0x2, 0x20
 _PROTOCOLS = {b"\x06": "tcp", b"\x11": "udp"}
 # Linux heeds this from 5.15 on.
 _UNANSWERED = attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, _SEEN_REPLY.to_bytes(4, "big"))
+_TRANSLATED = attribute(_STATUS, _DST_NAT.to_bytes(4, "big")) + attribute(_STATUS_MASK, _DST_NAT.to_bytes(4, "big"))
+# And a filter from 5.8 on. It has flags that say which fields of each direction to compare.
+_FILTER, _NESTED, _BY_SOURCE, _BY_PROTOCOL, _BY_PORT = 25, 0x8000, 0x1, 0x8, 0x20
 _NOT_IN_KERNEL = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
 
 
@@ -408,8 +412,41 @@ def forget_mapped_udp(host: Netns, ips: Collection[str]) -> None:
     def is_mapped(flow: Flow) -> bool:
         return flow.protocol == "udp" and bool(flow.status & _DST_NAT) and flow.server[0].ip in ips
 
-    packed = [Cidr.host(ip).packed for ip in ips]
-    forget_flows(host, is_mapped, lambda data: any(address in data for address in packed))
+    for version in {address.version for address in map(Cidr.host, ips)}:
+        packed = [address.packed for address in map(Cidr.host, ips) if address.version == version]
+        # The kernel's comparison of IPv6 addresses has been the wrong way round.
+        query = _udp_query(version, server=packed[0] if version == 4 and len(packed) == 1 else None) + _TRANSLATED
+        forget_flows(host, is_mapped, partial(_holds_any, packed), query)
+
+
+def forget_udp_to(host: Netns, ports: Collection[int], versions: Iterable[int]) -> None:
+    """The UDP flows to one of the ports, at any address."""
+    dialled = {_dialled_port(port) for port in ports}
+    for version in versions:
+        forget_flows(
+            host,
+            lambda flow: flow.protocol == "udp" and flow.dialled[1] in ports,
+            lambda data: data[(start := data.find(_dialled_port(0)[:4])) : start + 8] in dialled,
+            _udp_query(version, port=min(ports) if len(ports) == 1 else None),
+        )
+
+
+def _holds_any(words: Iterable[bytes], data: bytes) -> bool:
+    return any(word in data for word in words)
+
+
+def _dialled_port(port: int) -> bytes:
+    return attribute(3, port.to_bytes(2, "big"))
+
+
+def _udp_query(version: int, *, port: int | None = None, server: bytes | None = None) -> bytes:
+    """It has the kernel pass over other flows. A busy host tracks hundreds of thousands."""
+    protocol = attribute(2 | _NESTED, attribute(1, b"\x11") + (_dialled_port(port) if port else b""))
+    query, flags = attribute(_ORIGINAL | _NESTED, protocol), attribute(1, _BY_PROTOCOL | (_BY_PORT if port else 0))
+    if server:
+        query += attribute(_REPLY | _NESTED, attribute(1 | _NESTED, attribute(1, server)))
+        flags += attribute(2, _BY_SOURCE)
+    return struct.pack("=B3x", _FAMILIES[version]) + query + attribute(_FILTER | _NESTED, flags)
 
 
 def forget_unanswered(host: Netns, ips: Collection[str], ports: Collection[int]) -> None:
@@ -421,11 +458,13 @@ def is_unanswered(entry: bytes) -> bool:
     return not attributes(entry, HEADER.size + 4)[_STATUS][-1] & _SEEN_REPLY
 
 
-def forget_flows(host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[bytes], bool] = bool) -> None:
-    """Decoding is what costs, so `may_be` passes over an entry by its bytes."""
+def forget_flows(
+    host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[bytes], bool] = bool, query: bytes = bytes(4)
+) -> None:
+    """Decoding is what costs, so `may_be` passes over an entry by its bytes. An old kernel ignores the `query`."""
     try:
         socket = NetlinkSocket(NETFILTER, host)
-        entries = socket.request(_GET_FLOWS, DUMP, bytes(4) + (_UNANSWERED if may_be is is_unanswered else b""))
+        entries = socket.request(_GET_FLOWS, DUMP, query + (_UNANSWERED if may_be is is_unanswered else b""))
     except OSError as error:
         if error.errno in _NOT_IN_KERNEL:
             return
@@ -472,13 +511,15 @@ def nft_is_dormant(host: Netns, family: str, table: str) -> bool:
     return any(found[_TABLE_FLAGS][-1] & _DORMANT for found in _ask_nft(host, _GETTABLE, 0, family, table))
 
 
+def nft_chains(host: Netns, family: str, table: str) -> list[str]:
+    chains = _ask_nft(host, _GETCHAIN, DUMP, family, table) if nft_exists(host, family, table) else ()
+    return [text(found[_CHAIN_NAME]) for found in chains if text(found[_TABLE_NAME]) == table]
+
+
 def nft_comments(host: Netns, family: str, table: str) -> dict[str, list[str]]:
     """A table's chains, each with the comments of its rules."""
-    if not nft_exists(host, family, table):
-        return {}
-    chains = (found for found in _ask_nft(host, _GETCHAIN, DUMP, family, table) if text(found[_TABLE_NAME]) == table)
-    listed: dict[str, list[str]] = {text(found[_CHAIN_NAME]): [] for found in chains}
-    for rule in _ask_nft(host, _GET_NFT_RULE, DUMP, family, table):
+    listed: dict[str, list[str]] = {chain: [] for chain in nft_chains(host, family, table)}
+    for rule in _ask_nft(host, _GET_NFT_RULE, DUMP, family, table) if listed else ():
         listed.setdefault(text(rule[_RULE_CHAIN]), []).append(text(rule.get(_RULE_NOTES, b"")[2:]))
     return listed
 

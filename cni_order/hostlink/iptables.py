@@ -345,12 +345,11 @@ def _tables(tool: Iptables) -> Iterator[Table]:
 
 def _numbers(tool: Iptables, whole: bool) -> set[int]:
     """The policies that have rules. Each has a way in one shared chain, unless that was flushed."""
-    tables = _tables(tool) if whole else [tool.read("mangle", [HOST])]
-    names = (
-        name
-        for table in tables
-        for name in (*table.chains, *(rule.target for kind in KINDS[table.name] for rule in table.rules(kind)))
-    )
+    if whole:
+        names = [name for table in TABLES for name in tool.chains(table)]
+    else:
+        listed = tool.read("mangle", [HOST])
+        names = [*listed.chains, *(rule.target for kind in KINDS["mangle"] for rule in listed.rules(kind))]
     return set(filter(None, map(_number_of, names)))
 
 

@@ -88,6 +88,17 @@ KEY_TYPES: dict[Trait, dict[str, type]] = {
     TUNES: {"mtu": int, "mac": str, "promisc": bool},
     MAPS_PORTS: {"snat": bool},
 }
+# All the keys of the plugins whose rules ADD can write for them, by their trait. Any other key may change those rules.
+COMMON_KEYS = ("type", "name", "capabilities", "runtimeConfig", "args", "ipam", "dns")
+KEYS = {
+    MASQUERADES: (
+        *("ipMasq", "ipMasqBackend", "mtu", "bridge", "isGateway", "isDefaultGateway", "forceAddress", "hairpinMode"),
+        *("promiscMode", "vlan", "vlanTrunk", "preserveDefaultVlan", "macspoofchk", "enabledad", "portIsolation"),
+        "disableContainerInterface",
+    ),
+    FORWARDS: ("backend", "iptablesAdminChainName", "firewalldZone", "ingressPolicy"),
+    MAPS_PORTS: ("backend", "snat", "masqAll", "markMasqBit", "externalSetMarkChain", "conditionsV4", "conditionsV6"),
+}
 
 _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},
@@ -126,6 +137,13 @@ def means(said: str, phrases: tuple[str, ...]) -> bool:
 
 def is_stock(plugin: str | None) -> bool:
     return plugin in _STOCK
+
+
+def source_of(plugin: str) -> str:
+    """Its Go package, which a build of it names."""
+    return (
+        f"github.com/containernetworking/plugins/plugins/{'main' if has(plugin, MAKES_INTERFACE) else 'meta'}/{plugin}"
+    )
 
 
 def has(plugin: str | None, trait: Trait) -> bool:

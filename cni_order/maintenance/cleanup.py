@@ -17,6 +17,7 @@ from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
 from ..objects import leases
+from ..objects.direct import forget_verdicts
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
@@ -144,7 +145,7 @@ class _Cleanup:
     def _claim_ports(self, record: Record) -> None:
         """Release 0.1.0 claimed none, so an ADD wouldn't know whose they are."""
         context, attachment = self._context, record.attachment
-        if record.ports and not context.store.has_claim(attachment, min(record.ports)):
+        if (ports := record.ports) and not context.store.has_claim(attachment, min(ports)):
             with context.locks.idle_containers([attachment.container_id]) as idle:
                 if idle and isinstance(current := context.store.load(attachment), Record):
                     with context.locks.named(current.ports):
@@ -262,6 +263,8 @@ class _Cleanup:
         links = [Target(one, cause, Source.MARKS) for one in sorted(hostlink.marked(context) - recorded, key=str)]
         self._collect(links + [Target(one, cause, Source.RECORD) for one in sorted(recorded, key=str)])
         self._remove(hostlink.shared, hostlink.remove_shared)
+        if not self._options.dry_run:
+            forget_verdicts()
 
     def _remove(self, find: Callable[[Context], list[str]], remove: Callable[[Context], object]) -> None:
         """What host links share, and so is no one attachment's."""

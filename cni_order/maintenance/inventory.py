@@ -100,6 +100,7 @@ def details(context: Context, record: Record, search: NetnsSearch) -> Json:
         ],
         "delegates": [
             {"type": delegate.type, "ifname": chain.ifname, "network": chain.network, "cniVersion": delegate.version}
+            | ({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {})
             for chain in record.chains
             for delegate in chain.delegates
         ],

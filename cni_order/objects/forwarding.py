@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 from ..config.chains import Chain, Delegate
 from ..known import plugins as known
@@ -10,12 +11,13 @@ from ..ruleset import Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.value import value
-from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, rule_in
+from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, other_backend, rule_in
 from .owner import Owner
 from .sweep import Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..context import Context
     from .state import HostState
 
 CHAIN = "CNI-FORWARD"
@@ -35,15 +37,15 @@ class Forwarding(Kind):
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         result = owner.chain.result
-        addresses = [Cidr.host(ip) for ip in sorted(owner.chain.ips)]
+        listed = (one.cidr.alone for one in result.addresses) if result else ()
+        addresses = [address for address in dict.fromkeys(listed) if address.ip in owner.chain.ips]
         for delegate in (one for one in owner.chain.delegates if one.has(known.FORWARDS)):
             policy, backend = get(delegate.config, "ingressPolicy"), get(delegate.config, "backend")
-            # How this release of the plugin names the policy in the rules that all bridges share.
-            common = "same-bridge|isolated" if state.supports(owner, delegate, known.ISOLATED) else "same-bridge"
+            common = partial(_common_policy, state, owner, delegate)
             if policy not in (None, "", "open") and result and state.supports(owner, delegate, known.INGRESS_POLICY):
                 for bridge in (item.name for item in result.interfaces[:1]):
                     for version in sorted({address.version for address in addresses}):
-                        parts = _isolation(common, version, bridge, policy)
+                        parts = _isolation(common(), version, bridge, policy)
                         yield Difference(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
             for address in addresses:
                 if backend == "iptables" or (backend != "firewalld" and not state.firewalld_runs()):
@@ -70,6 +72,11 @@ class Forwarding(Kind):
 
         return state.write_parts(differences, _ZoneSource, add_sources)
 
+    def objection(self, delegate: Delegate, context: Context) -> str:
+        if not (backend := get(delegate.config, "backend")) and context.firewalls.may_have_firewalld:
+            return 'firewalld may be running, and "backend" doesn\'t say iptables'
+        return other_backend(backend)
+
     def may_have(self, chain: Chain) -> bool:
         """The rules carry no mark, so without that plugin they are somebody else's."""
         return chain.has(known.FORWARDS)
@@ -95,7 +102,12 @@ def rules_in(table: Table, ips: Collection[str]) -> list[Rule]:
     return [rule for ip in sorted(ips) for rule in table.naming(str(Cidr.host(ip))) if rule in _rules_for(ip)]
 
 
-def _parts(common: str, delegate: Delegate, address: Cidr) -> tuple[object, ...]:
+def _common_policy(state: HostState, owner: Owner, delegate: Delegate) -> str:
+    """How this release of the plugin names the policy in the rules that all bridges share."""
+    return "same-bridge|isolated" if state.supports(owner, delegate, known.ISOLATED) else "same-bridge"
+
+
+def _parts(common: Callable[[], str], delegate: Delegate, address: Cidr) -> tuple[object, ...]:
     admin_chain = str(get(delegate.config, "iptablesAdminChainName") or "CNI-ADMIN")
     entry = rule_in("FORWARD", *commented("CNI firewall plugin rules"), "-j", CHAIN)
     admin = rule_in(CHAIN, *commented("CNI firewall plugin admin overrides"), "-j", admin_chain)
@@ -103,7 +115,7 @@ def _parts(common: str, delegate: Delegate, address: Cidr) -> tuple[object, ...]
     return (
         Rules(version, "filter", (admin,), at_top=True),
         # Any network's ingressPolicy, wrapped or not, is void behind this jump.
-        Rules(version, "filter", (entry,), at_top=True, behind=_isolation_entry(common, version)),
+        Rules(version, "filter", (entry,), at_top=True, behind=(_STAGE_1, lambda: _isolation_entry(common(), version))),
         Rules(version, "filter", tuple(_rules_for(address.ip))),
     )
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cache
 from importlib import import_module
 
-from ..config.chains import Chain
+from ..config.chains import Chain, Delegate
 from ..records.model import Record
 from ..ruleset import Rule
 from ..spec.errors import CniError
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 # The kinds of which a teardown knows more than this protocol says.
 LEASES, PORTS, FORWARDING, MASQUERADE, SPOOFCHECK = "leases", "ports", "forwarding", "masquerade", "macspoofchk"
 BANDWIDTH, TUNING, HOST_LINK = "bandwidth", "tuning", "hostLink"
-_NO_KINDS = ("__init__", "state")  # A DEL need not load that one.
+LOCK = "the stock plugins' shared chains"
+_NO_KINDS = ("__init__", "state", "direct")  # A DEL need not load those.
 
 
 class Kind:
@@ -62,6 +63,23 @@ class Kind:
         """Put back those of their parts that are its own, and not rules. Returns them again, with any new obstacle."""
         return differences
 
+    # For an ADD that writes what is `wanted` in place of a plugin.
+
+    def objection(self, delegate: Delegate, context: Context) -> str:
+        """Why only the plugin itself can serve this request."""
+        return ""
+
+    def variant(self, delegate: Delegate) -> object:
+        """What else than the config, as JSON, decides which of its rules a plugin shows. Each variant earns trust."""
+        return None
+
+    def rest(self, delegate: Delegate) -> Delegate | None:
+        """What the plugin still has to do."""
+        return None
+
+    def finish(self, context: Context, record: Record, chain: Chain) -> None:
+        """Do what the plugin does besides, once its rules stand. It is the chain's only delegate."""
+
     # For a teardown.
 
     def may_have(self, chain: Chain) -> bool:
@@ -91,13 +109,17 @@ class Kind:
 @cache
 def kinds() -> dict[str, Kind]:
     """Those of this folder, by name. The host link's is in a layer above."""
-    files = (
-        name for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py") and name[:-3] not in _NO_KINDS
-    )
-    modules = [import_module(f".{name[:-3]}", __package__) for name in sorted(files)]
-    classes = (one for module in modules for one in vars(module).values() if isinstance(one, type))
-    found = (one() for one in dict.fromkeys(classes) if issubclass(one, Kind) and hasattr(one, "name"))
+    files = sorted(name[:-3] for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py"))
+    found = (kind for name in files if name not in _NO_KINDS for kind in kinds_in(name))
     return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.rank)}
+
+
+@cache
+def kinds_in(file: str) -> list[Kind]:
+    """This loads no more than that file."""
+    module = import_module(f".{file}", __package__)
+    classes = (one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__)
+    return [one() for one in classes if issubclass(one, Kind) and hasattr(one, "name")]
 
 
 def named_addresses(owner: Owner, listings: Listings) -> set[str]:
@@ -174,14 +196,20 @@ class Rules:
     at_top: bool = False
     # What tells a rule from others, where its words may be printed in another way or differ between releases.
     identity: Callable[[Rule], object] | None = None
-    # A jump that has to stand before these, if its chain exists.
-    behind: Rules | None = None
+    # A chain, and the jump to it that has to stand before these if it exists. Spelling that means reading a plugin.
+    behind: tuple[str, Callable[[], Rules]] | None = None
     # A chain that they jump to and that only its owner may make.
     foreign_chain: str = ""
+    order: int = 0  # Among one owner's rules of that chain, where that isn't the order in which they are wanted.
 
 
 def rule_in(chain: str, *words: str) -> Rule:
     return Rule(chain, words)
+
+
+def other_backend(name: object) -> str:
+    """The objection to a back end that a config names."""
+    return "" if name in (None, "", "iptables") else f"its back end is {name}"
 
 
 def commented(text: str) -> tuple[str, ...]:

@@ -22,26 +22,43 @@ _FOLDER = "/proc/sys/net/ipv4/conf"
 _CONTAINERS_ENDS = ("veth", PREFIX)
 
 
-def add_portmap(
-    context: Context, record: Record, delegate: Delegate, chain: Chain, path: str
-) -> tuple[Delegate, Result]:
-    """portmap's ADD. It is shown an empty folder for an uplink's settings, unless a host port would stop working."""
-    add, netlink = partial(context.delegates(record).add, delegate, chain, path), Rtnetlink(context.host)
-    target = next(
-        (one for one in chain.addresses if one.version == 4 and get(delegate.config, "snat") is not False), None
-    )
+def add_portmap(context: Context, record: Record, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
+    """portmap's ADD. It is shown an empty folder for the settings of an interface that must stay shut."""
+    add = partial(context.delegates(record).add, delegate, chain, record.origin.path)
+    link = _about_to_open(context, delegate, chain)
+    if link and _must_stay_shut(context, record, chain, link):
+        return with_hidden(f"{_FOLDER}/{link.name}", add)
+    return add()
+
+
+def open_localnet(context: Context, record: Record, delegate: Delegate, chain: Chain) -> None:
+    """In portmap's place."""
+    if (link := _about_to_open(context, delegate, chain)) and not _must_stay_shut(context, record, chain, link):
+        with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
+            file.write(b"1")
+
+
+def _about_to_open(context: Context, delegate: Delegate, chain: Chain) -> Link | None:
+    """The interface on which portmap would turn it on."""
+    netlink, snat = Rtnetlink(context.host), get(delegate.config, "snat") is not False
+    target = next((one for one in chain.addresses if one.version == 4 and snat), None)
     name = target and (route := netlink.route_to(target)) and context.host.name(route[0])
-    if not name or _is_on(name) or not (link := netlink.link(name)) or not _leads_off_the_node(netlink, link):
-        return add()
-    own = (netns := Netns.open(path)) and Rtnetlink(netns).link(chain.ifname)
+    return netlink.link(name) if name and not _is_on(name) else None
+
+
+def _must_stay_shut(context: Context, record: Record, chain: Chain, link: Link) -> bool:
+    """An uplink must, unless a host port would stop working. Then this warns."""
+    if not _leads_off_the_node(Rtnetlink(context.host), link):
+        return False
+    own = (netns := Netns.open(record.origin.path)) and Rtnetlink(netns).link(chain.ifname)
     beneath = own and own.leads_to and own.leads_to[1] == link.index  # It is the container's master, or its host end.
     if own and beneath and own.kind == "veth":
-        return add()
+        return False
     # A master can't reach its own macvlans, and a host link serves 127.0.0.1 itself.
     if beneath or (get(record.config, "hostLink") is not None and not chain.host_is_gateway):
-        return with_hidden(f"{_FOLDER}/{name}", add)
-    context.log.warning(f"portmap sets route_localnet on {name}, so other machines can reach the host's 127.0.0.1")
-    return add()
+        return True
+    context.log.warning(f"portmap sets route_localnet on {link.name}, so other machines can reach the host's 127.0.0.1")
+    return False
 
 
 def _is_on(name: str) -> bool:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import partial
 
 from ..config.chains import Chain, Delegate
+from ..context import Context
 from ..host.firewalls import Iptables
-from ..host.netlink import forget_mapped_udp
+from ..host.netlink import forget_mapped_udp, forget_udp_to
 from ..host.netns import boot_id
 from ..known import plugins as known
 from ..records.model import Record
@@ -19,8 +20,8 @@ from ..spec.parameters import is_name
 from ..spec.results import Result
 from ..spec.value import replace, value
 from . import native
-from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, rule_in
-from .localnet import add_portmap
+from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, other_backend, rule_in
+from .localnet import add_portmap, open_localnet
 from .native import NativeRules, base_chain, matching, matching_address
 from .owner import Mark, Owner, iptables_mark, is_marked
 from .sweep import Listings, Sweep
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 ENTRY = "CNI-HOSTPORT-DNAT"
 _SET_MARK, _MASQUERADE = "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"
 _PORTS_IN_A_JUMP = 15
-_LOCALHOST = Cidr.host("127.0.0.1")
+_LOCALHOST, _IPV4_IN_IPV6 = Cidr.host("127.0.0.1"), Cidr.parse("::ffff:0:0/96")
+_ENTRY_KEYS = frozenset(("hostport", "containerport", "protocol", "hostip"))
 NATIVE = [
     (family, known.NATIVE_PORTS, chain)
     for family in ("ip", "ip6")
@@ -67,6 +69,22 @@ class PortMapping:
         host_ip = get(entry, "hostIP")
         protocol, numbers = str(get(entry, "protocol")), (get(entry, "hostPort"), get(entry, "containerPort"))
         return cls(protocol, *numbers, Cidr.host(host_ip) if host_ip else None)
+
+    @classmethod
+    def is_plain(cls, entry: object) -> bool:
+        """Whether portmap will read it as we do, and iptables take it."""
+        if not isinstance(entry, dict) or len(_ENTRY_KEYS.intersection(map(str.lower, entry))) < len(entry):
+            return False
+        try:
+            mapping = cls.read(entry)
+        except ValueError:
+            return False
+        return (
+            mapping.protocol in ("tcp", "udp", "sctp")
+            and all(type(port) is int and 0 < port < 65536 for port in (mapping.host_port, mapping.container_port))
+            and isinstance(get(entry, "hostIP"), str | None)
+            and not (mapping.host_ip and mapping.host_ip.is_within([_IPV4_IN_IPV6]))
+        )
 
     @property
     def protocol(self) -> str:
@@ -111,7 +129,7 @@ class _InIptables(_Portmap):
     def wanted(self) -> Iterator[Difference]:
         shared, jumps = tuple(self._shared()), self._jumps()
         for mapping in self.mappings:
-            parts = (*shared, jumps[mapping.spelling, mapping.host_port])
+            parts = (*shared, jumps[mapping])
             if mapping.serves(self.target):
                 yield mapping.wanted(self.target, (*parts, self._translation(mapping)))
             else:  # The jump leads to nothing in this family, but the plugin's CHECK asks for it.
@@ -137,21 +155,19 @@ class _InIptables(_Portmap):
         for hook in ("PREROUTING", "OUTPUT"):
             yield self._nat(rule_in(hook, "-m", "addrtype", "--dst-type", "LOCAL", "-j", ENTRY))
 
-    def _jumps(self) -> dict[tuple[str, int], Rules]:
+    def _jumps(self) -> dict[PortMapping, Rules]:
         owner = self.owner
-        jumps: dict[tuple[str, int], Rules] = {}
+        jumps: dict[PortMapping, Rules] = {}
         comment = commented(owner.dnat_comment)
         conditions = map(str, get(self.delegate.config, f"conditionsV{self.target.version}") or ())
         rest = (*conditions, "-j", owner.dnat_chain)
-        for protocol in {mapping.spelling for mapping in self.mappings}:
-            numbers = [mapping.host_port for mapping in self.mappings if mapping.spelling == protocol]
-            for start in range(0, len(numbers), _PORTS_IN_A_JUMP):
-                some = numbers[start : start + _PORTS_IN_A_JUMP]
-                ports = ("-m", "multiport", "--dports", ",".join(map(str, some)))
-                jump = replace(
-                    self._nat(rule_in(ENTRY, "-p", protocol.lower(), *comment, *ports, *rest)), identity=_leads_to
-                )
-                jumps |= {(protocol, number): jump for number in some}
+        for protocol in sorted({mapping.spelling for mapping in self.mappings}):
+            alike = [mapping for mapping in self.mappings if mapping.spelling == protocol]
+            for start in range(0, len(alike), _PORTS_IN_A_JUMP):
+                some = alike[start : start + _PORTS_IN_A_JUMP]
+                ports = ("-m", "multiport", "--dports", ",".join(str(mapping.host_port) for mapping in some))
+                jump = self._nat(rule_in(ENTRY, "-p", protocol.lower(), *comment, *ports, *rest))
+                jumps |= dict.fromkeys(some, replace(jump, identity=_leads_to, order=len(jumps)))
         return jumps
 
     def _translation(self, mapping: PortMapping) -> Rules:
@@ -268,6 +284,28 @@ class Ports(Kind):
     def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
         return state.write_parts(differences, PluginRun, partial(_run_portmap, state))
 
+    def objection(self, delegate: Delegate, context: Context) -> str:
+        for number, entry in enumerate(get(delegate.config, "runtimeConfig", "portMappings")):
+            if not PortMapping.is_plain(entry):
+                return f"portMappings[{number}] has a key or a value that cni-order doesn't know"
+        return other_backend(get(delegate.config, "backend"))
+
+    def variant(self, delegate: Delegate) -> object:
+        """Releases differ in what they make of a host address."""
+        addresses = {get(entry, "hostIP") for entry in delegate.port_mappings}
+        hosts = (Cidr.host(one) if one else None for one in addresses)
+        return sorted({(host.version, any(host.packed)) if host else (0, False) for host in hosts})
+
+    def finish(self, context: Context, record: Record, chain: Chain) -> None:
+        (delegate,) = chain.delegates
+        open_localnet(context, record, delegate, chain)
+        entries = (entry for entry in delegate.port_mappings if get(entry, "protocol").lower() == "udp")
+        if ports := {get(entry, "hostPort") for entry in entries}:
+            try:
+                forget_udp_to(context.host, ports, [one.version for one in chain.first_addresses])
+            except OSError as error:  # To portmap, too, that is no reason to fail.
+                context.log.warning(f"can't forget the UDP flows to the host ports: {error.strerror}")
+
     def may_have(self, chain: Chain) -> bool:
         return chain.has(known.MAPS_PORTS) or chain.has_third_party
 
@@ -361,7 +399,7 @@ def _has_run(run: PluginRun, state: HostState) -> bool:
 def _run_portmap(state: HostState, runs: list[PluginRun]) -> None:
     """Of runs that write the same shared chains, the newest attachment's stands, as it did."""
     for run in {(run.table["family"], run.comment, run.ip): run for run in runs}.values():
-        add_portmap(state.context, run.record, run.delegate, run.chain, run.record.origin.path)
+        add_portmap(state.context, run.record, run.delegate, run.chain)
     state.forget()
 
 

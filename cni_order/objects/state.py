@@ -20,7 +20,7 @@ from ..spec.document import Json, encode
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures
 from ..spec.value import replace
 from . import native
-from .kind import Difference, Kind, Obstacle, Rules, kinds
+from .kind import LOCK, Difference, Kind, Obstacle, Rules, kinds
 from .native import NativeRules
 from .owner import Owner, owner_of
 
@@ -32,8 +32,7 @@ if TYPE_CHECKING:  # CHECK loads this module, and `typing` is slow to load.
 
     T = TypeVar("T")
 
-_LOCK = "the stock plugins' shared chains"
-_MOST_REFUSALS = 30
+_MOST_REFUSALS, _LONG_CHAIN = 30, 32
 # A rule that jumps to anything else needs that chain made.
 _BUILT_IN = frozenset(
     ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING", "ACCEPT", "DROP", "REJECT", "RETURN", "LOG", "NFLOG")
@@ -71,10 +70,17 @@ class HostState:
                     for its_kind, one in found:
                         self._wanted[its_kind].append(replace(one, record=record))
             parts = [p for some in self._wanted.values() for one in some for p in one.parts if isinstance(p, Rules)]
-            parts += [part.behind for part in parts if part.behind]
             self._chains |= {(part.table, chain, part.version) for part in parts for chain in _chains_named_by(part)}
             self.forget()  # A table that can't be saved whole was listed without those.
         return self._wanted[kind]
+
+    def rules_wanted(self, chosen: Iterable[Kind]) -> list[Rules]:
+        """Those in iptables, each once. It raises what kept any from being worked out."""
+        parts = dict.fromkeys(part for kind in chosen for one in self.wanted(kind) for part in one.parts)
+        Failures(one.error for one in self._unchecked if one.error).check()
+        if not all(isinstance(part, Rules) for part in parts):
+            raise CniError(IO_FAILURE, "they aren't all in iptables")
+        return [part for part in parts if isinstance(part, Rules)]
 
     def _owners(self, record: Record, opener: Opener) -> list[Owner]:
         """One for each interface that it still has, with the plugins before us where the runtime's cache names them."""
@@ -132,7 +138,7 @@ class HostState:
         """The rules, that is: asking firewalld takes long."""
         self._known = {key: answer for key, answer in self._known.items() if key == "zones"}
 
-    def _default_tool(self, version: int) -> Iptables:
+    def default_tool(self, version: int) -> Iptables:
         if tool := self.context.firewalls.default(version):
             return tool
         raise CniError(IO_FAILURE, f"{'iptables' if version == 4 else 'ip6tables'} isn't installed")
@@ -143,6 +149,13 @@ class HostState:
             return Listed(tool.survey(name, chains, self.whole))
 
         return self.once((tool.name, name), read)
+
+    def list_together(self, tool: Iptables, names: Sequence[str]) -> None:
+        """The last table is listed while the first is. Not in legacy, where it would wait for the other's lock."""
+        if tool.backend == "nft" and len(names) > 1:
+            self.context.runner.meanwhile.append(partial(self.table, tool, names[-1]))
+        for name in names:
+            self.table(tool, name)
 
     def default_nat(self, version: int) -> Table:
         tool = self.context.firewalls.default(version)
@@ -189,7 +202,7 @@ class HostState:
     def lacking(self, parts: Sequence[object]) -> list[object]:
         """The rules that are missing. None are if all stand in a back end that the host has since switched from."""
         rules = [part for part in parts if isinstance(part, Rules)]
-        missing = [part for part in rules if self.table(self._default_tool(part.version), part.table).lacks(part)]
+        missing = [part for part in rules if self.table(self.default_tool(part.version), part.table).lacks(part)]
         for tool in self.context.firewalls.all if missing else ():
             if tool.version == missing[0].version and not any(self.table(tool, p.table).lacks(p) for p in rules):
                 return []
@@ -233,7 +246,7 @@ class HostState:
             # Those of guards come first, and so stand first where both go to the top of a chain.
             some = sorted((one for group in groups for one in group), key=lambda one: not one.guards)
             failures = Failures()
-            with failures, self.context.locks.node_wide(_LOCK):
+            with failures, self.context.locks.node_wide(LOCK):
                 write([part for one in some for part in parts[one]])
                 return {}
             self._refusals += 1
@@ -255,7 +268,7 @@ class HostState:
             self.context.nft.apply(commands)
 
     def _write_rules(self, version: int, parts: list[Rules]) -> None:
-        tool, tables = self._default_tool(version), sorted({part.table for part in parts})
+        tool, tables = self.default_tool(version), sorted({part.table for part in parts})
 
         def changes(refused: bool) -> list[Change]:
             if refused:
@@ -308,7 +321,8 @@ def withheld(differences: Sequence[Difference]) -> list[Difference]:
 
 def _chains_named_by(part: Rules) -> list[str]:
     """Those that its rules stand in or jump to, built-in ones included."""
-    return [*(rule.chain for rule in part.rules), *_own_chains(part), *filter(None, [part.foreign_chain])]
+    others = part.foreign_chain, part.behind[0] if part.behind else ""
+    return [*(rule.chain for rule in part.rules), *_own_chains(part), *filter(None, others)]
 
 
 def _own_chains(part: Rules) -> list[str]:
@@ -321,33 +335,54 @@ def _key(part: Rules, rule: Rule) -> tuple[str, object]:
     return rule.chain, part.identity(rule) if part.identity else tuple(sorted(rule.words))
 
 
+def _telling_word(rule: Rule) -> str:
+    """The one of its target, source and destination that the fewest other rules have."""
+    return (rule.target in _BUILT_IN and (rule.value("-s") or rule.value("-d"))) or rule.target
+
+
 class Listed:
-    """One iptables table. A chain is indexed once, so the work is linear in the rules."""
+    """One iptables table. Rules are indexed once, so the work is linear in them."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._indexes: dict[tuple[str, object], dict[object, list[Rule]]] = {}
+        self._indexes: dict[tuple[bool, str, object], dict[object, list[Rule]]] = {}
 
     def _standing(self, part: Rules, rule: Rule) -> list[Rule]:
         if rule.chain in self.table.unreadable:
             raise CniError(IO_FAILURE, f"a native nft rule makes {self.table.name} {rule.chain} unreadable")
-        if (index := self._indexes.get((rule.chain, part.identity))) is None:
-            index = self._indexes[rule.chain, part.identity] = {}
-            for listed in self.table.rules(rule.chain):
+        # Most of a long chain is other containers', and isn't parsed.
+        is_long = self.table.length(rule.chain) > _LONG_CHAIN
+        where = _telling_word(rule) if is_long else rule.chain
+        if (index := self._indexes.get((is_long, where, part.identity))) is None:
+            index = self._indexes[is_long, where, part.identity] = {}
+            for listed in self.table.naming(where) if is_long else self.table.rules(where):
                 index.setdefault(_key(part, listed), []).append(listed)
         return index.get(_key(part, rule), [])
 
     def lacks(self, part: Rules) -> bool:
         return not all(self._standing(part, rule) for rule in part.rules)
 
+    def departure(self, parts: Sequence[Rules], is_own: Callable[[Rule], bool]) -> Rule | None:
+        """A rule that is missing, or else one of the owner's that is out of order or shouldn't be there."""
+        if missing := next(filter(self.lacks, parts), None):
+            return missing.rules[0]
+        part_for = {rule.chain: part for part in parts for rule in part.rules if is_own(rule)}
+        fresh = Listed(Table(self.table.name)).change(parts)
+        for chain, part in part_for.items():
+            own = (filter(is_own, rules) for rules in (self.table.rules(chain), (*fresh.insert, *fresh.append)))
+            found, wanted = ([_key(part, rule) for rule in rules if rule.chain == chain] for rules in own)
+            if found != wanted:
+                return part.rules[0]
+        return None
+
     def change(self, parts: Iterable[Rules]) -> Change:
         """What is left of a part goes and comes back with the rest, so that its order is right."""
         change, written = Change(self.table.name), set()
         chains: dict[str, None] = {}
         for wanted in filter(self.lacks, parts):
-            before = wanted.behind
-            exists = before and any(name in self.table or name in chains for name in _own_chains(before))
-            for part in (before, wanted) if before and exists else (wanted,):
+            behind = wanted.behind
+            before = [behind[1]()] if behind and (behind[0] in self.table or behind[0] in chains) else []
+            for part in (*before, wanted):
                 chains |= dict.fromkeys(_own_chains(part))
                 for rule in part.rules:
                     if _key(part, rule) not in written:

@@ -68,11 +68,19 @@ def _chain_to_json(chain: Chain) -> Json:
         "network": chain.network,
         "named": chain.named,
         "inherited": chain.inherited,
-        "delegates": [
-            {"path": d.path, "config": d.config, "cniVersion": d.version, "pinned": d.pinned} for d in chain.delegates
-        ],
+        "delegates": [_delegate_to_json(delegate) for delegate in chain.delegates],
         "added": chain.added,
         "result": chain.result and write_result(chain.result),
+    }
+
+
+def _delegate_to_json(delegate: Delegate) -> Json:
+    return {
+        "path": delegate.path,
+        "config": delegate.config,
+        "cniVersion": delegate.version,
+        "pinned": delegate.pinned,
+        **({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {}),
     }
 
 
@@ -100,7 +108,7 @@ def from_json(data: Json) -> Record:
         cni_args=take(data, "cniArgs", str),
         config=take(data, "config", dict),
         timeout=take(data, "timeout", float, int),
-        chains=tuple(_chain(item) for item in take(data, "chains", list)),
+        chains=tuple(map(_chain, take(data, "chains", list))),
         inside=_links(take(data, "containerLinks", dict)),
         outside=_links(take(data, "hostLinks", dict)),
         result=_result(data),
@@ -127,7 +135,8 @@ def _delegate(data: Json) -> Delegate:
     config = take(data, "config", dict)
     require(is_plugin_name(take(config, "type", str)), "type")
     version = _one_of(data, "cniVersion", versions.SUPPORTED)
-    return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool))
+    way = data.get("direct") is True, take(data, "reason", str, _NONE) or ""
+    return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool), *way)
 
 
 def _result(data: Json) -> Result | None:
@@ -153,7 +162,8 @@ def require(valid: bool, key: str) -> None:
 
 def take(data: object, key: str, *kinds: type) -> Any:
     value = data.get(key) if isinstance(data, dict) else ...
-    require(type(value) in kinds, key)
+    if type(value) not in kinds:
+        require(False, key)
     return value
 
 

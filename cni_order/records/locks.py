@@ -85,8 +85,11 @@ class Locks:
             yield
 
     @contextmanager
-    def node_wide(self, name: str) -> Iterator[None]:
-        """On what networks share whatever their dataDir, so in the default folder unless that can't be written."""
+    def node_wide(self, name: str, patience: float | None = None) -> Iterator[None]:
+        """On what networks share whatever their dataDir, so in the default folder unless that can't be written.
+
+        With `patience`, it goes on without the lock after that many seconds.
+        """
         common = Locks(DEFAULT_DATA_DIR, self._timeout)
         common._creates = self._creates
         try:
@@ -94,7 +97,12 @@ class Locks:
                 pass
         except CniError:
             common = self
-        with common.named([name]):
+        if patience is None:
+            with common.named([name]):
+                yield
+            return
+        with common._open(), common._open(inherit=True) as fd:
+            wait_for(partial(_try, fd, _offset("name", name)), min(patience, self._timeout))
             yield
 
     @contextmanager
@@ -144,7 +152,6 @@ class Locks:
         return bool(overdue and _end(orphans)) and wait_for(partial(_try, fd, offset), _BRIEFLY)
 
     def _orphans(self, offset: int) -> dict[int, float]:
-
         return _holders_of(self._path, offset) if self._creates else {}  # A dry run ends nobody.
 
     def _busy(self, holder: str) -> CniError:

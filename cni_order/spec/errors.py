@@ -69,6 +69,10 @@ class RefusedError(CniError):
     """The kernel refused a change to the firewall, most likely because the rules are no longer as listed."""
 
 
+class DirectRulesError(CniError):
+    """ADD couldn't write the stock plugins' rules itself. The plugins may still succeed, or say better why not."""
+
+
 def as_cni_error(error: Exception) -> CniError:
     if isinstance(error, CniError):
         return error

@@ -9,7 +9,7 @@ from functools import partial
 
 from ..config.chains import Chain
 from ..context import Context, Request, new_record
-from ..host.firewalls import Iptables
+from ..host.firewalls import FIREWALLD_FOLDER, Iptables
 from ..host.netlink import Rtnetlink
 from ..host.netns import Netns, boot_id
 from ..objects import leases
@@ -78,7 +78,7 @@ class Observer:
         but = targets[0] if len(targets) == 1 else None
         holders = {ip: self._holders(ip, folders, frozenset(uses.get(ip, ())), but) for ip in ips}
         existing = frozenset(filter(os.path.isdir, folders))
-        node = Node(listings, holders, boot_id(), existing, os.path.exists("/run/firewalld"))
+        node = Node(listings, holders, boot_id(), existing, os.path.exists(FIREWALLD_FOLDER))
         return [self._with_addresses(facts, named[facts]) for facts in observed], node
 
     def _uses(self) -> Mapping[str, set[Use]]:

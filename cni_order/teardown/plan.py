@@ -326,7 +326,9 @@ def _plan_calls(target_plan: TargetPlan, owned: Owned, found: Found, node: Node)
     called = [
         (number, delegate)
         for number, delegate in reversed(list(enumerate(chain.delegates)))
-        if not (blocked and number <= last_leasing) and not _would_only_harm(target_plan, owned, delegate)
+        if not (blocked and number <= last_leasing)
+        and not _would_only_harm(target_plan, owned, delegate)
+        and not _has_nothing_to_undo(delegate, node)
     ]
     waiting = [delegate for _, delegate in called if _needs_call(target_plan, delegate, owned.has_interface)]
     for delegate in waiting:
@@ -354,6 +356,12 @@ def _needs_call(target_plan: TargetPlan, delegate: Delegate, there: bool) -> boo
         case [first] if first.error and first.error.code != TRY_AGAIN_LATER:
             return isinstance(first.action, Call) and first.action.interface and not there
     return False
+
+
+def _has_nothing_to_undo(delegate: Delegate, node: Node) -> bool:
+    """Its ADD was never run, and the sweep has what was written in its place. But `repair` may have used firewalld."""
+    in_a_zone = delegate.has(known.FORWARDS) and node.firewalld and not get(delegate.config, "backend")
+    return delegate.direct and not delegate.has(known.MAKES_INTERFACE) and not in_a_zone
 
 
 def _would_only_harm(target_plan: TargetPlan, owned: Owned, delegate: Delegate) -> bool:

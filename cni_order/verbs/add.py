@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from functools import cached_property, partial
 from importlib import import_module
 
-from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts
+from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts, way
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
@@ -21,6 +22,7 @@ from ..spec.errors import (
     TRY_AGAIN_LATER,
     CniError,
     DelegateError,
+    DirectRulesError,
     Failures,
     as_cni_error,
 )
@@ -31,6 +33,7 @@ from .admission import admit
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..delegates import Delegates
+    from ..objects.direct import ShortWay
 
 
 def add(context: Context, request: Request) -> Result:
@@ -53,27 +56,38 @@ def add(context: Context, request: Request) -> Result:
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
     with context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
-        reclaimer = None
-        while True:
-            adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
-            try:
-                ordered = adding.run()
-                break
-            except CniError:
-                if not adding.shortage:
-                    raise
-                from .reclaim import Reclaimer
-
-                reclaimer = reclaimer or Reclaimer(context, request)
-                if not reclaimer.free_one(*adding.shortage):
-                    raise
+        ordered, record = _attach(context, request, chains, netns, previous)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
     if not settings.report_secondaries:
-        return _as_podman_needs(result, adding.record) if from_podman else result
+        return _as_podman_needs(result, record) if from_podman else result
     for name in ordered.outranking:
-        context.log.warning(f"{name} sorts before {adding.record.primary}, so Nomad and podman will report its address")
+        context.log.warning(f"{name} sorts before {record.primary}, so Nomad and podman will report its address")
     return result
+
+
+def _attach(
+    context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None, previous: Result | None
+) -> tuple[Ordered, Record]:
+    """An attempt that fails is undone. There is another if its cause has been removed."""
+    reclaimer, retried = None, False
+    while True:
+        adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
+        try:
+            return adding.run(), adding.record
+        except DirectRulesError as error:
+            if retried:
+                raise
+            retried = True
+            context.log.warning(f"starting again, and leaving the rules to the plugins: {error.msg}")
+        except CniError:
+            if not adding.shortage:
+                raise
+            from .reclaim import Reclaimer
+
+            reclaimer = reclaimer or Reclaimer(context, request)
+            if not reclaimer.free_one(*adding.shortage):
+                raise
 
 
 def _chains(request: Request, previous: Result | None) -> tuple[Chain, ...]:
@@ -107,6 +121,7 @@ class _Adding:
         self._previous = previous
         self._claimed: frozenset[str] = frozenset()
         self._met: set[str] = set()
+        self._short_way: ShortWay | None = None
         self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
         self.record = record
 
@@ -145,37 +160,56 @@ class _Adding:
             settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
-        delegates = self._context.delegates(self.record)
         if self._request.settings.host_link:
             self._context.runner.meanwhile.append(_preload_host_link)
         for number, chain in enumerate(self.record.chains):
             for _ in chain.delegates:
-                self._run_next(delegates, number)
+                self._run_next(number)
+        if self._short_way:
+            self._short_way.write()
 
-    def _run_next(self, delegates: Delegates, number: int) -> None:
+    def _run_next(self, number: int) -> None:
         chains = list(self.record.chains)
         chain = chains[number]
-        # A teardown must know what may have run, and which addresses the next delegate may write rules for.
-        if chain.ips or any(one.added for one in chains):
-            self._save()
         steps = list(chain.delegates)
-        try:
-            steps[chain.added], result = self._call(delegates, steps[chain.added], chain)
-        except DelegateError as error:
-            self.shortage = chain, _may_lack_address(steps[chain.added], error.said)
-            raise
+        steps[chain.added], result = self._by_either_way(steps[chain.added], chain)
+        if (done := steps[chain.added]).reason:
+            self._context.log.debug(f"{done.path} ({done.type} on {chain.ifname}): {way(done.direct, done.reason)}")
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
         self._settle_claims(self.record.ips)
 
-    def _call(self, delegates: Delegates, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
-        if not (delegate.has(known.MAPS_PORTS) and delegate.port_mappings):
-            return delegates.add(delegate, chain, self._request.parameters.netns)
-        from ..objects.localnet import add_portmap  # Many containers have no host port.
+    def _by_either_way(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
+        if not delegate.rules:
+            if self._short_way and not delegate.is_stock:
+                self._short_way.write()
+            return self._call(chain, delegate)
+        if not self._request.settings.direct_rules:
+            return self._call(chain, replace(delegate, reason='"directRules" is false'))
+        from ..objects.direct import ShortWay  # Many networks have no such rules.
 
-        return add_portmap(self._context, self.record, delegate, chain, self._request.parameters.netns)
+        self._short_way = self._short_way or ShortWay(self._context, self.record, self._save)
+        return self._short_way.add(delegate, chain, partial(self._call, chain))
+
+    def _call(self, chain: Chain, delegate: Delegate) -> tuple[Delegate, Result]:
+        # A teardown must know what may have run, and which addresses the next delegate may write rules for.
+        if chain.ips or any(one.added for one in self.record.chains):
+            self._save()
+        try:
+            if delegate.rules is not known.MAPS_PORTS:
+                return self._delegates.add(delegate, chain, self._request.parameters.netns)
+            from ..objects.localnet import add_portmap  # Many containers have no host port.
+
+            return add_portmap(self._context, self.record, delegate, chain)
+        except DelegateError as error:
+            self.shortage = chain, _may_lack_address(delegate, error.said)
+            raise
+
+    @cached_property
+    def _delegates(self) -> Delegates:
+        return self._context.delegates(self.record)
 
     def _order(self) -> Ordered:
         chains = self.record.chains

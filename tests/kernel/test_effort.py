@@ -44,14 +44,13 @@ def test_a_wrapper_without_rules_starts_its_delegates_and_nothing_else(lab, back
 
 
 def test_a_healthy_del_removes_the_rules_in_one_restore_and_its_delegates_remove_none(lab, backend):
-    container = lab.container()
-    assert started(lab, "ADD", NOMAD, container, runtime=ports(8080)) == ["bridge", "firewall", "portmap"]
+    conflist, container = wrapped(bridge(), FIREWALL, PORTMAP, directRules=False), lab.container()
+    assert started(lab, "ADD", conflist, container, runtime=ports(8080)) == ["bridge", "firewall", "portmap"]
 
-    programs = started(lab, "DEL", NOMAD, container)
+    programs = started(lab, "DEL", conflist, container)
 
-    listings = {"nft": 5, "legacy": 2}[backend]
-    assert programs[listings:] == [f"iptables-{backend}-restore", "portmap", "firewall", "bridge"]
-    assert backend == "legacy" or all(name.startswith("list") for name in programs[:listings])
+    assert programs[2:] == [f"iptables-{backend}-restore", "portmap", "firewall", "bridge"]
+    assert backend == "legacy" or programs[:2] == ["list CNI-FOR", "list nat"]
     assert [flag for flag in ('"-D"', '"-X"', '"-F"') if flag in (HOME / "trace").read_text()] == []
 
 
@@ -83,7 +82,7 @@ def test_on_nftables_a_host_link_takes_one_transaction_each_way_and_lists_no_tab
 
     added, deleted = (sorted(started(lab, verb, conflist, container)) for verb in ("ADD", "DEL"))
 
-    assert (added, deleted) == (["list FORWARD", "list INPUT", "macvlan", "nft"], ["macvlan", "nft"])
+    assert (added, deleted) == (["list filter", "macvlan", "nft"], ["macvlan", "nft"])
 
 
 @pytest.mark.parametrize("conflist", [NOMAD, wrapped(macvlan(), hostLink={})], ids=["bridge", "host link"])

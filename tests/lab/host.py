@@ -230,7 +230,10 @@ class Lab:
         return [call for call in map(json.loads, lines) if verb in (None, call["verb"])]
 
     def traced(self, action):
-        """The reply of `action(prefix=...)`, and the programs that cni-order itself started, as argument lists."""
+        """The reply of `action(prefix=...)`, and the programs that cni-order itself started, as argument lists.
+
+        An iptables-nft-restore that only lists chains is given as the `iptables-nft -S` that it stands for.
+        """
         trace = HOME / "trace"
         reply = action(prefix=["strace", "-f", "-qq", "-s200", "-etrace=execve,clone,clone3,vfork,fork", f"-o{trace}"])
         lines = [line.split(None, 1) for line in trace.read_text().splitlines()]
@@ -238,7 +241,9 @@ class Lab:
             m[1] for pid, rest in lines if pid == lines[0][0] and (m := re.search(r"(?:fork|clone).* = (\d+)$", rest))
         }
         started = [
-            re.search(r"\[(.*?)\]", rest)[1] for pid, rest in lines if pid in children and rest.startswith("execve")
+            re.search(r"\[(.*?)\]", rest)[1].replace('-restore", "--noflush", "--table"', '", "-S"')
+            for pid, rest in lines
+            if pid in children and rest.startswith("execve")
         ]
         return reply, [[os.path.basename(word) for word in re.findall(r'"(.*?)"', argv)] for argv in started]
 

@@ -60,12 +60,13 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
     for verb, modules in by_verb.items():
         assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson"}, set())
         assert "cli" not in ours(modules)
-    assert ["objects" in ours(by_verb[verb]) for verb in ("ADD", "CHECK", "STATUS", "DEL")] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+    assert [verb for verb, modules in by_verb.items() if "objects" not in ours(modules)] == ["STATUS"]
+
+
+def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
+    modules = loaded(lab.add(wrapped(macvlan(), PORTMAP), lab.container(), prefix=VERBOSE))
+
+    assert ours(modules).isdisjoint({"objects", "ruleset"})
 
 
 def test_netaddr_is_loaded_to_match_subnets(lab):
@@ -79,10 +80,17 @@ def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    assert heavy(modules) == {"orjson", "pyroute2"}
+    assert (heavy(modules), modules & {"logging", "traceback"}) == ({"orjson", "pyroute2"}, set())
     parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
     assert parts == {"common", "netlink", "netlink.exceptions", "netlink.rtnl"}
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
+
+
+def test_a_del_does_not_load_netaddr_for_what_its_link_has(lab):
+    keys = {"routes": ["10.96.0.0/16"], "from": ["10.9.0.0/24"], "services": {"53/udp": "127.0.0.1:8600"}}
+    conflist = wrapped(macvlan(), hostLink=keys | {"addresses": ["169.254.7.7"]})
+
+    assert heavy(loaded(lab.delete(conflist, lab.attached(conflist), prefix=VERBOSE))) == {"orjson"}
 
 
 def test_forgetting_a_udp_mappings_flows_does_not_load_pyroute2(lab):
