@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import mending, ratios, scale, stream, watching
+from bench import crowded, mending, ratios, scale, stream, watching
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -14,6 +14,7 @@ from tests.lab.product import ROOT, install
 
 PARTS = {
     "calls": ratios.calls,
+    "crowded": crowded.run,
     "leaks": ratios.leaks,
     "burst": ratios.burst,
     "scale": scale.run,

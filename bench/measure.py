@@ -5,6 +5,7 @@ import resource
 import select
 import time
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -68,6 +69,25 @@ class MeasuringLab(Lab):
         return reply
 
 
+def in_turns(lab, variants, rounds):
+    """Each variant's peak megabytes and median milliseconds. A variant is given the meter, and returns its reading."""
+    peaks = [variant(lab.peak_megabytes) for variant in variants]  # This warms them up too.
+    times = [[variant(lab.measure).wall for variant in variants] for _ in range(rounds)]
+    return peaks, list(map(median, zip(*times, strict=True)))
+
+
+def print_ratios(rows):
+    """A row is the work, its baseline, the target, and what `in_turns` gives."""
+    print_table(
+        ("Work", "Against", "Median ms", "Ratio", "Target", "Peak MB"),
+        (
+            (title, against, f"{ours:,.0f} / {theirs:,.0f}", f"{ours / theirs:.2f}x", f"{target}x", peak)
+            for title, against, target, peaks, (ours, theirs) in rows
+            for peak in [" / ".join(f"{one:.1f}" for one in peaks)]
+        ),
+    )
+
+
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -8,29 +8,46 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
-from bench.measure import print_table
+from bench.measure import in_turns, print_ratios, print_table
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, stock, wrapped
 from tests.lab.host import sh
 
 NOMAD = (bridge(default=True), FIREWALL, PORTMAP)
 HOST_BRIDGE = bridge(30, ipMasq=False)
+LINKS = (
+    ("the default hostLink", "auto", 1.7),
+    ("hostLink on iptables-nft", "iptables-nft", 2.6),
+    ("hostLink on iptables-legacy", "iptables-legacy", 2.6),
+)
 
 
-def one_port(number):
-    return {"portMappings": [{"hostPort": number, "containerPort": 80, "protocol": "tcp"}]}
+def ports(count, protocol="tcp", first=9000):
+    return {"portMappings": [{"hostPort": first + n, "containerPort": 80, "protocol": protocol} for n in range(count)]}
 
 
-ONE_PORT = one_port(8080)
+ONE_PORT = ports(1)
 
 
-def add_and_del(lab, attachments, meter):
-    """`attachments` are conflists by ifname."""
+def add_alone(lab, conflist, meter, runtime=ONE_PORT):
+    container = lab.container()
+    measured = meter(partial(lab.add, conflist, container, runtime=runtime))
+    lab.delete(conflist, container).ok()
+    container.destroy()
+    return measured
+
+
+def add_and_del(lab, conflist, meter, runtime=ONE_PORT):
+    return several(lab, {"eth0": conflist}, meter, runtime)
+
+
+def several(lab, attachments, meter, runtime=ONE_PORT):
+    """ADD and DEL. `attachments` are conflists by ifname."""
     container = lab.container()
 
     def action(prefix):
         for verb, order in (("ADD", iter), ("DEL", reversed)):
             for ifname, conflist in order(attachments.items()):
-                reply = lab.call(verb, conflist, container, ifname, ONE_PORT, prefix=prefix)
+                reply = lab.call(verb, conflist, container, ifname, runtime, prefix=prefix)
                 reply.ok()
         return reply
 
@@ -43,7 +60,7 @@ def linked(lab, backend, meter):
     """It is the only link, so its rules are written and removed each time."""
     lab.use_backend("legacy" if backend.endswith("legacy") else "nft")
     conflist = wrapped(macvlan(), hostLink={"backend": backend.partition("-")[0]})
-    measured = add_and_del(lab, {"eth0": conflist}, meter)
+    measured = add_and_del(lab, conflist, meter)
     lab.use_backend("nft")
     return measured
 
@@ -70,57 +87,46 @@ def interpreter(lab, meter):
 
 def calls(new_lab, options):
     with new_lab() as lab:
-        pair = partial(add_and_del, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")})
-        work = [
-            (
-                "ADD in chained mode",
-                "importing orjson and subprocess",
-                1.35,
-                partial(chained_add, lab),
-                partial(interpreter, lab),
-            ),
-            (
-                "ADD + DEL: bridge, firewall, portmap",
-                "the same plugins, bare",
-                0.95,
-                partial(add_and_del, lab, {"eth0": wrapped(*NOMAD)}),
-                partial(add_and_del, lab, {"eth0": stock(*NOMAD)}),
-            ),
-            (
-                "ADD + DEL: macvlan, and a bridge on host0",
-                "the same plugins, bare",
-                1.8,
-                partial(add_and_del, lab, {"eth0": wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"})}),
-                pair,
-            ),
-            *(
-                (
-                    f"ADD + DEL: macvlan with hostLink, {name}",
-                    "the bare pair above",
-                    2.6,
-                    partial(linked, lab, name),
-                    pair,
-                )
-                for name in ("iptables-nft", "iptables-legacy", "nftables")
-            ),
-            (
-                "DEL with the netns gone",
-                "the stock DEL, which leaks",
-                1.35,
-                partial(del_when_gone, lab, wrapped(*NOMAD)),
-                partial(del_when_gone, lab, stock(*NOMAD)),
-            ),
-        ]
-        rows = []
-        for title, against, target, *variants in work:
-            peaks = [variant(lab.peak_megabytes) for variant in variants]  # This warms them up too.
-            rounds = [[variant(lab.measure).wall for variant in variants] for _ in range(options.rounds)]
-            ours, theirs = map(median, zip(*rounds, strict=True))
-            times = f"{ours:.0f} / {theirs:.0f}"
-            rows.append(
-                (title, against, times, f"{ours / theirs:.2f}x", f"{target}x", "{:.1f} / {:.1f}".format(*peaks))
-            )
-    print_table(("Work", "Against", "Median ms", "Ratio", "Target", "Peak MB"), rows)
+
+        def row(title, against, target, *variants, rounds=options.rounds):
+            return title, against, target, *in_turns(lab, variants, rounds)
+
+        def both(work, *args, **keys):
+            return (partial(work, lab, form(*NOMAD), *args, **keys) for form in (wrapped, stock))
+
+        pair = partial(several, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")})
+        bridged = partial(add_and_del, lab, wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"}))
+        thousand, one = (partial(add_alone, lab, wrapped(*NOMAD), runtime=ports(n)) for n in (1000, 1))
+        bare, few = "the same plugins, bare", max(3, options.rounds // 8)
+        print_ratios(
+            [
+                row("ADD + DEL: bridge, firewall, portmap", bare, 0.55, *both(add_and_del)),
+                row("Its ADD alone", bare, 0.7, *both(add_alone)),
+                row(
+                    "ADD + DEL with 100 UDP ports", bare, 0.1, *both(add_and_del, runtime=ports(100, "udp")), rounds=few
+                ),
+                row("ADD with 1,000 ports", "our ADD with one", 8, thousand, one),
+                row("DEL with the netns gone", "the stock DEL, which leaks", 1.35, *both(del_when_gone)),
+                row("ADD + DEL: macvlan, and a bridge on host0", bare, 1.5, bridged, pair),
+                *(
+                    row(
+                        f"ADD + DEL: macvlan with {name}",
+                        "the bare pair above",
+                        target,
+                        partial(linked, lab, way),
+                        pair,
+                    )
+                    for name, way, target in LINKS
+                ),
+                row(
+                    "ADD in chained mode",
+                    "importing orjson and subprocess",
+                    1.35,
+                    partial(chained_add, lab),
+                    partial(interpreter, lab),
+                ),
+            ]
+        )
 
 
 def plant_leaks(count):
@@ -172,13 +178,13 @@ def leaks(new_lab, options):
 def burst(new_lab, options):
     def turn(conflist):
         with new_lab() as lab:
-            lab.attached(conflist, runtime=ONE_PORT)
-            containers = [lab.container() for _ in range(100)]
+            lab.attached(conflist, runtime=ports(1, first=8080))
+            starts = [partial(lab.add, conflist, lab.container(), runtime=ports(1, first=9000 + n)) for n in range(100)]
             began = time.perf_counter()
             with ThreadPoolExecutor(16) as pool:
-                list(pool.map(lambda n: lab.add(conflist, containers[n], runtime=one_port(9000 + n)).ok(), range(100)))
+                list(pool.map(lambda start: start().ok(), starts))
             return (time.perf_counter() - began) * 1e3
 
     ours, theirs = map(median, zip(*([turn(wrapped(*NOMAD)), turn(stock(*NOMAD))] for _ in range(3)), strict=True))
     row = ("100 ADDs, 16 at a time", "the same plugins, bare", f"{ours:,.0f} / {theirs:,.0f}", f"{ours / theirs:.2f}x")
-    print_table(("Work", "Against", "Median ms", "Ratio"), [row])
+    print_table(("Work", "Against", "Median ms", "Ratio", "Target"), [(*row, "0.5x")])

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.measure import Cost, print_table
-from bench.ratios import NOMAD, ONE_PORT, one_port
+from bench.ratios import NOMAD, ONE_PORT, ports
 from tests.lab.conflists import wrapped
 from tests.lab.host import DATA_DIR, sh
 
@@ -15,7 +15,7 @@ ROUNDS = 3
 
 def populate(lab, count):
     """Copies of one real attachment's record, lease and rules. All name its netns, so all are live."""
-    model = lab.attached(CONFLIST, runtime=ONE_PORT)
+    model = lab.attached(CONFLIST, runtime=ports(1, first=8080))
     (address,), record = model.addresses(), lab.records()[0].read_text()
     digest = hashlib.sha512(f"net{model.id}".encode()).hexdigest()
     rules = {
@@ -66,13 +66,13 @@ def populate(lab, count):
 def commands(lab, ids, meter):
     """GC and cleanup each have one dead attachment to find among the live ones."""
     container = lab.container()
-    yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=one_port(8081)))
+    yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=ONE_PORT))
     yield "DEL", meter(partial(lab.delete, CONFLIST, container))
     yield "list", meter(partial(lab.cli, "list"))
     valid = [{"containerID": one, "ifname": "eth0"} for one in ids]
     netconf = {**lab.netconf(CONFLIST), "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid}
     for name, action in (("GC", partial(lab.invoke, "GC", netconf)), ("cleanup", partial(lab.cli, "cleanup"))):
-        lab.attached(CONFLIST, runtime=one_port(8081)).destroy()
+        lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
         yield name, meter(action)
         assert len(lab.records()) == len(ids)
 

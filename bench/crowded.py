@@ -1,0 +1,127 @@
+"""Calls and commands on a node that is full of something, each against its baseline."""
+
+import socket
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from bench.measure import in_turns, print_ratios
+from bench.ratios import NOMAD, ONE_PORT, add_and_del, del_when_gone, ports
+from bench.scale import CONFLIST, populate
+from tests.lab.conflists import macvlan, stock, wrapped
+from tests.lab.host import sh, sysctl
+from tests.lab.product import ROOT, install_released
+
+BLOCKS = 4
+BUSY_PROGRAM = """
+import os, sys, threading
+files = [os.open(sys.executable, os.O_RDONLY) for _ in range(1000)]
+for _ in range(100):
+    threading.Thread(target=threading.Event().wait).start()
+print(flush=True)
+"""
+
+
+def with_and_without(lab, crowd, work, rounds):
+    """Like `in_turns`. The crowd takes long to come and go, so the turns are blocks of rounds."""
+
+    def block():
+        time.sleep(1)  # The kernel frees things in its own time.
+        return work(lab.peak_megabytes), [work(lab.measure).wall for _ in range(max(1, rounds // BLOCKS))]
+
+    crowded, quiet = [], []
+    for _ in range(BLOCKS):
+        with crowd(lab):
+            crowded.append(block())
+        quiet.append(block())
+    peaks = [max(peak for peak, _ in blocks) for blocks in (crowded, quiet)]
+    return peaks, [median(one for _, times in blocks for one in times) for blocks in (crowded, quiet)]
+
+
+@contextmanager
+def nat_rules(_lab):
+    """In kube-proxy's shape: one long chain that jumps to many short ones."""
+    lines = ["*nat", "-N SERVICES", "-A PREROUTING -j SERVICES", "-A OUTPUT -j SERVICES"]
+    for number in range(5000):
+        chain, end = f"SERVICE-{number}", f"{number // 250}.{number % 250 + 1}"
+        lines += [f"-N {chain}", f"-A SERVICES -d 10.96.{end}/32 -p tcp --dport 80 -j {chain}"]
+        lines += [f"-A {chain} -p tcp --sport {n + 1} -j DNAT --to-destination 10.{240 + n}.{end}:80" for n in range(3)]
+    sh("iptables-restore", stdin="\n".join([*lines, "COMMIT\n"]))
+    yield
+    sh("nft delete table ip nat")
+
+
+@contextmanager
+def threads_and_files(lab):
+    children = [lab.start([sys.executable, "-c", BUSY_PROGRAM]) for _ in range(20)]
+    assert all(child.stdout.readline() for child in children)
+    yield
+    for child in children:
+        child.kill()
+        lab.finish(child)
+
+
+def beside_flows(lab, rounds):
+    lab.attached(CONFLIST, runtime=ports(1, first=8080))  # Its rules turn tracking on.
+    sysctl("net.netfilter.nf_conntrack_udp_timeout", 3600)
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        for number in range(120_000):
+            client.sendto(b"", (f"127.0.0.{number // 40_000 + 2}", 20_000 + number % 40_000))
+    assert int(sh("conntrack -C")) >= 120_000
+
+    def delete(conflist, meter):
+        container = lab.attached(conflist, runtime=ports(1, "udp"))
+        measured = meter(partial(lab.delete, conflist, container))
+        container.destroy()
+        return measured
+
+    return in_turns(lab, [partial(delete, form(*NOMAD)) for form in (wrapped, stock)], rounds)
+
+
+def beside_attachments(lab, rounds):
+    populate(lab, 1000)
+    return in_turns(lab, [partial(add_and_del, lab, form(*NOMAD)) for form in (wrapped, stock)], rounds)
+
+
+def against_first_release(lab, rounds):
+    """Each `cleanup` has one dead attachment to find."""
+    populate(lab, 10_000)
+
+    def command(name, executable, meter):
+        if name == "cleanup":
+            lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
+        measured = meter(lambda prefix: lab.finish(lab.start([*prefix, executable, name])))
+        assert len(lab.records()) == 10_000
+        return measured
+
+    with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder:
+        executables = lab.executable, install_released(Path(folder), "0.1.0")
+        for name in ("list", "cleanup"):
+            variants = [partial(command, name, executable) for executable in executables]
+            yield f"`{name}` beside 10,000 attachments", "0.1.0's", 1.0, *in_turns(lab, variants, rounds)
+
+
+def rows(new_lab, rounds):
+    bare, few = "the same plugins, bare", max(3, rounds // 4)
+    with new_lab() as lab:
+        yield "ADD + DEL: bridge, firewall, portmap, beside 1,000", bare, 0.4, *beside_attachments(lab, few)
+    with new_lab() as lab:
+        work = partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
+        title = "ADD + DEL: macvlan with hostLink, beside 20,000 nat rules"
+        yield title, "an empty node", 1.3, *with_and_without(lab, nat_rules, work, rounds)
+    with new_lab() as lab:
+        work = partial(del_when_gone, lab, wrapped(macvlan()))
+        title = "DEL of a macvlan whose netns is gone, beside 2,000 threads and 20,000 open files"
+        yield title, "a quiet node", 1.3, *with_and_without(lab, threads_and_files, work, rounds)
+    with new_lab() as lab:
+        yield "DEL with a UDP port, beside 120,000 conntrack entries", bare, 3, *beside_flows(lab, few)
+    with new_lab() as lab:
+        yield from against_first_release(lab, max(3, rounds // 8))
+
+
+def run(new_lab, options):
+    print_ratios(rows(new_lab, options.rounds))
