@@ -58,7 +58,7 @@ def test_check_fails_for_a_guard_that_it_cannot_restore(lab):
 def test_check_passes_as_the_bare_plugin_does_when_it_only_cannot_look(lab):
     conflist = wrapped(bridge())
     container = lab.attached(conflist)
-    for name in ("iptables-nft", "iptables-nft-save"):
+    for name in ("iptables-nft", "iptables-nft-save", "iptables-nft-restore"):
         (HOME / "path" / name).write_text("#!/bin/sh\necho out of order >&2; exit 1\n")
         (HOME / "path" / name).chmod(0o755)
 
