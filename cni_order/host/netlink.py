@@ -466,9 +466,11 @@ def forget_flows(
         socket = NetlinkSocket(NETFILTER, host)
         entries = socket.request(_GET_FLOWS, DUMP, query + (_UNANSWERED if may_be is is_unanswered else b""))
     except OSError as error:
-        if error.errno in _NOT_IN_KERNEL:
-            return
-        raise
+        if error.errno not in _NOT_IN_KERNEL:
+            raise
+        if query[4:]:  # Some of those from 5.8 to 5.15 refuse a filter on the reply.
+            forget_flows(host, is_stale, may_be, query[:4])
+        return
     for data in entries:
         if may_be(data) and is_stale(_flow(data)):
             # An entry's own description, with its ID, deletes it, unless it has just expired.
