@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
 
+from .. import __version__
 from ..config.chains import Chain, Delegate
 from ..context import Context
 from ..host import installed
@@ -59,6 +60,8 @@ class ShortWay:
 
     def add(self, delegate: Delegate, chain: Chain, run: Run) -> tuple[Delegate, Result]:
         """A delegate's ADD, by whichever way is open. If that is the short one, its rules wait for `write`."""
+        if any(other.ifname != chain.ifname for other in self._waiting):
+            self.write()  # What goes to the top of a chain must stand before what an earlier interface put there.
         program, path = self._context.delegates(self._record).find(delegate.type, delegate.path), ""
         if objection := self._objection(delegate, chain):
             verdict: Json = {"objection": objection}
@@ -109,7 +112,7 @@ class ShortWay:
         programs = (program, *map(self._context.runner.which, ("iptables", "ip6tables")))
         before = None if delegate.has(known.MAKES_INTERFACE) else chain.result
         case = [
-            list(map(installed.fingerprint, programs)),
+            [__version__, *map(installed.fingerprint, programs)],
             [without(delegate.config, _OF_ONE_CALL), sorted(get(delegate.config, "runtimeConfig") or ())],
             [delegate.version, delegate.pinned, _kind(delegate).variant(delegate)],
             before and [sorted(before.fields), [(one.version, one.prefix) for one in chain.addresses]],
@@ -117,17 +120,24 @@ class ShortWay:
         return f"{FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
 
     def _judge(self, delegate: Delegate, chain: Chain, run: Run, path: str) -> tuple[Delegate, Result]:
-        delegate, result = run(delegate)
-        failures, found = Failures(), ""
+        failures, found, listed = Failures(), "", {}
         with failures:
-            found = next(self._differences(replace(chain, delegates=(delegate,), result=result), chain.result), "")
+            if not delegate.has(known.MAKES_INTERFACE):
+                state, wanted = self._wanted([replace(chain, delegates=(delegate,))])
+                listed = {(tool, name): state.table(tool, name).table for tool in wanted for name in wanted[tool]}
+        delegate, result = run(delegate)
+        with failures:
+            done = replace(chain, delegates=(delegate,), result=result)
+            found = next(self._differences(done, chain.result, listed), "")
         objection = f"its rules couldn't be compared with cni-order's: {failures[0].msg}" if failures else found
         _note(path, {"objection": objection, "cniVersion": delegate.version})
         reason = objection or "it is the first ADD with this plugin and config, and its rules matched cni-order's"
         return replace(delegate, reason=reason), result
 
-    def _differences(self, chain: Chain, before: Result | None) -> Iterator[str]:
-        """Between what its one delegate has just done, and what the short way would have."""
+    def _differences(
+        self, chain: Chain, before: Result | None, listed: Mapping[tuple[Iptables, str], Table]
+    ) -> Iterator[str]:
+        """Between what its one delegate has just done, and what the short way would have. `listed` is from before."""
         from .state import Listed
 
         (delegate,), owner = chain.delegates, owner_of(self._record.attachment.container_id, chain)
@@ -139,6 +149,8 @@ class ShortWay:
             for name, parts in tables.items():
                 restore_input([Listed(Table(name)).change(parts)])  # Some words can't be written there.
                 found = state.table(tool, name).departure(parts, lambda rule: _is_own(rule, owner))
+                if not found and (earlier := listed.get((tool, name))):
+                    found = next(filter(_is_shared, state.table(tool, name).gained(earlier, parts)), None)
                 # A listing doesn't spell these as they were written, so only iptables can compare them.
                 loose = (rule for part in parts if part.identity for rule in part.rules)
                 if found := found or next((rule for rule in loose if not tool.has_rule(name, rule)), None):
@@ -208,6 +220,14 @@ def _is_own(rule: Rule, owner: Owner) -> bool:
     if rule.chain in chains or rule.target in chains:
         return True
     return not is_marked(rule.comment) and any(rule.value(end).partition("/")[0] in owner.ips for end in ("-s", "-d"))
+
+
+def _is_shared(rule: Rule) -> bool:
+    """Whether it is a plugin's, and no container's. Other ADDs, and other programs, may be writing too."""
+    if not (rule.chain.startswith("CNI-") or rule.target.startswith("CNI-")) or is_marked(rule.comment):
+        return False
+    own_chain = not rule.chain.removeprefix("CNI-").removeprefix("DN-").strip("0123456789abcdef")
+    return not own_chain and not any(rule.value(end).endswith(("/32", "/128")) for end in ("-s", "-d"))
 
 
 def _recall(path: str) -> Json:

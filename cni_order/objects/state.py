@@ -15,7 +15,7 @@ from ..host.process import find_program
 from ..known import plugins as known
 from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
-from ..ruleset import Change, Rule, Table
+from ..ruleset import Change, Rule, Table, parse_rule
 from ..spec.document import Json, encode
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures
 from ..spec.value import replace
@@ -374,6 +374,12 @@ class Listed:
             if found != wanted:
                 return part.rules[0]
         return None
+
+    def gained(self, before: Table, parts: Iterable[Rules]) -> Iterator[Rule]:
+        """The rules that are new since an earlier listing, and none of these parts'."""
+        wanted = {found for part in parts for rule in part.rules for found in self._standing(part, rule)}
+        new = set(self.table.text.split("\n")).difference(before.text.split("\n"))
+        return (rule for rule in map(parse_rule, sorted(new)) if rule and rule not in wanted)
 
     def change(self, parts: Iterable[Rules]) -> Change:
         """What is left of a part goes and comes back with the rest, so that its order is right."""

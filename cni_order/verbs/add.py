@@ -70,15 +70,14 @@ def _attach(
     context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None, previous: Result | None
 ) -> tuple[Ordered, Record]:
     """An attempt that fails is undone. There is another if its cause has been removed."""
-    reclaimer, retried = None, False
+    reclaimer, objection = None, "" if request.settings.direct_rules else '"directRules" is false'
     while True:
         adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
+        adding.objection = objection
         try:
             return adding.run(), adding.record
         except DirectRulesError as error:
-            if retried:
-                raise
-            retried = True
+            objection = f"cni-order has just failed to write them: {error.msg}"
             context.log.warning(f"starting again, and leaving the rules to the plugins: {error.msg}")
         except CniError:
             if not adding.shortage:
@@ -122,6 +121,7 @@ class _Adding:
         self._claimed: frozenset[str] = frozenset()
         self._met: set[str] = set()
         self._short_way: ShortWay | None = None
+        self.objection = ""  # Why the plugins must write all their rules themselves.
         self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
         self.record = record
 
@@ -186,8 +186,8 @@ class _Adding:
             if self._short_way and not delegate.is_stock:
                 self._short_way.write()
             return self._call(chain, delegate)
-        if not self._request.settings.direct_rules:
-            return self._call(chain, replace(delegate, reason='"directRules" is false'))
+        if self.objection:
+            return self._call(chain, replace(delegate, reason=self.objection))
         from ..objects.direct import ShortWay  # Many networks have no such rules.
 
         self._short_way = self._short_way or ShortWay(self._context, self.record, self._save)

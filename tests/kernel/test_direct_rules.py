@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from cni_order.host import netlink
+from cni_order.host.netns import Netns
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, ptp, stock, wrapped
 from tests.lab.firewalls import Firewalld
 from tests.lab.host import HOME, Lab, sh, wait_until
@@ -243,6 +245,26 @@ def test_a_build_that_writes_other_rules_or_is_not_the_stock_one_always_runs(lab
     assert reason in ways(lab, container)[plugin][1]
 
 
+def test_a_build_that_adds_a_shared_rule_beside_its_predecessors_always_runs(lab):
+    second(lab, NOMAD)
+    own_copy(lab, "portmap", b"portfwd masquerade mark", b"PORTFWD masquerade mark")
+
+    assert "differ from cni-order's in nat CNI-HOSTPORT-SETMARK" in ways(lab, second(lab, NOMAD))["portmap"][1]
+
+
+def test_two_interfaces_shared_rules_stand_in_the_plugins_order(lab):
+    policed = {**FIREWALL, "ingressPolicy": "same-bridge", "iptablesAdminChainName": "OTHER", "ifname": "eth1"}
+    plugins, seen = (bridge(80), FIREWALL, bridge(81, ifname="eth1"), policed), []
+    lab.attached(wrapped(*plugins))
+    for on in (True, False):
+        sh("iptables-restore", stdin="*filter\nCOMMIT\n")
+        container = lab.attached(wrapped(*plugins, directRules=on))
+        assert ("firewall" in short(lab, container)) == on
+        seen.append([line for line in sh("iptables -S").splitlines() if "/32" not in line])
+
+    assert seen[0] == seen[1]
+
+
 def test_a_script_in_a_stock_plugins_place_always_runs(lab):
     own_copy(lab, "portmap").write_text(
         f"#!/bin/sh\n# github.com/containernetworking/plugins/plugins/meta/portmap\n"
@@ -335,11 +357,13 @@ def test_when_the_kernel_refuses_our_rules_the_plugins_have_the_last_word(lab):
     assert (lab.state(), container.links()) == (before, [])
 
 
-def test_an_add_succeeds_where_only_iptables_restore_is_broken(lab):
-    lab.attached(NOMAD, runtime=ports(8080))
+@pytest.mark.parametrize("between", [FIREWALL, {**FIREWALL, "color": "red"}], ids=["one write", "two writes"])
+def test_an_add_succeeds_where_only_iptables_restore_is_broken(lab, between):
+    conflist = wrapped(bridge(), between, PORTMAP)
+    lab.attached(conflist, runtime=ports(8080))
     (HOME / "path/iptables-nft-restore").symlink_to("/bin/false")
 
-    container = lab.attached(NOMAD, runtime=ports(8081))
+    container = lab.attached(conflist, runtime=ports(8081))
 
     assert short(lab, container) == set()
     assert any("--dport 8081" in rule for rule in lab.rules())
@@ -386,6 +410,18 @@ def test_it_forgets_the_udp_flows_to_its_host_ports_and_no_others(lab, host, cou
 
     assert "portmap" in short(lab, container)
     assert tracked() == [8080, *range(9000 + count, 9004)]
+
+
+def test_flows_are_forgotten_where_the_kernel_refuses_the_filter(lab):
+    lab.attached(NOMAD, runtime=ports(8080))
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.sendto(b"?", ("192.168.50.254", 9000))
+    lacking_its_tuple = bytes([socket.AF_INET, 0, 0, 0]) + netlink.attribute(25 | 0x8000, netlink.attribute(2, 1))
+    assert "dport=9000" in sh("conntrack -L -p udp")
+
+    netlink.forget_flows(Netns.own(), lambda flow: flow.dialled[1] == 9000, query=lacking_its_tuple)
+
+    assert "dport=9000" not in sh("conntrack -L -p udp")
 
 
 def test_it_opens_the_hosts_loopback_on_a_containers_veth_and_not_on_an_uplink(lab):
