@@ -24,11 +24,14 @@ class Reader:
     """A getter returns None, or its default, for a value that is absent, null or reported as invalid."""
 
     def __init__(self, source: Json, path: str, keys: Sequence[str], problems: Failures) -> None:
-        self.fields = respell(source, keys)
+        plain = all(
+            key in keys and content is not None for key, content in source.items()
+        )  # Most are, and it is quick.
+        self.fields = dict(source) if plain else respell(source, keys)
         self.path = path
         self.keys = keys
         self.problems = problems
-        for key in keys:
+        for key in () if plain else keys:
             spellings = [name for name in source if name.lower() == key.lower()]
             if len(spellings) > 1:
                 self.invalid(key, f"is given twice, as {' and '.join(spellings)}", "keep one")

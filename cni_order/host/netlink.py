@@ -397,6 +397,7 @@ class Flow:
 
     protocol: str
     client: Cidr
+    client_port: int
     dialled: tuple[Cidr, int]
     server: tuple[Cidr, int]
     status: int
@@ -486,7 +487,7 @@ def _flow(data: bytes) -> Flow:
         ports = [int.from_bytes(protocol.get(kind, b""), "big") for kind in (2, 3)]
         directions.append(list(zip(addresses, ports, strict=True)))
     (client, dialled), (server, _) = directions
-    return Flow(_PROTOCOLS.get(protocol[1], ""), client[0], dialled, server, int.from_bytes(entry[_STATUS], "big"))
+    return Flow(_PROTOCOLS.get(protocol[1], ""), *client, dialled, server, int.from_bytes(entry[_STATUS], "big"))
 
 
 # Questions to nf_tables.
@@ -518,12 +519,11 @@ def nft_chains(host: Netns, family: str, table: str) -> list[str]:
     return [text(found[_CHAIN_NAME]) for found in chains if text(found[_TABLE_NAME]) == table]
 
 
-def nft_comments(host: Netns, family: str, table: str) -> dict[str, list[str]]:
-    """A table's chains, each with the comments of its rules."""
-    listed: dict[str, list[str]] = {chain: [] for chain in nft_chains(host, family, table)}
-    for rule in _ask_nft(host, _GET_NFT_RULE, DUMP, family, table) if listed else ():
-        listed.setdefault(text(rule[_RULE_CHAIN]), []).append(text(rule.get(_RULE_NOTES, b"")[2:]))
-    return listed
+def nft_comments(host: Netns, family: str, table: str, chain: str) -> list[str] | None:
+    """Those of a chain's rules. None if there is no such chain."""
+    rules = _ask_nft(host, _GET_NFT_RULE, DUMP, family, table, attribute(_RULE_CHAIN, chain))
+    comments = [text(rule.get(_RULE_NOTES, b"")[2:]) for rule in rules if text(rule[_RULE_CHAIN]) == chain]
+    return comments if comments or nft_exists(host, family, table, chain) else None
 
 
 def nft_undecoded_rules(host: Netns, family: str, table: str) -> bytes:

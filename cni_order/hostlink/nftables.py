@@ -16,7 +16,7 @@ from functools import cached_property
 
 from ..config.hostlink import PREFIX, Service
 from ..context import Context
-from ..host.netlink import nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
+from ..host.netlink import nft_chains, nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..host.netns import Netns
 from ..records.model import LinkPlan
 from ..spec.addresses import Cidr
@@ -245,15 +245,21 @@ def _in_container(plan: LinkPlan) -> dict[str, NftChain]:
 
 
 class _Listing:
-    """One of our tables, as it is now."""
+    """One of our tables, as it is now. An ADD reads no other policy's rules."""
 
     def __init__(self, netns: Netns, table: str = TABLE) -> None:
         self._netns = netns
         self._table = table
-        self.chains = nft_comments(netns, "inet", table)
+
+    @cached_property
+    def chains(self) -> set[str]:
+        return set(nft_chains(self._netns, "inet", self._table))
+
+    def comments(self, chain: str) -> list[str] | None:
+        return nft_comments(self._netns, "inet", self._table, chain)
 
     def differing(self, wanted: Mapping[str, NftChain]) -> Changes:
-        stale = ((name, chain) for name, chain in wanted.items() if self.chains.get(name) != chain.comments)
+        stale = ((name, chain) for name, chain in wanted.items() if self.comments(name) != chain.comments)
         return {name: chain.script(self._table, name) for name, chain in stale}
 
     def _elements(self, name: str) -> list[tuple[bytes, bool, str]]:
@@ -285,7 +291,7 @@ class _Listing:
 
     def released_leftovers(self, doomed: Collection[int] = ()) -> list[str]:
         """The shared chains of release 0.2, which mark others' packets, once none of its policies stays."""
-        found = [name for name in RELEASED_SHARED if name in self.chains]
+        found = [name for name in RELEASED_SHARED if self.comments(name) is not None]
         staying = self.numbers.difference(doomed) if found else ()
         return found if all(_own_chain(STEER, one) in self.chains for one in staying) else []
 
@@ -386,9 +392,9 @@ def has_policy(context: Context, plan: LinkPlan) -> bool:
 
 def in_force(context: Context) -> set[int]:
     listed = _Listing(context.host)
-    if nft_is_dormant(context.host, "inet", TABLE) or not any(map(listed.chains.get, ("judge_input", "input"))):
+    if nft_is_dormant(context.host, "inet", TABLE) or not any(map(listed.comments, ("judge_input", "input"))):
         return set()
-    return {one for (kind, one), chain in listed.ways.items() if kind == MAPS[0] and listed.chains.get(chain)}
+    return {one for (kind, one), chain in listed.ways.items() if kind == MAPS[0] and listed.comments(chain)}
 
 
 def _unused(listed: _Listing, groups: Groups) -> Changes:

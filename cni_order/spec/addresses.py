@@ -63,8 +63,9 @@ class Cidr:
         return Cidr((int.from_bytes(self.packed, "big") >> spare << spare).to_bytes(size, "big"), self.prefix)
 
     def is_within(self, networks: Iterable[Cidr]) -> bool:
-        ours = (one for one in networks if one.version == self.version)
-        return any(Cidr(self.packed, one.prefix).network == one.network for one in ours)
+        own, bits = int.from_bytes(self.packed, "big"), len(self.packed) * 8
+        ours = (one for one in networks if len(one.packed) == len(self.packed))
+        return any(not (own ^ int.from_bytes(one.packed, "big")) >> bits - one.prefix for one in ours)
 
     @property
     def is_link_local(self) -> bool:
