@@ -15,7 +15,7 @@ from .records.locks import Locks
 from .records.model import ADDING, Origin, Record
 from .records.store import Store
 from .spec.addresses import Cidr
-from .spec.document import Json, get
+from .spec.document import Json, get, without
 from .spec.errors import INVALID_NETNS, CniError
 from .spec.parameters import Attachment, Parameters, split_args
 from .spec.results import Result, read_previous
@@ -23,6 +23,7 @@ from .spec.value import value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .config.reservations import Reservation
     from .delegates import Delegates
     from .host.firewalls import Firewalls, Nftables
     from .host.process import Runner
@@ -37,6 +38,11 @@ class Request:
     version: str
     netconf: Json
     settings: Settings
+    reservation: Reservation | None = None  # For an ADD on a network with `workloads`.
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        return self.reservation.names if self.reservation else ()
 
     @classmethod
     def on_behalf_of(cls, attachment: Attachment, netconf: Json, version: str, path: tuple[str, ...]) -> Request:
@@ -51,13 +57,18 @@ class Request:
     @property
     def requested_ips(self) -> frozenset[str]:
         """The addresses that the runtime asks for, in any of the three ways."""
-        lists = [get(self.netconf, *path) for path in (("runtimeConfig", "ips"), ("args", "cni", "ips"))]
-        texts = split_args(self.parameters.args).get("IP", "").split(",")
+        text, *lists = self.requested("IP", "ips")
         found = set()
-        for text in (*texts, *(item for items in lists if isinstance(items, list) for item in items)):
+        for item in (*str(text).split(","), *(item for items in lists if isinstance(items, list) for item in items)):
             with suppress(ValueError):  # Its IPAM plugin will say what is wrong with it.
-                found.add(Cidr.host(str(text).partition("/")[0]).ip)
+                ip = Cidr.host(str(item).partition("/")[0].strip()).ip
+                found.add(ip.removeprefix("::ffff:") if "." in ip else ip)  # To Go, that is the IPv4 address.
         return frozenset(found)
+
+    def requested(self, argument: str, key: str) -> tuple[object, object, object]:
+        """What is in CNI_ARGS, `runtimeConfig` and `args`."""
+        in_config = get(self.netconf, "runtimeConfig", key), get(self.netconf, "args", "cni", key)
+        return split_args(self.parameters.args).get(argument), *in_config
 
     def open_netns(self) -> Netns | None:
         netns = Netns.open(self.parameters.netns)
@@ -139,9 +150,10 @@ def new_record(context: Context, request: Request, chains: tuple[Chain, ...], ne
         origin=origin,
         cni_path=request.parameters.path,
         cni_args=request.parameters.args,
-        config=request.netconf,
+        config=without(request.netconf, ["workloads"]),
         timeout=context.timeout,
         chains=chains,
         inside={},
         outside={},
+        reserved=request.reserved,
     )

@@ -72,7 +72,7 @@ def run_try(args: Namespace, context: Context, console: Console) -> int:
             console.complain(f"{args.file} can't be tried in throwaway namespaces: {obstacle}")
         return 1
     status = 0
-    for step in trial(context, conflist, args.timeout, serve, console.log):
+    for step in trial(context, conflist, args.timeout, serve, console.log, args.workload):
         console.line(step.text, step.status)
         if step.result:
             console.json(step.result)
@@ -87,7 +87,7 @@ def run_repair(args: Namespace, context: Context, console: Console) -> int:
     if not args.json and (refusal := next((one for one in report.findings if one.id == "data-folder-exposed"), None)):
         console.complain(f"{refusal.message}. {refusal.remedy}")
         return 1
-    console.report(report, as_json=args.json)
+    _report(report, context, console, as_json=args.json)
     if not (args.json or report.changed or report.status()):
         console.line("nothing to restore", "ok")
     return report.status(check=args.check)
@@ -96,9 +96,16 @@ def run_repair(args: Namespace, context: Context, console: Console) -> int:
 def run_apply(args: Namespace, context: Context, console: Console) -> int:
     from ..maintenance.apply import apply
 
-    report = apply(context, args.file, args.name, dry_run=args.dry_run)
-    console.report(report, as_json=args.json)
-    return report.status(failing=(ERROR,))
+    report = apply(context, args.file, args.name, dry_run=args.dry_run or args.check)
+    _report(report, context, console, as_json=args.json)
+    return report.status(check=args.check, failing=(ERROR,))
+
+
+def _report(report: Report, context: Context, console: Console, *, as_json: bool) -> None:
+    from ..maintenance.inventory import name_workloads
+
+    name_workloads(context.store, report)
+    console.report(report, as_json=as_json)
 
 
 def run_watch(args: Namespace, context: Context, console: Console) -> int:
@@ -110,15 +117,25 @@ def run_watch(args: Namespace, context: Context, console: Console) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     for report in watch(context, args.interval, args.unrecorded):
-        console.report(report, as_json=False)
+        _report(report, context, console, as_json=False)
         sys.stdout.flush()
     return 0
 
 
 def run_doctor(args: Namespace, context: Context, console: Console) -> int:
-    report = _examined(args, context, console).report
-    console.report(report, as_json=args.json)
-    return report.status()
+    health = _examined(args, context, console)
+    _report(health.report if args.json else health.in_words, context, console, as_json=args.json)
+    return health.report.status()
+
+
+def run_why(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.why import why
+
+    if not (record := _the_one(args, context, console)):
+        return 1
+    report = why(context, record, *args.port)
+    _report(report, context, console, as_json=args.json)
+    return int(not any(one.id == "path-open" for one in report.findings))
 
 
 def _examined(args: Namespace, context: Context, console: Console) -> Health:
@@ -143,7 +160,8 @@ def run_list(args: Namespace, context: Context, console: Console) -> int:
     from ..maintenance.inventory import summaries
     from ..teardown.liveness import NetnsSearch
 
-    rows = summaries(context.store.all(), NetnsSearch(context), console.complain)
+    found = context.store.all() if args.query is None else _matching(args.query, context, console)
+    rows = summaries(found, NetnsSearch(context), console.complain)
     if args.json:
         console.json(rows)
     else:
@@ -168,7 +186,11 @@ def _print_table(console: Console, rows: list[Json]) -> None:
         )
         for r in rows
     ]
-    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells])
+    table: list[Sequence[str]] = [("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells]
+    if any(r["namespace"] for r in rows):  # It comes last, so that the other columns keep their places.
+        last = ("NAMESPACE", *(r["namespace"] or "-" for r in rows))
+        table = [(*row, cell) for row, cell in zip(table, last, strict=True)]
+    console.table(table)
 
 
 def _age(created: int | None) -> str:
@@ -179,30 +201,44 @@ def _age(created: int | None) -> str:
     return f"{seconds // size}{unit}"
 
 
-def run_show(args: Namespace, context: Context, console: Console) -> int:
-    from ..maintenance.inventory import details, matching, rules, summary
-    from ..teardown.liveness import NetnsSearch
+def _matching(query: str, context: Context, console: Console) -> list[Record]:
+    from ..maintenance.inventory import matching
 
-    if not args.query:
+    if not query:
         raise UsageError("the query is empty")
     records = []
     for found in context.store.all():
         if isinstance(found, Record):
             records.append(found)
-        elif found.attachment and found.attachment.container_id.startswith(args.query):
+        elif found.attachment and found.attachment.container_id.startswith(query):
             console.complain(found.msg)
-    matches, search = matching(records, args.query), NetnsSearch(context)
+    return matching(records, query)
+
+
+def _the_one(args: Namespace, context: Context, console: Console) -> Record | None:
+    """The attachment that the query names. If there are none or several, it says so."""
+    from ..maintenance.inventory import summary
+    from ..teardown.liveness import NetnsSearch
+
+    matches, search = _matching(args.query, context, console), NetnsSearch(context)
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
-        return 1
-    if len(matches) > 1:
+    elif len(matches) > 1:
         console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
         rows = [summary(record, search) for record in matches]
         console.json(rows) if args.json else _print_table(console, rows)
+    return matches[0] if len(matches) == 1 else None
+
+
+def run_show(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.inventory import details, rules
+    from ..teardown.liveness import NetnsSearch
+
+    if not (record := _the_one(args, context, console)):
         return 1
-    shown, failures = details(context, matches[0], search), Failures()
+    shown, failures = details(context, record, NetnsSearch(context)), Failures()
     with failures:
-        shown["rules"].extend(rules(context, matches[0]))
+        shown["rules"].extend(rules(context, record))
     console.json(shown) if args.json else _print(console, shown)
     for error in failures:
         console.complain(f"can't list its rules: {error.msg}")
@@ -214,6 +250,8 @@ def _print(console: Console, details: Json) -> None:
         [
             ("Attachment", "{network}/{containerID}/{ifname}".format(**details)),
             ("Workload", details["workload"] or "-"),
+            *([("Namespace", details["namespace"])] if details["namespace"] else []),
+            *([("Reserved", ", ".join(details["reserved"]))] if details["reserved"] else []),
             ("State", details["state"]),
             ("Age", _age(details["created"])),
             ("Netns", details["netns"] + ("" if details["verified"] else " (can't be seen from here)")),
@@ -224,6 +262,13 @@ def _print(console: Console, details: Json) -> None:
     sections: dict[str, Sequence[Sequence[str]]] = {
         "Addresses": [
             (a["ifname"], a["address"], "reported" if a["reported"] else "omitted") for a in details["addresses"]
+        ],
+        "Host ports": [
+            (
+                f"{p['hostPort']}/{p['protocol']} at {p['hostIP'] or 'every address'}",
+                f"to its port {p['containerPort']}",
+            )
+            for p in details["ports"]
         ],
         "Delegates": [
             (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}") for d in details["delegates"]
@@ -259,7 +304,7 @@ def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
     if report.refusal and not args.json:
         console.complain(f"{report.refusal.message}; {report.refusal.remedy}")
         return 1
-    console.report(report, as_json=args.json)
+    _report(report, context, console, as_json=args.json)
     if not args.json:
         removed = "to remove" if options.dry_run else "removed"
         console.line(f"{report.removed} {removed}, {report.failed} failed, {report.live} live")

@@ -6,12 +6,16 @@ import argparse
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 from .. import __version__
+from ..config.hostlink import port_range
 from ..config.settings import DEFAULT_DATA_DIR
 from ..context import Context
+from ..known.runtimes import Workload
 from ..log import Log, printable
+from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
 from ..spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
 from . import commands
@@ -19,10 +23,14 @@ from .console import Console, UsageError
 
 # Each command's summary and examples.
 _COMMANDS = {
-    "list": ("list the containers on each network", ["list", "list --json"]),
+    "list": ("list the containers on each network", ["list", "list prod/db1", "list --json"]),
     "show": (
         "show one container's addresses, interfaces and rules",
-        ["show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
+        ["show prod/db1", "show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
+    ),
+    "why": (
+        "say whether a container can reach a port of the host, and what stops it",
+        ["why prod/db1 8200/tcp", "why 3f2a 192.0.2.1:53/udp --json"],
     ),
     "wrap": (
         "print a conflist with cni-order in it",
@@ -44,7 +52,7 @@ _COMMANDS = {
     "metrics": ("print figures for Prometheus", ["metrics >cni-order.prom"]),
 }
 _TIMEOUT = 20
-_NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics")
+_NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics", "why")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,6 +70,21 @@ def _network(text: str) -> str:
     if not is_name(text):
         raise argparse.ArgumentTypeError(NAME_RULE)
     return text
+
+
+def _workload(text: str) -> Workload:
+    parts = text.split("/")
+    if len(parts) > 3 or not all(parts) or ";" in text:
+        raise argparse.ArgumentTypeError("must be NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP")
+    return Workload(*parts) if parts[1:] else Workload(name=text)
+
+
+def _port(text: str) -> tuple[Cidr | None, int, str]:
+    address, colon, entry = text.rpartition(":")
+    with suppress(ValueError):
+        if (found := port_range(entry)) and "-" not in entry:
+            return Cidr.host(address.removeprefix("[").removesuffix("]")) if colon else None, found[1], found[0]
+    raise argparse.ArgumentTypeError("must be like 8200/tcp, 192.0.2.1:53/udp or [fd00::1]:8200/tcp")
 
 
 def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
@@ -105,10 +128,12 @@ def build_parser() -> argparse.ArgumentParser:
         )
         for name, (summary, examples) in _COMMANDS.items()
     }
-    sub["show"].add_argument("query", metavar="QUERY", help="an ID prefix, address, host interface or chain name")
+    _add_queries(sub)
     sub["validate"].add_argument("files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once")
     sub["validate"].add_argument("--json", action="store_true", help="print JSON")
     sub["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
+    text = "the container's name, for workloads: NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP"
+    sub["try"].add_argument("--workload", type=_workload, metavar="NAME", help=text)
     sub["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
     sub["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
     sub["apply"].add_argument("--json", action="store_true", help="print JSON")
@@ -118,8 +143,6 @@ def build_parser() -> argparse.ArgumentParser:
     form = sub["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
-    for name in ("list", "show"):
-        sub[name].add_argument("--json", action="store_true", help="print JSON")
     for name in ("cleanup", "repair"):
         sub[name].add_argument("--dry-run", action="store_true", help="say what would be done")
     cleanup = sub["cleanup"].add_argument
@@ -143,8 +166,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_queries(sub: dict[str, _Parser]) -> None:
+    text = "a workload's NAME or NAMESPACE/NAME, an ID prefix, address, host interface, chain name or network"
+    for name in ("list", "show", "why"):
+        sub[name].add_argument("query", metavar="QUERY", nargs="?" if name == "list" else None, help=text)
+        sub[name].add_argument("--json", action="store_true", help="print JSON")
+    text = "PORT/PROTOCOL, or ADDRESS:PORT/PROTOCOL for one of the host's addresses"
+    sub["why"].add_argument("port", type=_port, metavar="PORT", help=text)
+
+
 def _add_mending(sub: dict[str, _Parser]) -> None:
-    sub["repair"].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
+    for name in ("repair", "apply"):
+        sub[name].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
     for name in ("repair", "doctor"):
         sub[name].add_argument("--json", action="store_true", help="print JSON")
     for name in ("doctor", "metrics"):

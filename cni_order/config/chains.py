@@ -20,6 +20,7 @@ from .reader import Reader
 MAX_DELEGATES = 64
 OUR_TYPE = "cni-order"
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
+RANGE_KEYS = ("subnet", "rangeStart", "rangeEnd", "gateway")
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 
 
@@ -306,12 +307,17 @@ def secondary_args(cni_args: str) -> str:
     return ";".join(pair for pair in pairs if pair.partition("=")[0] not in ("IP", "GATEWAY", "MAC"))
 
 
-def lease_ranges(delegate: Delegate) -> list[Json]:
-    """host-local's ranges, in either of its two notations."""
+def range_sets(delegate: Delegate) -> list[list[Json]]:
+    """host-local's, in either of its two notations. It gives a container one address from each."""
     ipam = get(delegate.config, "ipam")
     sets = get(ipam, "ranges")
-    listed = [item for one in (sets if isinstance(sets, list) else ()) for item in objects(one)]
-    return [ipam, *listed] if get(ipam, "subnet") is not None else listed
+    listed = [objects(one) for one in (sets if isinstance(sets, list) else ())]
+    own = {key: given for key in RANGE_KEYS if (given := get(ipam, key)) is not None}
+    return [[own], *listed] if "subnet" in own else listed
+
+
+def lease_ranges(delegate: Delegate) -> list[Json]:
+    return [item for items in range_sets(delegate) for item in items]
 
 
 def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:

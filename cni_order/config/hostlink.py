@@ -9,7 +9,7 @@ from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
 from ..spec.errors import Failures
 from ..spec.parameters import is_ifname
-from ..spec.value import comparable, value
+from ..spec.value import comparable, replace, value
 from .reader import MAX_LIST, Reader
 
 TYPE_CHECKING = False
@@ -208,7 +208,7 @@ class Key:
     name: str
     read: Callable[[Reader, str], object]  # It reports what is invalid, and then gives the default.
     schema: Json
-    live: bool = False  # `apply` can change it under a running container.
+    live: bool = False  # `apply` can change it under a running container, and a workload can have its own.
     save: Callable[[Any], object] = lambda setting: setting
     load: Callable[[Any], object] = lambda stored: stored  # It raises ValueError.
     stored_as: str = ""  # If that isn't its name.
@@ -330,11 +330,22 @@ class HostLink:
 
 KEYS = {field: key for field, key in vars(HostLink).items() if isinstance(key, Key)}
 KEY_NAMES = tuple(key.name for key in KEYS.values())
+LIVE_KEY_NAMES = tuple(key.name for key in KEYS.values() if key.live)
 
 
 def read_host_link(reader: Reader) -> HostLink:
     settings: Json = {field: key.read(reader, key.name) for field, key in KEYS.items()}
-    link = HostLink(**settings)
+    return _checked(HostLink(**settings), reader)
+
+
+def overridden(link: HostLink, reader: Reader) -> HostLink:
+    """A workload's own: each key that it has replaces the network's."""
+    given = ((field, key) for field, key in KEYS.items() if key.live and key.name in reader.fields)
+    settings: Json = {field: key.read(reader, key.name) for field, key in given}
+    return _checked(replace(link, **settings), reader) if "services" in settings else replace(link, **settings)
+
+
+def _checked(link: HostLink, reader: Reader) -> HostLink:
     for service in link.services:
         if why := _unusable_target(service, link.fixed):
             reader.invalid("services", f"{service.offered}: {why}")

@@ -13,6 +13,10 @@ from .chains import Chain, read_chains
 from .hostlink import KEY_NAMES, HostLink, read_host_link
 from .reader import Reader, probably_meant
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .workloads import Workloads
+
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT, MAX_TIMEOUT = 120.0, 86400.0
 OWN_KEYS = (
@@ -20,6 +24,7 @@ OWN_KEYS = (
     "primary",
     "secondaryAddresses",
     "hostLink",
+    "workloads",
     "dataDir",
     "timeout",
     "logFile",
@@ -53,6 +58,7 @@ class Settings:
     primary: Primary
     report_secondaries: bool
     host_link: HostLink | None
+    workloads: Workloads | None
     direct_rules: bool
     data_dir: str
     timeout: float | None
@@ -60,6 +66,11 @@ class Settings:
     log_level: str
     problems: Failures
     delegate_problems: Failures
+
+    def link_of(self, cni_args: str) -> HostLink | None:
+        """A container's own settings of its host link."""
+        entry = self.workloads and self.workloads.entry_for(cni_args)
+        return entry.host_link if entry else self.host_link
 
     @property
     def default_timeout(self) -> float:
@@ -79,12 +90,16 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
     chains = read_chains(top, network, version, ifname)
     timeout = top.number("timeout", lambda n: 0 < n <= MAX_TIMEOUT, "must be a number of seconds, over 0, to 86400")
     top.flag("syslog")
+    primary = _primary(top)
+    report_secondaries = top.choice("secondaryAddresses", ("omit", "report")) == "report"
+    host_link = _host_link(top, chained, chains, ifname)
     return Settings(
         chained=chained,
         chains=chains,
-        primary=_primary(top),
-        report_secondaries=top.choice("secondaryAddresses", ("omit", "report")) == "report",
-        host_link=_host_link(top, chained, chains, ifname),
+        primary=primary,
+        report_secondaries=report_secondaries,
+        host_link=host_link,
+        workloads=_workloads(top, chains, primary, host_link) if top.fields.get("workloads", []) != [] else None,
         direct_rules=top.flag("directRules") is not False,
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
         timeout=timeout,
@@ -119,6 +134,17 @@ def _primary(top: Reader) -> Primary:
         return Primary()
     family = 6 if reader.choice("family", ("ipv4", "ipv6")) == "ipv6" else 4
     return Primary(reader.ifname("ifname"), reader.cidrs("subnets"), family)
+
+
+def _workloads(top: Reader, chains: tuple[Chain, ...], primary: Primary, link: HostLink | None) -> Workloads | None:
+    from .reservations import Reservations, primary_chain  # Most networks have none.
+    from .workloads import read_workloads
+
+    if "delegates" not in top.fields:
+        top.invalid("workloads", 'needs "delegates"', "move the other plugins of the conflist there")
+    if not chains or top.problems:  # Its entries would be judged against the wrong delegates, or the wrong link.
+        return None
+    return read_workloads(top, Reservations(primary_chain(chains, primary.ifname, primary.subnets)), link)
 
 
 def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:

@@ -80,6 +80,9 @@ def our_entry(conflist: Conflist) -> Findings:
             yield Finding("chains-conflict", ERROR if conflict in refused else WARNING, *conflict)
         yield from _capabilities(plugin, settings)
         yield from _slips(settings)
+        for entry, earlier in settings.workloads.hidden() if settings.workloads else ():
+            text = f"{entry.path}: never applies, as {earlier.path} comes first and matches all that it does"
+            yield Finding("workload-hidden", WARNING, text, "put the narrower entry first")
         for key, fault in misplaced_keys(plugin.config).items():
             severity = ERROR if key == "allow" else WARNING
             yield Finding("link-key-misplaced", severity, f"{at(plugin, key)}: {fault}", "move it into hostLink")

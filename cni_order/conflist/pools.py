@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from netaddr import IPAddress, IPNetwork, IPRange, IPSet, valid_ipv4, valid_ipv6
 
-from ..config.chains import Chain, Delegate, declared_pools, lease_ranges
+from ..config.chains import Chain, Delegate, declared_pools, lease_ranges, range_sets
 from ..host.folders import list_folder
 from ..known import plugins as known
 from ..objects.owner import lease_folder
@@ -64,17 +64,18 @@ def gateways(delegate: Delegate) -> list[IPNetwork]:
     return found
 
 
-def pools(chains: Iterable[Chain]) -> list[Pool]:
+def pools(chains: Iterable[Chain], reserved: Mapping[str, Iterable[str]] = {}) -> list[Pool]:
+    """What is `reserved`, by network, is no part of a pool."""
     found: dict[tuple[str, str], tuple[str, IPSet]] = {}
     for chain in chains:
-        for ipam in (get(one.config, "ipam") for one in chain.delegates if one.has(known.LEASES_IN_FILES)):
-            listed = get(ipam, "ranges")
-            for ranges in filter(None, map(objects, ([ipam], *(listed if isinstance(listed, list) else ())))):
+        for delegate in (one for one in chain.delegates if one.has(known.LEASES_IN_FILES)):
+            for ranges in filter(None, range_sets(delegate)):
                 with suppress(ValueError):  # The plugin will say what is wrong with it.
                     leasable = IPSet(cidr for item in ranges for cidr in _leasable(item).iter_cidrs())
+                    leasable -= _as_set(reserved.get(chain.network, ()))
                     found[lease_folder(chain), ",".join(map(_name, ranges))] = chain.network, leasable
     return [
-        Pool(name, ranges, leasable.size, (leasable - _leased(folder)).size)
+        Pool(name, ranges, leasable.size, (leasable - _as_set(list_folder(folder))).size)
         for (folder, ranges), (name, leasable) in sorted(found.items())
     ]
 
@@ -88,8 +89,8 @@ def _leasable(item: Json) -> IPSet:
     return whole - IPSet([subnet[1] if gateway is None else gateway])
 
 
-def _leased(folder: str) -> IPSet:
-    return IPSet(name for name in list_folder(folder) if name.isascii() and (valid_ipv4(name) or valid_ipv6(name)))
+def _as_set(names: Iterable[str]) -> IPSet:
+    return IPSet(name for name in names if name.isascii() and (valid_ipv4(name) or valid_ipv6(name)))
 
 
 def _name(item: Json) -> str:

@@ -20,7 +20,7 @@ from ..context import Context
 from ..delegates import Delegates
 from ..host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, mount, unshare
 from ..known import plugins as known
-from ..known.runtimes import FIRST_IFNAME
+from ..known.runtimes import FIRST_IFNAME, Workload
 from ..log import Log
 from ..spec.addresses import Cidr
 from ..spec.document import Json, decode, encode, get, objects, without
@@ -54,13 +54,21 @@ class TrialStep:
     result: Json | None = None
 
 
-def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Serve, log: Write) -> Iterator[TrialStep]:
+def trial(
+    context: Context, conflist: Conflist, timeout: float | None, serve: Serve, log: Write, workload: Workload | None
+) -> Iterator[TrialStep]:
     """This moves the process into the throwaway host, for good."""
+    args = workload.cni_args if workload else ""
     context, notes = _on_a_new_host(context, conflist, timeout)
     plugins = [replace(plugin, config=_as_tried(plugin, notes)) for plugin in conflist.plugins]
+    for workloads in (settings.workloads for settings in conflist.ours.values() if settings.workloads or workload):
+        entry = workloads and workloads.entry_for(args)
+        notes.append(
+            f"{entry.path if entry else 'no entry of workloads'} applies to {workload or 'a nameless container'}"
+        )
     yield from (TrialStep("", note) for note in notes)
     network, firewall = _network(), _firewall(context)
-    runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), plugins, serve, log)
+    runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), args, plugins, serve, log)
     yield from (added := list(runtime.perform("ADD")))
     names = (name for plugin in conflist.members for name in (plugin.type, plugin.ipam_type) if name)
     if added[-1].status != FAILED:
@@ -73,7 +81,7 @@ def trial(context: Context, conflist: Conflist, timeout: float | None, serve: Se
     yield from runtime.perform("DEL")
     rules = [line for line in _firewall(context) if line not in firewall]
     others = [*_added_to_network(network), *_files()]
-    if (shared := _shared_rules(context, conflist, plugins, serve, added[-1].status) if rules else set()) is None:
+    if (shared := _shared_rules(context, conflist, args, plugins, serve, added[-1].status) if rules else set()) is None:
         yield TrialStep("unknown", "which of the firewall's new rules are shared: a second container didn't start")
         shared = {line for line in rules if _CONTAINER_ID not in line}
     left = [TrialStep(LEFT, item) for item in (*(line for line in rules if line not in shared), *others)]
@@ -91,7 +99,7 @@ def _on_a_new_host(context: Context, conflist: Conflist, timeout: float | None) 
 
 
 def _shared_rules(
-    context: Context, conflist: Conflist, plugins: list[Delegate], serve: Serve, first: str
+    context: Context, conflist: Conflist, args: str, plugins: list[Delegate], serve: Serve, first: str
 ) -> set[str] | None:
     """Those that are nobody's, and so stay. No list of names says which, so that we can catch our own teardown out.
 
@@ -101,7 +109,7 @@ def _shared_rules(
     context, _ = _on_a_new_host(context, conflist, context.timeout)
     context.log = Log(lambda _: None)
     attachment = Attachment(conflist.network, f"{_CONTAINER_ID}-other", FIRST_IFNAME)
-    runtime = _Runtime(context, attachment, list(map(_with_another_policy, plugins)), serve, lambda _: None)
+    runtime = _Runtime(context, attachment, args, list(map(_with_another_policy, plugins)), serve, lambda _: None)
     if list(runtime.perform("ADD"))[-1].status == FAILED != first:
         return None
     added = runtime.addresses()
@@ -110,25 +118,32 @@ def _shared_rules(
 
 
 def _with_another_policy(plugin: Delegate) -> Delegate:
-    if plugin.type != OUR_TYPE or (link := get(plugin.config, "hostLink")) is None:
+    def changed(owner: Json) -> Json:
+        if (link := get(owner, "hostLink")) is None:
+            return owner
+        other = {**without(link, ["allow"]), "allow": [] if get(link, "allow") else ["9/tcp"]}
+        return {**without(owner, ["hostLink"]), "hostLink": other}
+
+    if plugin.type != OUR_TYPE:
         return plugin
-    other = {**without(link, ["allow"]), "allow": [] if get(link, "allow") else ["9/tcp"]}
-    return replace(plugin, config={**without(plugin.config, ["hostLink"]), "hostLink": other})
+    entries = list(map(changed, objects(plugin.config, "workloads")))
+    return replace(plugin, config={**without(changed(plugin.config), ["workloads"]), "workloads": entries})
 
 
 class _Runtime:
     """What libcni does with a conflist. The cni-order entry is served by this very code, installed or not."""
 
     def __init__(
-        self, context: Context, attachment: Attachment, plugins: list[Delegate], serve: Serve, log: Write
+        self, context: Context, attachment: Attachment, args: str, plugins: list[Delegate], serve: Serve, log: Write
     ) -> None:
         self._context = context
+        self._args = args
         self._plugins = plugins
         self._entry = serve
         self._log = log
         self._chain = Chain(attachment.ifname, attachment.network)
         self._container_id = attachment.container_id
-        self._delegates = Delegates(context.runner, context.log, context.path, attachment)
+        self._delegates = Delegates(context.runner, context.log, context.path, attachment, args)
         self._result: Json | None = None
 
     def perform(self, verb: str) -> Iterator[TrialStep]:
@@ -173,6 +188,7 @@ class _Runtime:
             "CNI_CONTAINERID": self._container_id,
             "CNI_NETNS": _NETNS,
             "CNI_IFNAME": FIRST_IFNAME,
+            "CNI_ARGS": self._args,
             "CNI_PATH": ":".join(self._context.path),
         }
         output = bytearray()

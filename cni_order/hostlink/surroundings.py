@@ -29,7 +29,7 @@ from . import backend_named, lifecycle, policy, release_0_1
 from .policy import Names, attachment_of
 from .wire import VethPair, View
 
-_REMEDY = (
+BLOCKED_REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
     f"(with --permanent too), or ufw allow in on {PREFIX}+."
 )
@@ -90,7 +90,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
-        yield Finding("link-blocked", ERROR, message, _REMEDY)
+        yield Finding("link-blocked", ERROR, message, BLOCKED_REMEDY)
 
 
 def _unrecorded(context: Context, host: View) -> Iterator[Finding]:

@@ -53,6 +53,7 @@ FORWARDS = Trait("accepts forwarded traffic, by rules that name only the address
 SHAPES = Trait("makes an ifb device")
 TUNES = Trait("changes the interface, and keeps a backup of its settings")
 MOVES_ROUTES = Trait("moves the interface's routes to another table")
+SETS_MAC = Trait("gives the interface the MAC in its runtimeConfig")
 SETS_LO = Trait("sets lo up, and down on DEL")
 # IPAM plugins.
 LEASES_IN_FILES = Trait("keeps each lease in a file named after the address")
@@ -101,9 +102,9 @@ KEYS = {
 }
 
 _STOCK = {
-    "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, RELEASES_WITHOUT_NETNS},
+    "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, SETS_MAC, RELEASES_WITHOUT_NETNS},
     "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, NEEDS_IPAM, MASQUERADES, RELEASES_WITHOUT_NETNS},
-    "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, SETS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, HAS_MASTERS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "vlan": {
         CHECKS_MTU,
@@ -121,7 +122,7 @@ _STOCK = {
     "portmap": {MAPS_PORTS, NEEDS_PREVIOUS},
     "firewall": {FORWARDS, NEEDS_PREVIOUS},
     "bandwidth": {SHAPES, NEEDS_PREVIOUS},
-    "tuning": {TUNES, NEEDS_PREVIOUS},
+    "tuning": {TUNES, SETS_MAC, NEEDS_PREVIOUS},
     "sbr": {MOVES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "vrf": {MOVES_ROUTES, LOSES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "host-local": {LEASES_IN_FILES},

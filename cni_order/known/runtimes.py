@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from ..spec.document import Json, get, objects
 from ..spec.parameters import split_args
+from ..spec.value import value
 
 FIRST_IFNAME = "eth0"  # What every runtime calls a container's first interface.
 
@@ -30,8 +33,8 @@ BUILT_IN_BRIDGES = ("nomad",)
 MULTUS = "multus"  # A plugin that acts as a runtime. It writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")
 
-# The CNI_ARGS that name a workload: Nomad's, then Kubernetes'.
-_WORKLOAD_ARGS = (("NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME"))
+# The CNI_ARGS that give a workload's namespace, name and group. podman sends Kubernetes' name alone.
+_NOMADS, _KUBERNETES = ("NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME")
 # go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
 _SWALLOWED_IN_DEL = ("not found", "no such file or directory")
 # The runtimes that make networks themselves, and words that they put into their files' names, keys and bridges.
@@ -50,11 +53,40 @@ def is_pause(argv: list[str]) -> bool:
     return program == "pause" or (program == "catatonit" and argv[1:] == ["-P"])
 
 
-def workload(cni_args: str) -> str | None:
-    """Nomad's job and group, or a pod's namespace and name."""
+@value
+class Workload:
+    """What a runtime calls a container. A part is empty if it doesn't say."""
+
+    namespace: str = ""
+    name: str = ""
+    group: str = ""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.namespace, self.name)))
+
+    @property
+    def cni_args(self) -> str:
+        """As a runtime that has these parts would send them."""
+        keys, names = _NOMADS if self.group else _KUBERNETES, (self.namespace, self.name, self.group)
+        return ";".join(("IgnoreUnknown=1", *(f"{k}={v}" for k, v in zip(keys, names, strict=False) if v)))
+
+
+def _naming_args(args: Collection[str]) -> tuple[str, ...]:
+    """A Nomad job can add any argument, so beside Nomad's own, Kubernetes' count for nothing."""
+    return _NOMADS if any(key in args for key in _NOMADS) else _KUBERNETES
+
+
+def identify(cni_args: str) -> Workload | None:
+    """None if a part is given twice, as a job might do to pass for another."""
     args = split_args(cni_args)
-    names = ("/".join(args[key] for key in keys if args.get(key)) for keys in _WORKLOAD_ARGS)
-    return next(filter(None, names), None)
+    keys, given = _naming_args(args), [pair.partition("=")[0] for pair in cni_args.split(";")]
+    return None if any(given.count(key) > 1 for key in keys) else Workload(*(args.get(key, "") for key in keys))
+
+
+def workload(cni_args: str) -> str | None:
+    """As `list` and syslog give it: Nomad's job and group, or a pod's namespace and name."""
+    args = split_args(cni_args)
+    return "/".join(args[key] for key in _naming_args(args)[-2:] if args.get(key)) or None
 
 
 def reported_interfaces(addresses: list[tuple[str, int]]) -> dict[str, str | None]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..config.chains import Delegate
-from ..config.hostlink import KEYS, HostLink, misplaced_keys
+from ..config.hostlink import KEYS, misplaced_keys
 from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
 from ..conflist.lint import explained
 from ..conflist.loading import Conflist, at, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ..hostlink import lifecycle
+from ..hostlink.plan import primary_addresses, with_settings
 from ..objects.kind import Difference, Obstacle
 from ..objects.state import HostState
 from ..records.model import ADDING, ATTACHED, Record
@@ -56,7 +58,40 @@ def _faults(conflist: Conflist) -> Iterator[Finding]:
             yield Finding("link-key-misplaced", ERROR, message, "move it into hostLink")
 
 
-def _needing_restart(record: Record, plugin: Delegate, wanted: HostLink | None) -> Iterator[str]:
+def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterator[Finding]:
+    """For `doctor`. Two runtimes may each have a network of one name, and a link need only agree with one."""
+    files: dict[str, list[tuple[str, Settings]]] = defaultdict(list)
+    for conflist in (one for one in conflists if not one.problems):
+        files[conflist.network] += [(conflist.file, settings) for settings in conflist.ours.values()]
+    behind: dict[tuple[str, Settings, str], list[Attachment]] = defaultdict(list)
+    for record in records:
+        changes = [(*one, _changes(record, one[1])) for one in files[record.attachment.network]]
+        if changes and all(words for *_, words in changes):
+            behind[changes[0]].append(record.attachment)
+    for (file, settings, words), attachments in behind.items():
+        # Without workloads, a file may be meant for new containers only, and that has never failed `doctor`.
+        message, severity = (
+            f"{first_of(attachments)}: {file} would change {words}",
+            WARNING if settings.workloads else NOTE,
+        )
+        yield Finding("apply-needed", severity, message, f"Run cni-order apply {shlex.quote(file)}.")
+
+
+def _changes(record: Record, settings: Settings) -> str:
+    wanted, link = settings.link_of(record.cni_args), record.link
+    if not (wanted and link and link.backend and record.result):
+        return ""
+    try:
+        plan = with_settings(link, wanted, primary_addresses(record.result, record.primary))
+    except CniError as error:
+        return f"its link, but can't: {error.msg}"
+    return ", and ".join(lifecycle.changed_keys(link, plan))
+
+
+def _needing_restart(record: Record, plugin: Delegate, settings: Settings) -> Iterator[str]:
+    entry, wanted = settings.workloads and settings.workloads.entry_for(record.cni_args), settings.host_link
+    if set(record.reserved) != set(entry.reservation.names if entry else ()):
+        yield "what workloads reserves"
     yield from (key for key in _FIXED_KEYS if get(record.config, key) != get(plugin.config, key))
     added = read_settings(record.config, record.attachment.network, plugin.version, record.attachment.ifname).host_link
     if bool(wanted) != bool(record.link):
@@ -72,7 +107,7 @@ class _Applying:
     def __init__(self, context: Context, plugin: Delegate, settings: Settings, dry_run: bool) -> None:
         self._context = context
         self._plugin = plugin
-        self._wanted = settings.host_link
+        self._settings = settings
         self._dry_run = dry_run
         self._report = Report()
         self._restarts: dict[str, list[Attachment]] = defaultdict(list)
@@ -112,9 +147,9 @@ class _Applying:
         """Its record, saved with the new settings, if it has a live link that can take them."""
         if (seen := search.look(record)).state not in (State.LIVE, State.UNKNOWN):
             return None
-        for key in _needing_restart(record, self._plugin, self._wanted):
+        for key in _needing_restart(record, self._plugin, self._settings):
             self._restarts[key].append(record.attachment)
-        if not (record.link and self._wanted):
+        if not (record.link and (wanted := self._settings.link_of(record.cni_args))):
             return None
         if not (search.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
@@ -122,7 +157,7 @@ class _Applying:
             if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
-            plan, trouble = lifecycle.replan(self._context, record, seen.netns, self._wanted)
+            plan, trouble = lifecycle.replan(self._context, record, seen.netns, wanted)
             words = list(lifecycle.changed_keys(record.link, plan))
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))

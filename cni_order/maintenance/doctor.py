@@ -42,8 +42,10 @@ from ..spec.errors import CniError, Failures
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
 from . import cleanup
+from .apply import pending
 from .inventory import summaries
 from .repair import add_to_report, is_at_rest, living, mend, mend_links
+from .why import unserved_ports
 
 # `validate` only warns of these, since it may run on another machine. Here they fail every ADD.
 _OF_THIS_HOST = ("master-missing", "plugin-missing")
@@ -59,13 +61,20 @@ class Health:
         self._progress = progress
         self._records: list[Record] = []
         self._conflists: list[Conflist] = []
+        self._plugins: list[str] = []
         self.attachments: list[Json] = []
         self.leaks: Counter[str] = Counter()
         self.pools: list[Pool] = []
         with context.locks.without_writing():
             found = dict.fromkeys(self._examine())
-        # The gravest come last, where they stay on the screen.
         self.report = Report(sorted(found, key=lambda one: (OK, NOTE, WARNING, ERROR).index(one.severity)))
+
+    @property
+    def in_words(self) -> Report:
+        """For people: the gravest come first, and the plugins that are well share one line."""
+        found = sorted(self.report.findings, key=lambda one: (ERROR, WARNING, NOTE, OK).index(one.severity))
+        plugins = Finding("plugin", OK, f"plugins: {', '.join(self._plugins)}")
+        return Report(dict.fromkeys(plugins if one.id == plugins.id else one for one in found))
 
     @property
     def networks(self) -> set[str]:
@@ -74,14 +83,14 @@ class Health:
     def _examine(self) -> Iterator[Finding]:
         context = self._context
         checks: dict[str, Callable[[], Iterable[Finding]]] = {
-            "plugins": lambda: _check_plugins(context),
+            "plugins": lambda: _check_plugins(context, self._plugins),
             "installation": _check_python,
             "iptables": lambda: _check_iptables(context),
             "loopback": lambda: _check_loopback(context),
             "data folder": lambda: _check_data_folder(context),
             "records": self._read_records,
             "conflists": self._read_conflists,
-            "attachments": lambda: _check_alive(context, self._records),
+            "attachments": lambda: _check_alive(context, self._records, self._conflists),
             "delegates": lambda: _check_delegates(context, self._records),
             "networks": self._networks,
             "leaks": self._leaks,
@@ -114,7 +123,11 @@ class Health:
         configured: list[Chain] = [chain for one in self._conflists for chain in one.chains]
         named = {chain.network for chain in configured}  # A record may be older than its network's present ranges.
         recorded = [chain for record in self._records for chain in record.chains]
-        self.pools = pools([*configured, *(chain for chain in recorded if chain.network not in named)])
+        # A reservation's chain has a range of that address alone.
+        unreserved = (chain for record in self._records if not record.reserved for chain in record.chains)
+        every = (settings.workloads for one in self._conflists for settings in one.ours.values() if settings.workloads)
+        reserved = {chain.network: one.reservations.paths for one in every if (chain := one.reservations.chain)}
+        self.pools = pools([*configured, *(chain for chain in unreserved if chain.network not in named)], reserved)
         yield from _check_full_pools(self.pools)
         yield from _check_dhcp([*configured, *recorded])
         configs = [plugin.config for one in self._conflists for plugin in one.ours]
@@ -128,11 +141,14 @@ class Health:
         return _check_leaks(self.leaks)
 
 
-def _check_plugins(context: Context) -> Iterator[Finding]:
+def _check_plugins(context: Context, well: list[str]) -> Iterator[Finding]:
+    """Those that answer are added to `well`."""
     names = sorted({name for folder in context.path for name in list_folder(folder)})
     programs = {name: program for name in names if (program := find_program(name, context.path))}
     with ThreadPoolExecutor(4) as pool:  # Each is started twice.
-        yield from pool.map(partial(_ask_plugin, context), programs, programs.values())
+        answers = list(pool.map(partial(_ask_plugin, context), programs, programs.values()))
+    well += (name for name, answer in zip(programs, answers, strict=True) if answer.severity == OK)
+    yield from answers
     path = ":".join(context.path)
     if not programs.keys() - {OUR_TYPE}:
         remedy = "Install containernetworking-plugins, or give --cni-path."
@@ -231,7 +247,7 @@ def _check_unfinished(
                 yield Finding("attachment-partial", WARNING, message, remedy)
 
 
-def _check_alive(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
+def _check_alive(context: Context, records: Sequence[Record], conflists: Sequence[Conflist]) -> Iterator[Finding]:
     live = living(context, records, report := Report())
     yield Finding("attachments", OK, count(len(live), "live attachment"))
     yield from _check_wiring(context, live)
@@ -243,6 +259,8 @@ def _check_alive(context: Context, records: Sequence[Record]) -> Iterator[Findin
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
     yield from surroundings.findings(context, live)
+    yield from pending(conflists, (record for record, _ in live))
+    yield from unserved_ports(context, [record for record, _ in live])
 
 
 def _check_delegates(context: Context, records: Sequence[Record]) -> Iterator[Finding]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 
 from .. import hostlink
 from ..context import Context
+from ..findings import Report
 from ..hostlink.policy import Names
-from ..known.runtimes import workload
+from ..known.runtimes import Workload, identify, workload
 from ..objects.kind import kinds
 from ..objects.owner import Owner, owner_of
 from ..objects.sweep import Sweep
 from ..records.codec import link_to_json
 from ..records.model import Record
-from ..records.store import UnusableRecordError
+from ..records.store import Store, UnusableRecordError
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get
 from ..spec.errors import Failures
@@ -22,6 +25,8 @@ from ..spec.parameters import Attachment
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import list_places
+
+_ATTACHMENT = r"(?<![\w./-])\w[\w.-]*/\w[\w.-]*/[^\s/:,;()]+(?![\w/])"
 
 
 def summaries(
@@ -38,7 +43,11 @@ def summaries(
         complain(one.msg)
         if one.attachment:
             rows.append(
-                {**_identity(one.attachment), **dict.fromkeys(("primary", "workload", "created")), "state": "partial"}
+                {
+                    **_identity(one.attachment),
+                    **dict.fromkeys(("primary", "workload", "namespace", "created")),
+                    "state": "partial",
+                }
             )
     return sorted(rows, key=lambda row: (row["network"], row["containerID"], row["ifname"]))
 
@@ -55,16 +64,43 @@ def summary(record: Record, search: NetnsSearch) -> Json:
         "state": look.word(record),
         "verified": look.visible,
         "workload": workload(record.cni_args),
+        "namespace": ((named := identify(record.cni_args)) and named.namespace) or None,
         "created": int(record.created),
     }
 
 
 def matching(records: list[Record], query: str) -> list[Record]:
-    """An exact match wins over the IDs that merely start with the query."""
+    """What names one attachment wins over a workload's name, that over the start of an ID, and that over a network."""
+    exact = query
     with suppress(ValueError):
-        query = Cidr.host(query.partition("/")[0]).ip
-    exact = [record for record in records if query in _names(record)]
-    return exact or [r for r in records if r.attachment.container_id.lower().startswith(query.lower())]
+        exact = Cidr.host(query.partition("/")[0]).ip
+    return (
+        [record for record in records if exact in _names(record)]
+        or [record for record in records if query in _workload_names(record)]
+        or [record for record in records if record.attachment.container_id.lower().startswith(exact.lower())]
+        or [record for record in records if record.attachment.network == query]
+    )
+
+
+def _workload_names(record: Record) -> set[str | None]:
+    named = identify(record.cni_args) or Workload()
+    return {workload(record.cni_args), named.name, str(named), f"{named}/{named.group}"} - {"", f"{named}/"}
+
+
+def name_workloads(store: Store, report: Report) -> None:
+    """In each finding, put a workload's name before the attachments that it mentions."""
+
+    @cache
+    def named(text: str) -> str:
+        with suppress(OSError):
+            record = store.load(Attachment(*text.split("/")))
+            if isinstance(record, Record) and (name := str(identify(record.cni_args) or "")):
+                return f"{name} ({text})"
+        return text
+
+    report.findings = [
+        replace(one, message=re.sub(_ATTACHMENT, lambda found: named(found[0]), one.message)) for one in report.findings
+    ]
 
 
 def _names(record: Record) -> set[str]:
@@ -103,6 +139,12 @@ def details(context: Context, record: Record, search: NetnsSearch) -> Json:
             | ({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {})
             for chain in record.chains
             for delegate in chain.delegates
+        ],
+        "reserved": list(record.reserved),
+        "ports": [
+            {"hostIP": get(one, "hostIP") or None, "protocol": str(get(one, "protocol") or "tcp").lower()}
+            | {key: get(one, key) for key in ("hostPort", "containerPort")}
+            for one in record.port_mappings
         ],
         "hostLink": record.link and link_to_json(record.link),
         "rules": [],

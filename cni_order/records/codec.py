@@ -59,6 +59,7 @@ def to_json(record: Record) -> Json:
         "primary": {"ifname": record.primary, "reason": record.reason},
         "hostLink": record.link and link_to_json(record.link),
         **({"failure": record.failure} if record.failure else {}),
+        **({"reserved": list(record.reserved)} if record.reserved else {}),
     }
 
 
@@ -116,7 +117,15 @@ def from_json(data: Json) -> Record:
         reason=take(primary, "reason", str),
         link=None if link is None else link_from_json(link),
         failure=take(data, "failure", str, _NONE) or "",
+        reserved=_reserved(data) if "reserved" in data else (),
     )
+
+
+def _reserved(data: Json) -> tuple[str, ...]:
+    """Each becomes part of a path."""
+    names = _strings(data, "reserved")
+    require(all(name and not name.strip("0123456789abcdef.:") for name in names), "reserved")
+    return names
 
 
 def _chain(data: Json) -> Chain:

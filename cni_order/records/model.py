@@ -18,6 +18,10 @@ def port_name(mapping: Json) -> str | None:
     return f"{protocol}-{port}" if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0 else None
 
 
+def reservation_name(reserved: str) -> str:
+    return f"reserved-{reserved}"
+
+
 @value
 class LinkPlan(HostLink):
     """One host link, in full: its keys as they apply to it, and what its ADD found.
@@ -72,6 +76,7 @@ class Record:
     reason: str = ""
     link: LinkPlan | None = None
     failure: str = ""  # Why its last teardown failed.
+    reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
 
     @property
     def chained(self) -> bool:
@@ -99,6 +104,15 @@ class Record:
     def ports(self) -> frozenset[str]:
         """Its host ports, each as `tcp-8080`."""
         return frozenset(filter(None, map(port_name, self.port_mappings)))
+
+    @property
+    def reservations(self) -> frozenset[str]:
+        """Their claims stand from before its first delegate until its lease is free, so a successor always finds it."""
+        return frozenset(map(reservation_name, self.reserved))
+
+    @property
+    def claims(self) -> frozenset[str]:
+        return self.ips | self.ports | self.reservations
 
     @property
     def ifnames(self) -> list[str]:

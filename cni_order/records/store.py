@@ -4,6 +4,7 @@
     DATA_DIR/attachments/ID/NETWORK@IFNAME.json    a record; a container's are found by listing one folder
     DATA_DIR/addresses/IP/DIGEST                   a claim: a link to a record that holds the address
     DATA_DIR/addresses/PROTOCOL-PORT/DIGEST        the same, for a host port
+    DATA_DIR/addresses/reserved-NAME/DIGEST        the same, for an address or a MAC that a workload has reserved
 
 A container's folder changes only under that container's lock, an address's only under that address's.
 A claim is made after its record names the address, and withdrawn before its record is removed.

@@ -203,8 +203,15 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
             errors = _kind(action.kind).remove(context, action.removals)
             return {action.removals[removal]: error for removal, error in errors.items()}
         case Forget():
-            context.store.remove(target.attachment)
+            _forget(context, target)
     return {}
+
+
+def _forget(context: Context, target: Target) -> None:
+    if names := target.record and target.record.reservations:
+        with context.locks.named(names):
+            context.store.withdraw(target.attachment, names)
+    context.store.remove(target.attachment)
 
 
 def _drop_chains(tool: Iptables, action: DropChains) -> dict[object, CniError]:

@@ -11,7 +11,7 @@ from ..context import Context, Request
 from ..log import Log, SyslogLine
 from ..records.model import Record
 from ..records.store import Store
-from ..spec.document import Json
+from ..spec.document import Json, without
 from ..spec.errors import INVALID_CONFIG, LIMITED_CONNECTIVITY, NOT_AVAILABLE, CniError, as_cni_error
 from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
 from ..spec.results import write_result
@@ -29,6 +29,8 @@ def perform(
         raise CniError(INVALID_CONFIG, "cni-order can't be nested in itself; move its delegates up")
     single = verb not in ("GC", "STATUS")
     attachment = Attachment(network, parameters.container_id if single else "", parameters.ifname if single else "")
+    if verb not in ("ADD", "STATUS"):  # The record has what came of them, and there may be many.
+        netconf = without(netconf, ["workloads"])
     settings = read_settings(netconf, network, version, attachment.ifname)
     subject = f"{verb} {attachment if single else network}"
     log = Log(stderr, subject, settings.log_level, settings.log_file)

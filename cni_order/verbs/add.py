@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import nullcontext
 from functools import cached_property, partial
 from importlib import import_module
 
@@ -40,6 +41,10 @@ def add(context: Context, request: Request) -> Result:
     settings = request.settings
     settings.problems.check()
     Failures(conflicts(settings.chains)).check()
+    if settings.workloads:
+        from . import workloads  # Most networks have none.
+
+        request = workloads.tailored(request)
     previous, netns = request.previous(), request.open_netns()
     chains = _chains(request, previous)
     from_podman = is_podman(request.parameters.args)
@@ -54,8 +59,12 @@ def add(context: Context, request: Request) -> Result:
             raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon")
     if settings.host_link and (not netns or netns.is_own):
         raise CniError(INVALID_NETNS, f"hostLink: CNI_NETNS {request.parameters.netns} is not a container's netns")
-    with context.locks.container(request.attachment.container_id):
+    # In this order, since the ADD that has a reservation's lock may wait for its holder's.
+    turn = context.locks.named(f"the reservation of {name}" for name in request.reserved)
+    with turn if request.reserved else nullcontext(), context.locks.container(request.attachment.container_id):
         admit(context, request, chains, netns, previous)
+        if request.reserved:
+            workloads.take_over(context, request)
         ordered, record = _attach(context, request, chains, netns, previous)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
@@ -130,9 +139,14 @@ class _Adding:
             return self._note_previous()
         self._context.store.save(self.record)
         try:
+            self._claim(self.record.reservations)
             self._settle_claims(self.record.ports | self._request.requested_ips)
             self._run_chains()
             ordered = self._order()
+            if self._request.settings.workloads:
+                from .workloads import confirm
+
+                confirm(self._context, self._request, ordered, self._netns)
             if self._request.settings.host_link:
                 ordered = self._link(ordered)
             self._finish(ordered)
@@ -257,13 +271,16 @@ class _Adding:
         self.record = replace(record, inside=inside, outside=outside)
         self._withdraw_dropped()
         self._context.store.save(self.record, lasting=record.state == ATTACHED)
-        if new := (record.ips | record.ports) - self._claimed:
+        self._claim(record.claims)
+
+    def _claim(self, names: frozenset[str]) -> None:
+        if new := names - self._claimed:
             self._claimed |= new
             with self._context.locks.named(new):
-                self._context.store.claim(record.attachment, new)
+                self._context.store.claim(self.record.attachment, new)
 
     def _withdraw_dropped(self) -> None:
-        if dropped := self._claimed - self.record.ips - self.record.ports:  # A delegate may discard its prevResult.
+        if dropped := self._claimed - self.record.claims:  # A delegate may discard its prevResult.
             with self._context.locks.named(dropped):
                 self._context.store.withdraw(self.record.attachment, dropped)
             self._claimed -= dropped

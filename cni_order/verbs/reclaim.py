@@ -1,6 +1,6 @@
-"""An ADD that meets another attachment: an earlier one of its own, or one with its address or host port.
+"""An ADD that meets another attachment: an earlier one of its own, or one with its address, host port or reservation.
 
-A dead one gives way, and a live one doesn't. Few ADDs meet any, so only those load this module and the teardown.
+A dead one gives way, and one that runs a task doesn't. Few ADDs meet any, so only those load this and the teardown.
 """
 
 from __future__ import annotations
@@ -14,18 +14,21 @@ from ..config.chains import Chain, Delegate
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
+from ..known.runtimes import identify
 from ..objects import leases
 from ..objects.owner import lease_folder
 from ..records.locks import wait_for
-from ..records.model import DELETING, Record, port_name
+from ..records.model import ATTACHED, DELETING, Record, port_name
 from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..teardown.execute import Outcome, collect, tear_down
 from ..teardown.facts import Cause, Source, State, Target
-from ..teardown.liveness import NetnsSearch
+from ..teardown.liveness import Liveness, NetnsSearch
 from ..teardown.observe import from_config
+
+_TIME_TO_START = 10  # Seconds.
 
 
 def replace_earlier(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
@@ -100,6 +103,45 @@ def settle_claims(context: Context, record: Record, holders: Sequence[Record], w
             )
 
 
+def take_reservation(context: Context, request: Request, holder: Record, name: str, is_successor: bool) -> None:
+    """Tear down the holder of a reserved address or MAC, or raise why it keeps that."""
+    with context.locks.container(holder.attachment.container_id):  # Its DEL may be under way.
+        if not isinstance(record := context.store.load(holder.attachment), Record):
+            return
+        search = NetnsSearch(context)
+        look = search.look(record)
+        if (why := _reason_to_keep(record, look, search, is_successor)) is None:
+            cause = Cause.ABANDONED if look.state == State.DEAD else Cause.REPLACED
+            (outcome,) = tear_down(context, [Target(record.attachment, cause, Source.RECORD, record)])
+            why = f"its teardown failed: {outcome.failures[0].msg}" if outcome.failures else outcome.spared
+    if why:
+        raise refusal_for(request, record, name, why)
+    context.log.warning(f"took {name} from {record.attachment}, which no longer runs a task")
+
+
+def refusal_for(request: Request, holder: Record, name: str, why: str) -> CniError:
+    assert request.settings.workloads
+    whose = f"{holder.attachment} ({named})" if (named := str(identify(holder.cni_args) or "")) else holder.attachment
+    path = request.settings.workloads.reservations.paths[name]
+    return CniError(INVALID_CONFIG, f"{path}: {name} is held by {whose}, and {why}; stop that first")
+
+
+def _reason_to_keep(holder: Record, look: Liveness, search: NetnsSearch, is_successor: bool) -> str | None:
+    """Nomad adds a successor before it deletes the predecessor, but only once that one's tasks have ended."""
+    if look.state == State.DEAD:
+        return None
+    if not is_successor:
+        return "that doesn't match this entry"
+    origin, census = holder.origin, search.census
+    if not look.netns or not search.shares_host(holder) or not census.has_view(origin.mount_ns, origin.pid_ns):
+        return "its tasks can't be seen from here"
+    if task := census.task(look.netns.inode):
+        return f"it runs {task}"
+    if holder.state == ATTACHED and 0 <= time.time() - (holder.finished or 0) < _TIME_TO_START:
+        return f"it has had less than {_TIME_TO_START} seconds to start a task"
+    return f"not all processes can be seen: {census.unread[0]}" if census.unread else None
+
+
 def _can_be_put_off(holder: Record) -> bool:
     """Whether it has a delegate that may take any time, and that isn't needed to free its host ports."""
     others = [one for chain in holder.chains for one in chain.delegates if not one.is_stock or not _has_stock_ipam(one)]
@@ -170,10 +212,7 @@ class Reclaimer:
 
 def _may_hold_device(record: Record, chain: Chain) -> bool:
     """Its netns outlives it in dhcp's daemon, and keeps a MAC, a master or a device of the host's."""
-    return any(
-        one.has(known.NEEDS_DAEMON) and (one.network == chain.network or _wires(one) & _wires(chain))
-        for one in record.chains
-    )
+    return any(one.has(known.NEEDS_DAEMON) and are_neighbours(chain, one) for one in record.chains)
 
 
 def _tear_down(context: Context, own: Attachment, dead: Sequence[Target], deadline: float) -> list[Outcome]:
@@ -199,6 +238,11 @@ def _duplicate_address(record: Record, holder: Record) -> str | None:
             if same_wire and (both := chain.ips & theirs.ips):
                 return min(both)
     return None
+
+
+def are_neighbours(chain: Chain, theirs: Chain) -> bool:
+    """Whether the two can't both have one address."""
+    return chain.network == theirs.network or bool(_wires(chain) & _wires(theirs))
 
 
 def _wires(chain: Chain) -> set[tuple[object, ...]]:

@@ -63,3 +63,10 @@ def chained(*plugins, name="net", version="1.0.0", **keys):
 def scripted(type="scripted", **keys):
     """See scripted.py for what it can be told to do."""
     return {"type": type, **keys}
+
+
+def job(name, namespace="default", group="group", more=""):
+    """The environment in which Nomad adds it."""
+    return {
+        "CNI_ARGS": f"IgnoreUnknown=1;{more}NOMAD_NAMESPACE={namespace};NOMAD_JOB_ID={name};NOMAD_GROUP_NAME={group}"
+    }

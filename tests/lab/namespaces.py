@@ -17,11 +17,23 @@ def tmpfs(path, options=""):
     _call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", ctypes.c_ulong(0), f"mode=755,{options}".encode())
 
 
+def this_host():
+    """The open network and mount namespaces of the calling thread."""
+    return [os.open(path, os.O_RDONLY) for path in ("/proc/thread-self/ns/net", "/proc/thread-self/ns/mnt")]
+
+
+def go_to(host):
+    cwd = os.getcwd()
+    _call("unshare", _FS)
+    for fd in host:
+        _call("setns", fd, 0)
+    os.chdir(cwd)
+
+
 @contextmanager
 def throwaway_host():
     """New network and mount namespaces, in which the machine's CNI state is hidden."""
-    homes = [os.open(path, os.O_RDONLY) for path in ("/proc/thread-self/ns/net", "/proc/thread-self/ns/mnt")]
-    cwd = os.getcwd()
+    homes, cwd = this_host(), os.getcwd()
     _call("unshare", _MOUNT | _NET)
     try:
         _call("mount", b"none", b"/", None, ctypes.c_ulong(0x4000 | 0x40000), None)  # Recursively private.
@@ -32,11 +44,10 @@ def throwaway_host():
         os.makedirs("/var/lib/cni", exist_ok=True)
         yield
     finally:
-        _call("unshare", _FS)
-        for fd in homes:
-            _call("setns", fd, 0)
-            os.close(fd)
         os.chdir(cwd)
+        go_to(homes)
+        for fd in homes:
+            os.close(fd)
 
 
 @contextmanager

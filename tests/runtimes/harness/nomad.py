@@ -173,9 +173,14 @@ class Nomad:
         """
         if not self._client:
             self.start_agents()
-        job = _job(network, count, self._driver, self._task_config(web=bool(check)), check)
-        self.api("jobs", "POST", {"Job": job})
+        self.submit(network, count, check)
         return self.running(count)
+
+    def submit(self, network, count, check=None, name="web", namespace="default", meta=None, args=None):
+        """Another `meta` has Nomad replace the allocations. `args` are the job's own for CNI."""
+        job = _job(network, count, self._driver, self._task_config(web=bool(check)), check)
+        job["TaskGroups"][0]["Networks"][0] |= {"CNI": {"Args": args}} if args else {}
+        self.api("jobs", "POST", {"Job": job | {"ID": name, "Namespace": namespace, "Meta": meta}})
 
     def start(self, network, check=None):
         return self.start_many(network, 1, check)[0]

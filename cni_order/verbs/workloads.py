@@ -1,0 +1,64 @@
+"""An ADD on a network with `workloads`: its entry's settings, and seeing that a reservation has its one holder."""
+
+from __future__ import annotations
+
+from ..config.reservations import NOTHING, normal_mac
+from ..context import Context, Request
+from ..host.netns import Netns
+from ..known import plugins as known
+from ..ordering import Ordered
+from ..records.model import Record, reservation_name
+from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.value import replace
+
+
+def tailored(request: Request) -> Request:
+    """With the container's own host link, and delegates that give it its own reservation and nobody else's."""
+    settings = request.settings
+    assert settings.workloads
+    entry, reservations = settings.workloads.entry_for(request.parameters.args), settings.workloads.reservations
+    own = entry.reservation if entry else NOTHING
+    macs = list(filter(None, map(normal_mac, request.requested("MAC", "mac"))))
+    if reservations.chain and reservations.chain.ifname == request.attachment.ifname:  # No other is told of requests.
+        reservations.refuse_requests(own, request.requested_ips, macs)
+    link, chains = entry.host_link if entry else settings.host_link, reservations.applied(settings.chains, own)
+    return replace(request, settings=replace(settings, host_link=link, chains=chains), reservation=own)
+
+
+def take_over(context: Context, request: Request) -> None:
+    """Call it under the reservation's lock. An address may have been leased before it was reserved."""
+    workloads, own = request.settings.workloads, request.attachment
+    assert workloads and workloads.reservations.chain
+    for name in request.reserved:
+        for holder in context.store.claimants(name, reservation_name(name), but=own):
+            from .reclaim import are_neighbours, refusal_for, take_reservation  # As a rule there is no holder.
+
+            if not isinstance(holder, Record) or not any(
+                are_neighbours(workloads.reservations.chain, chain) for chain in holder.chains
+            ):
+                continue
+            if holder.attachment.container_id == own.container_id:
+                raise refusal_for(request, holder, name, "that is this container too")
+            same_entry = workloads.entry_for(holder.cni_args) is workloads.entry_for(request.parameters.args)
+            take_reservation(context, request, holder, name, same_entry and holder.attachment.network == own.network)
+
+
+def confirm(context: Context, request: Request, ordered: Ordered, netns: Netns | None) -> None:
+    """After the delegates. An old plugin ignores a MAC, and a container may have found another way to ask for one."""
+    workloads, own = request.settings.workloads, request.reservation
+    assert workloads and own
+    if not (chain := workloads.reservations.chain) or not netns:
+        return
+    given = {one.ip for one in ordered.full.addresses_of(chain.ifname)} | {netns.mac(chain.ifname) or ""}
+    workloads.reservations.refuse_others(own, given)
+    for name in own.names:
+        path = workloads.reservations.paths[name]
+        if name not in given:
+            raise CniError(INVALID_CONFIG, f"{path}: the delegates didn't give {chain.ifname} {name}; upgrade them")
+        if ordered.primary and ordered.primary[0] != chain.ifname:
+            raise CniError(INVALID_CONFIG, f"{path}: {chain.ifname} isn't the primary interface; set primary.ifname")
+    try:
+        if own.addresses and not chain.has(known.HAS_MASTERS_MAC):  # Neighbours remember the last holder's MAC.
+            netns.announce(chain.ifname)
+    except OSError as error:
+        context.log.info(f"can't announce {own.addresses[0].ip}: {error.strerror}")
