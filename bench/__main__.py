@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowded, mending, ratios, scale, stream, watching
+from bench import crowded, mending, ratios, scale, stream, watching, workloads
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -21,6 +21,7 @@ PARTS = {
     "mending": mending.run,
     "stream": stream.run,
     "watching": watching.run,
+    "workloads": workloads.run,
 }
 
 

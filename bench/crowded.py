@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.measure import in_turns, print_ratios
+from bench.measure import in_turns, on_two_hosts, print_ratios
 from bench.ratios import NOMAD, ONE_PORT, add_and_del, del_when_gone, ports
 from bench.scale import CONFLIST, populate
 from tests.lab.conflists import macvlan, stock, wrapped
@@ -27,7 +27,7 @@ print(flush=True)
 
 
 def with_and_without(lab, crowd, work, rounds):
-    """Like `in_turns`. The crowd takes long to come and go, so the turns are blocks of rounds."""
+    """Like `in_turns`, for a crowd that the whole machine has. It is slow to come and go, so the turns are blocks."""
 
     def block():
         time.sleep(1)  # The kernel frees things in its own time.
@@ -42,8 +42,11 @@ def with_and_without(lab, crowd, work, rounds):
     return peaks, [median(one for _, times in blocks for one in times) for blocks in (crowded, quiet)]
 
 
-@contextmanager
-def nat_rules(_lab):
+def linking(lab):
+    return partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
+
+
+def linking_beside_nat_rules(lab):
     """In kube-proxy's shape: one long chain that jumps to many short ones."""
     lines = ["*nat", "-N SERVICES", "-A PREROUTING -j SERVICES", "-A OUTPUT -j SERVICES"]
     for number in range(5000):
@@ -51,8 +54,7 @@ def nat_rules(_lab):
         lines += [f"-N {chain}", f"-A SERVICES -d 10.96.{end}/32 -p tcp --dport 80 -j {chain}"]
         lines += [f"-A {chain} -p tcp --sport {n + 1} -j DNAT --to-destination 10.{240 + n}.{end}:80" for n in range(3)]
     sh("iptables-restore", stdin="\n".join([*lines, "COMMIT\n"]))
-    yield
-    sh("nft delete table ip nat")
+    return linking(lab)
 
 
 @contextmanager
@@ -109,10 +111,8 @@ def rows(new_lab, rounds):
     bare, few = "the same plugins, bare", max(3, rounds // 4)
     with new_lab() as lab:
         yield "ADD + DEL: bridge, firewall, portmap, beside 1,000", bare, 0.4, *beside_attachments(lab, few)
-    with new_lab() as lab:
-        work = partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
-        title = "ADD + DEL: macvlan with hostLink, beside 20,000 nat rules"
-        yield title, "an empty node", 1.3, *with_and_without(lab, nat_rules, work, rounds)
+    title = "ADD + DEL: macvlan with hostLink, beside 20,000 nat rules"
+    yield title, "an empty node", 1.3, *on_two_hosts(new_lab, linking_beside_nat_rules, linking, rounds)
     with new_lab() as lab:
         work = partial(del_when_gone, lab, wrapped(macvlan()))
         title = "DEL of a macvlan whose netns is gone, beside 2,000 threads and 20,000 open files"

@@ -4,12 +4,15 @@ import os
 import resource
 import select
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import median
 
 from tests.lab.host import HOME, Lab
+from tests.lab.namespaces import go_to, this_host
 
 
 @dataclass
@@ -74,6 +77,23 @@ def in_turns(lab, variants, rounds):
     peaks = [variant(lab.peak_megabytes) for variant in variants]  # This warms them up too.
     times = [[variant(lab.measure).wall for variant in variants] for _ in range(rounds)]
     return peaks, list(map(median, zip(*times, strict=True)))
+
+
+def on_two_hosts(new_lab, prepare, prepare_baseline, rounds):
+    """Like `in_turns`, with a host for each variant. Each function is given its lab, and returns its variant."""
+
+    def on_its_host(host, lab, variant, meter):
+        go_to(host)
+        return variant(getattr(lab, meter.__name__))
+
+    with ExitStack() as stack:
+        variants = []
+        for make in (prepare, prepare_baseline):
+            lab, host = stack.enter_context(new_lab()), this_host()
+            for fd in host:
+                stack.callback(os.close, fd)
+            variants.append(partial(on_its_host, host, lab, make(lab)))
+        return in_turns(lab, variants, rounds)
 
 
 def print_ratios(rows):

@@ -28,9 +28,9 @@ def ports(count, protocol="tcp", first=9000):
 ONE_PORT = ports(1)
 
 
-def add_alone(lab, conflist, meter, runtime=ONE_PORT):
+def add_alone(lab, conflist, meter, runtime=ONE_PORT, **env):
     container = lab.container()
-    measured = meter(partial(lab.add, conflist, container, runtime=runtime))
+    measured = meter(partial(lab.add, conflist, container, runtime=runtime, **env))
     lab.delete(conflist, container).ok()
     container.destroy()
     return measured

@@ -27,9 +27,9 @@ def connect(stack, client_netns, dialled, server_netns, port):
         return client, stack.enter_context(listener.accept()[0])
 
 
-def connections(stack, lab):
+def connections(stack, lab, conflist=LINKED, **env):
     sysctl("net.ipv4.ip_forward", 1)
-    container = lab.attached(LINKED, runtime=ports(8080))
+    container = lab.attached(conflist, runtime=ports(8080), **env)
     return {
         "Container to host": connect(stack, container.netns, ("169.254.1.1", 8500), None, 8500),
         "Host to container": connect(stack, None, (container.addresses()[0], 81), container.netns, 81),
@@ -53,10 +53,14 @@ def run(new_lab, options):
         ours = connections(stack, stack.enter_context(new_lab()))
         lab = stack.enter_context(new_lab())
         lab.executable = released
-        theirs, rows = connections(stack, lab), []
-        for way in ours:
-            orders = ((-1) ** number for number in range(options.rounds))  # Each goes first as often as the other.
-            rounds = [[gigabits(*one[way]) for one in (ours, theirs)[::order]][::order] for order in orders]
-            speeds = "{:.1f} / {:.1f}".format(*map(median, zip(*rounds, strict=True)))
-            rows.append((way, speeds, f"{median(new / old for new, old in rounds):.2f}x"))
-    print_table(("One TCP stream", "Gbit/s, ours / 0.2.0's", "Ratio"), rows)
+        print_speeds("ours / 0.2.0's", ours, connections(stack, lab), options.rounds)
+
+
+def print_speeds(title, ours, theirs, count):
+    rows = []
+    for way in ours:
+        orders = ((-1) ** number for number in range(count))  # Each goes first as often as the other.
+        rounds = [[gigabits(*one[way]) for one in (ours, theirs)[::order]][::order] for order in orders]
+        speeds = "{:.1f} / {:.1f}".format(*map(median, zip(*rounds, strict=True)))
+        rows.append((way, speeds, f"{median(new / old for new, old in rounds):.2f}x"))
+    print_table(("One TCP stream", f"Gbit/s, {title}", "Ratio"), rows)
