@@ -186,11 +186,7 @@ def _print_table(console: Console, rows: list[Json]) -> None:
         )
         for r in rows
     ]
-    table: list[Sequence[str]] = [("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells]
-    if any(r["namespace"] for r in rows):  # It comes last, so that the other columns keep their places.
-        last = ("NAMESPACE", *(r["namespace"] or "-" for r in rows))
-        table = [(*row, cell) for row, cell in zip(table, last, strict=True)]
-    console.table(table)
+    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells])
 
 
 def _age(created: int | None) -> str:

@@ -61,7 +61,7 @@ def test_a_healthy_node_passes_whatever_else_lives_on_it(lab, sound):
 
     report = lab.cli("doctor", "--conf-dir", CONF).ok()
 
-    assert "/bridge (release not stated), spec 0.1.0 to 1.0.0" in report
+    assert "/bridge (release not stated), spec 0.1.0 to 1.0.0" in doctor(lab).stdout
     assert "back end nft" in report and "2 live attachments" in report
     assert doctor(lab).ok()["changed"] == []
     assert lab.cli("doctor", "--conf-dir", "/nowhere").status == 2

@@ -53,7 +53,7 @@ def test_after_a_downgrade_the_old_release_opens_the_new_records(lab, tmp_path):
     assert done.returncode == 0, done.stderr
     lab.executable = tmp_path / "bin/cni-order"
 
-    assert lab.cli("list", "--json").ok() == listed
+    assert [row | {"namespace": None} for row in lab.cli("list", "--json").ok()] == listed
     for conflist, container in attached:
         lab.delete(conflist, container).ok()
     assert lab.records() == []
