@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -17,14 +17,14 @@ from .reader import Reader
 
 @value
 class Reservation:
-    """Each address has its subnet's prefix length."""
+    """Each address has its subnet's prefix length, and stands under its place in the IPAM's config."""
 
-    addresses: tuple[Cidr, ...] = ()
+    addresses: Mapping[object, Cidr] = {}
     mac: str = ""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(filter(None, (*(one.ip for one in self.addresses), self.mac)))
+        return tuple(filter(None, (*(one.ip for one in self.addresses.values()), self.mac)))
 
 
 NOTHING = Reservation()
@@ -82,7 +82,7 @@ class Reservations:
         placed: dict[object, Cidr] = {}
         for where, item in entry.items("ips") or ():
             try:
-                place, address = self._placed(item)
+                place, address = self._placed(item, placed)
                 if place in placed:
                     raise ValueError(f"{address.ip} and {placed[place].ip} are alternatives, so only one can be had")
                 self._reserve(address.ip, entry)
@@ -90,7 +90,7 @@ class Reservations:
             except ValueError as error:
                 entry.invalid(where, str(error))
         self._addresses += placed.values()
-        return Reservation(tuple(placed.values()), self._read_mac(entry))
+        return Reservation(placed, self._read_mac(entry))
 
     def _reserve(self, name: str, entry: Reader) -> None:
         if name in self.paths:
@@ -111,7 +111,7 @@ class Reservations:
             entry.invalid("mac", str(error))
         return mac
 
-    def _placed(self, item: object) -> tuple[object, Cidr]:
+    def _placed(self, item: object, taken: Collection[object]) -> tuple[object, Cidr]:
         """Raises ValueError, with the reason."""
         leaser, stated = self._leaser, "/" in str(item)
         try:
@@ -121,7 +121,8 @@ class Reservations:
         if not leaser or not (leaser.has(known.LEASES_IN_FILES) or leaser.has(known.FIXED_ADDRESSES)):
             advice = "; reserve the mac alone" if leaser and leaser.has(known.NEEDS_DAEMON) else ""
             raise ValueError(f"the primary interface's IPAM plugin is neither host-local nor static{advice}")
-        subnet = next((one for one in self._subnets if address.is_within([one.cidr])), None)
+        around = (one for one in self._subnets if address.is_within([one.cidr]))
+        subnet = min(around, key=lambda one: one.place in taken, default=None)
         if not subnet and leaser.has(known.FIXED_ADDRESSES) and not self._subnets:
             if not stated:
                 raise ValueError(f"static has no subnet, so write {address.ip} with its prefix length")
@@ -156,10 +157,9 @@ class Reservations:
             if name in self.paths and name not in own.names:
                 raise CniError(INVALID_CONFIG, f"{self.paths[name]}: {name} is reserved for another workload")
 
-    def refuse_requests(self, own: Reservation, ips: Collection[str], macs: Collection[str]) -> None:
+    def refuse_rivals(self, own: Reservation, ips: Collection[str], macs: Collection[str]) -> None:
         """The operator's file decides, so a runtime may ask for nothing else in a reservation's place."""
-        self.refuse_others(own, (*ips, *macs))
-        families = {address.version for address in own.addresses}
+        families = {address.version for address in own.addresses.values()}
         rivals = [ip for ip in ips if Cidr.host(ip).version in families] + list(macs if own.mac else ())
         if other := next((name for name in rivals if name not in own.names), None):
             message = f"reserves {', '.join(own.names)} for this workload, and the runtime asks for {other}"
@@ -181,17 +181,17 @@ class Reservations:
         if self._addresses and self._leaser and delegate.path == self._leaser.path:
             ipam = get(config, "ipam")
             if delegate.has(known.LEASES_IN_FILES):
-                sets = [self._narrowed(items, own) for items in range_sets(delegate)]
+                sets = [self._narrowed(one, own.addresses.get(n)) for n, one in enumerate(range_sets(delegate))]
                 config = _with(config, "ipam", _with(without(ipam, RANGE_KEYS), "ranges", sets))
             else:
                 config = _with(config, "ipam", _with(ipam, "addresses", self._substituted(_static(delegate), own)))
         return replace(delegate, config=config)
 
-    def _narrowed(self, ranges: list[Json], own: Reservation) -> list[Json]:
+    def _narrowed(self, ranges: list[Json], address: Cidr | None) -> list[Json]:
         """One of host-local's range sets, as the workload's address alone, or else as all that isn't reserved."""
         try:
-            for item, address in ((item, address) for item in ranges for address in own.addresses):
-                if address.network == Cidr.parse(get(item, "subnet")).network:
+            for item in ranges:
+                if address and address.network == Cidr.parse(get(item, "subnet")).network:
                     return [_range(item, address, address)]
             free = [part for item in ranges for part in self._unreserved(item)]
         except ValueError:  # host-local will say what is wrong with it.
@@ -215,12 +215,11 @@ class Reservations:
 
     def _substituted(self, listed: list[Json], own: Reservation) -> list[Json]:
         """static's `addresses`."""
-        unplaced, found = {address.network: address for address in own.addresses}, []
-        for item in listed:
+        unplaced, found = dict(own.addresses), []
+        for place, item in enumerate(listed):
             found.append(item)
             with suppress(ValueError):  # static will say what is wrong with it.
-                usual = Cidr.parse(get(item, "address"))
-                address = unplaced.pop(usual.network, usual)
+                address = unplaced.pop(place, Cidr.parse(get(item, "address")))
                 self.refuse_others(own, [address.ip])
                 found[-1] = _with(item, "address", str(address))
         return found + [{"address": str(address)} for address in unplaced.values()]

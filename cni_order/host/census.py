@@ -129,10 +129,11 @@ class Census:
 
     def task(self, inode: int) -> str | None:
         """In words, a process in a netns that would lose by losing its network."""
-        for pid in self._inhabitants.get(inode, ()):
-            argv = _arguments(pid)
-            if argv[0] and not (is_pause(argv) or self._is_daemon(pid) or pid in self._visitors.get(inode, ())):
-                return f"{os.path.basename(argv[0])[:64]}, process {pid}"
+        for pid, thread in self._inhabitants.get(inode, {}).items():  # Its main thread may have ended.
+            argv = _arguments(thread)
+            harmless = is_pause(argv) or self._is_daemon(pid) or pid in self._visitors.get(inode, ())
+            if not harmless and (argv[0] or not _is_exiting(thread)):
+                return f"{os.path.basename(argv[0])[:64] or 'a program'}, process {pid}"
         return None
 
     def _is_daemon(self, pid: str) -> bool:

@@ -68,6 +68,9 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
         changes = [(*one, _changes(record, one[1])) for one in files[record.attachment.network]]
         if changes and all(words for *_, words in changes):
             behind[changes[0]].append(record.attachment)
+        if changes and all(_lacks_reservation(record, one) or _has_anothers(record, one) for _, one, _ in changes):
+            message = f"{record.attachment}: its address or MAC isn't as workloads in {changes[0][0]} has it now"
+            yield Finding("apply-needs-restart", WARNING, message, "Restart the container.")
     for (file, settings, words), attachments in behind.items():
         # Without workloads, a file may be meant for new containers only, and that has never failed `doctor`.
         message, severity = (
@@ -88,9 +91,27 @@ def _changes(record: Record, settings: Settings) -> str:
     return ", and ".join(lifecycle.changed_keys(link, plan))
 
 
+def _reserved_for(record: Record, settings: Settings) -> set[str]:
+    entry = settings.workloads and settings.workloads.entry_for(record.cni_args)
+    return set(entry.reservation.names if entry else ())
+
+
+def _in_use(record: Record) -> set[str]:
+    return {*record.ips, *(mac for _, mac in record.inside.values())}
+
+
+def _lacks_reservation(record: Record, settings: Settings) -> bool:
+    return not _reserved_for(record, settings) <= _in_use(record)
+
+
+def _has_anothers(record: Record, settings: Settings) -> bool:
+    reserved = settings.workloads.reservations.paths if settings.workloads else {}
+    return any(name in reserved for name in _in_use(record) - _reserved_for(record, settings))
+
+
 def _needing_restart(record: Record, plugin: Delegate, settings: Settings) -> Iterator[str]:
-    entry, wanted = settings.workloads and settings.workloads.entry_for(record.cni_args), settings.host_link
-    if set(record.reserved) != set(entry.reservation.names if entry else ()):
+    wanted = settings.host_link
+    if _lacks_reservation(record, settings) or _has_anothers(record, settings):
         yield "what workloads reserves"
     yield from (key for key in _FIXED_KEYS if get(record.config, key) != get(plugin.config, key))
     added = read_settings(record.config, record.attachment.network, plugin.version, record.attachment.ifname).host_link

@@ -113,8 +113,8 @@ def unserved(way: Way, listening: Sequence[Listener]) -> Finding | None:
         return Finding("loopback-only", ERROR, f"what listens on {what} is bound to the device lo", remedy)
     if local and not way.service:
         own = min((one.address for one in local), key=lambda one: one.sort_key)
-        offer = f'"{what}": "{own.ip if own.version == 4 else "127.0.0.1"}:{port}"'
-        remedy = f"Add {offer} to hostLink.services and run cni-order apply, or have it listen on every address."
+        remedy = f'Add "{what}": "{own.ip}:{port}" to hostLink.services, and run cni-order apply.'
+        remedy = remedy if own.version == 4 else "Linux can't redirect to ::1, so have it listen on 127.0.0.1 too."
         return Finding("loopback-only", ERROR, f"the host listens on {what} at {own.ip} alone", remedy)
     others = ", ".join(sorted({one.address.ip + " (bound to a device)" * bool(one.device) for one in on_port}))
     message = f"nothing listens on {what} at {address.ip}" + f", only at {others}" * bool(others)
@@ -234,8 +234,11 @@ def verdict(record: Record, way: Way, outcome: Try, causes: list[Finding], *, se
     start = f"{record.attachment} can't reach {way}: "
     if causes:
         return [replace(causes[0], message=start + causes[0].message)]
+    if not record.link and not any(chain.host_is_gateway for chain in record.chains):
+        message = "it has no host link, and a master can't reach what is on it, unless through a router"
+        return [Finding("not-allowed", ERROR, start + message, "Add hostLink to its network, and restart it.")]
     deed = "refuses" if outcome == Try.REFUSED else "drops"
-    message = f"its policy allows that{' and a program listens' * sees_listeners}, so another firewall {deed} it"
+    message = f"no policy of ours forbids it{' and a program listens' * sees_listeners}, so another firewall {deed} it"
     if outcome == Try.REFUSED and not sees_listeners:
         return [Finding("no-listener", ERROR, start + "it is refused, by a firewall or for want of a listener")]
     if way.protocol == "udp" and outcome == Try.SILENT:

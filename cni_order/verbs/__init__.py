@@ -29,7 +29,7 @@ def perform(
         raise CniError(INVALID_CONFIG, "cni-order can't be nested in itself; move its delegates up")
     single = verb not in ("GC", "STATUS")
     attachment = Attachment(network, parameters.container_id if single else "", parameters.ifname if single else "")
-    if verb not in ("ADD", "STATUS"):  # The record has what came of them, and there may be many.
+    if verb != "ADD":  # The record has what came of them. A failed STATUS would have Nomad skip every DEL.
         netconf = without(netconf, ["workloads"])
     settings = read_settings(netconf, network, version, attachment.ifname)
     subject = f"{verb} {attachment if single else network}"

@@ -19,23 +19,36 @@ def tailored(request: Request) -> Request:
     entry, reservations = settings.workloads.entry_for(request.parameters.args), settings.workloads.reservations
     own = entry.reservation if entry else NOTHING
     macs = list(filter(None, map(normal_mac, request.requested("MAC", "mac"))))
-    if reservations.chain and reservations.chain.ifname == request.attachment.ifname:  # No other is told of requests.
-        reservations.refuse_requests(own, request.requested_ips, macs)
+    reservations.refuse_others(own, (*request.requested_ips, *macs))
+    if reservations.chain and reservations.chain.ifname == request.attachment.ifname:
+        reservations.refuse_rivals(own, request.requested_ips, macs)
+        if own.addresses and request.requested_ips <= set(own.names):  # static would add them a second time.
+            args = ";".join(pair for pair in request.parameters.args.split(";") if not pair.startswith("IP="))
+            request = replace(request, parameters=replace(request.parameters, args=args))
     link, chains = entry.host_link if entry else settings.host_link, reservations.applied(settings.chains, own)
     return replace(request, settings=replace(settings, host_link=link, chains=chains), reservation=own)
 
 
 def take_over(context: Context, request: Request) -> None:
-    """Call it under the reservation's lock. An address may have been leased before it was reserved."""
+    """Call it under the reservation's lock. An address or a MAC may have been given out before it was reserved."""
     workloads, own = request.settings.workloads, request.attachment
-    assert workloads and workloads.reservations.chain
+    assert workloads and request.reservation
+    chain = workloads.reservations.chain
+    assert chain
     for name in request.reserved:
-        for holder in context.store.claimants(name, reservation_name(name), but=own):
+        holders = context.store.claimants(name, reservation_name(name), but=own)
+        if not holders and name == request.reservation.mac and not chain.shows_on_master:  # A master refuses a twin.
+            records = (one for one in context.store.all(but=[own]) if isinstance(one, Record))
+            holders = [one for one in records if any(mac == name for _, mac in one.inside.values())]
+        for holder in holders:
             from .reclaim import are_neighbours, refusal_for, take_reservation  # As a rule there is no holder.
 
-            if not isinstance(holder, Record) or not any(
-                are_neighbours(workloads.reservations.chain, chain) for chain in holder.chains
-            ):
+            if not isinstance(holder, Record):
+                if holder.attachment and holder.attachment.network != own.network:
+                    continue
+                message = f"{workloads.reservations.paths[name]}: {name} may be in use: {holder.msg}"
+                raise CniError(INVALID_CONFIG, f"{message}; stop that container, or run cni-order doctor")
+            if not any(are_neighbours(chain, theirs) for theirs in holder.chains):
                 continue
             if holder.attachment.container_id == own.container_id:
                 raise refusal_for(request, holder, name, "that is this container too")
@@ -61,4 +74,4 @@ def confirm(context: Context, request: Request, ordered: Ordered, netns: Netns |
         if own.addresses and not chain.has(known.HAS_MASTERS_MAC):  # Neighbours remember the last holder's MAC.
             netns.announce(chain.ifname)
     except OSError as error:
-        context.log.info(f"can't announce {own.addresses[0].ip}: {error.strerror}")
+        context.log.info(f"can't announce {own.names[0]}: {error.strerror}")

@@ -75,6 +75,15 @@ def test_apply_says_that_a_new_reservation_takes_a_restart(lab):
     assert "what workloads reserves is not as it was at the start of default/dns (net/" in reply.ok()
 
 
+@pytest.mark.parametrize("name", ["dns", "web"], ids=["it lacks its own", "it has another's"])
+def test_doctor_says_that_a_new_reservation_takes_a_restart(lab, name):
+    lab.attached(network(), **job(name))
+
+    saved(network({"match": {"name": "dns"}, "ips": ["192.168.50.53" if name == "dns" else "192.168.50.100"]}))
+
+    assert doctor(lab, "apply-needs-restart") == (1, [("apply-needs-restart", "warning")])
+
+
 def test_list_and_show_find_a_workload_by_each_of_its_names(lab):
     conflist = network({"match": {"name": "pihole"}, "ips": ["192.168.50.53"]})
     database = lab.attached(conflist, runtime=ports(8080), **job("db1", "prod", "main"))
@@ -96,7 +105,7 @@ def test_list_and_show_find_a_workload_by_each_of_its_names(lab):
     assert [listed(query) for query in ("db1", "db12", "prod/db2")] == [{database.id, guest.id}, {guest.id}, set()]
     assert len(listed("net")) == 3 and lab.cli("show", "db1").status == 1
     assert {row["namespace"] for row in lab.cli("list", "--json").ok()} == {"prod", "default", None}
-    assert lab.cli("list", "prod/db1").ok().split()[-1] == "prod"
+    assert len(lab.cli("list", "prod/db1").ok().splitlines()) == 2
     words, _, rules = " ".join(lab.cli("show", "prod/db1").ok().split()).partition(" Rules ")
     assert (
         "8080/tcp at every address to its port 80" in words and "allow 8200/tcp 8200/udp" in words and "DNAT" in rules
@@ -193,7 +202,16 @@ def test_why_serves_a_container_with_no_link(lab, servers):
     lab.attached(wrapped(macvlan()), **job("cut-off"))
 
     assert [why(lab, port, "routed") for port in ("8200/tcp", "8201/tcp")] == ["path-open", "no-listener"]
-    assert why(lab, "8200/tcp", "cut-off") == "not-allowed"
+    assert [why(lab, port, "cut-off") for port in ("8200/tcp", "192.168.50.1:8200/tcp")] == ["not-allowed"] * 2
+
+
+def test_why_offers_no_service_for_a_listener_that_none_can_reach(lab, servers):
+    lab.attached(network(), **job("db1", "prod"))
+    servers.listen(None, 8200, ["::1"])
+
+    (finding,) = lab.cli("why", "db1", "8200/tcp", "--json").json["findings"]
+
+    assert (finding["id"], "services" in finding["remedy"]) == ("loopback-only", False)
 
 
 def test_why_refuses_what_it_cannot_answer(lab):

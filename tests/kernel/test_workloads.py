@@ -1,6 +1,7 @@
 """Reservations: who gets one, and how it passes to a successor."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -133,6 +134,52 @@ def test_whoever_had_the_address_before_it_was_reserved_keeps_it_for_life(lab, n
         assert (reply.ok()["ips"][0]["address"], len(lab.records())) == ("192.168.50.53/24", 1)
 
 
+def test_whoever_had_the_mac_on_a_bridge_before_it_was_reserved_keeps_it(lab):
+    squatter = lab.attached(wrapped(bridge()), **job("web", more=f"MAC={MAC};"))
+
+    assert f"is held by net/{squatter.id}/eth0" in lab.add(network(bridge(), ips=None), lab.container(), **DNS).error(7)
+
+
+def test_a_holder_whose_record_is_damaged_keeps_it(lab):
+    conflist = network(macvlan(ipam=STATIC), mac=None)
+    lab.attached(conflist, **DNS)
+    lab.records()[0].write_text("{")
+
+    assert "can't use the record" in lab.add(conflist, lab.container(), **DNS).error(7)
+
+
+def test_a_task_whose_main_thread_has_ended_still_runs(lab):
+    first = lab.attached(network(), **DNS)
+    code = "import ctypes, threading as t; t.Thread(target=t.Event().wait).start(); ctypes.CDLL(None).pthread_exit(0)"
+    child = lab.start(["nsenter", f"--net={first.netns}", sys.executable, "-c", code])
+    wait_until(lambda: "\tZ" in Path(f"/proc/{child.pid}/status").read_text())
+    lab.age_records()
+
+    assert f"process {child.pid}" in lab.add(network(), lab.container(), **DNS).error(7)
+
+
+def test_it_takes_one_of_two_range_sets_in_a_subnet(lab):
+    sets = [
+        [{"subnet": "192.168.50.0/24", "rangeStart": f"192.168.50.{n}0", "rangeEnd": f"192.168.50.{n}9"}]
+        for n in (1, 2)
+    ]
+    ipam = {"type": "host-local", "ranges": sets}
+
+    for name, ips, given in (("one", [20], [20, 21]), ("two", [53, 54], [53, 54])):
+        conflist = network(macvlan(ipam=ipam), ips=[f"192.168.50.{n}" for n in ips], mac=None, name=name)
+        assert lab.attached(conflist, **DNS).addresses() == [f"192.168.50.{n}" for n in given]
+
+
+def test_with_another_primary_status_passes_and_a_request_is_refused_before_any_delegate_runs(lab):
+    delegate = macvlan(ipam=STATIC, ifname="eth1", capabilities={"ips": True})
+    conflist = network(delegate, primary={"ifname": "eth1"}, logLevel="debug", version="1.1.0")
+
+    reply = lab.add(conflist, lab.container(), runtime={"ips": ["192.168.50.53/24"]}, **job("web"))
+
+    assert "is reserved for another" in reply.error(7) and "macvlan" not in reply.stderr
+    lab.invoke("STATUS", lab.netconf(network(primary={"ifname": "eth0"}, version="1.1.0"))).ok()
+
+
 def test_the_same_address_on_another_wire_is_nobodys_rival(lab):
     lab.uplink("lan1")
     other = lab.attached(network(macvlan(master="lan1"), name="other"), **DNS)
@@ -209,11 +256,13 @@ def test_another_workload_cannot_ask_for_what_is_reserved(lab, ipam, args, runti
     assert "is reserved for another workload" in message and lab.state() == before
 
 
-def test_the_workload_may_ask_for_its_own_and_for_nothing_else(lab):
+@pytest.mark.parametrize("ipam", [{}, {"ipam": STATIC}], ids=["host-local", "static"])
+def test_the_workload_may_ask_for_its_own_and_for_nothing_else(lab, ipam):
+    conflist = network(macvlan(**ipam))
     for more in ("IP=192.168.50.101;", "MAC=02:00:00:00:00:01;"):
-        assert "and the runtime asks for" in lab.add(network(), lab.container(), **job("dns", more=more)).error(7)
+        assert "and the runtime asks for" in lab.add(conflist, lab.container(), **job("dns", more=more)).error(7)
 
-    assert mac_of(lab.attached(network(), **job("dns", more=f"IP=192.168.50.53;MAC={MAC.upper()};"))) == MAC
+    assert mac_of(lab.attached(conflist, **job("dns", more=f"IP=192.168.50.53/24;MAC={MAC.upper()};"))) == MAC
 
 
 def test_a_plugin_that_ignores_the_mac_fails_the_add(lab):
