@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from _socket import AF_INET, AF_INET6
-from typing import Any
 
 from ..spec.addresses import MAIN_TABLE, Cidr, RoutingRule
 from ..spec.standins import for_pyroute2
 from .netlink import CREATE_NEW, CREATE_OR_REPLACE, FIND_SOURCE, HEADER, NUD_PERMANENT, PROTOCOL_KERNEL, Rtnetlink
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 with for_pyroute2():
     from pyroute2.netlink.rtnl.fibmsg import fibmsg

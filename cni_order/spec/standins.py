@@ -6,6 +6,7 @@ None stays in `sys.modules`, so whoever imports the real thing later gets it.
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,14 @@ MADE_FOR = {"orjson": "3.13.0", "pyroute2": "0.9.8"}
 
 class _Unused:
     """No value has this type."""
+
+
+class _AnyType:
+    def __getitem__(self, _: object) -> _AnyType:
+        return self
+
+    def __call__(self, *_: object, **__: object) -> _AnyType:
+        return self
 
 
 class _DecodeError(ValueError):
@@ -70,10 +79,20 @@ def for_orjson() -> AbstractContextManager[None]:
 def for_pyroute2() -> AbstractContextManager[None]:
     """Its `__init__` loads every netlink family, sqlite and asyncio: four times as long as a few message classes.
 
-    Those use `logging` and `traceback` only to report an error that they also raise.
+    Those use `logging` and `traceback` only to report an error that they also raise, and `typing` only to annotate.
+    Of `socket` and `threading` they need no more than the built-in modules beneath have.
     """
     if not (folder := _folder_of("pyroute2")):
         return _showing({})
-    logging: dict[str, object] = {"getLogger": lambda _: SimpleNamespace(error=str, warning=str)}
-    traceback: dict[str, object] = {"format_exc": str, "format_stack": list}
-    return _showing({"pyroute2": {"__path__": [folder]}, "logging": logging, "traceback": traceback})
+    import _socket
+
+    return _showing(
+        {
+            "pyroute2": {"__path__": [folder]},
+            "logging": {"getLogger": lambda _: SimpleNamespace(error=str, warning=str)},
+            "traceback": {"format_exc": str, "format_stack": list},
+            "typing": dict.fromkeys(("Any", "Callable", "Dict", "Literal", "Optional", "TypeVar", "Union"), _AnyType()),
+            "socket": {**vars(_socket), "AddressFamily": int},
+            "threading": {"Lock": _thread.allocate_lock, "RLock": _thread.RLock, "local": _thread._local},
+        }
+    )

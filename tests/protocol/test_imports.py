@@ -80,7 +80,7 @@ def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    assert (heavy(modules), modules & {"logging", "traceback"}) == ({"orjson", "pyroute2"}, set())
+    assert (heavy(modules), modules & (SLOW | {"re", "enum", "threading"})) == ({"orjson", "pyroute2"}, set())
     parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
     assert parts == {"common", "netlink", "netlink.exceptions", "netlink.rtnl"}
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
