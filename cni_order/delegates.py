@@ -89,8 +89,11 @@ class Delegates:
 
     def release_lease(self, delegate: Delegate, chain: Chain) -> None:
         """Send a delegate's IPAM plugin the DEL that the delegate would have."""
-        ipam = replace(delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type})
-        self._exchange("DEL", ipam, chain, "")
+        self._exchange("DEL", _ipam_of(delegate), chain, "")
+
+    def take_lease(self, delegate: Delegate, chain: Chain, netns: str) -> Result:
+        """The same for ADD."""
+        return self.add(_ipam_of(delegate), replace(chain, result=None), netns)[1]
 
     def _exchange(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Finished | None]:
         if (theirs := self._supported.get(delegate.type)) and delegate.version not in theirs:
@@ -130,6 +133,10 @@ class Delegates:
         if finished.complaint:
             self._log.info(f"{label}: {finished.complaint}")
         return finished
+
+
+def _ipam_of(delegate: Delegate) -> Delegate:
+    return replace(delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type})
 
 
 def _label(delegate: Delegate, chain: Chain) -> str:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
 BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
 PREFIX = "cnio-"  # Of the host end's name.
+RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")  # systemd-resolved binds these to the device lo.
+RESOLVED_REMEDY = (
+    "For systemd-resolved, set DNSStubListenerExtra=127.0.0.1:5300 in resolved.conf, and use that address."
+)
 _NOT_ROUTABLE = tuple(
     map(Cidr.parse, ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/96", "::ffff:0:0/96", "fe80::/10", "ff00::/8"))
 )
@@ -171,6 +175,14 @@ def _unusable_target(service: Service, addresses: tuple[Cidr, ...]) -> str | Non
     return None if usable else f"{target.ip} must be unicast, and not IPv6 link-local"
 
 
+def _dns(reader: Reader, key: str) -> str | None:
+    try:
+        return read_service("53/udp", reader.fields[key]).destination if key in reader.fields else None
+    except ValueError as error:
+        reader.invalid(key, str(error))
+        return None
+
+
 def _mtu(reader: Reader, key: str) -> int | None:
     mtu = reader.number(key, lambda n: n == int(n) and 68 <= n <= 65535, "must be an integer, 68 to 65535")
     return int(mtu) if mtu else None
@@ -318,6 +330,14 @@ class HostLink:
         load=lambda stored: _valid(stored, str, ("masquerade", "keep").__contains__) == "keep",
         since="0.2",
     )
+    dns: str | None = _key(
+        "dns",
+        _dns,
+        "A name server to offer as port 53, UDP and TCP, at the host's address on the link, and to name in the result.",
+        {"type": ["string", "null"], "pattern": rf"^({_IPV4}|\[{_IPV6}\]):{_PORT}$", "examples": ["127.0.0.1:8600"]},
+        live=True,
+        load=lambda stored: None if stored is None else read_service("53/udp", stored).destination,
+    )
     backend: str | None = _key(  # None is `auto`.
         "backend",
         _backend,
@@ -326,6 +346,11 @@ class HostLink:
         load=lambda stored: _valid(stored, str, BACKENDS.__contains__),
         since="0.2",
     )
+
+    @property
+    def dns_services(self) -> tuple[Service, ...]:
+        """A link's plan has these among its `services`."""
+        return tuple(read_service(f"53/{protocol}", self.dns) for protocol in ("udp", "tcp") if self.dns)
 
 
 KEYS = {field: key for field, key in vars(HostLink).items() if isinstance(key, Key)}
@@ -342,13 +367,22 @@ def overridden(link: HostLink, reader: Reader) -> HostLink:
     """A workload's own: each key that it has replaces the network's."""
     given = ((field, key) for field, key in KEYS.items() if key.live and key.name in reader.fields)
     settings: Json = {field: key.read(reader, key.name) for field, key in given}
-    return _checked(replace(link, **settings), reader) if "services" in settings else replace(link, **settings)
+    return (
+        _checked(replace(link, **settings), reader)
+        if settings.keys() & {"services", "dns"}
+        else replace(link, **settings)
+    )
 
 
 def _checked(link: HostLink, reader: Reader) -> HostLink:
     for service in link.services:
         if why := _unusable_target(service, link.fixed):
             reader.invalid("services", f"{service.offered}: {why}")
+    for service in link.dns_services[:1]:
+        if why := _unusable_target(service, link.fixed):
+            reader.invalid("dns", why)
+        elif any(one.port == service.port for one in link.services):
+            reader.invalid("dns", "services offers port 53 too", "keep one")
     return link
 
 
@@ -359,6 +393,8 @@ def default_host_link() -> HostLink:
 
 def misplaced_keys(netconf: Json) -> dict[str, str]:
     """The keys of `hostLink` that stand beside it, each with what is wrong with that."""
-    given = {key.lower() for key, content in netconf.items() if content is not None}
+    given = {key.lower() for key, content in netconf.items() if content is not None} - {
+        "dns"
+    }  # That is a key there too.
     faults = {"allow": "is ignored here, so it closes no port"}
     return {key: faults.get(key, "is ignored here") for key in KEY_NAMES if {"hostlink", key.lower()} <= given}

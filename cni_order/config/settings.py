@@ -31,9 +31,12 @@ OWN_KEYS = (
     "logLevel",
     "syslog",
     "directRules",
+    "slaac",
+    "openPorts",
 )
-_KEYS = (*OWN_KEYS, "cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", *DEVICE_KEYS)
-_STANDARD_KEYS = ("cniversions", "ipam", "dns", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
+_OF_THE_SPEC = ("cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "dns")
+_KEYS = (*OWN_KEYS, *_OF_THE_SPEC, *DEVICE_KEYS)
+_STANDARD_KEYS = ("cniversions", "ipam", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 
 
 @value
@@ -60,6 +63,9 @@ class Settings:
     host_link: HostLink | None
     workloads: Workloads | None
     direct_rules: bool
+    slaac: bool
+    open_ports: bool
+    dns: Json
     data_dir: str
     timeout: float | None
     log_file: str | None
@@ -101,6 +107,9 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
         host_link=host_link,
         workloads=_workloads(top, chains, primary, host_link) if top.fields.get("workloads", []) != [] else None,
         direct_rules=top.flag("directRules") is not False,
+        slaac=top.flag("slaac") is True,
+        open_ports=_open_ports(top, chained),
+        dns=_dns(top),
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
         timeout=timeout,
         log_file=top.absolute_path("logFile"),
@@ -134,6 +143,33 @@ def _primary(top: Reader) -> Primary:
         return Primary()
     family = 6 if reader.choice("family", ("ipv4", "ipv6")) == "ipv6" else 4
     return Primary(reader.ifname("ifname"), reader.cidrs("subnets"), family)
+
+
+def _open_ports(top: Reader, chained: bool) -> bool:
+    if (wanted := top.flag("openPorts") is True) and chained:
+        top.invalid("openPorts", 'needs "delegates"', "move the other plugins of the conflist there")
+    return wanted
+
+
+def _dns(top: Reader) -> Json:
+    if not (source := top.object("dns")):
+        return {}
+    reader = Reader(source, top.where("dns"), ("nameservers", "domain", "search", "options"), top.problems)
+    reader.string("domain", str.isprintable, "must be one line")
+    for key in ("nameservers", "search", "options"):
+        for where, item in reader.items(key) or ():
+            if not isinstance(item, str) or not item.isprintable():  # A runtime writes each into resolv.conf.
+                reader.invalid(where, f"{document.describe(item)} must be a string of one line")
+            elif key == "nameservers" and not _is_address(item):
+                reader.invalid(where, f"{document.describe(item)} must be an address, with no port")
+    return {key: content for key, content in reader.fields.items() if content}
+
+
+def _is_address(text: str) -> bool:
+    try:
+        return bool(Cidr.host(text.partition("%")[0]))
+    except ValueError:
+        return False
 
 
 def _workloads(top: Reader, chains: tuple[Chain, ...], primary: Primary, link: HostLink | None) -> Workloads | None:

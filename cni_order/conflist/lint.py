@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ..config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
-from ..config.hostlink import misplaced_keys
+from ..config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS, misplaced_keys
 from ..config.reader import probably_meant
 from ..config.settings import Settings
 from ..findings import ERROR, NOTE, WARNING, Finding
@@ -80,6 +80,7 @@ def our_entry(conflist: Conflist) -> Findings:
             yield Finding("chains-conflict", ERROR if conflict in refused else WARNING, *conflict)
         yield from _capabilities(plugin, settings)
         yield from _slips(settings)
+        yield from _resolved_targets(plugin, settings)
         for entry, earlier in settings.workloads.hidden() if settings.workloads else ():
             text = f"{entry.path}: never applies, as {earlier.path} comes first and matches all that it does"
             yield Finding("workload-hidden", WARNING, text, "put the narrower entry first")
@@ -115,6 +116,35 @@ def _slips(settings: Settings) -> Findings:
             text = f'{at(chain.delegates[0], "name")}: files its leases under "{chain.network}", unlike a bare plugin'
             remedy = "remove it if the network was in use before it was wrapped"
             yield Finding("leases-renamed", WARNING, text, remedy)
+
+
+def _resolved_targets(wrapper: Delegate, settings: Settings) -> Findings:
+    links = {
+        entry.host_link: entry.path + ".hostLink"
+        for entry in (settings.workloads.entries if settings.workloads else ())
+    }
+    for link, where in (links | {settings.host_link: at(wrapper, "hostLink")}).items():
+        for key, services in (("services", link.services), ("dns", link.dns_services)) if link else ():
+            if stub := next((one.target.ip for one in services if one.target.ip in RESOLVED_STUBS), None):
+                text = f"{where}.{key}: systemd-resolved answers at {stub} only what comes by the device lo"
+                yield Finding("loopback-only", WARNING, text, RESOLVED_REMEDY)
+
+
+def pitfalls(conflist: Conflist) -> Findings:
+    """What the stock plugins accept, and then don't do."""
+    has_dns = any(one.dns or (one.host_link and one.host_link.dns) for one in conflist.ours.values())
+    for chain in conflist.chains:
+        for number, one in enumerate(chain.delegates):
+            leased = any(earlier.has(known.NEEDS_DAEMON) for earlier in chain.delegates[:number])
+            if one.has(known.TUNES) and get(one.config, "mac") and leased:
+                text = f"{at(one, 'mac')}: is set after dhcp has used another, so the server's lease is for that one"
+                yield Finding("mac-after-lease", WARNING, text, 'move "mac" to macvlan, or reserve it in workloads')
+            ipam = get(one.config, "ipam")
+            listed, in_file = get(ipam, "dns", "nameservers"), get(ipam, "resolvConf")
+            lost = (listed and one.has(known.LEASES_IN_FILES)) or ((listed or in_file) and one.has(known.ON_A_MASTER))
+            if lost and not has_dns and not get(one.config, "dns", "nameservers"):
+                text = f"{at(one, 'ipam')}: its name servers never reach the result"
+                yield Finding("dns-dropped", WARNING, text, 'list them under "dns", beside "type"')
 
 
 def placement(conflist: Conflist) -> Findings:

@@ -206,8 +206,6 @@ def obstacles(conflist: Conflist, delegates: Delegates) -> Iterator[str]:
             delegates.require(plugin)
         except MissingPluginError as error:
             yield error.msg
-        if plugin.has(known.NEEDS_DAEMON):
-            yield f"{plugin.path} uses {plugin.ipam_type}, which needs its daemon and the real network"
         if plugin.has(known.TAKES_A_DEVICE) and not get(plugin.config, "device"):
             yield f"{plugin.path} is {plugin.type}, which needs a real device"
         if get(plugin.config, "backend") == "firewalld":
@@ -231,6 +229,10 @@ def _confined(config: Any, notes: list[str]) -> Any:
         return config
     kept = {key: _confined(value, notes) for key, value in without(config, ("dataDir", "logFile")).items()}
     plugin = Delegate("", {**kept, "type": get(kept, "type")}, "")
+    if plugin.has(known.MAKES_INTERFACE) and plugin.has(known.NEEDS_DAEMON):
+        sample = f"198.19.{len(notes) + 1}.77/24"
+        notes.append(f"{sample} stands in for what {plugin.ipam_type} would give {plugin.type}")
+        return {**without(kept, ["ipam"]), "ipam": {"type": known.STATIC_IPAM, "addresses": [{"address": sample}]}}
     if plugin.has(known.MAKES_INTERFACE) and (added := _missing_addresses(plugin)):
         notes.append(f"{plugin.type} has no addresses of its own, so some stand in for those that it would be given")
         return {**without(kept, ["ipam"]), "ipam": {**get(kept, "ipam"), **added}}

@@ -11,9 +11,12 @@ from ..context import Context
 from ..delegates import Delegates
 from ..findings import ERROR, NOTE, OK, WARNING, Finding
 from ..host import installed
-from ..host.netns import Netns
+from ..host.lan import routers_at_risk
+from ..host.netlink import Rtnetlink
+from ..host.netns import Netns, forwarding_off
 from ..known import plugins as known
 from ..spec import versions
+from ..spec.addresses import MAIN_TABLE
 from ..spec.document import get, objects, without
 from ..spec.errors import CniError, MissingPluginError
 from ..spec.parameters import is_ifname
@@ -50,7 +53,9 @@ def _judged(conflist: Conflist, delegates: Delegates, host: Netns) -> list[Findi
         # With an entry unusable, what is left would be judged in the wrong places.
         *((*placement(conflist), *refusals(conflist), *forecast(conflist)) if conflist.is_whole else ()),
         *_installed_plugins(conflist, delegates),
+        *lint.pitfalls(conflist),
         *_masters(conflist, host),
+        *_gateways(conflist, host),
     ]
 
 
@@ -135,6 +140,36 @@ def _masters(conflist: Conflist, host: Netns) -> Findings:
         if master and is_ifname(master) and master not in bridges and not host.index(master):
             text = f"{at(plugin, 'master')}: this host has no interface {master}"
             yield Finding("master-missing", WARNING, text, "create it, or name one that exists")
+
+
+def _gateways(conflist: Conflist, host: Netns) -> Findings:
+    """Of the plugins that make the host their containers' router."""
+    for plugin in (one for one in conflist.members if one.is_bridge_gateway or one.has(known.HOST_IS_GATEWAY)):
+        gateways, netlink = pools.gateways(plugin), Rtnetlink(host)
+        families = {one.version for one in gateways}
+        for name in routers_at_risk(host) if 6 in families and forwarding_off(6) else ():
+            text = f"{plugin.path}: it will turn on IPv6 forwarding, and {name} will lose its router's default route"
+            remedy = f"first set net/ipv6/conf/{name}/accept_ra = 2, with sysctl and in /etc/sysctl.d"
+            yield Finding("ipv6-router-lost", WARNING, text, remedy)
+        uplinks = (name for version in families for name in _uplinks(host, netlink, version))
+        mtus = {host.mtu(name) or 0: name for name in uplinks if name not in ("lo", plugin.bridge)}
+        own = get(plugin.config, "mtu") or host.mtu(plugin.bridge or "") or 1500
+        if mtus and isinstance(own, int | float) and own > (most := max(mtus)):
+            text = f"{at(plugin, 'mtu')}: {own} is above the {most} of {mtus[most]}, so large packets may be lost"
+            yield Finding("mtu-too-large", WARNING, text, f'set "mtu": {most}')
+        index, wanted = host.index(plugin.bridge or ""), {str(one.ip) for one in gateways if one.version == 4}
+        if index and wanted and not any(get(plugin.config, key) for key in ("forceAddress", "vlan")):
+            present = {one.ip for at_index, one in netlink.addresses() if at_index == index and one.version == 4}
+            if present and present.isdisjoint(wanted):
+                text = f"{at(plugin, 'bridge')}: {plugin.bridge} on this host still has {min(present)}, so ADD fails"
+                yield Finding("bridge-conflict", WARNING, text, 'give this network a "bridge" of another name')
+
+
+def _uplinks(host: Netns, netlink: Rtnetlink, version: int) -> Iterator[str]:
+    """The interfaces with a default route."""
+    for index, routes in netlink.routes(version, MAIN_TABLE).items():
+        if any(not route.destination.prefix for route in routes) and (name := host.name(index)):
+            yield name
 
 
 @value

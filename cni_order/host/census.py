@@ -124,6 +124,12 @@ class Census:
         holders = {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())}
         return self.is_mounted(inode) or not all(map(self._is_daemon, holders))
 
+    def lacks_daemon(self, inode: int) -> bool:
+        """Whether dhcp's daemon provably doesn't hold a netns."""
+        if any(map(self._is_daemon, {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())})):
+            return False
+        return sees_all_processes() or any(map(self._is_daemon, self._inhabitants.get(self._host.inode, ())))
+
     def is_mounted(self, inode: int) -> bool:
         return inode in self._mounted
 

@@ -57,7 +57,7 @@ _FIREWALL_PARSER = _parser({_NFTABLES | nftsocket.NFT_MSG_NEWCHAIN: nftsocket.nf
 
 @value
 class Event:
-    """Something is gone or down, unless it is an address that is `gained`. Only the fields that apply are set."""
+    """Something is gone or down, unless it is an address or a device that is `gained`. Other fields are unset."""
 
     device: str = ""  # Empty too if the device has gone since, which is an event of its own.
     address: Cidr | None = None
@@ -148,7 +148,9 @@ def _all_addresses() -> set[tuple[int, Cidr]]:
 
 def _loss(kind: int, message: Any) -> Event | None:
     match kind:
-        case rtnl.RTM_NEWLINK if message["change"] == _NEW_DEVICE or not message["change"] & ~message["flags"] & IFF_UP:
+        case rtnl.RTM_NEWLINK if message["change"] & message["flags"] & IFF_UP:
+            return Event(str(message.get("ifname") or ""), gained=True)
+        case rtnl.RTM_NEWLINK if message["change"] == _NEW_DEVICE or not message["change"] & IFF_UP:
             return None
         case rtnl.RTM_NEWLINK | rtnl.RTM_DELLINK:
             return Event(str(message.get("ifname") or ""))

@@ -66,6 +66,14 @@ def absent_daemon(chains: Iterable[Chain]) -> str | None:
     return None
 
 
+def daemon_stamp() -> str:
+    """It changes when dhcp's daemon makes its usual socket anew. Empty if there is none."""
+    try:
+        return fingerprint(_DHCP_SOCKET)
+    except OSError:
+        return ""
+
+
 def plugins_around_us(attachment: Attachment, ips: frozenset[str]) -> tuple[list[Delegate], list[Delegate]] | None:
     """Those before and those after, each with the config that it was given.
 

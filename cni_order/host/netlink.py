@@ -103,7 +103,7 @@ class NetlinkSocket:
 
 # Links, addresses, routes and traffic control.
 
-PROTOCOL_KERNEL, PROTOCOL_STATIC = 2, 4
+PROTOCOL_KERNEL, PROTOCOL_STATIC, PROTOCOL_ROUTER = 2, 4, 9
 FIND_SOURCE = 0x10000
 IFF_UP, NUD_PERMANENT = 0x1, 0x80
 _GETLINK, _GETADDR, _DELROUTE, _GETROUTE, _GETNEIGH, _DELRULE, _GETRULE = 18, 22, 25, 26, 30, 33, 34
@@ -119,7 +119,8 @@ _TC_KIND, _TC_OPTIONS, _BPF_OPS_LEN, _BPF_OPS, _BPF_FLAGS, _DIRECT_ACTION = 1, 2
 _TC = struct.Struct("=4xiIII")  # Index, handle, parent, and priority with protocol.
 _FIRST_FOR_ALL_PROTOCOLS = 1 << 16 | struct.unpack("=H", b"\0\3")[0]
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
-_FIB_MATCH = 0x2000
+_FIB_MATCH, _NEWNEIGH, _NTF_USE = 0x2000, 28, 0x1
+_NOT_FROM_A_ROUTER = 0x01 | 0x08 | 0x20 | 0x40 | 0x80  # Temporary, a duplicate, deprecated, tentative or permanent.
 _SOL_NETLINK, _STRICT_CHECK = 270, 12
 LINK = struct.Struct("=4xiII")  # Index, flags, and which of those to change.
 _ADDRESS = struct.Struct("=B3xi")  # Family and index.
@@ -193,6 +194,9 @@ class Rtnetlink:
     def set_up(self, name: str) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(0, IFF_UP, IFF_UP) + attribute(IFLA_IFNAME, name))
 
+    def set_down(self, name: str) -> None:
+        self.socket.request(_NEWLINK, 0, LINK.pack(0, 0, IFF_UP) + attribute(IFLA_IFNAME, name))
+
     def set_link(self, index: int, kind: int, setting: bytes | int) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(index, 0, 0) + attribute(kind, setting))
 
@@ -220,6 +224,20 @@ class Rtnetlink:
             if family in _FAMILIES.values() and (packed := fields.get(2) or fields[1]) not in unwanted:
                 found.append((index, _host(packed)))
         return found
+
+    def autoconfigured(self, index: int) -> list[Cidr]:
+        """A link's lasting IPv6 addresses from a router's advertisement that are ready for use, with their prefixes."""
+        found = []
+        for data in self.socket.request(_GETADDR, DUMP, _ADDRESS.pack(_socket.AF_INET6, 0)):
+            _, prefix, flags, scope, at = struct.unpack_from("=BBBBi", data, HEADER.size)
+            if at == index and not scope and not flags & _NOT_FROM_A_ROUTER:
+                found.append(Cidr(attributes(data, HEADER.size + _ADDRESS.size)[1], prefix))
+        return found
+
+    def solicit(self, index: int, address: Cidr) -> None:
+        """Have the kernel ask a link for an address. For the link's own, that is a gratuitous ARP."""
+        head = struct.pack("=B3xiHBx", address.family, index, 0, _NTF_USE)
+        self.socket.request(_NEWNEIGH, CREATE_OR_REPLACE, head + attribute(1, address.packed))
 
     def neighbours(self) -> set[tuple[int, Cidr, str]]:
         """The permanent ones: link index, address and MAC."""

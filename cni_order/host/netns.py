@@ -27,7 +27,6 @@ OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
 _SIOCGIFNAME, _SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8910, 0x8913, 0x8921, 0x8927, 0x8933
-_SIOCSIFHWADDR = 0x8924
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
@@ -157,19 +156,6 @@ class Netns:
     def mac(self, name: str) -> str | None:
         answer = self._ask(_SIOCGIFHWADDR, name)
         return answer[2:8].hex(":") if answer else None
-
-    def announce(self, name: str) -> None:
-        """Have the kernel tell the neighbours an interface's addresses, as it can when a MAC is set.
-
-        The settings stay on, for an IPv6 address that is still tentative. Closing a packet socket of our own would
-        take a grace period of the kernel's.
-        """
-        with self.entered():
-            for key in (f"ipv4/conf/{name}/arp_notify", f"ipv6/conf/{name}/ndisc_notify"):
-                with suppress(FileNotFoundError), open(f"/proc/sys/net/{key}", "r+b", buffering=0) as file:
-                    file.write(b"1")
-        if mac := self._ask(_SIOCGIFHWADDR, name):
-            self._ioctl(_SIOCSIFHWADDR, os.fsencode(name).ljust(16, b"\0") + mac)
 
     def _ask(self, request: int, name: str) -> bytes | None:
         raw = name.encode(errors="surrogateescape")

@@ -260,18 +260,18 @@ def _revokes(old: LinkPlan, new: LinkPlan) -> bool:
 def changed_keys(old: LinkPlan, new: LinkPlan) -> Iterator[str]:
     """In words. The order within a list makes no difference."""
     for field, key in ((field, key) for field, key in KEYS.items() if key.live):
-        before, after = (_show(key.save(getattr(plan, field))) for plan in (old, new))
+        before, after = (_show(key.name, key.save(getattr(plan, field))) for plan in (old, new))
         yield from [f"{key.name} to {after}"] if after != before else ()
     if not old.backend:
         yield "its link from that of release 0.1 to a guarded one"
 
 
-def _show(setting: object) -> str:
+def _show(key: str, setting: object) -> str:
     if isinstance(setting, dict):
         setting = [f"{key}={target}" for key, target in setting.items()]
     if isinstance(setting, list):
         return ", ".join(sorted(setting)) or "none"
-    return str(setting or "whatever the host's firewall allows")
+    return str(setting or ("whatever the host's firewall allows" if key == "allow" else "none"))
 
 
 def _is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:

@@ -71,12 +71,14 @@ def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> Link
     for route in routes:
         if route.network in subnets:
             raise refusal(f"{route} is the primary's own subnet", "routes")
-    for service in wanted.services:
+    for service in (*wanted.services, *wanted.dns_services):
         if (version := service.target.version) not in used:
             why = f"{service.offered} goes to an IPv{version} address, and the container's primary interface has none"
-            raise refusal(why, "services")
+            raise refusal(why, "services" if service in wanted.services else "dns")
     clients = tuple(cidr for cidr in wanted.clients if cidr.version in used)
-    services = tuple(sorted(wanted.services, key=lambda service: (service.port, service.protocol)))
+    services = tuple(
+        sorted((*wanted.services, *wanted.dns_services), key=lambda service: (service.port, service.protocol))
+    )
     live: Json = {field: getattr(wanted, field) for field, key in KEYS.items() if key.live}
     return replace(replace(plan, **live), routes=routes, services=services, clients=clients)
 

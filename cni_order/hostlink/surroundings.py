@@ -19,6 +19,7 @@ from pyroute2.protocols import udpmsg
 from ..config.hostlink import BACKENDS, IPTABLES, NFTABLES, PREFIX
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
+from ..host.lan import forwarding_remedy
 from ..host.netlink import Link
 from ..host.netns import Netns, forwarding_off
 from ..records.identity import Live
@@ -31,7 +32,8 @@ from .wire import VethPair, View
 
 BLOCKED_REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
-    f"(with --permanent too), or ufw allow in on {PREFIX}+."
+    f"(with --permanent too), or ufw allow in on {PREFIX}+. First give every link an allow list: "
+    "one without would then reach every port of the host."
 )
 _MOST_PORTS, _MOST_PACKETS, _DISCARD_PORT, _PATIENCE = 16, 500, 9, 0.5
 _EVERY_PROTOCOL, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
@@ -123,7 +125,7 @@ def _forwarding(context: Context, plans: list[LinkPlan], version: int) -> Iterat
         return
     if setting := forwarding_off(version):
         message = f"host ports, routes and from of host links need IPv{version} forwarding"
-        yield Finding("link-forwarding-off", WARNING, message, f"Set {setting}=1.")
+        yield Finding("link-forwarding-off", WARNING, message, forwarding_remedy(context.host, version, setting))
     for tool in context.firewalls.all:  # Our rules that accept are in the default one alone.
         table = tool.read("filter", ["FORWARD"]) if tool.version == version else None
         drops = table and ("-P FORWARD DROP" in table.text or ":FORWARD DROP" in table.text)

@@ -11,7 +11,7 @@ ROUTE_OPTIONS = 'json:"priority'  # From 1.6: a route's `priority` and `table`.
 ISOLATED = "same-bridge|isolated"  # From 1.7.
 ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 DEFAULT_BRIDGE = "cni0"
-SOURCE_ROUTER = "sbr"
+SOURCE_ROUTER, STATIC_IPAM = "sbr", "static"
 MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
 # What a delegate's error can mean, each as the phrases that say so, in lower case.
 # It looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does.

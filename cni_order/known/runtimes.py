@@ -30,6 +30,9 @@ LEASE_FOLDERS = (
 # Bridge networks that are built into a runtime, so that no file says what they are.
 BUILT_IN_BRIDGES = ("nomad",)
 
+# They listen on a container's host port only so that nothing else takes it.
+PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")
+
 MULTUS = "multus"  # A plugin that acts as a runtime. It writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")
 

@@ -26,6 +26,7 @@ from ..delegates import Delegates
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count
 from ..host.folders import list_folder
 from ..host.installed import absent_daemon
+from ..host.lan import forwarding_remedy
 from ..host.netns import Netns, forwarding_off
 from ..host.process import find_program
 from ..hostlink import surroundings
@@ -41,7 +42,7 @@ from ..spec.document import MAX_BYTES, Json, get, on_fallback
 from ..spec.errors import CniError, Failures
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
-from . import cleanup
+from . import cleanup, reachability
 from .apply import pending
 from .inventory import summaries
 from .repair import add_to_report, is_at_rest, living, mend, mend_links
@@ -215,7 +216,7 @@ def _check_data_folder(context: Context) -> Iterator[Finding]:
         existing = os.path.dirname(existing)
     disk = os.statvfs(existing)
     if not os.path.isdir(existing):
-        remedy = "Remove it, or choose another dataDir."
+        remedy = "Move it away, or choose another dataDir."
         yield Finding("data-folder-unusable", ERROR, f"{existing} is not a folder", remedy)
     elif exposed := context.store.exposure():
         remedy = "Check the records, then chown it to root and chmod go-w."
@@ -248,7 +249,7 @@ def _check_unfinished(
 
 
 def _check_alive(context: Context, records: Sequence[Record], conflists: Sequence[Conflist]) -> Iterator[Finding]:
-    live = living(context, records, report := Report())
+    live = living(context, records, report := Report(), dry_run=True)
     yield Finding("attachments", OK, count(len(live), "live attachment"))
     yield from _check_wiring(context, live)
     waiting = set(surroundings.unconverted(context, live))
@@ -259,6 +260,7 @@ def _check_alive(context: Context, records: Sequence[Record], conflists: Sequenc
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
     yield from surroundings.findings(context, live)
+    yield from reachability.findings(context, live)
     yield from pending(conflists, (record for record, _ in live))
     yield from unserved_ports(context, [record for record, _ in live])
 
@@ -282,7 +284,7 @@ def _check_wiring(context: Context, live: Live) -> Iterator[Finding]:
         found, netns = [], opener()
         for chain in (chain for chain in record.chains if chain.ips):
             found += list(_on_host(context.host, record, chain)) or list(_inside(netns, record, chain))
-            found += _gateways(own, record, chain)
+            found += _gateways(context.host, own, record, chain)
         yield from found if found and is_at_rest(context, record) else ()
 
 
@@ -312,14 +314,15 @@ def _inside(netns: Netns | None, record: Record, chain: Chain) -> Iterator[Findi
         yield Finding("interface-down", ERROR, message, "Set it, or its master, up.")
 
 
-def _gateways(own: set[str], record: Record, chain: Chain) -> Iterator[Finding]:
+def _gateways(host: Netns, own: set[str], record: Record, chain: Chain) -> Iterator[Finding]:
     listed = chain.result.addresses if chain.result and chain.host_is_gateway else ()
     for gateway in (address.gateway for address in listed if address.gateway):
         if gateway.ip not in own:
             message = f"{record.attachment}: the host no longer has its gateway address, {gateway.ip}"
             yield Finding("gateway-missing", ERROR, message, "Add it again, or restart the container.")
         if setting := forwarding_off(gateway.version):
-            yield Finding("forwarding-off", WARNING, f"{chain.network} needs the host to forward", f"Set {setting}=1.")
+            remedy = forwarding_remedy(host, gateway.version, setting)
+            yield Finding("forwarding-off", WARNING, f"{chain.network} needs the host to forward", remedy)
 
 
 def _down(record: Record, name: str) -> Finding:
@@ -361,7 +364,7 @@ def _check_leaks(numbers: Mapping[str, int]) -> Iterator[Finding]:
 def _check_dhcp(chains: Sequence[Chain]) -> Iterator[Finding]:
     for chain in chains:
         if absent := absent_daemon([chain]):
-            remedy = "Start it (dhcp daemon), and then run cni-order cleanup."
+            remedy = "Start it (dhcp daemon), and then run cni-order repair and cni-order cleanup."
             yield Finding("dhcp-daemon-down", ERROR, f"{chain.network}: {absent}", remedy)
 
 

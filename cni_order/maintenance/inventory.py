@@ -105,6 +105,7 @@ def name_workloads(store: Store, report: Report) -> None:
 
 def _names(record: Record) -> set[str]:
     names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
+    names.update(record.result.ips if record.result else ())
     names.update(name for owner in _owners(record) for name in (owner.masquerade_chain, owner.dnat_chain))
     if record.link:
         names |= {Names(record.attachment).host_end, *hostlink.chains(record)}

@@ -90,7 +90,9 @@ def link_kinds(live: Live) -> list[Kind]:
 
 
 def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Difference]:
-    linked = [(record, opener) for record, opener in live if record.link]
+    from .masters import is_cut  # CHECK loads this module, and most have no link.
+
+    linked = [(record, opener) for record, opener in live if record.link and not is_cut(context.host, record, opener)]
     return mend(context, link_kinds(linked), linked, dry_run=dry_run, wait=wait)
 
 
@@ -107,7 +109,7 @@ def repair(
             remedy = "If it has a host link, that may be unguarded: restart the container."
             report.findings.append(Finding("record-unusable", ERROR, found.msg, remedy))
     with context.locks.without_writing() if dry_run else nullcontext():
-        live = living(context, records, report, progress)
+        live = living(context, records, report, progress, dry_run=dry_run)
         progress(0, 2, "comparing the host links")
         add_to_report(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
         progress(1, 2, "comparing the rules")
@@ -129,23 +131,45 @@ def is_unsettled(report: Report) -> bool:
     return any(one.id in ("repair-failed", "container-busy") for one in report.findings)
 
 
-def living(context: Context, records: Sequence[Record], report: Report, progress: Progress = lambda *_: None) -> Live:
-    """Out of sight, a container is known to be live by its host end. What is amiss with the others is reported."""
+def living(
+    context: Context, records: Sequence[Record], report: Report, progress: Progress = lambda *_: None, *, dry_run: bool
+) -> Live:
+    """Out of sight, a container is known to be live by its host end. What is amiss with the others is reported.
+
+    An interface that is gone is made again first, since all else of it depends on that.
+    """
     search, live = NetnsSearch(context), []
     for done, record in enumerate(records):
         progress(done, len(records), "finding the containers")
         seen = search.look(record)
         if seen.state in (State.LIVE, State.DETACHED):
-            live += [(record, search.opener(record))] if seen.state == State.LIVE else []
-            if (gone := gone_interfaces(record, seen.netns)) and is_at_rest(context, record):
-                message = f"{record.attachment}: {min(gone)} is gone, as when its master or host end is deleted"
-                report.findings.append(Finding("restart-needed", ERROR, message, _RESTART))
+            now = _with_interfaces(context, record, report, dry_run) if gone_interfaces(record, seen.netns) else record
+            live += (
+                [(now, search.opener(now))] if (seen if now is record else search.look(now)).state == State.LIVE else []
+            )
         elif record.state == ADDING and not is_at_rest(context, record):
             report.findings.append(_busy(record.attachment))  # A flush may have taken what its first delegates wrote.
         elif seen.state == State.UNKNOWN:
             message = f"{record.attachment}: its netns can't be seen from here"
             report.findings.append(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
     return live
+
+
+def _with_interfaces(context: Context, record: Record, report: Report, dry_run: bool) -> Record:
+    from .masters import restore
+
+    def work(_: Sequence[Record]) -> list[Difference]:
+        nonlocal record
+        current = context.store.load(record.attachment)
+        if not isinstance(current, Record) or (current.created, current.state) != (record.created, record.state):
+            return []
+        if not (netns := NetnsSearch(context).look(current).netns):
+            return []
+        record, found = restore(context, current, netns, dry_run=dry_run)
+        return found
+
+    add_to_report(report, str(record.attachment), under_locks(context, [record], work, wait=False), dry_run=dry_run)
+    return record
 
 
 def is_at_rest(context: Context, record: Record) -> bool:
@@ -181,6 +205,9 @@ def as_finding(one: Difference, whose: object) -> Finding:
             return _busy(whose)
         case Obstacle.RESTART:
             return Finding("restart-needed", ERROR, f"{whose}: {one.what}", _RESTART)
+        case Obstacle.NO_MASTER:
+            message = f"{whose}: {one.what}, and its master {one.detail} is missing or down"
+            return Finding("interface-down", ERROR, message, f"Bring {one.detail} back, and run cni-order repair.")
         case Obstacle.ADDRESS_TAKEN:
             message = f"{what}: the address is now leased to {one.detail}"
             return Finding("address-taken", ERROR, message, "Restart one of the two containers.")

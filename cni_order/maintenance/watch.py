@@ -8,7 +8,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -18,8 +18,10 @@ from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
 from ..host.firewalls import Firewalls
+from ..host.installed import daemon_stamp
 from ..host.process import Runner
 from ..hostlink import policy
+from ..known import plugins as known
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
@@ -39,12 +41,16 @@ _LONGEST_PAUSE = 60.0
 _PATIENCE, _SOON = 5, 10
 
 
-def concerns(event: events.Event, subnets: Callable[[], Iterable[Cidr]]) -> bool:
-    """Whether it may leave `repair` something to do. Pure. `subnets` gives the linked containers', and is slow."""
+def concerns(
+    event: events.Event, subnets: Callable[[], Iterable[Cidr]], masters: Callable[[], Container[object]] = tuple
+) -> bool:
+    """Whether it may leave `repair` something to do. Pure. `subnets` are the linked containers'. Each is slow."""
     if event.device.startswith(PREFIX):
         return not event.gained
     if event.address:
         return event.address.is_within(subnets())
+    if event.device and not event.table and not known.is_stock_veth(event.device):
+        return event.device in masters()
     if event.sets_filter_policy:  # A link's grants must pass it.
         return any(True for _ in subnets())
     if event.rule:
@@ -58,6 +64,7 @@ class _Sieve:
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._known: set[Cidr] | None = None
+        self._named: tuple[int, set[str | None]] = 0, set()
 
     def passes(self, arrived: Iterable[events.Event]) -> bool:
         """Whether any does. It takes them all."""
@@ -65,8 +72,16 @@ class _Sieve:
         for event in arrived:
             if event.unknown or event.device.startswith(PREFIX):
                 self._known = None
-            found = found or concerns(event, self._subnets)
+            found = found or concerns(event, self._subnets, self._masters)
         return found
+
+    def _masters(self) -> set[str | None]:
+        """Read again only after a container has come or gone."""
+        if self._named[0] != (stamp := self._store.last_change()):
+            with suppress(OSError):
+                chains = (chain for one in self._store.all() if isinstance(one, Record) for chain in one.chains)
+                self._named = stamp, {delegate.master for chain in chains for delegate in chain.delegates}
+        return self._named[1]
 
     def _subnets(self) -> set[Cidr]:
         if self._known is None:
@@ -77,8 +92,9 @@ class _Sieve:
 
 
 def _linked(record: Record) -> list[Cidr]:
-    """From its chains' results, which unlike its own are recorded before the link is made."""
-    addresses = (address.cidr for chain in record.chains if chain.result for address in chain.result.addresses)
+    """From its chains' results too, which unlike its own are recorded before the link is made."""
+    results = filter(None, (record.result, *(chain.result for chain in record.chains)))
+    addresses = (address.cidr for result in results for address in result.addresses)
     return [address for address in addresses if record.link and address.alone in record.link.container]
 
 
@@ -132,7 +148,7 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
     repairing = _Worker("repair", lambda: repair(context, wait=False))
     cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
     schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()
-    legacy, polled = _uses_legacy(context), _polled(context)
+    legacy, polled, had_daemon = _uses_legacy(context), _polled(context), False
     while True:
         now = time.monotonic()
         if not repairing.answer and schedule.due <= now:
@@ -141,7 +157,8 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
         elif not (cleaning.answer or repairing.answer) and cleanup_due <= now:
             cleaning.start()
         times = [] if repairing.answer else [schedule.due, *([] if cleaning.answer else [cleanup_due])]
-        times += [now + _POLL] if legacy or polled else []
+        had_daemon |= bool(polled[1])  # Its socket is gone while it restarts.
+        times += [now + _POLL] if legacy or had_daemon or polled[0] else []
         waiting: list[Any] = [*sources, *filter(None, (repairing.answer, cleaning.answer))]
         ready: list[Any] = wait(waiting, max(0, min(times) - now) if times else None)
         now, before, polled = time.monotonic(), polled, _polled(context)
@@ -189,10 +206,10 @@ def _uses_legacy(context: Context) -> bool:
     return bool(tool and tool.backend == "legacy")
 
 
-def _polled(context: Context) -> object:
-    """An ADD and a flush between two polls may leave the sizes as they were, so the records count too."""
+def _polled(context: Context) -> tuple[object, str]:
+    """Legacy iptables, and dhcp's daemon. An ADD and a flush may leave the sizes as they were, so records count."""
     sizes = events.legacy_sizes()
-    return sizes and (sizes, context.store.last_change())
+    return sizes and (sizes, context.store.last_change()), daemon_stamp()
 
 
 class Schedule:

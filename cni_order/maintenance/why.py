@@ -10,7 +10,7 @@ from contextlib import suppress
 from pyroute2 import NetlinkError
 from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
 
-from ..config.hostlink import Service, port_range
+from ..config.hostlink import RESOLVED_REMEDY, Service, port_range
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ..host.netlink import Flow, Rtnetlink, forget_flows
@@ -26,7 +26,7 @@ from ..teardown.liveness import NetnsSearch
 from .repair import add_to_report, mend_links
 
 _PATIENCE, _LO = 1.5, 1  # Seconds: TCP sends its first packet again after one.
-_LOOPBACK = (policy.LOOPBACK, Cidr.host("::1"))
+LOOPBACK = (policy.LOOPBACK, Cidr.host("::1"))
 
 
 @value
@@ -36,6 +36,7 @@ class Listener:
     protocol: str
     device: int = 0  # The index of the interface that it is bound to.
     both_families: bool = False
+    inode: int = 0
 
     def takes(self, address: Cidr) -> bool:
         """Whether it would, but for its device."""
@@ -44,7 +45,7 @@ class Listener:
 
     @property
     def is_local(self) -> bool:
-        return self.device == _LO or self.address.is_within(_LOOPBACK)
+        return self.device == _LO or self.address.is_within(LOOPBACK)
 
 
 def listeners() -> list[Listener] | None:
@@ -59,6 +60,7 @@ def listeners() -> list[Listener] | None:
                 protocol,
                 one["idiag_if"],
                 one.get_attr("INET_DIAG_SKV6ONLY") == 0,
+                one["idiag_inode"],
             )
             for protocol, number, state in kinds
             for family in (socket.AF_INET, socket.AF_INET6)
@@ -109,7 +111,7 @@ def unserved(way: Way, listening: Sequence[Listener]) -> Finding | None:
         return None
     local, what = [one for one in on_port if one.is_local], f"{port}/{way.protocol}"
     if any(one.device == _LO and (one.takes(address) or not way.service) for one in local):
-        remedy = "Have it listen without binding to a device. For systemd-resolved, set DNSStubListenerExtra=."
+        remedy = f"Have it listen without binding to a device. {RESOLVED_REMEDY}"
         return Finding("loopback-only", ERROR, f"what listens on {what} is bound to the device lo", remedy)
     if local and not way.service:
         own = min((one.address for one in local), key=lambda one: one.sort_key)
@@ -218,7 +220,7 @@ def _addresses(record: Record) -> list[Cidr]:
 
 def _own_loopback(way: Way) -> Finding | None:
     message, remedy = "that is the container's own loopback", "Offer the host's through hostLink.services."
-    return Finding("not-allowed", ERROR, message, remedy) if way.address.is_within(_LOOPBACK) else None
+    return Finding("not-allowed", ERROR, message, remedy) if way.address.is_within(LOOPBACK) else None
 
 
 def verdict(record: Record, way: Way, outcome: Try, causes: list[Finding], *, sees_listeners: bool) -> list[Finding]:

@@ -21,6 +21,7 @@ from ..host.folders import list_folder, make_private_folder, open_file
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
 from ..records.model import Record
+from ..records.store import RUN_FOLDER
 from ..ruleset import Change, Rule, Table, restore_input
 from ..spec import versions
 from ..spec.document import Json, encode, get, parse, without
@@ -38,7 +39,6 @@ if TYPE_CHECKING:  # These load while the first delegate runs.
 
     ByTool = dict[Iptables, dict[str, list[Rules]]]  # And then by table.
 
-FOLDER = "/run/cni-order"
 _PATIENCE = 5.0  # The longest wait, in seconds, for another call to make the shared chains.
 _DOUBT_LASTS = 600  # Seconds. A firewall reload at the wrong moment can make a good plugin seem to differ.
 _MOST_VERDICTS = 1000  # Some runtimes make a config for each container.
@@ -102,9 +102,9 @@ class ShortWay:
         if not self._context.runner.which("iptables"):
             return "iptables isn't installed"
         with suppress(OSError):
-            make_private_folder(FOLDER)
-        if not os.access(FOLDER, os.W_OK):
-            return f"{FOLDER} can't be written"
+            make_private_folder(RUN_FOLDER)
+        if not os.access(RUN_FOLDER, os.W_OK):
+            return f"{RUN_FOLDER} can't be written"
         return _kind(delegate).objection(delegate, self._context)
 
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
@@ -117,7 +117,7 @@ class ShortWay:
             [delegate.version, delegate.pinned, _kind(delegate).variant(delegate)],
             before and [sorted(before.fields), [(one.version, one.prefix) for one in chain.addresses]],
         ]
-        return f"{FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
+        return f"{RUN_FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
 
     def _judge(self, delegate: Delegate, chain: Chain, run: Run, path: str) -> tuple[Delegate, Result]:
         failures, found, listed = Failures(), "", {}
@@ -244,13 +244,13 @@ def _recall(path: str) -> Json:
 def _note(path: str, verdict: Json) -> None:
     """One that is lost, or half written, only has the next ADD compare again."""
     with suppress(OSError):
-        if len(list_folder(FOLDER)) >= _MOST_VERDICTS:
+        if len(list_folder(RUN_FOLDER)) >= _MOST_VERDICTS:
             forget_verdicts()
         with open(path, "wb") as file:
             file.write(encode(verdict))
 
 
 def forget_verdicts() -> None:
-    for name in list_folder(FOLDER):
+    for name in list_folder(RUN_FOLDER):
         with suppress(FileNotFoundError):
-            os.unlink(f"{FOLDER}/{name}")
+            os.unlink(f"{RUN_FOLDER}/{name}")

@@ -156,6 +156,7 @@ class Obstacle(Enum):
     PORT_TAKEN = auto()
     UNRECORDED = auto()  # Nothing says how its plugin was configured.
     RESTART = auto()  # Only an ADD can make it.
+    NO_MASTER = auto()  # Its interface can be made again once that is back.
     UNKNOWN_PLUGIN = auto()  # What that wrote can't even be compared.
 
 

@@ -60,6 +60,7 @@ def to_json(record: Record) -> Json:
         "hostLink": record.link and link_to_json(record.link),
         **({"failure": record.failure} if record.failure else {}),
         **({"reserved": list(record.reserved)} if record.reserved else {}),
+        **({"lostLeases": list(record.lost_leases)} if record.lost_leases else {}),
     }
 
 
@@ -118,6 +119,7 @@ def from_json(data: Json) -> Record:
         link=None if link is None else link_from_json(link),
         failure=take(data, "failure", str, _NONE) or "",
         reserved=_reserved(data) if "reserved" in data else (),
+        lost_leases=_strings(data, "lostLeases") if "lostLeases" in data else (),
     )
 
 

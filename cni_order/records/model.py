@@ -77,6 +77,7 @@ class Record:
     link: LinkPlan | None = None
     failure: str = ""  # Why its last teardown failed.
     reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
+    lost_leases: tuple[str, ...] = ()  # The interfaces whose address the DHCP server no longer gives them.
 
     @property
     def chained(self) -> bool:

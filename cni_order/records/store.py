@@ -23,6 +23,7 @@ from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 from .codec import NewerFormatError, from_json, to_json
 from .model import Record
 
+RUN_FOLDER = "/run/cni-order"  # For what may be lost at any time, and is at a reboot.
 _LONGEST_NAME = 200
 
 
@@ -43,6 +44,10 @@ class UnusableRecordError(CniError):
 def _fit(name: str) -> str:
     """Names have no length limit and file names do. No valid name has a `~`."""
     return name if len(name) <= _LONGEST_NAME else f"{name[:64]}~{sha512(name)[:32]}"
+
+
+def _former(attachment: Attachment) -> str:
+    return f"{RUN_FOLDER}/former-{attachment.digest[:32]}"
 
 
 class Store:
@@ -117,6 +122,20 @@ class Store:
         if os.path.lexists(path):
             os.unlink(path)
         self._tidy(os.path.dirname(path))
+
+    def note_former(self, record: Record) -> None:
+        """After a reboot, `cleanup` may come before the runtime adds a container again."""
+        with suppress(OSError):
+            make_private_folder(RUN_FOLDER)
+            with open(_former(record.attachment), "wb") as file:
+                file.write(" ".join(sorted(record.ips)).encode())
+
+    def take_former(self, attachment: Attachment) -> frozenset[str]:
+        """The addresses that were noted for it."""
+        with suppress(OSError), open_file(path := _former(attachment)) as file:
+            os.unlink(path)
+            return frozenset(file.readall().decode(errors="replace").split())
+        return frozenset()
 
     def last_change(self) -> int:
         """When a container last came or went. It says only whether to look again."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 from ..context import Context
 from ..host.firewalls import Iptables
 from ..host.netlink import delete_links, forget_mapped_udp
-from ..host.netns import Netns
+from ..host.netns import Netns, boot_id
 from ..objects.kind import HOST_LINK, Kind, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
@@ -31,7 +31,7 @@ from .actions import (
     Step,
     Withdraw,
 )
-from .facts import Node, Source, Target
+from .facts import RUNTIMES_OWN, Node, Source, Target
 from .observe import Observer
 from .plan import plan
 
@@ -208,6 +208,8 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
 
 
 def _forget(context: Context, target: Target) -> None:
+    if target.record and target.cause not in RUNTIMES_OWN and target.record.origin.boot_id != boot_id():
+        context.store.note_former(target.record)
     if names := target.record and target.record.reservations:
         with context.locks.named(names):
             context.store.withdraw(target.attachment, names)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from importlib import import_module
 
@@ -16,18 +17,19 @@ from ..known.runtimes import is_podman
 from ..ordering import Ordered, behind_previous, carried_over, order
 from ..records.model import ATTACHED, Record
 from ..spec import versions
-from ..spec.document import get
+from ..spec.document import get, without
 from ..spec.errors import (
     INVALID_CONFIG,
     INVALID_NETNS,
     TRY_AGAIN_LATER,
     CniError,
+    ConfigError,
     DelegateError,
     DirectRulesError,
     Failures,
     as_cni_error,
 )
-from ..spec.results import Result
+from ..spec.results import Address, Result
 from ..spec.value import replace
 from .admission import admit
 
@@ -35,6 +37,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..delegates import Delegates
     from ..objects.direct import ShortWay
+
+_ROUTERS_TIME = 5  # Seconds.
 
 
 def add(context: Context, request: Request) -> Result:
@@ -62,10 +66,10 @@ def add(context: Context, request: Request) -> Result:
     # In this order, since the ADD that has a reservation's lock may wait for its holder's.
     turn = context.locks.named(f"the reservation of {name}" for name in request.reserved)
     with turn if request.reserved else nullcontext(), context.locks.container(request.attachment.container_id):
-        admit(context, request, chains, netns, previous)
+        former = admit(context, request, chains, netns, previous)
         if request.reserved:
             workloads.take_over(context, request)
-        ordered, record = _attach(context, request, chains, netns, previous)
+        ordered, record = _attach(context, request, chains, netns, previous, former)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
     if not settings.report_secondaries:
@@ -76,12 +80,22 @@ def add(context: Context, request: Request) -> Result:
 
 
 def _attach(
-    context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None, previous: Result | None
+    context: Context,
+    request: Request,
+    chains: tuple[Chain, ...],
+    netns: Netns | None,
+    previous: Result | None,
+    former: frozenset[str],
 ) -> tuple[Ordered, Record]:
-    """An attempt that fails is undone. There is another if its cause has been removed."""
+    """An attempt that fails is undone. There is another if its cause has been removed, or it asked for `former`."""
+    wishing = None
+    if former and not (request.requested_ips or request.reserved):
+        from .reclaim import asking_for
+
+        wishing = asking_for(chains, former)
     reclaimer, objection = None, "" if request.settings.direct_rules else '"directRules" is false'
     while True:
-        adding = _Adding(context, request, new_record(context, request, chains, netns), netns, previous)
+        adding = _Adding(context, request, new_record(context, request, wishing or chains, netns), netns, previous)
         adding.objection = objection
         try:
             return adding.run(), adding.record
@@ -91,6 +105,9 @@ def _attach(
         except CniError:
             if not adding.shortage:
                 raise
+            if wishing:
+                wishing = None
+                continue
             from .reclaim import Reclaimer
 
             reclaimer = reclaimer or Reclaimer(context, request)
@@ -146,17 +163,22 @@ class _Adding:
             if self._request.settings.workloads:
                 from .workloads import confirm
 
-                confirm(self._context, self._request, ordered, self._netns)
+                confirm(self._request, ordered, self._netns)
+            if self._request.settings.open_ports and self.record.ports:
+                from ..objects.openports import open_ports
+
+                self._save()
+                open_ports(self._context, self.record)
             if self._request.settings.host_link:
                 ordered = self._link(ordered)
-            self._finish(ordered)
+            self._finish(ordered := self._with_dns(ordered))
         except Exception as cause:
             raise self._roll_back(as_cni_error(cause)) from cause
         return ordered
 
     def _note_previous(self) -> Ordered:
         """Chained mode. We make nothing, so there is nothing to undo and one write is enough."""
-        ordered = self._order()
+        ordered = self._with_dns(self._order())
         self._finish(ordered)
         self._settle_claims(self.record.ports | self.record.ips)
         return ordered
@@ -174,8 +196,9 @@ class _Adding:
             settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
-        if self._request.settings.host_link:
-            self._context.runner.meanwhile.append(_preload_host_link)
+        later = ["..host.lan", *["..hostlink.lifecycle"] * bool(self._request.settings.host_link)]
+        # These load while the first delegate runs.
+        self._context.runner.meanwhile += (partial(import_module, name, __package__) for name in later)
         for number, chain in enumerate(self.record.chains):
             for _ in chain.delegates:
                 self._run_next(number)
@@ -232,7 +255,40 @@ class _Adding:
         parts = [chain.result for chain in chains if chain.result]
         if self._previous and chains[0].delegates:
             parts.insert(1, carried_over(self._previous, parts[0]))
-        return order(parts, self._request.settings.primary, self._request.attachment.ifname)
+        in_order = partial(order, wanted=self._request.settings.primary, ifname=self._request.attachment.ifname)
+        return in_order(self._with_routers_addresses(parts, in_order) if self._request.settings.slaac else parts)
+
+    def _with_routers_addresses(self, parts: list[Result], in_order: Callable[[list[Result]], Ordered]) -> list[Result]:
+        """They are in no chain's own result, since no plugin has leased them or written rules for them."""
+        from ..host.lan import wait_for_router
+
+        name = self._request.settings.primary.ifname or self._request.attachment.ifname
+        with suppress(ConfigError):  # `primary.subnets` may be waiting for just these.
+            name = (in_order(parts).primary or (name,))[0]
+        known_already = {one.cidr.ip for part in parts for one in part.addresses}
+        found = wait_for_router(self._netns, name, _ROUTERS_TIME) if self._netns else []
+        if not found:
+            self._context.log.warning(f"slaac: no router gave {name} an address within {_ROUTERS_TIME} seconds")
+        new = tuple(
+            Address(one, None, (name, True), {"address": str(one)}) for one in found if one.ip not in known_already
+        )
+        return [replace(part, addresses=part.addresses + new) if part.interface(name) else part for part in parts]
+
+    def _with_dns(self, ordered: Ordered) -> Ordered:
+        """The config's, and the link's own name server unless the config lists some."""
+        given, link = self._request.settings.dns, self.record.link
+        if link and link.dns and not get(given, "nameservers"):
+            rest = without(given or get(ordered.full.fields, "dns") or {}, ["nameservers"])
+            given = {
+                **rest,
+                "nameservers": [one.ip for one in link.fixed if one.version == link.dns_services[0].target.version],
+            }
+        if not given:
+            return ordered
+        full, primary_only = (
+            replace(one, fields={**one.fields, "dns": given}) for one in (ordered.full, ordered.primary_only)
+        )
+        return replace(ordered, full=full, primary_only=primary_only)
 
     def _link(self, ordered: Ordered) -> Ordered:
         from ..hostlink import lifecycle
@@ -248,6 +304,7 @@ class _Adding:
         return ordered
 
     def _finish(self, ordered: Ordered) -> None:
+        self._announce(ordered.full)
         primary = ordered.primary and ordered.primary[0]
         self.record = replace(
             self.record,
@@ -258,6 +315,16 @@ class _Adding:
             reason=ordered.reason,
         )
         self._save()
+
+    def _announce(self, result: Result) -> None:
+        from ..host.lan import announce
+
+        for name in dict.fromkeys(name for name, in_sandbox in (a.interface for a in result.addresses) if in_sandbox):
+            try:
+                if self._netns:
+                    announce(self._netns, name, result.addresses_of(name))
+            except (OSError, CniError) as error:
+                self._context.log.info(f"can't announce the addresses of {name}: {error}")
 
     def _save(self) -> None:
         """An address is claimed only while the record on disk names it, so that no claim can be forgotten."""
@@ -307,11 +374,6 @@ def _may_lack_address(delegate: Delegate, said: str) -> bool:
     """Nobody knows how a third party's IPAM says so."""
     unknown = delegate.ipam_type and not known.is_stock(delegate.ipam_type)
     return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
-
-
-def _preload_host_link() -> None:
-    """pyroute2 loads while the first delegate runs."""
-    import_module("..hostlink.lifecycle", __package__)
 
 
 def _with_podmans_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:

@@ -15,8 +15,8 @@ from ..spec.results import Result
 
 def admit(
     context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None, previous: Result | None
-) -> None:
-    """Call it under the container's lock."""
+) -> frozenset[str]:
+    """Call it under the container's lock. Returns the addresses that the attachment had before, if it had any."""
     link = request.settings.host_link
     ifnames = [chain.ifname for chain in chains if not chain.inherited] + ([link.ifname] if link else [])
     stale: list[Record] = []
@@ -51,6 +51,8 @@ def admit(
     _refuse_existing_device(context, request, chains)
     if damaged and not previous:
         replace_earlier(context, request, None, None)
+    had = (record.ips for record in stale if record.attachment == request.attachment)
+    return context.store.take_former(request.attachment).union(*had)
 
 
 def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:

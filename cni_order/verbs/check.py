@@ -14,7 +14,7 @@ from ..maintenance.repair import add_to_report, as_finding, compare_and_write, e
 from ..objects import ports
 from ..objects.kind import PORTS, Difference, kinds
 from ..objects.state import HostState, noting
-from ..records.identity import is_recorded
+from ..records.identity import gone_interfaces, is_recorded
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
 from ..spec.document import get, without
@@ -81,16 +81,24 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
 
 def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     """What can't be looked at is left to the delegates to judge."""
+    report, refusal = Report(), exposure(context, record.attachment)
+    if not refusal and gone_interfaces(record, netns):
+        from ..maintenance import masters  # As a rule they are all there.
+
+        record, found = masters.restore(context, record, netns, dry_run=False)
+        add_to_report(report, "", [one for one in found if not one.obstacle])
+        if record.link and masters.is_cut(context.host, record, lambda: netns):
+            return Failures([CniError(INTERNAL, f"hostLink: it is down while {record.primary} is gone")])
     if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
         return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
-    if refusal := exposure(context, record.attachment):
+    if refusal:
         context.log.warning(refusal.message)
         return Failures()
-    live, report = [(record, lambda: netns)], Report()
+    live = [(record, lambda: netns)]
     of_link, of_plugins = list[Difference](), list[Difference]()
-    for chosen, found in ((link_kinds(live), of_link), (list(kinds().values()), of_plugins)):
-        with noting(found, Difference("", record=record)):
-            found.extend(compare_and_write(HostState(context, live, whole=False), chosen))
+    for chosen, own in ((link_kinds(live), of_link), (list(kinds().values()), of_plugins)):
+        with noting(own, Difference("", record=record)):
+            own.extend(compare_and_write(HostState(context, live, whole=False), chosen))
     add_to_report(report, str(record.attachment), of_link + of_plugins)
     for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
         context.log.warning(line)
@@ -156,7 +164,10 @@ def _with_macs(own: Result, final: Result) -> Result:
 
 def _with_changes(own: Result, ours: Result, final: Result, key: InterfaceKey) -> Result:
     """Less the addresses and routes that the final result has lost, and with what it has gained."""
-    addresses = [address for address in final.addresses if address.interface == key]
+    from_router = ours.ips - own.ips
+    addresses = [
+        address for address in final.addresses if address.interface == key and address.cidr.ip not in from_router
+    ]
     if not {address.cidr for address in addresses} & {address.cidr for address in own.addresses}:
         return own  # We left this chain's addresses and routes out ourselves.
     listed = {item.key for item in ours.interfaces}

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from itertools import islice
 
-from ..config.chains import Chain, Delegate
+from ..config.chains import Chain, Delegate, declared_pools
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -19,10 +20,12 @@ from ..objects import leases
 from ..objects.owner import lease_folder
 from ..records.locks import wait_for
 from ..records.model import ATTACHED, DELETING, Record, port_name
-from ..spec.document import Json, get
+from ..spec.addresses import Cidr
+from ..spec.document import Json, get, without
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
 from ..spec.results import Result
+from ..spec.value import replace
 from ..teardown.execute import Outcome, collect, tear_down
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import Liveness, NetnsSearch
@@ -40,6 +43,24 @@ def replace_earlier(context: Context, request: Request, record: Record | None, p
     else:
         target = from_config(context, request, Cause.REPLACED, Source.DAMAGED, None)
     tear_down(context, [target])[0].failures.check()
+
+
+def asking_for(chains: Sequence[Chain], former: frozenset[str]) -> tuple[Chain, ...]:
+    """The chains, with host-local asked for those of the addresses that are in its subnets and not leased."""
+
+    def asking(chain: Chain, delegate: Delegate) -> Delegate:
+        subnets = [pool[0] for pool in declared_pools(delegate)] if delegate.has(known.LEASES_IN_FILES) else []
+        free = []
+        for ip in sorted(former):
+            with suppress(ValueError):
+                free += [ip] if Cidr.host(ip).is_within(subnets) and not leases.read(lease_folder(chain), ip) else []
+        args = get(delegate.config, "args") or {}
+        if not free or not isinstance(own := get(args, "cni") or {}, dict) or get(own, "ips"):
+            return delegate
+        args = {**without(args, ["cni"]), "cni": {**own, "ips": free}}
+        return replace(delegate, config={**without(delegate.config, ["args"]), "args": args})
+
+    return tuple(replace(chain, delegates=tuple(asking(chain, one) for one in chain.delegates)) for chain in chains)
 
 
 def refuse_repeat(context: Context, request: Request, record: Record) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ..config.reservations import NOTHING, normal_mac
 from ..context import Context, Request
 from ..host.netns import Netns
-from ..known import plugins as known
 from ..ordering import Ordered
 from ..records.model import Record, reservation_name
 from ..spec.errors import INVALID_CONFIG, CniError
@@ -56,7 +55,7 @@ def take_over(context: Context, request: Request) -> None:
             take_reservation(context, request, holder, name, same_entry and holder.attachment.network == own.network)
 
 
-def confirm(context: Context, request: Request, ordered: Ordered, netns: Netns | None) -> None:
+def confirm(request: Request, ordered: Ordered, netns: Netns | None) -> None:
     """After the delegates. An old plugin ignores a MAC, and a container may have found another way to ask for one."""
     workloads, own = request.settings.workloads, request.reservation
     assert workloads and own
@@ -70,8 +69,3 @@ def confirm(context: Context, request: Request, ordered: Ordered, netns: Netns |
             raise CniError(INVALID_CONFIG, f"{path}: the delegates didn't give {chain.ifname} {name}; upgrade them")
         if ordered.primary and ordered.primary[0] != chain.ifname:
             raise CniError(INVALID_CONFIG, f"{path}: {chain.ifname} isn't the primary interface; set primary.ifname")
-    try:
-        if own.addresses and not chain.has(known.HAS_MASTERS_MAC):  # Neighbours remember the last holder's MAC.
-            netns.announce(chain.ifname)
-    except OSError as error:
-        context.log.info(f"can't announce {own.names[0]}: {error.strerror}")

@@ -146,14 +146,11 @@ def test_try_does_not_write_to_a_configs_own_folders(lab, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("delegate", "word"), [(macvlan(ipam={"type": "dhcp"}), "dhcp"), ({"type": "host-device"}, "host-device")]
-)
-def test_try_says_when_a_config_cannot_be_tried(lab, delegate, word):
-    reply = lab.cli("try", *files(wrapped(delegate)))
+def test_try_says_when_a_config_cannot_be_tried(lab):
+    reply = lab.cli("try", *files(wrapped({"type": "host-device"})))
 
     assert (reply.status, reply.stdout) == (1, "")
-    assert "can't be tried" in reply.stderr and word in reply.stderr
+    assert "can't be tried" in reply.stderr and "host-device" in reply.stderr
 
 
 def test_try_reports_a_failed_add(lab):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,10 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cni_order.records.locks import Locks
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
+from tests.lab.dhcp import advertise, start_daemon
 from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
 from tests.lab.product import ROOT, STOCK_PLUGINS
 from tests.lab.reloads import troubles
 from tests.lab.tools import fetched
+from tests.lab.traffic import reaches
 
 LINKED = wrapped(macvlan(), PORTMAP, bridge(30, ifname="aux0"), hostLink={})
 OLD = stock(bridge(70), FIREWALL, PORTMAP, name="old")
@@ -92,7 +95,7 @@ AILMENTS = {
     "stray": (lambda lab, _: (lab.plugins / "stray").symlink_to("/bin/true"), {"not-a-plugin"}, "Move it out"),
     "master down": (lambda *_: sh("ip link set lan0 down"), {"interface-down"}, "ip link set lan0 up"),
     "unplugged": (lambda lab, _: lab.lan.sh("ip link set wire down"), {"interface-down"}, "lan0 has no carrier"),
-    "master deleted": (lambda *_: sh("ip link del lan0"), {"restart-needed"}, "eth0 is gone"),
+    "master deleted": (lambda *_: sh("ip link del lan0"), {"interface-down"}, "Bring lan0 back"),
     "bridge deleted": (lambda *_: sh("ip link del br30"), {"restart-needed"}, "br30 on the host is gone"),
     "bridge down": (lambda *_: sh("ip link set br30 down"), {"interface-down"}, "br30 is down"),
     "inner end down": (lambda _, one: one.sh("ip link set aux0 down"), {"interface-down"}, "aux0 is down"),
@@ -124,6 +127,77 @@ def test_each_ailment_fails_it_and_comes_with_a_remedy(lab, sound, ailment):
     bad = [one for one in reply.json["findings"] if one["severity"] in ("error", "warning")]
     assert all(one["remedy"] for one in bad) and "can't check" not in reply.stdout
     assert words in " ".join(one["message"] + one["remedy"] for one in bad)
+
+
+def run(command):
+    return lambda lab, _: lab.cli(*command.split()).ok()
+
+
+def restart(lab, container):
+    lab.delete(LINKED, container).ok()
+    lab.add(LINKED, container, runtime=ports(8080)).ok()
+
+
+def reinstall(plugin):
+    return lambda lab, _: (lab.plugins / plugin).symlink_to(f"{STOCK_PLUGINS}/{plugin}")
+
+
+def master_again(lab, _):
+    sh("ip netns del far-lan0")
+    lab.lan = lab.uplink("lan0", ["192.168.50.1/24"], ["192.168.50.254/24"])
+    lab.cli("repair").ok()
+
+
+# What an operator does who follows each remedy, with the words of it that say so.
+CURES = {
+    "leak": (run("cleanup --network old --unrecorded"), "cleanup --network old --unrecorded"),
+    "exposed": (lambda *_: DATA_DIR.chmod(0o755), "chmod go-w"),
+    "damaged": (restart, "A DEL"),
+    **dict.fromkeys(("link rules", "ports", "lease"), (run("repair"), "Run cni-order repair")),
+    "stray": (lambda lab, _: (lab.plugins / "stray").unlink(), "Move it out"),
+    "master down": (lambda *_: sh("ip link set lan0 up"), "ip link set lan0 up"),
+    "unplugged": (lambda lab, _: lab.lan.sh("ip link set wire up"), "its cable"),
+    "master deleted": (master_again, "Bring lan0 back, and run cni-order repair"),
+    "bridge deleted": (restart, "Restart the container"),
+    "bridge down": (lambda *_: sh("ip link set br30 up"), "ip link set br30 up"),
+    "inner end down": (lambda _, one: one.sh("ip link set aux0 up"), "Set it, or its master, up"),
+    "gateway": (lambda *_: sh("ip addr add 10.30.0.1/16 dev br30"), "Add it again"),
+    "forwarding": (lambda *_: sysctl("net.ipv4.ip_forward", 1), "Set net.ipv4.ip_forward=1"),
+    "delegate": (reinstall("portmap"), "Install it again"),
+    "ipam": (reinstall("host-local"), "Install it again"),
+    "pool": (run("cleanup --network small --unrecorded"), "cleanup --network small --unrecorded"),
+    "conflist": (lambda *_: (CONF / "broken.conflist").unlink(), "move it away"),
+    "log": (lambda *_: os.mkdir("/run/no"), "Make /run/no"),
+    "dhcp": (lambda lab, _: [start_daemon(lab, STOCK_PLUGINS), lab.cli("repair").ok()], "Start it (dhcp daemon)"),
+}
+
+
+@pytest.mark.parametrize("ailment", CURES)
+def test_following_its_remedy_ends_with_a_well_node_whose_container_serves(lab, sound, servers, ailment):
+    (lab.plugins / "static").symlink_to(f"{STOCK_PLUGINS}/static")
+    servers.listen(sound.netns, 80)
+    AILMENTS[ailment][0](lab, sound)
+    cure, words = CURES[ailment]
+    wait_until(lambda: any(words in one["remedy"] for one in doctor(lab).json["findings"]))
+
+    cure(lab, sound)
+
+    wait_until(lambda: doctor(lab).status == 0)
+    assert all(reaches(netns, sound.addresses()[0], 80) for netns in (None, lab.lan.netns))
+    assert reaches(lab.lan.netns, "192.168.50.1", 8080) and reaches(None, sound.addresses("aux0")[0], 80)
+
+
+def test_the_remedy_for_ipv6_forwarding_keeps_the_hosts_own_route(lab):
+    advertise(lab)
+    wait_until(lambda: sh("ip -6 route show default"))
+    sysctl("net.ipv4.ip_forward", 1)
+    lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={}), runtime=ports(8080))
+    (remedy,) = (one["remedy"] for one in lab.cli("doctor", "--json").json["findings"] if one["severity"] == "warning")
+
+    for key, setting in re.findall(r"(net\S+)=(\d)", remedy):
+        sysctl(key, setting)
+
+    assert sh("ip -6 route show default") and lab.cli("doctor").status == 0
 
 
 def test_it_asks_for_a_reinstall_on_a_python_without_orjson(lab, sound):

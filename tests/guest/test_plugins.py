@@ -3,9 +3,10 @@
 import pytest
 
 from tests.guest.machine import EXECUTABLE, NEWEST_PLUGINS, PATIENCE
-from tests.guest.network import cli, macvlan, wrapped
+from tests.guest.network import VLAN, cli, macvlan, wrapped
 from tests.kernel.test_never_worse import TUNING, assert_never_worse, forms, life
 from tests.lab import conflists
+from tests.lab.host import sh
 from tests.lab.site import V4, both
 from tests.lab.traffic import is_refused, reaches
 
@@ -59,3 +60,28 @@ def test_a_link_works_beside_ipvlan_vlan_and_dummy_and_is_refused_with_vrf(guest
         assert container.links() == [], plugin
     cli(lab, "cleanup", "--all")
     assert lab.state() == at_first
+
+
+@pytest.mark.parametrize("kernel", ["5.10"])
+def test_an_ipvlan_and_a_vlan_come_back_with_their_master(guest, lab):
+    lab.plugins = NEWEST_PLUGINS
+    plugins = macvlan(type="ipvlan"), macvlan(type="vlan", vlanId=5, ifname="net1", ipam=conflists.ipam(5, dual=False))
+    container = lab.attached(conflist := wrapped(*plugins))
+
+    def seen():
+        links = sorted(
+            line.split()[0].partition("@")[0] + line.split()[2] for line in container.sh("ip -br link").splitlines()
+        )
+        return links, container.addresses(), container.addresses("net1"), sorted(container.sh("ip route").splitlines())
+
+    was = seen()
+    guest.call(sh, f"ip link del {VLAN}")
+    guest.call(sh, f"ip link add {VLAN} link lan0 up type vlan id 60")
+    assert container.links() == []
+
+    cli(lab, "repair")
+
+    assert seen() == was
+    lab.check(conflist, container).ok()
+    lab.delete(conflist, container).ok()
+    assert container.links() == []

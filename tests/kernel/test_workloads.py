@@ -16,7 +16,6 @@ from tests.lab.traffic import is_refused, reaches
 
 MAC, DNS = "02:00:5e:10:00:53", job("dns")
 ON_THE_LAN = ["192.168.50.53", "fd00:50::53"]
-# With no IPv6 gateway, plugins 1.1 don't wait until the address is usable.
 STATIC = {
     "type": "static",
     "addresses": [{"address": "192.168.50.9/24"}, {"address": "fd00:50::9/64", "gateway": "fd00:50::254"}],
@@ -63,6 +62,7 @@ def test_a_successor_takes_the_reservation_is_reached_at_once_and_loses_nothing_
         [None, *[lab.lan.netns] * ("macvlan" in str(conflist))],
     )
     sysctl("net.ipv4.ip_forward", 1)
+    lab.wait_for_ipv6()
     lab.delete(conflist, lab.attached(conflist, runtime=ports(8080), **DNS)).ok()
     before, first = lab.state(), lab.attached(conflist, runtime=ports(8080), **DNS)
     servers.listen(first.netns, 80)

@@ -134,6 +134,11 @@ class Lab:
             sh("ip -batch -", netns=netns, stdin="\n".join(commands))
         return far
 
+    def wait_for_ipv6(self):
+        """For up to a second a new veth hears no IPv6 multicast. Its link-local address comes when that ends."""
+        for netns, name in ((None, "lan0"), (self.lan.netns, "wire")):
+            wait_until(lambda netns=netns, name=name: "fe80" in sh(f"ip -6 addr show {name} -tentative", netns=netns))
+
     def use_backend(self, backend):
         """Choose what `iptables` is through PATH. The machine's alternatives stay as they are."""
         for name in (base + suffix for base in ("iptables", "ip6tables") for suffix in ("", "-save", "-restore")):

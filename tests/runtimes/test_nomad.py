@@ -2,6 +2,8 @@
 
 import json
 
+from tests.lab.conflists import macvlan, wrapped
+from tests.lab.dhcp import advertise
 from tests.lab.product import ROOT
 from tests.runtimes.harness.node import eventually
 
@@ -43,3 +45,13 @@ def test_without_a_host_link_the_host_cannot_check_the_example_job(node, nomad):
     (first,) = eventually(lambda: nomad.checks(workload))
     later = eventually(lambda: [c for c in nomad.checks(workload) if c["Timestamp"] > first["Timestamp"]])
     assert later[0]["Status"] == "failure" and url in later[0]["Output"]
+
+
+def test_nomad_registers_the_routers_address_and_the_host_reaches_it(node, nomad):
+    advertise(node.lab)
+    node.configure(wrapped(macvlan(ipam={}), slaac=True, hostLink={}))
+
+    workload = nomad.start("net", check="alloc")
+
+    assert workload.reported.startswith("fd00:50::") and workload.reported in node.addresses(workload)["eth0"]
+    nomad.wait_for_health(workload)

@@ -57,7 +57,7 @@ def test_keys_that_runtimes_and_people_add_are_tolerated():
         "podman_labels",
     )
 
-    assert read(**dict.fromkeys(keys, 1)).problems == []
+    assert read(**dict.fromkeys(keys, 1) | {"dns": {}}).problems == []
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def asked():
         patch.setattr(Reader, "__init__", lambda *args: keys.update({args[2]: set(args[3])}) or init(*args))
         patch.setattr(Reader, "choice", lambda *args: words.update(args[2]) or choice(*args))
         assert problems(netconf()) == []
-    return keys | {"": set(OWN_KEYS)}, words
+    return keys | {"": {*OWN_KEYS, "dns"}}, words
 
 
 def test_it_is_a_schema_of_just_the_keys_that_are_read(asked):

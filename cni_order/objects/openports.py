@@ -1,0 +1,91 @@
+"""`openPorts`: rules that let the connections to mapped ports, and no others, pass a forwarding policy of DROP.
+
+They stand at the end of FORWARD, so that any rule of the operator's, or of `ingressPolicy`, is heard first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from ..config.chains import Chain
+from ..known import plugins as known
+from ..records.model import Record, port_name
+from ..ruleset import Rule
+from ..spec.document import get
+from ..spec.errors import IO_FAILURE, CniError
+from ..spec.parameters import sha512
+from .kind import Difference, Kind, Obstacle, Places, Rules, kinds_in, rule_in
+from .owner import Owner
+from .sweep import Sweep
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..context import Context
+    from .state import HostState
+
+_ENTRY = "FORWARD"
+_NUMBERS = {"tcp": "6", "udp": "17", "sctp": "132"}
+
+
+def opens_ports(record: Record) -> bool:
+    return get(record.config, "openPorts") is True
+
+
+def _chain(owner: Owner) -> str:
+    return "CNI-OPEN-" + sha512(f"{owner.network}/{owner.container_id}")[:16]
+
+
+def _address(jump: Rule) -> str:
+    return dict(pairwise(jump.words)).get("--ctreplsrc", "").partition("/")[0]
+
+
+def _identity(jump: Rule) -> object:
+    return jump.target, _address(jump)
+
+
+class OpenPorts(Kind):
+    name, rank = "openPorts", 3
+
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
+        if not opens_ports(state.record_of(owner)):
+            return
+        chain, names = _chain(owner), dict.fromkeys(filter(None, map(port_name, owner.chain.port_mappings)))
+        accepts = tuple(
+            rule_in(chain, "-m", "conntrack", "--ctproto", _NUMBERS[protocol], "--ctorigdstport", port, "-j", "ACCEPT")
+            for protocol, _, port in (name.partition("-") for name in names)
+        )
+        for address in owner.chain.first_addresses if accepts else ():
+            if state.context.firewalls.default(address.version):  # Without iptables there is no such policy.
+                jump = rule_in(_ENTRY, "-m", "conntrack", "--ctstate", "DNAT", "--ctreplsrc", address.ip, "-j", chain)
+                parts = (
+                    Rules(address.version, "filter", accepts),
+                    Rules(address.version, "filter", (jump,), identity=_identity),
+                )
+                yield Difference(f"the rules that open the host ports of {address.ip}", parts)
+
+    def may_have(self, chain: Chain) -> bool:
+        return chain.has(known.MAPS_PORTS)
+
+    def places(self, owner: Owner | None) -> Places:
+        return Places([("filter", _chain(owner), _ENTRY, 0)] if owner else [])
+
+    def sweep(self, owner: Owner, sweep: Sweep) -> None:
+        chain = _chain(owner)
+        for edit in sweep.holding(owner, "filter", chain, _ENTRY):
+            jumps = [jump for jump in edit.jumps_to(chain) if jump.chain == _ENTRY and _address(jump)]
+            own = [jump for jump in jumps if not owner.shared or _address(jump) in owner.ips]
+            edit.delete(own)
+            if own == jumps:
+                edit.delete(edit.rules(chain))
+                sweep.close(owner, edit, chain, edit.jumps_to(chain))
+
+
+def open_ports(context: Context, record: Record) -> None:
+    """For ADD."""
+    from .state import HostState  # A DEL loads this module too.
+
+    state, kinds = HostState(context, [(record, lambda: None)], whole=False), kinds_in("openports")
+    for one in state.write(kinds, [one for one in state.differences(kinds) if one.obstacle != Obstacle.UNKNOWN_PLUGIN]):
+        if one.obstacle:
+            raise one.error or CniError(IO_FAILURE, f"openPorts: can't write {one.what}: {one.detail}")
