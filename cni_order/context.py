@@ -116,7 +116,7 @@ class Context:
 
         return Nftables(self.runner, self.host)
 
-    def delegates(self, record: Record | None = None, *, by_deadline: bool = False) -> Delegates:
+    def delegates(self, record: Record | None = None, *, by_deadline: bool = False, timeout: float = 0) -> Delegates:
         """Those of a record are looked for where its ADD found them, then on this call's path.
 
         With a deadline they get no longer than our own timeout, and `by_deadline` only what is left of it.
@@ -125,7 +125,7 @@ class Context:
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
-        timeout = max(record.timeout, self._stated_timeout or 0)
+        timeout = timeout or max(record.timeout, self._stated_timeout or 0)
         if self.deadline:
             timeout = min(
                 timeout, max(0.1, round(self.deadline - time.monotonic(), 1)) if by_deadline else self.timeout

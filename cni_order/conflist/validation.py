@@ -206,7 +206,10 @@ def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, Finding]
     for first, second in combinations(conflists, 2):
         if first.network == second.network and get(first.document, "name") and get(second.document, "name"):
             text = f'name: "{second.network}" is also the name in {first.file}'
-            yield second, Finding("name-taken", ERROR, text, "rename one")
+            yield (
+                second,
+                Finding("name-taken", ERROR, text, "rename the one that no container uses: leases go by the name"),
+            )
     members = [
         _Member(conflist, chain.ifname, delegate)
         for conflist in conflists
@@ -233,7 +236,12 @@ def _addresses(one: _Member, other: _Member) -> Findings:
     elif one.wire == other.wire:
         if one.lease_store != other.lease_store:
             text = f'{what}: as "{other.network}" and "{one.network}" both will lease the same addresses'
-            yield Finding("subnets-overlap", ERROR, text, 'give both delegates one "name", or use separate subnets')
+            yield Finding(
+                "subnets-overlap",
+                ERROR,
+                text,
+                'use separate subnets, or give both delegates one "name": that of the network that is in use',
+            )
     elif one.routed_by_host and other.routed_by_host:
         yield Finding("subnets-overlap", ERROR, f"{what}, and the host routes both", "use separate subnets")
     else:

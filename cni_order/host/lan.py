@@ -5,7 +5,7 @@ from __future__ import annotations
 import _socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from ..spec.addresses import MAIN_TABLE, Cidr
@@ -32,13 +32,25 @@ def _icmpv6(netns: Netns, index: int) -> _socket.socket:
     return sender
 
 
-def announce(netns: Netns, name: str, addresses: Iterable[Cidr]) -> None:
+def _ask_by_arp(netns: Netns, name: str, mac: bytes, sender: bytes, address: Cidr) -> _socket.socket:
+    """Returns the socket on which answers arrive."""
+    with netns.entered():
+        asking = _socket.socket(_socket.AF_PACKET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
+    asking.bind((name, _ARP_TYPE))
+    request = _ARP.pack(_OVER_ETHERNET, 1, mac, sender, bytes(6), address.packed)
+    asking.sendto(request, (name, _ARP_TYPE, 0, 0, b"\xff" * 6))
+    return asking
+
+
+def announce(netns: Netns, name: str, addresses: Sequence[Cidr]) -> None:
     """Neighbours keep an address's last MAC for up to 50 seconds. This waits for nothing, and may raise OSError."""
     if not (mac := _mac_on_a_lan(netns, name)) or not (index := netns.index(name)):
         return
-    for address in addresses:
-        if address.version == 4:  # Closing a packet socket takes a grace period, so the kernel sends it, three times.
-            Rtnetlink(netns).solicit(index, address)
+    for number, address in enumerate(addresses):
+        if address.version == 4 and not address.is_within(addresses[:number]):
+            Rtnetlink(netns).solicit(index, address)  # Closing a packet socket takes a grace period.
+        elif address.version == 4:  # The kernel would speak from the subnet's first.
+            _ask_by_arp(netns, name, mac, address.packed, address).close()
         elif not _advertise(netns, index, address, mac):  # It is tentative, so the kernel must do it later.
             with netns.entered(), open(f"/proc/sys/net/ipv6/conf/{name}/ndisc_notify", "r+b", buffering=0) as file:
                 file.write(b"1")
@@ -91,11 +103,7 @@ class Inquiry:
             raise OSError(f"{name} has no neighbours")
         self._address, self._mac = address, mac
         if address.version == 4:
-            with netns.entered():
-                self._socket = _socket.socket(_socket.AF_PACKET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
-            self._socket.bind((name, _ARP_TYPE))
-            probe = _ARP.pack(_OVER_ETHERNET, 1, mac, bytes(4), bytes(6), address.packed)
-            self._socket.sendto(probe, (name, _ARP_TYPE, 0, 0, b"\xff" * 6))
+            self._socket = _ask_by_arp(netns, name, mac, bytes(4), address)
             return
         # From its link-local address, or the answer would go to the other holder itself.
         own = [

@@ -12,7 +12,9 @@ from ..host.netlink import IFF_UP, IFLA_ADDRESS, Rtnetlink, packed_mac
 from ..host.netns import Netns
 from ..hostlink.policy import Names
 from ..known import plugins as known
+from ..objects import leases
 from ..objects.kind import Difference, Obstacle
+from ..objects.owner import lease_folder
 from ..records.identity import Opener, gone_interfaces
 from ..records.model import Record
 from ..spec.document import Json, without
@@ -25,7 +27,7 @@ def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) ->
     """Hold the container's lock. Returns the record as it is now, and what was gone: back unless it has an obstacle."""
     gone, found = gone_interfaces(record, netns), []
     for chain in (chain for chain in record.chains if chain.ifname in gone):
-        one, failures = _difference(context.host, record, chain, netns), Failures()
+        one, failures = _difference(context, record, chain, netns), Failures()
         with failures:
             record = record if one.obstacle or dry_run else _remake(context, record, chain, netns)
         found.append(replace(one, obstacle=Obstacle.FAILED, detail=failures[0].msg) if failures else one)
@@ -58,16 +60,28 @@ def _maker(chain: Chain) -> Delegate | None:
     return makers[0] if simple and chain.result and len(makers) == 1 and makers[0].has(known.ON_A_MASTER) else None
 
 
-def _difference(host: Netns, record: Record, chain: Chain, netns: Netns) -> Difference:
+def _difference(context: Context, record: Record, chain: Chain, netns: Netns) -> Difference:
     name, maker = chain.ifname, _maker(chain)
     others = {netns.name(index) for index, one in Rtnetlink(netns).addresses() if one.ip in chain.ips}
     # One with its name and its MAC is what a repair made, before it was killed.
     taken = netns.mac(name) not in (None, record.inside[name][1]) or others - {name, record.link and record.link.ifname}
-    if not maker or taken:
+    if not maker or not maker.master or taken or _has_passed_on(context, record, chain, maker):
         return Difference(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
-    if maker.master and not (host.flags(maker.master) or 0) & IFF_UP:
+    if not (context.host.flags(maker.master) or 0) & IFF_UP:
         return Difference(f"{name} is gone", obstacle=Obstacle.NO_MASTER, detail=maker.master)
     return Difference(f"its interface {name}")
+
+
+def _has_passed_on(context: Context, record: Record, chain: Chain, maker: Delegate) -> bool:
+    """Whether another container may have been given one of its addresses since."""
+    found = (leases.read(lease_folder(chain), ip) for ip in chain.ips if chain.has(known.LEASES_IN_FILES))
+    if any(lease and lease.container_id not in ("", record.attachment.container_id) for lease in found):
+        return True
+    return any(
+        not isinstance(other, Record)
+        or any(one.master == maker.master for its in other.chains for one in its.delegates)
+        for other in context.store.claimants(*chain.ips, but=record.attachment)
+    )
 
 
 def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Record:

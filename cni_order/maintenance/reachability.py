@@ -18,12 +18,13 @@ from ..host.lan import Inquiry
 from ..host.netlink import Rtnetlink
 from ..known import plugins as known
 from ..known.runtimes import PORT_HOLDERS
+from ..objects.localnet import leads_off_the_node
 from ..objects.openports import opens_ports
 from ..objects.ports import PortMapping
 from ..records.identity import Live
 from ..records.model import Record
 from ..ruleset import Rule, Table
-from ..spec.addresses import Cidr
+from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.parameters import Attachment
 from .why import LOOPBACK, Listener, listeners
 
@@ -37,8 +38,10 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     yield from _conflicts(live)
 
 
-def _mappings(chain: Chain) -> list[PortMapping]:
-    return [PortMapping.read(entry) for entry in chain.port_mappings if PortMapping.is_plain(entry)]
+def _mappings(record: Record, chain: Chain) -> list[PortMapping]:
+    """The plugins before us were offered what we were."""
+    entries = chain.port_mappings or (record.port_mappings if chain.inherited else ())
+    return [PortMapping.read(entry) for entry in entries if PortMapping.is_plain(entry)]
 
 
 def _blocked_ports(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
@@ -50,18 +53,21 @@ def _blocked_ports(context: Context, records: Sequence[Record]) -> Iterator[Find
         return list(_accepts(table, "FORWARD", set())) if table and ":FORWARD DROP" in table.text else None
 
     netlink = Rtnetlink(context.host)
+    routes = (index for version in (4, 6) for index in netlink.routes(version, MAIN_TABLE))
+    links = (netlink.link(name) for name in map(context.host.name, set(routes)) if name)
+    uplinks = [link.name for link in links if link and link.name != "lo" and leads_off_the_node(netlink, link)]
     blocked: dict[str, dict[Attachment, None]] = {}
     for record in (record for record in records if not opens_ports(record)):
         for chain in (chain for chain in record.chains if not (record.link and chain.ifname == record.primary)):
-            mappings = [one for one in _mappings(chain) if not (one.bound and one.bound.is_within(LOOPBACK))]
+            mappings = [one for one in _mappings(record, chain) if not (one.bound and one.bound.is_within(LOOPBACK))]
             for address in (one for one in chain.first_addresses if any(m.serves(one) for m in mappings)):
                 device = (route := netlink.route_to(address)) and context.host.name(route[0])
                 rules = accepts(address.version)
-                if rules is not None and not any(may_open(rule, address, device or "") for rule in rules):
+                if rules is not None and not any(may_open(rule, address, device or "", uplinks) for rule in rules):
                     blocked.setdefault(record.attachment.network, {})[record.attachment] = None
     for network, attachments in blocked.items():
         message = f"iptables' FORWARD policy keeps other machines from the host ports of {first_of(list(attachments))}"
-        remedy = f'Add "openPorts": true to cni-order in {network}, and restart those containers.'
+        remedy = f'In {network}, have portmap among the delegates, add "openPorts": true, and restart those containers.'
         yield Finding("ports-blocked", WARNING, message, remedy)
 
 
@@ -81,10 +87,10 @@ def _takes_new(rule: Rule) -> bool:
     return not {"NEW", "DNAT"}.isdisjoint(states.split(","))
 
 
-def may_open(rule: Rule, address: Cidr, device: str) -> bool:
+def may_open(rule: Rule, address: Cidr, device: str, uplinks: Sequence[str]) -> bool:
     """Whether an ACCEPT for new connections may be meant for those from elsewhere to this container. Pure.
 
-    A rule that names neither a way out, a destination, a port nor DNAT is taken for another program's way in.
+    One that names only a way in, and no uplink, is taken for another program's, such as Docker's for its bridge.
     """
     out, into, to = rule.value("-o"), rule.value("-i"), rule.value("-d")
     if (out and not _is_named(device, out)) or (into and _is_named(device, into)) or "icmp" in rule.value("-p"):
@@ -93,7 +99,15 @@ def may_open(rule: Rule, address: Cidr, device: str) -> bool:
         if to and not address.is_within([Cidr.parse(to)]):
             return False
     ports = rule.value("--dport") or rule.value("--dports")
-    return bool(out or to or ports or "DNAT" in ",".join(rule.words).split(",") or rule.words == ("-j", "ACCEPT"))
+    from_outside = any(_is_named(one, into) for one in uplinks) if into else rule.value("-s")
+    return bool(
+        out
+        or to
+        or ports
+        or from_outside
+        or "DNAT" in ",".join(rule.words).split(",")
+        or rule.words == ("-j", "ACCEPT")
+    )
 
 
 def _is_named(device: str, pattern: str) -> bool:
@@ -101,7 +115,7 @@ def _is_named(device: str, pattern: str) -> bool:
 
 
 def _shadowed_ports(records: Sequence[Record]) -> Iterator[Finding]:
-    mapped = [(record, one) for record in records for chain in record.chains for one in _mappings(chain)]
+    mapped = [(record, one) for record in records for chain in record.chains for one in _mappings(record, chain)]
     on_port: dict[tuple[str, int], list[Listener]] = {}
     for listener in (listeners() if mapped else None) or ():
         on_port.setdefault((listener.protocol, listener.port), []).append(listener)

@@ -210,7 +210,9 @@ def as_finding(one: Difference, whose: object) -> Finding:
             return Finding("interface-down", ERROR, message, f"Bring {one.detail} back, and run cni-order repair.")
         case Obstacle.ADDRESS_TAKEN:
             message = f"{what}: the address is now leased to {one.detail}"
-            return Finding("address-taken", ERROR, message, "Restart one of the two containers.")
+            return Finding(
+                "address-taken", ERROR, message, "Restart one of the two containers, and run cni-order repair."
+            )
         case Obstacle.PORT_TAKEN:
             remedy = (
                 "Give one of the two containers another port. If none has that address, run repair on the host itself."

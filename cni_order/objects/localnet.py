@@ -48,7 +48,7 @@ def _about_to_open(context: Context, delegate: Delegate, chain: Chain) -> Link |
 
 def _must_stay_shut(context: Context, record: Record, chain: Chain, link: Link) -> bool:
     """An uplink must, unless a host port would stop working. Then this warns."""
-    if not _leads_off_the_node(Rtnetlink(context.host), link):
+    if not leads_off_the_node(Rtnetlink(context.host), link):
         return False
     own = (netns := Netns.open(record.origin.path)) and Rtnetlink(netns).link(chain.ifname)
     beneath = own and own.leads_to and own.leads_to[1] == link.index  # It is the container's master, or its host end.
@@ -67,11 +67,11 @@ def _is_on(name: str) -> bool:
     return False
 
 
-def _leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
+def leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
     """A veth is an uplink where the node is a container itself. Then it isn't named as a container's end is."""
     if link.kind == "bridge":
         ports = (one for one in netlink.links("") if one.master == link.index and one.kind != "tun")
-        return any(_leads_off_the_node(netlink, one) for one in ports)
+        return any(leads_off_the_node(netlink, one) for one in ports)
     if link.kind == "veth":
         return bool(link.leads_to) and not link.name.startswith(_CONTAINERS_ENDS)
     return link.name != "lo"
@@ -80,6 +80,6 @@ def _leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
 def loopback_exposers(host: Netns) -> list[str]:
     """The interfaces that have it on by themselves. For `all`, kube-proxy has a firewall rule."""
     netlink = Rtnetlink(host)
-    opened = [link for link in netlink.links("") if _is_on(link.name) and _leads_off_the_node(netlink, link)]
+    opened = [link for link in netlink.links("") if _is_on(link.name) and leads_off_the_node(netlink, link)]
     addressed = {index for index, address in netlink.addresses() if address.version == 4}
     return [link.name for link in opened if link.index in addressed or link.kind != "veth"]

@@ -57,7 +57,10 @@ class OpenPorts(Kind):
         )
         for address in owner.chain.first_addresses if accepts else ():
             if state.context.firewalls.default(address.version):  # Without iptables there is no such policy.
-                jump = rule_in(_ENTRY, "-m", "conntrack", "--ctstate", "DNAT", "--ctreplsrc", address.ip, "-j", chain)
+                # A neighbour can send to the host's 127.0.0.1, and portmap would translate that too.
+                outside = ("!", "--ctorigdst", "127.0.0.0/8") if address.version == 4 else ()
+                mapped = ("-m", "conntrack", "--ctstate", "DNAT", *outside, "--ctreplsrc", address.ip)
+                jump = rule_in(_ENTRY, *mapped, "-j", chain)
                 parts = (
                     Rules(address.version, "filter", accepts),
                     Rules(address.version, "filter", (jump,), identity=_identity),

@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .state import HostState
 
+_PATIENCE = 8  # Seconds. A server may first probe the address, for two or three.
+
 
 @value
 class _Renewal:
@@ -56,25 +58,33 @@ class Renewals(Kind):
         return wanted if census.lacks_daemon(record.origin.netns[0]) else None
 
     def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
-        """Under no lock but the containers', as a server may be slow to answer."""
-        return [
-            _resume(state, one, one.parts[0]) if one.parts and isinstance(one.parts[0], _Renewal) else one
-            for one in differences
-        ]
+        """A server may be silent, and the containers' DELs wait meanwhile. So one failure ends this pass."""
+        done, failed = [], ""
+        for one in differences:
+            if one.obstacle or not (one.parts and isinstance(part := one.parts[0], _Renewal)):
+                done.append(one)
+            else:
+                done.append(_failed(one, failed) if failed else _resume(state, one, part))
+                failed = done[-1].detail
+        return done
+
+
+def _failed(wanted: Difference, why: str) -> Difference:
+    """With no parts it fails no CHECK: the lease may last until the server is back."""
+    return replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail=why)
 
 
 def _resume(state: HostState, wanted: Difference, part: _Renewal) -> Difference:
     record, failures = wanted.record, Failures()
-    if wanted.obstacle or not record:
-        return wanted
+    assert record
     if not (netns := next(opener for one, opener in state.live if one is record)()):
-        return replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail="its netns can't be seen from here")
-    delegates, path = state.context.delegates(record), netns.path if netns.still_at_path else netns.held_path
+        return _failed(wanted, "its netns can't be seen from here")
+    delegates = state.context.delegates(record, timeout=_PATIENCE)
+    path = netns.path if netns.still_at_path else netns.held_path
     with failures:
         if delegates.take_lease(part.delegate, part.chain, path).ips <= part.chain.ips:
             return wanted
         state.context.store.save(replace(record, lost_leases=(*record.lost_leases, part.chain.ifname)))
         delegates.release_lease(part.delegate, part.chain)
         return _lost(wanted, part.chain)
-    # With no parts it fails no CHECK: the lease may last until the server is back.
-    return replace(wanted, parts=(), obstacle=Obstacle.FAILED, detail=failures[0].msg)
+    return _failed(wanted, failures[0].msg)

@@ -124,18 +124,21 @@ class Store:
         self._tidy(os.path.dirname(path))
 
     def note_former(self, record: Record) -> None:
-        """After a reboot, `cleanup` may come before the runtime adds a container again."""
+        """After a reboot, `cleanup` or an ADD that fails may come before the ADD that works."""
         with suppress(OSError):
             make_private_folder(RUN_FOLDER)
             with open(_former(record.attachment), "wb") as file:
                 file.write(" ".join(sorted(record.ips)).encode())
 
-    def take_former(self, attachment: Attachment) -> frozenset[str]:
+    def former(self, attachment: Attachment) -> frozenset[str]:
         """The addresses that were noted for it."""
-        with suppress(OSError), open_file(path := _former(attachment)) as file:
-            os.unlink(path)
+        with suppress(OSError), open_file(_former(attachment)) as file:
             return frozenset(file.readall().decode(errors="replace").split())
         return frozenset()
+
+    def forget_former(self, attachment: Attachment) -> None:
+        with suppress(OSError):
+            os.unlink(_former(attachment))
 
     def last_change(self) -> int:
         """When a container last came or went. It says only whether to look again."""

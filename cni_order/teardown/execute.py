@@ -31,7 +31,7 @@ from .actions import (
     Step,
     Withdraw,
 )
-from .facts import RUNTIMES_OWN, Node, Source, Target
+from .facts import Cause, Node, Source, Target
 from .observe import Observer
 from .plan import plan
 
@@ -208,7 +208,7 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
 
 
 def _forget(context: Context, target: Target) -> None:
-    if target.record and target.cause not in RUNTIMES_OWN and target.record.origin.boot_id != boot_id():
+    if target.record and target.cause != Cause.DEL and target.record.origin.boot_id != boot_id():
         context.store.note_former(target.record)
     if names := target.record and target.record.reservations:
         with context.locks.named(names):

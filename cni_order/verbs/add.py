@@ -70,6 +70,8 @@ def add(context: Context, request: Request) -> Result:
         if request.reserved:
             workloads.take_over(context, request)
         ordered, record = _attach(context, request, chains, netns, previous, former)
+        if former:
+            context.store.forget_former(request.attachment)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
     if not settings.report_secondaries:

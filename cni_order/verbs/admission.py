@@ -52,7 +52,7 @@ def admit(
     if damaged and not previous:
         replace_earlier(context, request, None, None)
     had = (record.ips for record in stale if record.attachment == request.attachment)
-    return context.store.take_former(request.attachment).union(*had)
+    return context.store.former(request.attachment).union(*had)
 
 
 def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, ptp, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, wrapped
 from tests.lab.dhcp import advertise
 from tests.lab.host import HOME, sh, sysctl, wait_until
 from tests.lab.reloads import troubles
@@ -54,7 +54,25 @@ def test_ports_blocked(lab, servers, backend):
     assert doctor(lab) == set() and reaches(lab.lan.netns, HOST, 8080)
 
 
-@pytest.mark.parametrize("rule", ["-o br88", "-d 10.88.0.0/16", "-m conntrack --ctstate DNAT", "-p tcp --dport 80", ""])
+def test_ports_blocked_in_chained_mode(lab):
+    lab.attached(chained(*NOMAD, capabilities={"portMappings": True}), runtime=ports(8080))
+    sh("iptables -P FORWARD DROP")
+
+    assert doctor(lab) == {"ports-blocked"}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "-o br88",
+        "-d 10.88.0.0/16",
+        "-m conntrack --ctstate DNAT",
+        "-p tcp --dport 80",
+        "",
+        "-i lan0",
+        "-s 192.168.50.0/24",
+    ],
+)
 def test_no_port_is_blocked_where_the_operator_accepts_it(lab, servers, rule):
     servers.listen(lab.attached(wrapped(*NOMAD), runtime=ports(8080)).netns, 80)
     sh("iptables -P FORWARD DROP"), sh(f"iptables -A CNI-ADMIN {rule} -j ACCEPT")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, TUNING, bridge, chained, macvlan, ports, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, TUNING, bridge, chained, macvlan, ports, stock, wrapped
 from tests.lab.dhcp import advertise, start_daemon, start_server, stop
-from tests.lab.host import sh, wait_until
+from tests.lab.host import sh, sysctl, wait_until
 from tests.lab.namespaces import inside
 from tests.lab.product import ROOT, STOCK_PLUGINS
 from tests.lab.reloads import flush, troubles, watching
@@ -33,9 +33,16 @@ def pool_of_two(*subnets):
 
 
 ON_A_BRIDGE = bridge(ipMasq=False, ipam=pool_of_two("10.88.0.", "fd00:88::"))
+TWO_IN_A_SUBNET = {
+    "type": "host-local",
+    "ranges": [
+        [{"subnet": "10.88.0.0/24", "rangeStart": f"10.88.0.{n}0", "rangeEnd": f"10.88.0.{n}1"}] for n in (1, 2)
+    ],
+}
 REPLACED = {
     "bridge": wrapped(ON_A_BRIDGE),
     "hairpin": wrapped({**ON_A_BRIDGE, "hairpinMode": True}),
+    "two in a subnet": wrapped({**ON_A_BRIDGE, "isGateway": False, "ipam": TWO_IN_A_SUBNET}),
     "chained": chained(ON_A_BRIDGE),
     "macvlan": wrapped(macvlan(ipam=pool_of_two("192.168.50.", "fd00:50::"))),
 }
@@ -47,6 +54,7 @@ def test_the_next_holder_of_an_address_is_reached_at_once(lab, servers, release,
     lab.wait_for_ipv6()
     neighbour, first = lab.attached(conflist), lab.attached(conflist)
     addresses, clients = first.addresses(), (neighbour.netns, lab.lan.netns if name == "macvlan" else None)
+    clients = clients[:1] if name == "two in a subnet" else clients
     servers.listen(first.netns, 80)
     assert all(reaches(client, address, 80) for client in clients for address in addresses)
     lab.delete(conflist, first).ok()
@@ -90,6 +98,14 @@ def test_after_a_reboot_a_container_gets_its_addresses_again(lab, release, clean
 
     assert new.addresses() + new.addresses("aux0") == had
     assert not list(Path("/run/cni-order").glob("former-*"))
+
+
+def test_an_add_that_fails_after_the_reboot_does_not_lose_them(lab):
+    reboot(lab, old := lab.attached(wrapped(macvlan())))
+    new = lab.container(old.id)
+    assert lab.add(wrapped(macvlan(master="lan9")), new).status
+
+    assert lab.add(wrapped(macvlan()), new).ok()["ips"] == old.result["ips"]
 
 
 @pytest.mark.parametrize("change", ["taken", "out of the pool", "another is asked for"])
@@ -137,6 +153,16 @@ def test_watch_and_check_resume_the_renewals_too(lab, mender):
             wait_until(lambda: "the renewal of" in watch.printed, 60)
 
     lab.cli("repair", "--check").ok()
+
+
+def test_a_silent_server_fails_no_check_and_holds_it_up_for_seconds_only(lab):
+    server, daemon = start_server(lab, 60, 60), start_daemon(lab, lab.plugins)
+    container = lab.attached(DHCP)
+    stop(lab, server), stop(lab, daemon), start_daemon(lab, lab.plugins)
+
+    reply = lab.check(DHCP, container)
+
+    assert (reply.status, "no answer within 8 s" in reply.stderr) == (0, True)
 
 
 def test_if_the_server_gives_another_address_the_container_needs_a_restart(lab, release):
@@ -324,6 +350,43 @@ def test_it_is_not_made_again_where_that_could_not_be_as_it_was(lab, change):
     links = container.links()
 
     assert (troubles(lab.cli("repair", "--json")), container.links()) == ({"restart-needed"}, links)
+
+
+@pytest.mark.parametrize("ipam", ["static", "host-local"])
+def test_it_is_not_made_again_once_another_container_has_its_address(lab, ipam):
+    plugin = macvlan(
+        **{"ipam": {"type": "static", "addresses": [{"address": "192.168.50.100/24"}]}} if ipam == "static" else {}
+    )
+    old = lab.attached(wrapped(plugin))
+    sh("ip link del lan0"), master_again(lab)
+    Path("/var/lib/cni/networks/net/192.168.50.100").unlink(missing_ok=True)
+    lab.attached(wrapped(plugin)) if ipam == "static" else lab.attached(
+        stock(plugin), CNI_ARGS="IgnoreUnknown=1;IP=192.168.50.100"
+    )
+
+    assert (troubles(lab.cli("repair", "--json")), old.links()) == ({"restart-needed"}, [])
+
+
+def test_it_is_not_made_again_on_whichever_interface_has_the_default_route_now(lab):
+    lab.uplink("wan1", ["10.9.0.1/24"])
+    sh("ip route add default dev lan0 metric 1"), sh("ip route add default dev wan1 metric 2")
+    container = lab.attached(wrapped(macvlan(master="")))
+    sh("ip link del lan0")
+
+    assert (troubles(lab.cli("repair", "--json")), container.links()) == ({"restart-needed"}, [])
+
+
+def test_open_ports_does_not_open_a_port_of_the_hosts_loopback(lab, servers):
+    runtime = {"portMappings": [{**one, "hostIP": "127.0.0.1"} for one in ports(8080)["portMappings"]]}
+    container = lab.attached(wrapped(bridge(default=True), FIREWALL, PORTMAP, openPorts=True), runtime=runtime)
+    servers.listen(container.netns, 80)
+    sysctl("net.ipv4.conf.all.route_localnet", 1), sysctl("net.ipv4.conf.all.route_localnet", 1, lab.lan.netns)
+    lab.lan.sh("ip addr flush dev lo"), lab.lan.sh(f"ip route add 127.0.0.1 via {HOST}")
+    assert ask(lab.lan.netns, "127.0.0.1", 8080)
+
+    sh("iptables -P FORWARD DROP")
+
+    assert is_refused(servers, lab.lan.netns, "127.0.0.1", 8080) and reaches(None, "127.0.0.1", 8080)
 
 
 def test_open_ports_lets_mapped_ports_and_no_others_past_a_drop_policy_also_after_repair(lab, servers, backend):
