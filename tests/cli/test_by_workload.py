@@ -226,7 +226,7 @@ def test_why_refuses_what_it_cannot_answer(lab):
 
 def test_doctor_names_granted_ports_that_lead_nowhere(lab, servers):
     conflist = network(allow=["8200/tcp", "8201/tcp", "9000-9100/tcp"], services={"53/udp": "127.0.0.53:53"})
-    saved(conflist), lab.attached(conflist, **job("db1", "prod"))
+    FOLDER.mkdir(), lab.attached(conflist, **job("db1", "prod"))
     ids = "no-listener", "loopback-only"
     assert doctor(lab, *ids) == (0, [("no-listener", "note")] * 3)
 

@@ -62,7 +62,7 @@ def test_a_link_works_beside_ipvlan_vlan_and_dummy_and_is_refused_with_vrf(guest
     assert lab.state() == at_first
 
 
-@pytest.mark.parametrize("kernel", ["5.10"])
+@pytest.mark.parametrize("kernel", ["6.1"])  # Before 5.14 nothing proves whose a netns is, once it has no interface.
 def test_an_ipvlan_and_a_vlan_come_back_with_their_master(guest, lab):
     lab.plugins = NEWEST_PLUGINS
     plugins = macvlan(type="ipvlan"), macvlan(type="vlan", vlanId=5, ifname="net1", ipam=conflists.ipam(5, dual=False))

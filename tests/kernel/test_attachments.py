@@ -258,8 +258,10 @@ def test_an_add_after_the_netns_was_lost_replaces_the_old_attachment(lab, mode):
     lab.add(conflist, new, runtime=ports(8081)).ok()
 
     state = "\n".join(lab.state())
-    assert "10.88.0.3" not in state
-    assert all(rule in state for rule in ("POSTROUTING -s 10.88.0.4/32", "CNI-FORWARD -s 10.88.0.4/32", "10.88.0.4:80"))
+    own, other = ("10.88.0.4", "10.88.0.3") if mode is chained else ("10.88.0.3", "10.88.0.4")
+    assert other not in state
+    assert all(state.count(rule) == 1 for rule in (f"POSTROUTING -s {own}/32", f"CNI-FORWARD -s {own}/32"))
+    assert f"{own}:80" in state
     lab.delete(conflist, new).ok()
     assert lab.state() == before
 

@@ -155,14 +155,15 @@ def test_watch_and_check_resume_the_renewals_too(lab, mender):
     lab.cli("repair", "--check").ok()
 
 
-def test_a_silent_server_fails_no_check_and_holds_it_up_for_seconds_only(lab):
+def test_a_silent_server_holds_up_repair_for_seconds_only(lab):
     server, daemon = start_server(lab, 60, 60), start_daemon(lab, lab.plugins)
     container = lab.attached(DHCP)
     stop(lab, server), stop(lab, daemon), start_daemon(lab, lab.plugins)
 
-    reply = lab.check(DHCP, container)
+    reply = lab.cli("repair", "--json")
 
-    assert (reply.status, "no answer within 8 s" in reply.stderr) == (0, True)
+    assert troubles(reply) == {"repair-failed"} and "no answer within 8 s" in reply.stdout
+    assert container.addresses() == ["192.168.50.60"]
 
 
 def test_if_the_server_gives_another_address_the_container_needs_a_restart(lab, release):
