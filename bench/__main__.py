@@ -19,6 +19,7 @@ PARTS = {
     "burst": ratios.burst,
     "scale": scale.run,
     "mending": mending.run,
+    "adopted": mending.adopted,
     "stream": stream.run,
     "watching": watching.run,
     "workloads": workloads.run,

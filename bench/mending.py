@@ -40,6 +40,23 @@ def after_a_flush(lab):
     return first * 1e3, everything * 1e3
 
 
+def adopted(new_lab, options):
+    """`repair` with nothing to do, for the same attachments by their records and by the runtime's cache, in turns."""
+    count = 1000
+    with new_lab() as lab:
+        for number in range(count):
+            container = lab.attached(BRIDGED, f"{number:064x}", runtime=(runtime := ports(20000 + number)))
+            lab.cache(stock(*NOMAD), container, runtime)
+        elsewhere = "--data-dir", "/var/lib/cni/adopting"
+        assert lab.cli("adopt", "net", "--json", *elsewhere).ok() == [{"network": "net", "live": count}]
+        runs = [[lab.measure(partial(lab.cli, "repair", "--check", *own)) for own in ((), elsewhere)] for _ in range(9)]
+    recorded, cached = (Cost.median(one).wall for one in zip(*runs, strict=True))
+    print_table(
+        (f"repair with nothing to do, {count} attachments", "Cached, ms", "Recorded, ms", "Ratio", "Target"),
+        [("On an adopted network", f"{cached:,.0f}", f"{recorded:,.0f}", f"{cached / recorded:.2f}", "1")],
+    )
+
+
 def with_a_leak(lab):
     """A dead unwrapped container, so that both commands have to take a census."""
     lab.attached(UNWRAPPED, os.urandom(32).hex()).destroy()

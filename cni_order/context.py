@@ -134,20 +134,23 @@ class Context:
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)
 
 
-def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
-    origin = Origin(
-        path=request.parameters.netns,
+def origin_of(host: Netns, path: str, netns: Netns | None) -> Origin:
+    return Origin(
+        path=path,
         boot_id=boot_id(),
         netns=(netns.inode, netns.cookie) if netns else None,
-        host_netns=(context.host.inode, context.host.cookie),
+        host_netns=(host.inode, host.cookie),
         mount_ns=mount_namespace(),
         pid_ns=namespace_of("pid"),
     )
+
+
+def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
     return Record(
         attachment=request.attachment,
         state=ADDING,
         created=time.time(),
-        origin=origin,
+        origin=origin_of(context.host, request.parameters.netns, netns),
         cni_path=request.parameters.path,
         cni_args=request.parameters.args,
         config=without(request.netconf, ["workloads"]),

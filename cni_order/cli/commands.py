@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 
 from ..config.chains import way
@@ -24,6 +25,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..maintenance.cleanup import Options
     from ..maintenance.doctor import Health
+
+_LONGEST_CACHED_NAME = 251  # A file's name has 255 bytes, and an entry's also has an ID and an ifname.
 
 
 def run_wrap(args: Namespace, context: Context, console: Console) -> int:
@@ -78,6 +81,35 @@ def run_try(args: Namespace, context: Context, console: Console) -> int:
             console.json(step.result)
         status |= step.status in (FAILED, LEFT)
     return status
+
+
+def run_adopt(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance.adoption import Cached
+
+    if args.forget and not args.networks:
+        raise UsageError("--forget needs the networks' names")
+    if too_long := next((one for one in args.networks if len(one) > _LONGEST_CACHED_NAME), None):
+        raise UsageError(f"{too_long[:40]}... is too long a name for a runtime to cache")
+    if args.networks and os.geteuid() != 0:
+        console.complain("adopt needs root; run it with sudo")
+        return 1
+    before = context.store.adopted()
+    for network in args.networks:
+        (context.store.forget_adopted if args.forget else context.store.adopt)(network)
+    live = Counter(record.attachment.network for record in Cached(context, None).live)
+    adopted = context.store.adopted()
+    if args.json:
+        console.json([{"network": network, "live": live[network]} for network in adopted])
+    elif not args.networks:
+        console.table([("NETWORK", "LIVE"), *((network, str(live[network])) for network in adopted)])
+    for network in () if args.json else dict.fromkeys(args.networks):
+        if args.forget:
+            console.line(f"{network} {'is no longer' if network in before else 'was not'} adopted", "ok")
+        else:
+            console.line(f"{network} is adopted, with {count(live[network], 'live attachment')}", "ok")
+    if not args.forget and not any(map(live.get, args.networks)) and (others := sorted(live.keys() - set(adopted))):
+        console.complain(f"there are unwrapped containers on {', '.join(others)}")
+    return 0
 
 
 def run_repair(args: Namespace, context: Context, console: Console) -> int:
@@ -157,10 +189,10 @@ def run_metrics(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_list(args: Namespace, context: Context, console: Console) -> int:
-    from ..maintenance.inventory import summaries
+    from ..maintenance.inventory import attachments, summaries
     from ..teardown.liveness import NetnsSearch
 
-    found = context.store.all() if args.query is None else _matching(args.query, context, console)
+    found = attachments(context) if args.query is None else _matching(args.query, context, console)
     rows = summaries(found, NetnsSearch(context), console.complain)
     if args.json:
         console.json(rows)
@@ -198,12 +230,12 @@ def _age(created: int | None) -> str:
 
 
 def _matching(query: str, context: Context, console: Console) -> list[Record]:
-    from ..maintenance.inventory import matching
+    from ..maintenance.inventory import attachments, matching
 
     if not query:
         raise UsageError("the query is empty")
     records = []
-    for found in context.store.all():
+    for found in attachments(context):
         if isinstance(found, Record):
             records.append(found)
         elif found.attachment and found.attachment.container_id.startswith(query):

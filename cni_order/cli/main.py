@@ -36,6 +36,10 @@ _COMMANDS = {
         "print a conflist with cni-order in it",
         ["wrap 10-lan.conflist", "wrap --host-link lan.conf"],
     ),
+    "adopt": (
+        "look after a network that isn't wrapped, from the runtime's cache",
+        ["adopt nomad", "adopt", "adopt --forget nomad"],
+    ),
     "validate": ("check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
     "try": ("run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
     "cleanup": (
@@ -176,6 +180,10 @@ def _add_queries(sub: dict[str, _Parser]) -> None:
 
 
 def _add_mending(sub: dict[str, _Parser]) -> None:
+    adopt = sub["adopt"].add_argument
+    adopt("networks", type=_network, metavar="NETWORK", nargs="*", help="with none, list the adopted networks")
+    adopt("--forget", action="store_true", help="stop looking after these networks")
+    adopt("--json", action="store_true", help="print the adopted networks as JSON")
     for name in ("repair", "apply"):
         sub[name].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
     for name in ("repair", "doctor"):

@@ -15,6 +15,7 @@ from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, as_cni_error
 from .netlink import Rtnetlink
 from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
+from .process import environment_of
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _FIRST_NAMESPACE_INODE = 0xE0000000
@@ -186,6 +187,16 @@ def settled_census(host: Netns) -> Census:
         return census
     time.sleep(0.3)
     return Census(host)
+
+
+def containers_in_calls(plugins: Iterable[str]) -> set[str]:
+    """The IDs that these plugins are running for. No other's environment is read, since that can hang."""
+    names, found = {os.fsencode(one)[:15] + b"\n" for one in plugins}, set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, KeyError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
+            if file.read(32) in names:
+                found.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
+    return found
 
 
 def _mounts(thread: str) -> list[tuple[int, str]]:

@@ -35,6 +35,11 @@ class Finished:
         return self.stderr.decode(errors="replace").strip()
 
 
+def environment_of(pid: str) -> dict[bytes, bytes]:
+    with open(f"/proc/{pid}/environ", "rb") as file:
+        return dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
+
+
 def find_program(name: str, folders: Sequence[str]) -> str | None:
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)

@@ -29,6 +29,9 @@ LEASE_FOLDERS = (
 )
 # Bridge networks that are built into a runtime, so that no file says what they are.
 BUILT_IN_BRIDGES = ("nomad",)
+# The firewall plugin's admin chain on Nomad's. Nomad itself appends a rule to it that accepts all for the bridge.
+NOMAD_ADMIN_CHAIN = "NOMAD-ADMIN"
+CACHE_FOLDER, CACHE_KIND = "/var/lib/cni/results", "cniCacheV1"  # libcni's.
 
 # They listen on a container's host port only so that nothing else takes it.
 PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")

@@ -18,6 +18,7 @@ from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
 from ..objects import leases
 from ..objects.direct import forget_verdicts
+from ..records import cache
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec import versions
@@ -31,6 +32,7 @@ from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import from_config
 from ..teardown.ownership import LEASE_GRACE
 from ..teardown.unrecorded import LiveIds, Survey
+from .adoption import Cached
 
 _NAMED = 20  # Of many things alike, this many are named.
 
@@ -204,15 +206,30 @@ class _Cleanup:
             self._find(Finding("cleanup-failed", ERROR, message, "Run cleanup --network NAME --unrecorded for each."))
 
     def _unrecorded(self) -> None:
-        options, network = self._options, self._options.network
-        survey = Survey(self._context, options.lease_roots, self._recorded)
+        """An adopted network is treated as `--unrecorded` would, unless a list says who is live."""
+        options, context = self._options, self._context
+        adopted = [one for one in context.store.adopted() if options.network in (None, one) and self._valid is None]
+        cached = Cached(context, adopted)
+        self._report.live += len(cached.live)
+        self._recorded.update((one.attachment.network, one.attachment.container_id) for one in cached.live)
+        survey = Survey(context, [*options.lease_roots, *cached.lease_roots], self._recorded)
         if survey.failures:
             self._note("the search for unrecorded rules", survey.failures)
+        for network in adopted:
+            forced = options.force and options.unrecorded
+            self._take_unrecorded(survey, network, replace(options, unrecorded=True, force=forced))
+        if options.network in adopted:
+            return
+        if options.network and (options.unrecorded or self._valid is not None):
+            self._take_unrecorded(survey, options.network, options)
+            return
+        left = survey.unrecorded(options.network, LiveIds(()), self._started)
+        left = [one for one in left if one.attachment.network not in adopted]
+        self._mention([one for one in left if one.attachment.network or not options.network])
+
+    def _take_unrecorded(self, survey: Survey, network: str, options: Options) -> None:
         since = self._started - LEASE_GRACE * options.unrecorded
         targets = survey.unrecorded(network, self._valid or LiveIds(()), since, take_leases=options.unrecorded)
-        if not network or (self._valid is None and not options.unrecorded):
-            self._mention([target for target in targets if target.attachment.network or not network])
-            return
         if options.valid:
             self._count_recognised(options.valid, survey.ids(network))
         # A list speaks only for its own network, so whatever may be another's needs the census's word alone.
@@ -228,16 +245,16 @@ class _Cleanup:
         ):
             left = set(unproved)
             targets = [target for target in targets if target not in left]
-            self._say_blind(unproved, blind)
+            self._say_blind(unproved, blind, ERROR if options.unrecorded else NOTE)
         self._collect(targets)
 
-    def _say_blind(self, targets: list[Target], blind: str) -> None:
+    def _say_blind(self, targets: list[Target], blind: str, severity: str) -> None:
         unseen = [outcome for outcome in collect(self._context, targets, dry_run=True) if not outcome.spared]
         self._report.live += len(targets) - len(unseen)
         if unseen:
             message = f"left {unseen[0].target} and {len(unseen) - 1} more, as not every container can be seen: {blind}"
             remedy = "Run cleanup on the host itself. If you are sure that they are dead, use --unrecorded --force."
-            self._find(Finding("cleanup-blind", ERROR if self._options.unrecorded else NOTE, message, remedy))
+            self._find(Finding("cleanup-blind", severity, message, remedy))
 
     def _count_recognised(self, listed: Sequence[str], unrecorded: set[str]) -> None:
         recorded = {one.container_id.lower() for one in (*self._staying, *(t.attachment for t in self._targets))}
@@ -298,7 +315,7 @@ def _blind_spot(context: Context, network: str, survey: Survey) -> str:
 
 
 def _chains(context: Context, network: str) -> Iterator[Chain]:
-    for found in context.store.all():
+    for found in (*context.store.all(), *cache.entries([network])):
         yield from (chain for chain in found.chains if chain.network == network) if isinstance(found, Record) else ()
     for file in (file for folder in CONFLIST_FOLDERS for file in files_in(folder)):
         with suppress(CniError):  # A runtime can't use it either.

@@ -23,7 +23,7 @@ from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
 from ..context import Context
 from ..delegates import Delegates
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count
+from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count, first_of
 from ..host.folders import list_folder
 from ..host.installed import absent_daemon
 from ..host.lan import forwarding_remedy
@@ -43,6 +43,7 @@ from ..spec.errors import CniError, Failures
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
 from . import cleanup, reachability
+from .adoption import Cached
 from .apply import pending
 from .inventory import summaries
 from .repair import add_to_report, is_at_rest, living, mend, mend_links
@@ -62,6 +63,8 @@ class Health:
         self._progress = progress
         self._records: list[Record] = []
         self._conflists: list[Conflist] = []
+        self._adopted: list[str] = []
+        self._lease_roots: list[str] = []
         self._plugins: list[str] = []
         self.attachments: list[Json] = []
         self.leaks: Counter[str] = Counter()
@@ -79,7 +82,7 @@ class Health:
 
     @property
     def networks(self) -> set[str]:
-        return {one.network for one in self._conflists}
+        return {*(one.network for one in self._conflists), *self._adopted}
 
     def _examine(self) -> Iterator[Finding]:
         context = self._context
@@ -92,6 +95,7 @@ class Health:
             "records": self._read_records,
             "conflists": self._read_conflists,
             "attachments": lambda: _check_alive(context, self._records, self._conflists),
+            "unwrapped containers": lambda: _check_unadopted(context, self._conflists),
             "delegates": lambda: _check_delegates(context, self._records),
             "networks": self._networks,
             "leaks": self._leaks,
@@ -116,9 +120,13 @@ class Health:
 
     def _read_records(self) -> Iterator[Finding]:
         found, search = list(self._context.store.all()), NetnsSearch(self._context)
-        self._records = [one for one in found if isinstance(one, Record)]
-        self.attachments = summaries(found, search)
-        return _check_unfinished(self._context, found, search)
+        self._adopted = self._context.store.adopted()
+        cached = Cached(self._context, self._adopted)
+        self._records = [one for one in found if isinstance(one, Record)] + cached.live
+        self._lease_roots = cached.lease_roots
+        self.attachments = summaries(found + cached.live, search)
+        yield from cached.unusable
+        yield from _check_unfinished(self._context, found, search)
 
     def _networks(self) -> Iterator[Finding]:
         configured: list[Chain] = [chain for one in self._conflists for chain in one.chains]
@@ -137,6 +145,7 @@ class Health:
 
     def _leaks(self) -> Iterator[Finding]:
         roots = {os.path.dirname(lease_folder(chain)) for one in self._conflists for chain in one.chains}
+        roots |= set(self._lease_roots)
         leaked = cleanup.leaks(self._context, [*LEASE_FOLDERS, *sorted(roots - set(LEASE_FOLDERS))])
         self.leaks = Counter(target.attachment.network for target in leaked)
         return _check_leaks(self.leaks)
@@ -261,14 +270,36 @@ def _check_alive(context: Context, records: Sequence[Record], conflists: Sequenc
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
     yield from surroundings.findings(context, live)
     yield from reachability.findings(context, live)
-    yield from pending(conflists, (record for record, _ in live))
+    yield from pending(conflists, (record for record, _ in live if not record.cache))
     yield from unserved_ports(context, [record for record, _ in live])
+
+
+def _check_unadopted(context: Context, conflists: Sequence[Conflist]) -> Iterator[Finding]:
+    adopted, search, by_network = context.store.adopted(), NetnsSearch(context), dict[str, list[Record]]()
+    for record in Cached(context, None).live:
+        if any(one.rules or one.has(known.LEASES_IN_FILES) for one in record.chains[0].delegates):
+            by_network.setdefault(record.attachment.network, []).append(record)
+    unadopted = [one for name, own in by_network.items() if name not in adopted for one in own if one.origin.netns]
+    found = mend(context, kinds().values(), [(one, search.opener(one)) for one in unadopted], dry_run=True, wait=False)
+    lost = {one.record: one.what for one in reversed(found) if one.record and not one.obstacle}
+    for network, records in sorted(by_network.items()):
+        names, adopt = first_of([one.attachment for one in records]), f"cni-order adopt {network}"
+        if needy := [one for one in records if one in lost]:
+            message = f"{first_of([one.attachment for one in needy])}: rules are lost, such as {lost[needy[0]]}"
+            yield Finding("rules-lost", WARNING, message, f"Run {adopt}, and then cni-order repair.")
+        if any(one.network == network and one.ours for one in conflists):
+            remedy = "Restart them." if network in adopted else f"Restart them. Until then, {adopt} covers repair."
+            yield Finding("started-unwrapped", NOTE, f"{names}: started before {network} was wrapped", remedy)
+        elif not needy and network not in adopted:
+            message = f"{names}: not wrapped, so nothing restores the rules after a firewall reload"
+            yield Finding("not-adopted", NOTE, message, f"Run {adopt}.")
 
 
 def _check_delegates(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
     used = Counter(
         (plugin, tuple(dict.fromkeys(record.cni_path + context.path)))
         for record in records
+        if not record.cache  # The cache doesn't say where they are.
         for plugin in {name for c in record.chains for d in c.delegates for name in (d.type, d.ipam_type) if name}
     )
     for (plugin, path), users in sorted(used.items()):

@@ -15,6 +15,7 @@ from ..known.runtimes import Workload, identify, workload
 from ..objects.kind import kinds
 from ..objects.owner import Owner, owner_of
 from ..objects.sweep import Sweep
+from ..records.cache import load, name_of
 from ..records.codec import link_to_json
 from ..records.model import Record
 from ..records.store import Store, UnusableRecordError
@@ -27,6 +28,15 @@ from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import list_places
 
 _ATTACHMENT = r"(?<![\w./-])\w[\w.-]*/\w[\w.-]*/[^\s/:,;()]+(?![\w/])"
+
+
+def attachments(context: Context) -> Iterator[Record | UnusableRecordError]:
+    """The records, and what is live on the adopted networks."""
+    yield from context.store.all()
+    if context.store.adopted():
+        from .adoption import adopted  # It loads the teardown.
+
+        yield from adopted(context).live
 
 
 def summaries(
@@ -66,6 +76,7 @@ def summary(record: Record, search: NetnsSearch) -> Json:
         "workload": workload(record.cni_args),
         "namespace": ((named := identify(record.cni_args)) and named.namespace) or None,
         "created": int(record.created),
+        **({"adopted": True} if record.cache else {}),
     }
 
 
@@ -93,7 +104,7 @@ def name_workloads(store: Store, report: Report) -> None:
     @cache
     def named(text: str) -> str:
         with suppress(OSError):
-            record = store.load(Attachment(*text.split("/")))
+            record = store.load(attachment := Attachment(*text.split("/"))) or load(name_of(attachment))
             if isinstance(record, Record) and (name := str(identify(record.cni_args) or "")):
                 return f"{name} ({text})"
         return text
@@ -119,7 +130,7 @@ def details(context: Context, record: Record, search: NetnsSearch) -> Json:
     return {
         **summary(record, search),
         "netns": record.origin.path,
-        "record": context.store.path(record.attachment),
+        "record": record.cache or context.store.path(record.attachment),
         "reason": record.reason,
         "addresses": [
             {

@@ -9,6 +9,7 @@ from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Progress, Report
 from ..objects.kind import Difference, Kind, Obstacle, kinds
 from ..objects.state import HostState, noting, withheld
+from ..records.cache import is_unchanged
 from ..records.identity import Live, gone_interfaces
 from ..records.model import ADDING, Record
 from ..spec.parameters import Attachment
@@ -26,7 +27,17 @@ def mend(context: Context, chosen: Collection[Kind], live: Live, *, dry_run: boo
     """
 
     def work(records: Sequence[Record]) -> list[Difference]:
-        return compare_and_write(HostState(context, _still_live(context, records)), chosen, dry_run=dry_run)
+        if not any(record.cache for record in records):
+            return compare_and_write(HostState(context, _still_live(context, records)), chosen, dry_run=dry_run)
+        from . import adoption  # CHECK loads this module.
+
+        busy = adoption.in_calls(records)
+        idle = [record for record in records if record.attachment.container_id not in busy]
+        passed_over = [Difference("", record=one, obstacle=Obstacle.BUSY) for one in records if one not in idle]
+        cached = [one for one in idle if one.cache]
+        with nullcontext(cached) if dry_run else adoption.restoring(cached) as noted:
+            state = HostState(context, _still_live(context, [*(one for one in idle if not one.cache), *noted]))
+            return passed_over + compare_and_write(state, chosen, dry_run=dry_run)
 
     found: list[Difference] = []
     with noting(found, Difference("")):
@@ -75,9 +86,14 @@ def _in_need(state: HostState, chosen: Collection[Kind], found: list[Difference]
 
 def _still_live(context: Context, records: Sequence[Record]) -> Live:
     """A DEL, an ADD or `apply` may have come between."""
-    search, current = NetnsSearch(context), (context.store.load(record.attachment) for record in records)
-    usable = (record for record in current if isinstance(record, Record))
+    search, usable = NetnsSearch(context), filter(None, (_as_it_is_now(context, record) for record in records))
     return [(record, search.opener(record)) for record in usable if search.look(record).state == State.LIVE]
+
+
+def _as_it_is_now(context: Context, record: Record) -> Record | None:
+    if record.cache:
+        return record if is_unchanged(record) else None
+    return found if isinstance(found := context.store.load(record.attachment), Record) else None
 
 
 def link_kinds(live: Live) -> list[Kind]:
@@ -99,23 +115,27 @@ def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> li
 def repair(
     context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
 ) -> Report:
+    from . import adoption  # CHECK loads this module.
+
     if refusal := exposure(context):
         return Report([refusal])
-    report, records = Report(), []
-    for found in context.store.all():
-        if isinstance(found, Record):
-            records.append(found)
+    cached = adoption.adopted(context)
+    report, records = Report(cached.unusable), list(cached.live)
+    for stored in context.store.all():
+        if isinstance(stored, Record):
+            records.append(stored)
         else:
             remedy = "If it has a host link, that may be unguarded: restart the container."
-            report.findings.append(Finding("record-unusable", ERROR, found.msg, remedy))
+            report.findings.append(Finding("record-unusable", ERROR, stored.msg, remedy))
     with context.locks.without_writing() if dry_run else nullcontext():
         live = living(context, records, report, progress, dry_run=dry_run)
         progress(0, 2, "comparing the host links")
         add_to_report(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
         progress(1, 2, "comparing the rules")
-        add_to_report(
-            report, "the rules", mend(context, kinds().values(), live, dry_run=dry_run, wait=wait), dry_run=dry_run
-        )
+        found = mend(context, kinds().values(), live, dry_run=dry_run, wait=wait)
+        add_to_report(report, "the rules", found, dry_run=dry_run)
+        restored = {one.record for one in found if one.record and one.obstacle != Obstacle.BUSY and one.parts}
+        adoption.take_back(context, report, () if dry_run else restored, dry_run=dry_run, wait=wait)
     return report
 
 
@@ -174,8 +194,8 @@ def _with_interfaces(context: Context, record: Record, report: Report, dry_run: 
 
 def is_at_rest(context: Context, record: Record) -> bool:
     """Whether no call is working on it, and none has since it was read."""
-    current = None if context.locks.is_busy(record.attachment.container_id) else context.store.load(record.attachment)
-    return isinstance(current, Record) and (current.created, current.state) == (record.created, record.state)
+    current = None if context.locks.is_busy(record.attachment.container_id) else _as_it_is_now(context, record)
+    return current is not None and (current.created, current.state) == (record.created, record.state)
 
 
 def add_to_report(report: Report, subject: str, differences: Sequence[Difference], *, dry_run: bool = False) -> None:

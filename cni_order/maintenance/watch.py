@@ -22,6 +22,8 @@ from ..host.installed import daemon_stamp
 from ..host.process import Runner
 from ..hostlink import policy
 from ..known import plugins as known
+from ..known.runtimes import NOMAD_ADMIN_CHAIN
+from ..records import cache
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
@@ -31,7 +33,7 @@ from .repair import is_unsettled, repair
 _POLL = 1.0
 # What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
 _WORDS = (
-    *(b"CNI-", b"cni_", b"cni-br-iface-", PREFIX.encode()),
+    *(b"CNI-", b"cni_", b"cni-br-iface-", PREFIX.encode(), NOMAD_ADMIN_CHAIN.encode()),
     *(b"INPUT_ZONES", b"INPUT_POLICIES"),  # Where firewalld lists a zone's sources, on either of its back ends.
 )
 SETTLE = 0.3  # A reload is many changes. Those within this time are met by one repair.
@@ -158,7 +160,7 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
             cleaning.start()
         times = [] if repairing.answer else [schedule.due, *([] if cleaning.answer else [cleanup_due])]
         had_daemon |= bool(polled[1])  # Its socket is gone while it restarts.
-        times += [now + _POLL] if legacy or had_daemon or polled[0] else []
+        times += [now + _POLL] if legacy or had_daemon or any(polled) else []
         waiting: list[Any] = [*sources, *filter(None, (repairing.answer, cleaning.answer))]
         ready: list[Any] = wait(waiting, max(0, min(times) - now) if times else None)
         now, before, polled = time.monotonic(), polled, _polled(context)
@@ -206,10 +208,15 @@ def _uses_legacy(context: Context) -> bool:
     return bool(tool and tool.backend == "legacy")
 
 
-def _polled(context: Context) -> tuple[object, str]:
-    """Legacy iptables, and dhcp's daemon. An ADD and a flush may leave the sizes as they were, so records count."""
-    sizes = events.legacy_sizes()
-    return sizes and (sizes, context.store.last_change()), daemon_stamp()
+def _polled(context: Context) -> tuple[object, str, object]:
+    """Legacy iptables, dhcp's daemon, and adopted containers, which come and go without a word to us.
+
+    An ADD and a flush may leave the sizes as they were, so records count.
+    """
+    sizes, adopted = events.legacy_sizes(), []
+    with suppress(OSError):  # `repair` reports it.
+        adopted = context.store.adopted()
+    return sizes and (sizes, context.store.last_change()), daemon_stamp(), adopted and (adopted, cache.last_change())
 
 
 class Schedule:

@@ -7,6 +7,8 @@ from functools import partial
 
 from ..config.chains import Chain, Delegate
 from ..known import plugins as known
+from ..known.runtimes import BUILT_IN_BRIDGES, NOMAD_ADMIN_CHAIN
+from ..records.model import Record
 from ..ruleset import Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import get
@@ -49,9 +51,8 @@ class Forwarding(Kind):
                         yield Difference(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
             for address in addresses:
                 if backend == "iptables" or (backend != "firewalld" and not state.firewalld_runs()):
-                    yield Difference(
-                        f"the forwarding rules for {address.ip}", _parts(common, delegate, address), address.ip
-                    )
+                    parts = _parts(common, delegate, address) + _of_nomad(state.record_of(owner), delegate, address)
+                    yield Difference(f"the forwarding rules for {address.ip}", parts, address.ip)
                 else:
                     zone = str(get(delegate.config, "firewalldZone") or "trusted")
                     yield Difference(
@@ -117,6 +118,22 @@ def _parts(common: Callable[[], str], delegate: Delegate, address: Cidr) -> tupl
         # Any network's ingressPolicy, wrapped or not, is void behind this jump.
         Rules(version, "filter", (entry,), at_top=True, behind=(_STAGE_1, lambda: _isolation_entry(common(), version))),
         Rules(version, "filter", tuple(_rules_for(address.ip))),
+    )
+
+
+def _of_nomad(record: Record, delegate: Delegate, address: Cidr) -> tuple[object, ...]:
+    """What Nomad itself accepts for its built-in bridge. Behind a policy of DROP, its host ports need that."""
+    built_in = record.cache and record.attachment.network in BUILT_IN_BRIDGES
+    if not built_in or get(delegate.config, "iptablesAdminChainName") != NOMAD_ADMIN_CHAIN:
+        return ()
+    (chain,) = record.chains
+    return tuple(
+        Rules(
+            own.version, "filter", (rule_in(NOMAD_ADMIN_CHAIN, "-d", str(own.network), "-o", bridge, "-j", "ACCEPT"),)
+        )
+        for bridge in filter(None, (one.bridge for one in chain.delegates))
+        for own in chain.addresses
+        if own.alone == address
     )
 
 

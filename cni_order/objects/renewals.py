@@ -37,7 +37,8 @@ class Renewals(Kind):
         return False
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
-        for delegate in owner.chain.delegates if owner.ips else ():
+        """Not for a cached attachment: a renewal that began under its DEL would keep its netns for ever."""
+        for delegate in owner.chain.delegates if owner.ips and not state.record_of(owner).cache else ():
             if delegate.has(known.NEEDS_DAEMON):
                 yield Difference(
                     f"the renewal of {min(owner.ips)} by dhcp's daemon", (_Renewal(delegate, owner.chain),)

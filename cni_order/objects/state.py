@@ -13,6 +13,7 @@ from ..host.firewalls import Iptables
 from ..host.netlink import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known
+from ..records.cache import plugins_around_us
 from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
 from ..ruleset import Change, Rule, Table, parse_rule
@@ -86,7 +87,7 @@ class HostState:
         """One for each interface that it still has, with the plugins before us where the runtime's cache names them."""
         owners, gone = [], gone_interfaces(record, opener())
         for number, chain in enumerate(chain for chain in record.chains if chain.ifname not in gone):
-            around = None if number else installed.plugins_around_us(record.attachment, record.ips)
+            around = None if number or record.cache else plugins_around_us(record.attachment, record.ips)
             before, after = around or ((), ())
             whole = replace(chain, delegates=(*(before if chain.inherited else ()), *chain.delegates))
             owner = replace(

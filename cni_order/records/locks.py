@@ -19,7 +19,7 @@ from functools import partial
 
 from ..config.settings import DEFAULT_DATA_DIR
 from ..host.folders import make_private_folder, open_regular
-from ..host.process import DEADLINE
+from ..host.process import DEADLINE, environment_of
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import sha512
 
@@ -232,6 +232,6 @@ def _holders_of(lock_file: str, offset: int) -> dict[int, float]:
 
 
 def _deadline(pid: int) -> float:
-    with suppress(OSError, KeyError, ValueError), open(f"/proc/{pid}/environ", "rb") as file:
-        return float(dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))[DEADLINE.encode()])
+    with suppress(OSError, KeyError, ValueError):
+        return float(environment_of(str(pid))[DEADLINE.encode()])
     return float("inf")

@@ -78,6 +78,7 @@ class Record:
     failure: str = ""  # Why its last teardown failed.
     reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
     lost_leases: tuple[str, ...] = ()  # The interfaces whose address the DHCP server no longer gives them.
+    cache: str = ""  # The entry of the runtime's cache that it was read from. Such a one is never saved.
 
     @property
     def chained(self) -> bool:

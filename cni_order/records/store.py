@@ -5,6 +5,7 @@
     DATA_DIR/addresses/IP/DIGEST                   a claim: a link to a record that holds the address
     DATA_DIR/addresses/PROTOCOL-PORT/DIGEST        the same, for a host port
     DATA_DIR/addresses/reserved-NAME/DIGEST        the same, for an address or a MAC that a workload has reserved
+    DATA_DIR/adopted/NETWORK                       empty; the network is adopted
 
 A container's folder changes only under that container's lock, an address's only under that address's.
 A claim is made after its record names the address, and withdrawn before its record is removed.
@@ -16,7 +17,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ..host.folders import list_folder, make_private_folder, open_file, sync_folder
+from ..host.folders import list_folder, make_private_folder, open_file, open_regular, sync_folder
 from ..spec.document import encode, parse
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
@@ -30,8 +31,10 @@ _LONGEST_NAME = 200
 class UnusableRecordError(CniError):
     """A record that is there but can't be read. `attachment` is what its path says, if it does."""
 
-    def __init__(self, path: str, why: str, *, newer: bool = False, damaged: bool = False) -> None:
-        super().__init__(IO_FAILURE, f"can't use the record {path}: {why}")
+    def __init__(
+        self, path: str, why: str, *, newer: bool = False, damaged: bool = False, noun: str = "the record"
+    ) -> None:
+        super().__init__(IO_FAILURE, f"can't use {noun} {path}: {why}")
         self.path = path
         self.newer = newer
         self.damaged = damaged  # It was read, and is no record. Only then may it be removed.
@@ -55,6 +58,7 @@ class Store:
         self.data_dir = data_dir
         self._attachments = os.path.join(data_dir, "attachments")
         self._addresses = os.path.join(data_dir, "addresses")
+        self._adopted = os.path.join(data_dir, "adopted")
 
     def path(self, attachment: Attachment) -> str:
         name = f"{_fit(attachment.network)}@{attachment.ifname}.json"
@@ -72,6 +76,9 @@ class Store:
         start, unwanted = f"{_fit(network)}@" if network else "", set(map(self.path, but))
         paths = (path for folder in list_folder(self._attachments) for path in self._paths(folder, start))
         return filter(None, (self._read(path) for path in paths if path not in unwanted))
+
+    def containers(self) -> set[str]:
+        return set(list_folder(self._attachments))
 
     def _paths(self, folder: str, start: str = "") -> list[str]:
         folder = f"{self._attachments}/{folder}"
@@ -123,6 +130,21 @@ class Store:
             os.unlink(path)
         self._tidy(os.path.dirname(path))
 
+    def adopted(self) -> list[str]:
+        return [name for name in list_folder(self._adopted) if is_name(name)]
+
+    def adopt(self, network: str) -> None:
+        for folder in (self.data_dir, self._adopted):
+            make_private_folder(folder)
+        os.close(open_regular(f"{self._adopted}/{network}", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW))
+        for folder in (self._adopted, self.data_dir):
+            sync_folder(folder)
+
+    def forget_adopted(self, network: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self._adopted}/{network}")
+            sync_folder(self._adopted)
+
     def note_former(self, record: Record) -> None:
         """After a reboot, `cleanup` or an ADD that fails may come before the ADD that works."""
         with suppress(OSError):
@@ -165,7 +187,7 @@ class Store:
         else:
             folders = self._contents().items()
             inside = [os.path.join(self._attachments, name, one) for name, files in folders for one in ("", *files)]
-        for path in (self.data_dir, self._attachments, self._addresses, *inside):
+        for path in (self.data_dir, self._attachments, self._addresses, self._adopted, *inside):
             with suppress(FileNotFoundError):
                 status = os.stat(path)
                 if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cached_property
 
 from ..config.chains import Chain
-from ..context import Context
+from ..context import Context, origin_of
 from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
 from ..known import plugins as known
 from ..records.identity import Opener, addresses_in, find_netns, is_recorded
-from ..records.model import ATTACHED, Record
+from ..records.model import ATTACHED, Origin, Record
 from ..spec.errors import CniError
 from ..spec.results import Result
-from ..spec.value import value
+from ..spec.value import replace, value
 from .facts import Evidence, State, judge
 
 TYPE_CHECKING = False
@@ -54,6 +55,37 @@ class NetnsSearch:
             visible = netns is not None and (same_mounts or not self.census.is_mounted(netns.inode))
         state = judge(record, seen)
         return Liveness(state, netns, visible or state == State.DEAD)
+
+    def place(self, entry: Record) -> Record | None:
+        """A cached attachment, with the netns that has its interface. None if it is stale.
+
+        It has no netns if the host shows a sign of it, and it can't be seen from here.
+        """
+        (chain,) = entry.chains
+        own = chain.result and chain.result.interface(chain.ifname)
+        if not (chain.result and own and (mac := own.mac.lower()).strip("0:")):
+            return None
+        outside = self._host.identities(item.name for item in chain.result.interfaces if not item.in_sandbox)
+        netns = None
+        with suppress(CniError):
+            netns = Netns.open(entry.origin.path)
+        has_veth = any(name in outside for name in chain.veths)  # Its name is drawn at random.
+        if chain.veths and not has_veth:
+            return None
+        if not (netns and _has_interface(netns, chain, mac)):  # A pause container that dies takes the path with it.
+            if not has_veth and not (chain.shows_on_master and mac in self._macs_on_masters):
+                return None
+            seen = self.census.interfaces
+            users = (self.census.open(use[0][0]) for ip in chain.ips for use in seen.uses.get(ip, ()))
+            netns = next((one for one in users if one and _has_interface(one, chain, mac)), None)
+            if not netns and not (has_veth and seen.gaps):  # A MAC on a master may be a successor's.
+                return None
+        origin = replace(self._here, path=entry.origin.path, netns=(netns.inode, netns.cookie) if netns else None)
+        return replace(entry, origin=origin, inside=netns.identities([chain.ifname]) if netns else {}, outside=outside)
+
+    @cached_property
+    def _here(self) -> Origin:
+        return origin_of(self._host, "", None)
 
     def opener(self, record: Record) -> Opener:
         return lambda: self.look(record).netns
@@ -166,6 +198,16 @@ class NetnsSearch:
         records = (one for one in self._store.all() if isinstance(one, Record))
         ordered = sorted(records, key=lambda one: (one.origin.boot_id == boot_id(), one.created))
         return {mac: one.attachment for one in ordered for _, mac in one.inside.values()}
+
+
+def _has_interface(netns: Netns, chain: Chain, mac: str) -> bool:
+    """A MAC may be its master's, or be given to one container after another. gVisor leaves no address to go by."""
+    if netns.is_own or netns.mac(chain.ifname) != mac:
+        return False
+    if chain.veths or not chain.addresses:
+        return True
+    ips = addresses_in(netns)
+    return bool(ips & chain.ips) or not (ips or chain.has(known.HAS_MASTERS_MAC))
 
 
 def _found(record: Record, netns: Netns) -> Evidence:

@@ -198,7 +198,7 @@ class _Adding:
             settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
-        later = ["..host.lan", *["..hostlink.lifecycle"] * bool(self._request.settings.host_link)]
+        later = ["..host.lan", "..records.cache", *["..hostlink.lifecycle"] * bool(self._request.settings.host_link)]
         # These load while the first delegate runs.
         self._context.runner.meanwhile += (partial(import_module, name, __package__) for name in later)
         for number, chain in enumerate(self.record.chains):
@@ -218,7 +218,23 @@ class _Adding:
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
+        self._refuse_cached(chains[number], result.ips - chain.ips)
         self._settle_claims(self.record.ips)
+
+    def _refuse_cached(self, chain: Chain, ips: frozenset[str]) -> None:
+        """An unwrapped container claims no address."""
+        if not ips or not chain.has(known.LEASES_IN_FILES):
+            return
+        from ..records.cache import having
+
+        for entry in having(ips, self.record.attachment.network, self._context.store):
+            from .reclaim import cached_duplicate
+
+            if error := cached_duplicate(self._context, self.record, entry):
+                # Undoing a delegate that has not run would take the rules that name the other's address.
+                ran = tuple(replace(one, delegates=one.delegates[: one.added]) for one in self.record.chains)
+                self.record = replace(self.record, chains=tuple(one for one in ran if one.delegates))
+                raise error
 
     def _by_either_way(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
         if not delegate.rules:

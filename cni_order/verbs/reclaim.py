@@ -124,6 +124,18 @@ def settle_claims(context: Context, record: Record, holders: Sequence[Record], w
             )
 
 
+def cached_duplicate(context: Context, record: Record, entry: Record) -> CniError | None:
+    """The refusal, if a container in the runtime's cache is live on the same wire with an address of `record`."""
+    ip = entry.attachment != record.attachment and _duplicate_address(record, entry)
+    if not ip or not NetnsSearch(context).place(entry):
+        return None
+    return CniError(
+        INVALID_CONFIG,
+        f"{ip} was leased while {entry.attachment}, which isn't wrapped, has it on the same bridge or master; "
+        f"keep the two pools apart, or if a lease was lost run cni-order adopt {entry.attachment.network} and repair",
+    )
+
+
 def take_reservation(context: Context, request: Request, holder: Record, name: str, is_successor: bool) -> None:
     """Tear down the holder of a reserved address or MAC, or raise why it keeps that."""
     with context.locks.container(holder.attachment.container_id):  # Its DEL may be under way.

@@ -1,6 +1,5 @@
 """`repair` against what the real plugins write, and against whom it must leave alone."""
 
-import base64
 import json
 import re
 import shutil
@@ -313,26 +312,10 @@ def test_rules_that_stand_in_the_other_back_end_or_beside_a_native_rule_are_not_
     assert lab.state() == before
 
 
-def cache_as_libcni_does(conflist, container, runtime):
-    entry = {
-        "kind": "cniCacheV1",
-        "containerId": container.id,
-        "config": base64.b64encode(json.dumps(conflist).encode()).decode(),
-        "ifName": "eth0",
-        "networkName": conflist["name"],
-        "capabilityArgs": runtime,
-        "result": container.result,
-    }
-    path = Path(f"/var/lib/cni/results/{conflist['name']}-{container.id}-eth0")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(entry))
-    return path
-
-
 def test_in_chained_mode_the_runtimes_cache_proves_what_the_plugins_wrote(lab):
     conflist = chained(*NOMAD)
     container = lab.attached(conflist, runtime=ports(8080))
-    cache = cache_as_libcni_does(conflist, container, ports(8080))
+    cache = lab.cache(conflist, container, ports(8080))
     before, text = lab.state(), cache.read_text()
     flush()
 
@@ -347,7 +330,7 @@ def test_in_chained_mode_the_runtimes_cache_proves_what_the_plugins_wrote(lab):
 
 def test_a_plugin_after_us_is_named_as_unchecked(lab):
     conflist = stock(*wrapped(bridge(ipMasq=False))["plugins"], PORTMAP)
-    cache_as_libcni_does(conflist, lab.attached(conflist, runtime=ports(8080)), ports(8080))
+    lab.cache(conflist, lab.attached(conflist, runtime=ports(8080)), ports(8080))
     flush()
 
     assert "what the plugin portmap wrote isn't recorded" in lab.cli("repair").ok()

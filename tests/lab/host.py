@@ -1,5 +1,6 @@
 """The throwaway host: its LAN, its containers, a runtime as plain as libcni, and a view of all its state."""
 
+import base64
 import hashlib
 import json
 import os
@@ -221,6 +222,23 @@ class Lab:
         container = self.container(container_id)
         container.result = self.add(conflist, container, **keys).ok()
         return container
+
+    def cache(self, conflist, container, runtime=None, args=()):
+        """Write the entry that libcni would have for an attached container. Returns its path."""
+        entry = {
+            "kind": "cniCacheV1",
+            "containerId": container.id,
+            "config": base64.b64encode(json.dumps(conflist).encode()).decode(),
+            "ifName": "eth0",
+            "networkName": conflist["name"],
+            "cniArgs": list(args),
+            "capabilityArgs": runtime,
+            "result": container.result,
+        }
+        path = Path(f"/var/lib/cni/results/{conflist['name']}-{container.id}-eth0")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(entry))
+        return path
 
     def gc(self, conflist, valid):
         listed = [{"containerID": container.id, "ifname": "eth0"} for container in valid]

@@ -192,11 +192,11 @@ class Nomad:
     def _netns(self, allocation):
         return f"/run/netns/{allocation}"
 
-    def running(self, count):
+    def running(self, count, job="web"):
         """The job's allocations, once they all run and are registered."""
 
         def registered():
-            wanted = [one for one in self.api("job/web/allocations") if one["DesiredStatus"] == "run"]
+            wanted = [one for one in self.api(f"job/{job}/allocations") if one["DesiredStatus"] == "run"]
             assert all(one["ClientStatus"] != "failed" for one in wanted), [one["TaskStates"] for one in wanted]
             running = {one["ID"] for one in wanted if one["ClientStatus"] == "running"}
             services = [one for one in self.api("service/web") if one["AllocID"] in running]
