@@ -315,7 +315,7 @@ def _blind_spot(context: Context, network: str, survey: Survey) -> str:
 
 
 def _chains(context: Context, network: str) -> Iterator[Chain]:
-    for found in (*context.store.all(), *cache.entries([network])):
+    for found in (*context.store.all(), *cache.entries({network}.intersection(context.store.adopted()))):
         yield from (chain for chain in found.chains if chain.network == network) if isinstance(found, Record) else ()
     for file in (file for folder in CONFLIST_FOLDERS for file in files_in(folder)):
         with suppress(CniError):  # A runtime can't use it either.
