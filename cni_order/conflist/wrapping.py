@@ -40,7 +40,7 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
         document["plugins"] = [_wrapper(conflist, document["plugins"], host_link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)
     _refuse_unless_it_works(text)
-    return Wrapped(text, list(_advice(conflist, chained)))
+    return Wrapped(text, list(_advice(conflist, host_link, chained)))
 
 
 def _as_list(conflist: Conflist) -> Json:
@@ -74,7 +74,7 @@ def _refuse_unless_it_works(text: str) -> None:
         raise CniError(INVALID_CONFIG, f"wrapped like that, it would not work: {faults[0]}")
 
 
-def _advice(conflist: Conflist, chained: bool) -> Iterator[str]:
+def _advice(conflist: Conflist, host_link: bool, chained: bool) -> Iterator[str]:
     if not chained and (manager := runtimes.manager_of(conflist.file, conflist.document)):
         yield (
             f"this looks like a network of {manager}, which can't see a wrapped network's subnet and bridge and may "
@@ -87,3 +87,8 @@ def _advice(conflist: Conflist, chained: bool) -> Iterator[str]:
         yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"
     if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES):
         yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
+    if host_link:
+        yield (
+            'a link with no "allow" reaches every port of the host that its firewall leaves open; '
+            'in "hostLink", list those that containers need, as in "allow": ["8500/tcp"], or [] for none'
+        )

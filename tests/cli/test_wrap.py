@@ -3,8 +3,9 @@
 import json
 import sys
 
-from tests.lab.conflists import PORTMAP, bridge, ports, stock
+from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock
 from tests.lab.host import HOME
+from tests.lab.traffic import reaches
 
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
@@ -45,6 +46,17 @@ def test_advice_and_refusals_stay_out_of_the_new_file(lab):
     assert advised.ok()["plugins"][0]["delegates"][0]["note"] == "\x9b2J"
     assert (refused.status, refused.stdout) == (1, "") and "gateway" in refused.stderr
     assert lab.cli("wrap", "--host-link", "--chained", path).status == 2
+
+
+def test_a_new_host_link_reaches_any_port_of_the_host_and_stderr_says_so(lab, servers):
+    servers.listen(None, 22)
+
+    reply = lab.cli("wrap", "--host-link", saved(stock(macvlan())))
+
+    assert reply.ok()["plugins"] == [{"type": "cni-order", "hostLink": {}, "delegates": [macvlan()]}]
+    (line,) = reply.stderr.splitlines()
+    assert 'a link with no "allow" reaches every port of the host' in line
+    assert reaches(lab.attached(reply.json).netns, "169.254.1.1", 22)
 
 
 def test_the_new_file_is_json_in_any_locale(lab):

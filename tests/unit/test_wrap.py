@@ -67,6 +67,15 @@ def test_one_plugins_file_becomes_a_list_under_its_name():
     assert ".conflist" in done.advice[0]
 
 
+def test_only_a_link_that_wrap_adds_comes_with_a_word_about_the_hosts_ports():
+    def says_so(document, **keys):
+        return any("every port of the host" in line for line in wrapping(document, **keys).advice)
+
+    assert says_so(stock(macvlan()), host_link=True)
+    assert not says_so(stock(macvlan()))
+    assert not says_so(wrapped(macvlan(), hostLink={"allow": []}), host_link=True)
+
+
 @pytest.mark.parametrize("document", [macvlan(), {"plugins": [macvlan(name="own")]}])
 def test_a_file_without_a_name_or_a_version_stays_without(document):
     assert rewritten(document, "net.conf") == {"plugins": [{"type": "cni-order", "delegates": [macvlan()]}]}
