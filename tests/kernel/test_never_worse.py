@@ -1,6 +1,6 @@
 """The same plugins bare and wrapped: what each is asked, what the kernel ends up with, the result and the verdicts.
 
-docs/configuration.md lists the differences that remain. `comparable` and `as_on_del` take out those and no others.
+docs/differences.md lists the differences that remain. `comparable` and `as_on_del` take out those and no others.
 The plugins that need kernel modules which a machine may lack are compared in tests/guest.
 """
 

@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.lab.conflists import macvlan, wrapped
 from tests.lab.namespaces import inside
 from tests.lab.product import ROOT
 from tests.lab.tools import fetched
@@ -23,11 +22,15 @@ def consul(path, address="127.0.0.1"):
     return None
 
 
+def start_consul(node):
+    agent = fetched("consul-bullseye/usr/bin/consul")
+    node.spawn("consul", agent, "agent", "-dev", "-hcl", "disable_update_check = true", "-log-level", "info")
+
+
 def test_consul_checks_the_macvlan_address_and_the_job_finds_the_service_by_dns(node, nomad, monkeypatch):
     node.lab.uplink("eth0.60", theirs=["10.60.0.1/24"])
     node.configure(json.loads((EXAMPLES / "host-link-consul.conflist").read_text()))
-    agent = fetched("consul-bullseye/usr/bin/consul")
-    node.spawn("consul", agent, "agent", "-dev", "-hcl", "disable_update_check = true", "-log-level", "info")
+    start_consul(node)
     eventually(lambda: consul("status/leader"))
     monkeypatch.setattr(harness, "CLIENT", harness.CLIENT.replace(",consul,", ","))  # The fingerprint of that agent.
     nomad.start_agents()
@@ -42,15 +45,3 @@ def test_consul_checks_the_macvlan_address_and_the_job_finds_the_service_by_dns(
     eventually(lambda: log.exists() and "web.service.consul\nAddress: 10.60.0.100" in log.read_text())
     with inside(f"/run/netns/{allocation['ID']}"):
         assert "web" in consul("catalog/services", "169.254.1.1")
-
-
-def test_a_docker_task_resolves_consuls_names_with_nothing_but_the_links_dns(node, docker_nomad):
-    node.configure(wrapped(macvlan(), hostLink={"allow": [], "dns": "127.0.0.1:8600"}))
-    agent = fetched("consul-bullseye/usr/bin/consul")
-    node.spawn("consul", agent, "agent", "-dev", "-hcl", "disable_update_check = true", "-log-level", "info")
-    eventually(lambda: consul("catalog/service/consul"))
-
-    workload = docker_nomad.start("net")
-
-    lookup = "exec", f"task-{workload.id}", "/bin/busybox", "nslookup", "-type=a", "consul.service.consul"
-    assert "consul.service.consul\nAddress: 127.0.0.1" in docker_nomad.docker.run(*lookup)

@@ -1,117 +1,213 @@
-"""The README and the walk-through, typed as they are written, on a node that has never had cni-order."""
+"""The README, the recipes and the troubleshooting page, typed as they are written."""
 
+import json
 import re
+import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
-from tests.lab.host import HOME, SYSTEM_PATH, wait_until
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, job, macvlan, ports, stock, wrapped
+from tests.lab.dhcp import SOCKET, start_server
+from tests.lab.host import HOME, SYSTEM_PATH, sh, wait_until
+from tests.lab.manual import blocks, page, sections, shows, transcript
+from tests.lab.namespaces import inside
 from tests.lab.product import ROOT, copy_source, offline_pip
 from tests.lab.tools import fetched
-from tests.runtimes.harness.node import CONFLISTS, PLUGINS, eventually, installed
+from tests.lab.traffic import is_refused
+from tests.runtimes.harness.node import CONFLISTS, PLUGINS, ROOTFS, eventually
+from tests.runtimes.harness.nomad import COMMON, DockerNomad
+from tests.runtimes.test_consul import consul, start_consul
 
-# What an agent needs to run in the lab, and to look for nothing outside it.
-NOMAD_IN_THE_LAB = """
-disable_update_check = true
-client {
-  cpu_total_compute = 4000
-  options = {
-    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,vault"
-    "driver.allowlist" = "raw_exec"
-  }
-}
-"""
+FIXED = "169.254.1.1"
 
 
-def blocks(page):
-    """Each fenced block, as its language and text."""
-    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+def terminal(node, folder, **programs):
+    """The command that runs a script in that folder. `programs` are scripts. The node has no network for apt."""
+    shims = HOME / "shims"
+    for name, script in {"sudo": '[ "$1" = apt ] || exec "$@"', **programs}.items():
+        node.write(shims / name, f"#!/bin/sh\n{script}\n").chmod(0o755)
+    env = [f"{key}={value}" for key, value in offline_pip().items() if key.startswith("PIP_")]
+    return ["env", "-C", folder, f"PATH={shims}:{HOME}/path:/usr/local/bin:{SYSTEM_PATH}", *env, "sh", "-ec"]
 
 
-@pytest.fixture
-def terminal(node, tmp_path):
-    """Gives the command that runs a script in a copy of the checkout. The node has no network for apt."""
-    clone, shims = copy_source(tmp_path / "clone"), HOME / "shims"
+def running(program):
+    return f'exec "{program}" "$@"'
+
+
+def test_the_readmes_commands_work_on_a_node_that_has_never_had_cni_order(node, tmp_path):
+    clone = copy_source(tmp_path / "clone")
     (clone / ".cache/wheels").unlink()
     for folder in (PLUGINS, "/usr/local/bin"):
         node.run("mount", "-t", "tmpfs", "empty", folder)
-    agents = {
-        "nomad": (fetched("nomad-1.11.3/bin/nomad"), f"-config {node.write(HOME / 'lab.hcl', NOMAD_IN_THE_LAB)}"),
-        "consul": (fetched("consul-bullseye/usr/bin/consul"), "-hcl disable_update_check=true"),
-    }
-    scripts = {
-        "sudo": '[ "$1" = apt ] || exec "$@"',
-        **{
-            name: f'if [ "$1" = agent ]; then set -- "$@" {settings}; fi\nexec "{program}" "$@"'
-            for name, (program, settings) in agents.items()
-        },
-    }
-    for name, script in scripts.items():
-        node.write(shims / name, f"#!/bin/sh\n{script}\n").chmod(0o755)
-    env = [f"{key}={value}" for key, value in offline_pip().items() if key.startswith("PIP_")]
-    return ["env", "-C", clone, f"PATH={shims}:{HOME}/path:/usr/local/bin:{SYSTEM_PATH}", *env, "sh", "-ec"]
-
-
-def shows(reply, expected):
-    """`...` stands for any text, and white space doesn't count."""
-    pattern = ".*".join(re.escape("".join(part.split())) for part in expected.split("..."))
-    return reply.status == 0 and re.search(pattern, "".join(reply.stdout.split()))
-
-
-def test_the_readmes_commands_work_and_its_conflist_does(node, terminal):
-    found = blocks("README.md")
+    shell = terminal(node, clone)
     # The scripts are left to .ci/run, which is running this through one of them.
+    found = blocks(page("README.md"))
     first, last = (text for language, text in found if language == "sh" and not text.startswith("scripts/"))
-    (conflist,) = (text for language, text in found if language == "json")
 
-    assert node.run(*terminal, first).endswith("ok: nothing is left\n")
-    assert "0 live attachments" in node.run(*terminal, last)
-    path = node.write(CONFLISTS / "vlan60.conflist", conflist)
-    node.run(*terminal, f"cni-order validate {path} && cni-order try {path}")
+    reply = node.call(*shell, first)
 
-
-def test_the_walk_through_ends_with_a_passing_check_and_then_a_clean_node(node, terminal):
-    for program in ("curl", "busybox"):
-        installed(program)
-    node.lab.uplink("eth0.60", theirs=["10.60.0.1/24"])  # A veth: not every kernel has VLANs.
-    found = blocks("docs/walk-through.md")
-
-    for (language, text), (following, expected) in zip(found, [*found[1:], ("", "")], strict=True):
-        if language == "sh" and " agent " in text:
-            node.spawn(re.search(r"(\w+) agent", text)[1], *terminal, text)
-            if "consul" in text:
-                type_until(node, [*terminal, "consul members"], "alive")
-        elif language == "sh":
-            type_until(node, [*terminal, text], expected if following == "text" else "")
-
-    eventually(lambda: node.lab.records() == [])
-    assert [item for item in node.lab.state() if "10.60.0.100" in item or "link cnio-" in item] == []
+    assert reply.ok().endswith("ok: nothing is left\n") and "every port of the host" in reply.stderr
+    assert "0 live attachments" in node.run(*shell, last)
 
 
-def type_until(node, command, expected):
-    """As a reader does who is told to wait."""
-    replies = []
-    with suppress(AssertionError):
-        wait_until(lambda: replies.append(node.call(*command)) or shows(replies[-1], expected), 90, pause=0.5)
-    assert shows(replies[-1], expected), (command[-1], replies[-1])
+class PackagedNomad(DockerNomad):
+    """Its client knows of CNI only what /etc/nomad.d says."""
+
+    def _spawn(self, name, settings):
+        config = self._node.write(HOME / f"{name}.hcl", COMMON + re.sub(r" *cni_.*\n", "", settings))
+        folder = ["-config", "/etc/nomad.d"] * (name == "client")
+        return self._node.spawn(f"nomad-{name}", self._program, "agent", "-config", config, *folder)
 
 
-def test_every_link_in_the_manual_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+class Reader:
+    """Follows the recipes on one node. A JSON block that is no whole object has keys for the wrapper."""
 
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [
-        (page, *link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
-    ]
-    targets = [(page, page.parent / path if path else page, anchor) for page, path, anchor in links]
+    def __init__(self, node, folder):
+        self.node, self.folder, self.nomad = node, folder, PackagedNomad(node)
+        self.recipes = sections(page("docs/recipes.md"))
+        for plugin in PLUGINS.iterdir():  # As on Debian, the stock plugins are only in /usr/lib/cni.
+            if plugin.name != "cni-order":
+                plugin.unlink()
+        Path("/etc/nomad.d").mkdir(exist_ok=True)
+        shutil.copytree(ROOT / "netconf-examples", folder / "netconf-examples")
+        programs = {"nomad": fetched("nomad-1.11.3/bin/nomad"), "cni-order": PLUGINS / "cni-order"}
+        self.shell = terminal(node, folder, **{name: running(path) for name, path in programs.items()})
+        (image,) = re.findall(r'image = "(.*)"', page("docs/recipes.md"))
+        sh("tar", "-cf", HOME / "busybox.tar", "-C", ROOTFS, ".")
+        self.nomad.docker.run("import", HOME / "busybox.tar", image)
 
-    broken = [
-        f"{page.name}: {target.name}#{anchor}"
-        for page, target, anchor in targets
-        if not target.exists() or (anchor and anchor not in anchors(target))
-    ]
+    def follow(self, title):
+        """Returns the job's allocation, once its health check has passed."""
+        text = self.recipes.pop(title)
+        names = iter(re.findall(r"Save .* as `(.*?)`", text))
+        for language, block in blocks(text):
+            if language == "console":
+                for command, shown in transcript(block):
+                    self._type(command, shown)
+            elif language == "sh":
+                self.node.spawn("daemon", *self.shell, block)
+                eventually(SOCKET.exists)
+            elif block.startswith('"'):
+                conflist = json.loads((CONFLISTS / "lan.conflist").read_text())
+                conflist["plugins"][0] |= json.loads(f"{{{block}}}")
+                self.node.configure(conflist)
+            else:
+                self.node.write(self.folder / next(names), block)
+        (workload,) = self.nomad.running(1)
+        self.nomad.wait_for_health(workload)
+        return workload
 
-    assert (len(links) > 50, broken) == (True, [])
-    assert {target for page, target, _ in targets if page.name == "README.md"} >= set(ROOT.glob("docs/*.md"))
+    def _type(self, command, shown):
+        """One whose output is shown changes nothing, so it is typed until the job has got that far."""
+        if command == "sudo systemctl restart nomad":
+            self.nomad.start_agents()
+            return
+        replies = []
+
+        def done():
+            replies.append(self.node.call(*self.shell, command))
+            return not shown or shows(replies[-1].stdout, shown)
+
+        with suppress(AssertionError):
+            wait_until(done, 90, pause=0.3)
+        assert shows(replies[-1].ok(), shown or "..."), (command, replies[-1])
+
+
+def test_each_recipe_gives_a_healthy_job_what_it_promises_with_no_signal_to_nomad(node, servers, tmp_path):
+    start_consul(node)
+    start_server(node.lab, 60, 60)
+    servers.listen(None, 22)
+    reader = Reader(node, tmp_path)
+
+    workload = reader.follow("Nomad with Docker")
+    assert node.addresses(workload)["eth0"] == ["192.168.50.100"]
+    assert is_refused(servers, workload.netns, FIXED, 22)
+
+    workload = reader.follow("Consul's DNS")
+    with inside(workload.netns):
+        assert "consul" in consul("catalog/services", FIXED)
+
+    workload = reader.follow("A fixed address")
+    assert node.addresses(workload)["eth0"] == ["192.168.50.53"]
+
+    workload = reader.follow("DHCP")
+    assert "02:00:5e:10:00:53" in sh("ip link show eth0", netns=workload.netns)
+    assert node.addresses(workload)["eth0"] == ["192.168.50.60"]
+
+    reader.nomad.stop(workload)
+    assert (reader.recipes, node.lab.records()) == ({}, [])
+    assert [item for item in node.lab.state() if "192.168.50." in item or "link cnio-" in item] == []
+
+
+def start(node, conflist, name="web", **keys):
+    node.configure(conflist)
+    return node.lab.attached(conflist, "3f2a9c1d", **job(name, "prod", "app"), **keys)
+
+
+def linked(**keys):
+    return wrapped(macvlan(), name="lan", hostLink=keys)
+
+
+def bridged(**keys):
+    return wrapped(bridge(**keys), FIREWALL, PORTMAP, name="apps")
+
+
+def well(node, servers):
+    start(node, linked(allow=[]))
+
+
+def reloaded(node, servers):
+    start(node, bridged(), runtime=ports(8080))
+    sh("nft flush ruleset")
+
+
+def with_three_ports(node, servers):
+    start(node, linked(allow=["8200/tcp"], services={"8500/tcp": "127.0.0.1:8500"}), "db")
+    servers.listen(None, 22)
+    for port in (8200, 8500):
+        servers.listen(None, port, ["127.0.0.1"])
+
+
+def behind_another_firewall(node, servers):
+    start(node, linked(allow=[]))
+    sh("nft -f -", stdin="table inet other { chain input { type filter hook input priority 0; policy drop; }; }")
+
+
+def beside_docker(node, servers):
+    start(node, bridged(), runtime=ports(8080))
+    sh("iptables -P FORWARD DROP")
+
+
+def with_a_full_pool(node, servers):
+    start(node, bridged(ipam={"type": "host-local", "subnet": "10.88.0.0/30"}))
+
+
+def without_dels(node, servers):
+    node.lab.attached(stock(bridge(), name="apps")).destroy()
+    start(node, bridged()).destroy()
+
+
+FAULTS = {
+    "A well node": well,
+    "Ports or outbound traffic fail after a firewall reload": reloaded,
+    "A container can't reach a port of the host": with_three_ports,
+    "Health checks fail": behind_another_firewall,
+    "A host port works only from the host": beside_docker,
+    "A container doesn't start": with_a_full_pool,
+    "Rules and leases pile up": without_dels,
+}
+SYMPTOMS = {title: text for title, text in sections(page("docs/troubleshooting.md")).items() if blocks(text)}
+
+
+@pytest.mark.parametrize("title", SYMPTOMS)
+def test_the_commands_print_what_the_troubleshooting_page_shows(node, servers, title):
+    FAULTS[title](node, servers)
+    typed = [pair for _, block in blocks(SYMPTOMS[title]) for pair in transcript(block)]
+    assert typed
+
+    for command, shown in typed:
+        reply = node.lab.cli(*command.removeprefix("sudo cni-order ").split(), CNI_PATH=None)
+
+        assert shows(reply.stdout, shown), f"{command} printed:\n{reply.stdout}{reply.stderr}"
