@@ -16,7 +16,8 @@ from source import SOURCE, VERSION, InstallError
 
 _CONTENTS = (
     *("install.sh", "requirements.lock", "LICENSE", "README.md"),
-    *("cni_order", "installer", "neighbours", "systemd", "prometheus", "schema", "docs", "netconf-examples"),
+    *("cni_order", "installer", "neighbours", "systemd", "kubernetes"),
+    *("prometheus", "schema", "docs", "netconf-examples"),
 )
 
 
@@ -31,10 +32,10 @@ def main() -> int:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch, f"cni-order-{VERSION}")
-            _gather(root, target)
+            gather(root, target)
             args.output.mkdir(parents=True, exist_ok=True)
             with tarfile.open(archive, "w:gz") as tar:
-                tar.add(root, root.name, filter=_as_root)
+                tar.add(root, root.name, filter=as_root)
     except (InstallError, OSError) as error:
         print(f"scripts/bundle: {error}", file=sys.stderr)
         return 1
@@ -42,7 +43,7 @@ def main() -> int:
     return 0
 
 
-def _gather(root: Path, target: wheels.Platform) -> None:
+def gather(root: Path, target: wheels.Platform) -> None:
     (root / "wheels").mkdir(parents=True)
     for wheel in wheels.gather(root.parent, target):
         shutil.copyfile(wheel, root / "wheels" / wheel.name)
@@ -52,7 +53,7 @@ def _gather(root: Path, target: wheels.Platform) -> None:
     (root / "BUNDLE").write_text(f"{target}\n")
 
 
-def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
     """Whoever has the builder's user ID on a node must not be able to change what root is about to install."""
     member.uid = member.gid = 0
     member.uname = member.gname = "root"

@@ -6,7 +6,6 @@ import argparse
 import gzip
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ import dropins
 import manual
 import release
 import wheels
-from source import SOURCE, VERSION, InstallError
+from source import SOURCE, VERSION, InstallError, run
 
 # Not /usr/lib/cni-order itself, which is where install.sh goes when its plugin folder is /usr/lib/cni.
 _LIB = Path("/usr/lib/cni-order/package")
@@ -85,12 +84,6 @@ def _write(path: Path, content: str | bytes, mode: int = 0o644) -> None:
     path.chmod(mode)
 
 
-def _run(*command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise InstallError(f"{command[0]} failed\n{done.stderr}")
-
-
 def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
     """What both packages hold."""
     lib, docs = root / _LIB.relative_to("/"), root / "usr/share/doc/cni-order"
@@ -125,7 +118,7 @@ def _deb(root: Path, fields: dict[str, str]) -> Path:
     for script in ("postinst", "prerm", "postrm"):
         _write(root / "DEBIAN" / script, _fill(script, fields), 0o755)
     package = root.with_name(f"cni-order_{VERSION}_{fields['arch']}.deb")
-    _run("dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", root, package)
+    run("dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", root, package)
     return package
 
 
@@ -136,7 +129,7 @@ def _rpm(root: Path, fields: dict[str, str]) -> Path:
     spec = root.with_name("cni-order.spec")
     _write(spec, _fill(spec.name, fields))
     folders = [f"--define={name} {root.parent}" for name in ("_topdir", "_tmppath", "_dbpath")]
-    _run("rpmbuild", "-bb", f"--target={fields['machine']}-linux", *folders, spec)
+    run("rpmbuild", "-bb", f"--target={fields['machine']}-linux", *folders, spec)
     return next(root.parent.glob("RPMS/*/*.rpm"))
 
 

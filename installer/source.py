@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,12 @@ VERSION: str = runpy.run_path(str(SOURCE / "cni_order/__init__.py"))["__version_
 
 class InstallError(Exception):
     pass
+
+
+def run(*command: str | Path) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise InstallError(f"{command[0]} failed\n{done.stderr}")
 
 
 def _lasting_name() -> str:

@@ -1,0 +1,25 @@
+# shellcheck shell=sh
+# What the DaemonSet's pod runs: install.sh on the node, with the pod's arguments, and then `cni-order watch`.
+# Every program here is the node's own, through the image's links into /host.
+set -eu
+
+bin=/opt/cni/bin
+uninstall=
+previous=
+for argument in "$@"; do
+    case $argument in
+    --bin-dir=*) bin=${argument#*=} ;;
+    --uninstall) uninstall=yes ;;
+    esac
+    if [ "$previous" = --bin-dir ]; then bin=$argument; fi
+    previous=$argument
+done
+
+# Only this pod sees the mount, so nothing on the node has changed when install.sh looks for a Python.
+mount --bind /cni-order /host/tmp
+chroot /host /tmp/install.sh "$@"
+
+if [ "$uninstall" ]; then set -- sleep infinity; else set -- "$bin/cni-order" watch; fi
+# `watch` must see the netns mounts that the runtime makes later. With exec, SIGTERM reaches it, and the pod's own
+# mount namespace ends, whose copies of the node's mounts would keep volumes and namespaces in use.
+exec nsenter --target 1 --mount -- "$@"
