@@ -1,6 +1,7 @@
 """A Kubernetes cluster of one node, on containerd. Nothing in it talks to anything outside the node."""
 
 import json
+import os
 import ssl
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ from tests.lab.tools import fetched
 
 from . import images
 from .containerd import SOCKET, start_cri
-from .node import PATIENCE, Workload, eventually, installed
+from .node import PATIENCE, PLUGINS, Workload, eventually, installed
 
 ADDRESS, ROUTER, API_PORT = "192.168.50.1", "192.168.50.254", 6443
 CLUSTER_IPS = "10.96.0.0/16"
 FOLDER = HOME / "kubernetes"
 TOKEN = "test"
+USR = FOLDER / "usr"  # What has been written to the node's.
 ETCD = "http://127.0.0.1:2379"
 PODS, SERVICES = "api/v1/namespaces/default/pods", "api/v1/namespaces/default/services"
+SLICES = "apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
 KUBECONFIG = {
     "apiVersion": "v1",
     "kind": "Config",
@@ -51,6 +54,8 @@ KUBELET = {
     "oomScoreAdj": 0,
     "volumePluginDir": "/var/lib/kubelet/volume-plugins",
 }
+# For `kubectl logs` and `exec`. The API server has no certificate to show.
+SERVING = {"enableServer": True, "authentication": {"webhook": {"enabled": False}, "anonymous": {"enabled": True}}}
 # The kubelet won't start with other values. They are the whole machine's, so it is shown files in their place.
 KERNEL_DEFAULTS = {
     "kernel/keys/root_maxbytes": 25_000_000,
@@ -87,14 +92,33 @@ def _pod(name, host_port):
     return {"metadata": {"name": name, "labels": {"app": name}}, "spec": spec}
 
 
+def _shield_the_machine(node):
+    """A pod may then write wherever it likes. The node has its own process 1, /etc, /opt and /var/lib already."""
+    upper, work, local = (USR / name for name in ("upper", "work", "local"))
+    for folder in (upper, work, local):
+        folder.mkdir(parents=True)
+    node.run("mount", "-t", "overlay", "-o", f"lowerdir=/usr,upperdir={upper},workdir={work}", "overlay", "/usr")
+    node.run("mount", "--bind", local, "/usr/local/bin")
+    node.run("mount", "-o", "remount,bind,ro", "/")
+    node.run("mount", "--make-rshared", "/")  # As systemd has it. The machine's mounts are no peers of these.
+    assert node.run("readlink", "/proc/1/ns/mnt") == node.run("readlink", "/proc/self/ns/mnt")
+    assert node.run("stat", "-c%d", "/proc/1/root/usr/.") != f"{os.stat('/usr').st_dev}\n"
+    assert node.call("test", "-w", "/proc/1/root/var").status
+    (PLUGINS / "cni-order").unlink()
+
+
 class Kubernetes:
-    """Pods join the first conflist in the folder. They name their node, so there is no scheduler.
+    """Pods join the first conflist in the folder. They name their node, so only DaemonSets need a scheduler.
 
     `proxy_mode` is `iptables` or `nftables`, and `proxy_flags` are further flags of kube-proxy.
+    With `daemon_sets` the node starts without cni-order, and its pods may be privileged.
     """
 
-    def __init__(self, node, proxy_mode="iptables", proxy_flags=()):
+    def __init__(self, node, proxy_mode="iptables", proxy_flags=(), daemon_sets=False):
         self._node = node
+        self._daemon_sets = daemon_sets
+        if daemon_sets:
+            _shield_the_machine(node)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The API server signs its own certificate.
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
         sh(f"ip route replace default via {ROUTER}")  # The host needs some route to a ClusterIP.
@@ -104,10 +128,13 @@ class Kubernetes:
         eventually(lambda: self._poll("readyz"))
         kubeconfig = f"--kubeconfig={node.write(FOLDER / 'kubeconfig', json.dumps(KUBECONFIG))}"
         self._start_kubelet(kubeconfig)
+        alone = kubeconfig, "--leader-elect=false", "--secure-port=0"
         self._spawn(
-            *("server", "kube-controller-manager", kubeconfig, "--controllers=endpointslice,garbagecollector"),
-            *("--leader-elect=false", "--secure-port=0", f"--flex-volume-plugin-dir={KUBELET['volumePluginDir']}"),
+            *("server", "kube-controller-manager", *alone, f"--flex-volume-plugin-dir={KUBELET['volumePluginDir']}"),
+            "--controllers=endpointslice,garbagecollector" + ",daemonset" * daemon_sets,
         )
+        if daemon_sets:
+            self._spawn("server", "kube-scheduler", *alone)
         eventually(lambda: self._poll("api/v1/nodes/node"))  # kube-proxy would back off until it is there.
         self._spawn(
             *("node", "kube-proxy", kubeconfig, f"--proxy-mode={proxy_mode}", *proxy_flags),
@@ -129,13 +156,13 @@ class Kubernetes:
             *(f"--advertise-address={ADDRESS}", f"--secure-port={API_PORT}", f"--token-auth-file={tokens}"),
             *(f"--service-cluster-ip-range={CLUSTER_IPS}", "--disable-admission-plugins=ServiceAccount"),
             *(f"--service-account-{flag}-file={key}" for flag in ("key", "signing-key")),
-            "--service-account-issuer=test",
+            *("--service-account-issuer=test", f"--allow-privileged={self._daemon_sets}"),
         )
 
     def _start_kubelet(self, kubeconfig):
         for key, value in KERNEL_DEFAULTS.items():
             self._node.run("mount", "--bind", self._node.write(FOLDER / key, f"{value}\n"), f"/proc/sys/{key}")
-        config = self._node.write(FOLDER / "kubelet.json", json.dumps(KUBELET))
+        config = self._node.write(FOLDER / "kubelet.json", json.dumps(KUBELET | (SERVING if self._daemon_sets else {})))
         self._spawn("node", "kubelet", kubeconfig, f"--config={config}", f"--node-ip={ADDRESS}")
 
     def api(self, path, method="GET", body=None):
@@ -154,9 +181,13 @@ class Kubernetes:
             return self.api(path)
         return None
 
+    def is_ready(self):
+        """Whether the node is, which takes a conflist."""
+        return _is_ready(self.api("api/v1/nodes/node"))
+
     def start_many(self, *names, host_ports=None):
         """Pods that run the web server, once the kubelet's HTTP probe of each has passed."""
-        eventually(lambda: _is_ready(self.api("api/v1/nodes/node")))  # That takes a conflist.
+        eventually(self.is_ready)
         for name in names:
             self.api(PODS, "POST", _pod(name, (host_ports or {}).get(name, 0)))
         return [self._ready(name) for name in names]
@@ -180,10 +211,23 @@ class Kubernetes:
         eventually(lambda: self.proxies(pod))
         return Service(spec["clusterIP"], spec["ports"][0]["nodePort"])
 
+    def expose_elsewhere(self, address):
+        """The ClusterIP of a Service for port 80 of an address that is not on this node."""
+        ports = [{"port": 80}]
+        service = self.api(SERVICES, "POST", {"metadata": {"name": "elsewhere"}, "spec": {"ports": ports}})
+        metadata = {"name": "elsewhere", "labels": {"kubernetes.io/service-name": "elsewhere"}}
+        endpoints = {"addressType": "IPv4", "ports": ports, "endpoints": [{"addresses": [address]}]}
+        self.api(SLICES, "POST", {"metadata": metadata, **endpoints})
+        eventually(lambda: self._leads_to(address))
+        return service["spec"]["clusterIP"]
+
     def proxies(self, pod):
-        """Whether kube-proxy has a rule that leads to it."""
+        return self._leads_to(pod.reported)
+
+    def _leads_to(self, address):
+        """Whether a rule of kube-proxy's does."""
         rules = sh("iptables-save -t nat") + sh("nft list table ip kube-proxy", check=False)
-        return any(f"{pod.reported}:80" in rule for rule in rules.splitlines() if "CNI-" not in rule)
+        return any(f"{address}:80" in rule for rule in rules.splitlines() if "CNI-" not in rule)
 
     def stop(self, *pods):
         """With their Services. The kubelet lets a pod go only once its sandbox has been stopped."""
