@@ -189,12 +189,14 @@ def settled_census(host: Netns) -> Census:
     return Census(host)
 
 
-def containers_in_calls(plugins: Iterable[str]) -> set[str]:
-    """The IDs that these plugins are running for. No other's environment is read, since that can hang."""
+def containers_in_calls(host: Netns, plugins: Iterable[str]) -> set[str]:
+    """The IDs that these plugins are running for on this host. No other's environment is read, since that can hang."""
     names, found = {os.fsencode(one)[:15] + b"\n" for one in plugins}, set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, KeyError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
-            if file.read(32) in names:
+            # Some of a plugin's threads may be in the container's netns.
+            threads = os.listdir(f"/proc/{pid}/task") if file.read(32) in names else ()
+            if any(namespace_of("net", f"{pid}/task/{one}") == host.inode for one in threads):
                 found.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
     return found
 

@@ -17,13 +17,15 @@ from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Report
 from ..host.census import containers_in_calls
 from ..host.folders import list_folder, make_private_folder
-from ..known.runtimes import CACHE_FOLDER
 from ..objects import leases
+from ..objects.kind import Difference
 from ..objects.owner import lease_folder, owner_of, whole_mark
+from ..objects.state import noting
 from ..records import cache
 from ..records.locks import wait_for
 from ..records.model import Record
 from ..records.store import RUN_FOLDER, UnusableRecordError
+from ..spec.parameters import sha512
 from ..teardown.execute import collect
 from ..teardown.facts import Cause, Leak, Source, Target
 from ..teardown.liveness import NetnsSearch
@@ -36,86 +38,112 @@ class Cached:
     """The cache's entries for these networks, or for all, but for those that were wrapped."""
 
     def __init__(self, context: Context, networks: Collection[str] | None) -> None:
-        self.live: list[Record] = []  # Or out of sight.
+        self.networks = networks
         self.stale: list[Record] = []
         self.unusable: list[Finding] = []
-        search = NetnsSearch(context)
+        search, newest = NetnsSearch(context), dict[object, Record]()
         for found in cache.entries(networks):
             if isinstance(found, UnusableRecordError):
-                remedy = "If its container is running, restart it. If not, delete the file."
+                remedy = "Restart its container, or if that is gone, delete the entry."
                 self.unusable.append(Finding("cache-unusable", NOTE, found.msg, remedy))
             elif not cache.is_wrapped(found) and not os.path.lexists(context.store.path(found.attachment)):
-                placed = search.place(found)
-                (self.live if placed else self.stale).append(placed or found)
+                if not (placed := search.place(found)):
+                    self.stale.append(found)
+                    continue
+                # A successor may have been given its netns's path, its MAC and its address.
+                where = placed.origin.netns or placed.attachment, placed.attachment.ifname
+                newest[where] = max(placed, newest.get(where, placed), key=lambda one: one.created)
+        self.live = list(newest.values())  # Or out of sight.
 
     @property
     def lease_roots(self) -> list[str]:
-        return sorted({os.path.dirname(lease_folder(one.chains[0])) for one in (*self.live, *self.stale)})
+        roots = {os.path.dirname(lease_folder(one.chains[0])) for one in (*self.live, *self.stale)}
+        return sorted(filter(os.path.isdir, roots))
 
 
 def adopted(context: Context) -> Cached:
     return Cached(context, context.store.adopted())
 
 
-def in_calls(records: Iterable[Record]) -> set[str]:
+def in_calls(context: Context, records: Iterable[Record]) -> set[str]:
     """The IDs of those cached attachments that a runtime is calling a plugin for."""
     cached, found = [record for record in records if record.cache], set[str]()
     programs = {one.type for record in cached for one in record.chains[0].delegates}
     for number in range(_LOOKS if cached else 0):
         time.sleep(_PAUSE if number else 0)
-        found |= containers_in_calls(programs)
+        found |= containers_in_calls(context.host, programs)
     return found & {record.attachment.container_id for record in cached}
 
 
+def _copy_name(entry: Record) -> str:
+    """A container that starts again has another entry of the same name."""
+    return sha512(f"{entry.attachment} {entry.created}")[:32]
+
+
 @contextmanager
-def restoring(records: Iterable[Record]) -> Iterator[list[Record]]:
+def restoring(records: Iterable[Record], failures: list[Difference]) -> Iterator[list[Record]]:
     """Write for cached attachments only in here, and only for those that it gives. A copy has the time of that."""
-    copies = {}
+    copies, unfinished = {}, f"{_COPIES}.{os.getpid()}"
     for record in records:
-        with suppress(FileNotFoundError):  # Its DEL has ended.
+        with noting(failures, Difference("", record=record)), suppress(FileNotFoundError):  # Its DEL may have ended.
             make_private_folder(_COPIES)
-            shutil.copy(record.cache, unfinished := f"{_COPIES}.{os.getpid()}")
-            os.replace(unfinished, copy := f"{_COPIES}/{cache.name_of(record.attachment)}")
+            shutil.copy(record.cache, unfinished)
+            os.replace(unfinished, copy := f"{_COPIES}/{_copy_name(record)}")
             copies[record] = copy
+    with suppress(OSError):
+        os.unlink(unfinished)
     yield list(copies)
     for copy in copies.values():
         with suppress(FileNotFoundError):
             os.utime(copy)
 
 
-def take_back(context: Context, report: Report, restored: Collection[Record], *, dry_run: bool, wait: bool) -> None:
-    """Remove what was restored under a DEL. One may still be running for those that have just been `restored`."""
-    if restored and not wait_for(lambda: not in_calls(restored), context.timeout * wait):
-        report.findings.append(Finding("container-busy", NOTE, "a container is stopping as its rules are restored"))
-    search, targets = NetnsSearch(context), {}
-    done = set(list_folder(_COPIES))
-    done -= set(list_folder(CACHE_FOLDER)) if done else set()
-    for name in sorted(done):
-        if not isinstance(copy := cache.load(name, _COPIES), Record):
-            continue
-        if search.place(copy):  # Its netns outlives its DEL, or somebody has emptied the cache.
-            done.remove(name)
-        else:
-            targets[_as_leak(copy)] = name
+def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -> list[Finding]:
+    """A DEL may have begun as their rules were written."""
+    if wait_for(lambda: not in_calls(context, restored), context.timeout * wait):
+        return []
+    return [Finding("container-busy", NOTE, "a container is stopping as its rules are restored")]
+
+
+def take_back(context: Context, cached: Cached, report: Report, *, dry_run: bool) -> None:
+    """Remove what was restored under a DEL. A copy stays until that is done."""
+    copies, search = dict(_ended(cached)), NetnsSearch(context)
+    busy = in_calls(context, copies.values())
+    # Its netns may outlive its DEL, or somebody may have emptied the cache.
+    dead = {n: one for n, one in copies.items() if one.attachment.container_id not in busy and not search.place(one)}
+    targets = {_as_leak(copy): name for name, copy in dead.items()}
     outcomes = list(collect(context, list(targets), dry_run=True))
     if any(one.steps for one in outcomes):
         outcomes = outcomes if dry_run else list(collect(context, list(targets)))
         what = "what was restored for containers that have stopped since"
         report.changed.append(("would remove" if dry_run else "removed", what))
-    for one in (one for one in outcomes if one.busy or one.failures):
-        done.remove(targets[one.target])
+    for one in outcomes:
         report.findings += (Finding("repair-failed", ERROR, f"{one.target}: {error.msg}") for error in one.failures)
-    for name in () if dry_run else done:
-        with suppress(FileNotFoundError):
-            os.unlink(f"{_COPIES}/{name}")
+        if not (dry_run or one.spared or one.failures):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{_COPIES}/{targets[one.target]}")
+
+
+def _ended(cached: Cached) -> Iterator[tuple[str, Record]]:
+    """The copies whose entry is gone, or is that of a later ADD."""
+    names = set(list_folder(_COPIES) if cached.networks and os.path.isdir(_COPIES) else ())
+    names.difference_update(_copy_name(one) for one in (cached.live if names else ()) if cache.is_unchanged(one))
+    for name in sorted(names):
+        copy = cache.read(f"{_COPIES}/{name}")
+        if isinstance(copy, Record) and copy.attachment.network in (cached.networks or ()):
+            now = cache.load(cache.name_of(copy.attachment))
+            if not now or (isinstance(now, Record) and _copy_name(now) != name):
+                yield name, copy
 
 
 def _as_leak(copy: Record) -> Target:
-    """A leak is spared if its container has started again, and leaves what names an address to its next holder."""
+    """Less what a later ADD of the same container has."""
     attachment, (chain,) = copy.attachment, copy.chains
     owner, folder = owner_of(attachment.container_id, chain), lease_folder(chain)
-    found = (leases.read(folder, ip) for ip in sorted(chain.ips))
-    own = tuple(one for one in found if one and one.container_id == attachment.container_id)
-    chains = frozenset((owner.masquerade_chain, owner.dnat_chain))
-    leak = Leak(whole_mark(chain.network, attachment.container_id), chains, chain.ips, chain.ips, (folder,), own)
+    later = cache.load(cache.name_of(attachment))
+    ips = chain.ips - later.ips if isinstance(later, Record) else chain.ips
+    found = filter(None, (leases.read(folder, ip) for ip in sorted(ips)))
+    own = tuple(one for one in found if one.container_id == attachment.container_id and one.written <= copy.created)
+    mark, chains = whole_mark(chain.network, attachment.container_id), (owner.masquerade_chain, owner.dnat_chain)
+    leak = Leak(mark, frozenset(chains), ips, ips, (folder,), own, shared=bool(later))
     return Target(attachment, Cause.UNLISTED, Source.MARKS, leak=leak, since=copy.created)

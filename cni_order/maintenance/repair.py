@@ -31,11 +31,11 @@ def mend(context: Context, chosen: Collection[Kind], live: Live, *, dry_run: boo
             return compare_and_write(HostState(context, _still_live(context, records)), chosen, dry_run=dry_run)
         from . import adoption  # CHECK loads this module.
 
-        busy = adoption.in_calls(records)
+        busy = adoption.in_calls(context, records)
         idle = [record for record in records if record.attachment.container_id not in busy]
         passed_over = [Difference("", record=one, obstacle=Obstacle.BUSY) for one in records if one not in idle]
         cached = [one for one in idle if one.cache]
-        with nullcontext(cached) if dry_run else adoption.restoring(cached) as noted:
+        with nullcontext(cached) if dry_run else adoption.restoring(cached, passed_over) as noted:
             state = HostState(context, _still_live(context, [*(one for one in idle if not one.cache), *noted]))
             return passed_over + compare_and_write(state, chosen, dry_run=dry_run)
 
@@ -134,8 +134,9 @@ def repair(
         progress(1, 2, "comparing the rules")
         found = mend(context, kinds().values(), live, dry_run=dry_run, wait=wait)
         add_to_report(report, "the rules", found, dry_run=dry_run)
-        restored = {one.record for one in found if one.record and one.obstacle != Obstacle.BUSY and one.parts}
-        adoption.take_back(context, report, () if dry_run else restored, dry_run=dry_run, wait=wait)
+        restored = {one.record for one in found if one.record and one.parts and not dry_run}
+        report.findings += adoption.await_calls(context, restored, wait=wait)
+        adoption.take_back(context, cached, report, dry_run=dry_run)
     return report
 
 

@@ -169,7 +169,8 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
         if repairing.answer in ready:
             report, pause = repairing.finish(), schedule.pause
             failed = any(one.id == "watch-job-failed" for one in report.findings)
-            schedule.finished(now, restored=bool(report.changed), unsettled=failed or is_unsettled(report))
+            restored = any(verb == "restored" for verb, _ in report.changed)
+            schedule.finished(now, restored=restored, unsettled=failed or is_unsettled(report))
             yield repairing.news(report)
             if schedule.pause > pause:
                 yield _backing_off(schedule.pause)

@@ -19,7 +19,7 @@ from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, get, is_too_deep,
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import read_bounded
-from .model import ATTACHED, Origin, Record, port_name
+from .model import ATTACHED, Origin, Record
 from .store import Store, UnusableRecordError
 
 
@@ -31,7 +31,12 @@ def name_of(attachment: Attachment) -> str:
 def entries(networks: Collection[str] | None = None) -> Iterator[Record | UnusableRecordError]:
     """Those of these networks, or of all. One that is unusable is told by its name alone."""
     starts = ("",) if networks is None else tuple(f"{network}-" for network in networks)
-    for name in list_folder(CACHE_FOLDER) if starts else ():
+    try:
+        names = list_folder(CACHE_FOLDER) if starts else []
+    except OSError as error:
+        names = []
+        yield UnusableRecordError(CACHE_FOLDER, error.strerror or "it can't be listed", noun="the cache")
+    for name in names:
         found = name.startswith(starts) and load(name)
         if found and (networks is None or not isinstance(found, Record) or found.attachment.network in networks):
             yield found
@@ -39,7 +44,9 @@ def entries(networks: Collection[str] | None = None) -> Iterator[Record | Unusab
 
 def having(ips: Collection[str], network: str, store: Store) -> Iterator[Record]:
     """Those with one of these addresses. Every ADD asks, so no other is parsed, and none with a record is read."""
-    names, texts = list_folder(CACHE_FOLDER), [f'"{ip}/'.encode() for ip in ips]
+    names, texts = [], [f'"{ip}/'.encode() for ip in ips]
+    with suppress(OSError):  # The bare plugins do without the cache.
+        names = list_folder(CACHE_FOLDER)
     recorded = store.containers() if names else ()
     for name in names:
         if name.endswith("-lo") or name.removeprefix(f"{network}-").rpartition("-")[0] in recorded:
@@ -77,16 +84,19 @@ def is_wrapped(entry: Record) -> bool:
     return any(one.type == OUR_TYPE for one in entry.chains[0].delegates)
 
 
-def load(name: str, folder: str = CACHE_FOLDER) -> Record | UnusableRecordError | None:
+def load(name: str) -> Record | UnusableRecordError | None:
+    return read(f"{CACHE_FOLDER}/{name}", name)
+
+
+def read(path: str, name: str = "") -> Record | UnusableRecordError | None:
     """Nothing is known of its netns but the path: see `NetnsSearch.place`."""
-    path = f"{folder}/{name}"
     try:
         with open_file(path) as file:
             status = os.fstat(file.fileno())
             if status.st_uid or status.st_mode & 0o022:  # Its text would become rules.
                 raise ValueError("others than root can write it")
             record = _read(decode(file.read(min(status.st_size, MAX_BYTES + 1)) or b"", "it"), path, status.st_mtime)
-        if name_of(record.attachment) != name:
+        if name and name_of(record.attachment) != name:
             raise ValueError(f"it describes {record.attachment}")
     except FileNotFoundError:
         return None
@@ -143,8 +153,8 @@ def _text(entry: Json, key: str) -> str:
 def _are_ports(mappings: object) -> bool:
     """A host address that is none is a ValueError."""
     return isinstance(mappings, list) and all(
-        port_name(one)
-        and type(get(one, "containerPort")) is int
+        str(get(one, "protocol")).lower() in ("tcp", "udp", "sctp")
+        and all(type(port := get(one, key)) is int and 0 < port < 65536 for key in ("hostPort", "containerPort"))
         and (not (address := get(one, "hostIP")) or Cidr.host(str(address)))
         for one in mappings
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..config.chains import Chain
-from ..objects.kind import BANDWIDTH, PORTS, SPOOFCHECK, kinds
+from ..objects.kind import BANDWIDTH, FORWARDING, MASQUERADE, PORTS, SPOOFCHECK, kinds
 from ..objects.owner import Lease, Mark, Owner, lease_folder
 from ..objects.sweep import Listings
 from ..records.model import ATTACHED, Record
@@ -63,6 +63,7 @@ class Leak:
     leases: tuple[Lease, ...] = ()  # Those that are to go with it.
     owns_ifb: bool = False
     passed_on: bool = False  # Its addresses are leased to others, who are known to be live.
+    shared: bool = False  # Its container has started again, so only the rules that name its addresses are its own.
 
 
 @value
@@ -205,11 +206,14 @@ def own_links(facts: Facts) -> dict[str, int]:
 
 
 def leak_owner(leak: Leak) -> Owner:
-    return Owner(leak.mark.network, leak.mark.container_id, "", leak.mark.digest, leak.ips, veths=frozenset())
+    mark = leak.mark
+    return Owner(mark.network, mark.container_id, "", mark.digest, leak.ips, leak.shared, veths=frozenset())
 
 
 def leak_kinds(leak: Leak) -> frozenset[str]:
     if not leak.mark.network or not leak.mark.container_id:  # A lone native port mapping, or a lone lease.
         return frozenset([PORTS] if leak.chains else [])
+    if leak.shared:
+        return frozenset([PORTS, FORWARDING, MASQUERADE] if leak.ips else [])
     unproved = {SPOOFCHECK: leak.mark.cut, BANDWIDTH: not leak.owns_ifb}
     return frozenset(name for name in kinds() if not unproved.get(name))

@@ -13,7 +13,9 @@ from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
 from ..known import plugins as known
 from ..records.identity import Opener, addresses_in, find_netns, is_recorded
 from ..records.model import ATTACHED, Origin, Record
+from ..spec.document import get
 from ..spec.errors import CniError
+from ..spec.parameters import split_args
 from ..spec.results import Result
 from ..spec.value import replace, value
 from .facts import Evidence, State, judge
@@ -73,12 +75,12 @@ class NetnsSearch:
         if chain.veths and not has_veth:
             return None
         if not (netns and _has_interface(netns, chain, mac)):  # A pause container that dies takes the path with it.
-            if not has_veth and not (chain.shows_on_master and mac in self._macs_on_masters):
+            if not has_veth and not (chain.shows_on_master and _has_own_mac(entry) and mac in self._macs_on_masters):
                 return None
             seen = self.census.interfaces
             users = (self.census.open(use[0][0]) for ip in chain.ips for use in seen.uses.get(ip, ()))
             netns = next((one for one in users if one and _has_interface(one, chain, mac)), None)
-            if not netns and not (has_veth and seen.gaps):  # A MAC on a master may be a successor's.
+            if not netns and not (has_veth and seen.gaps):
                 return None
         origin = replace(self._here, path=entry.origin.path, netns=(netns.inode, netns.cookie) if netns else None)
         return replace(entry, origin=origin, inside=netns.identities([chain.ifname]) if netns else {}, outside=outside)
@@ -198,6 +200,13 @@ class NetnsSearch:
         records = (one for one in self._store.all() if isinstance(one, Record))
         ordered = sorted(records, key=lambda one: (one.origin.boot_id == boot_id(), one.created))
         return {mac: one.attachment for one in ordered for _, mac in one.inside.values()}
+
+
+def _has_own_mac(entry: Record) -> bool:
+    """Whether it was drawn at random. One that was asked for may be a successor's now, and its address too."""
+    places = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac"))
+    asked = any(get(one.config, *path) for one in entry.chains[0].delegates for path in places)
+    return not asked and "MAC" not in split_args(entry.cni_args)
 
 
 def _has_interface(netns: Netns, chain: Chain, mac: str) -> bool:

@@ -141,7 +141,8 @@ def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
     mark, owner, since = leak.mark, leak_owner(leak), facts.target.since
     if any(other.network == mark.network != "" or other.ips & leak.ips for other in facts.siblings):
         return Verdict(facts, spared="it has a record now")
-    for ip in sorted(leak.ips | named_addresses(owner, node.listings)):  # It may have restarted since it was found.
+    named = set() if leak.shared else named_addresses(owner, node.listings)  # It may have restarted since it was found.
+    for ip in sorted(leak.ips | named):
         holders = node.of(ip)
         if not mark.container_id and holders.claimants:
             return Verdict(facts, spared=f"a record has {ip}")

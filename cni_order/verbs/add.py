@@ -105,11 +105,11 @@ def _attach(
             objection = f"cni-order has just failed to write them: {error.msg}"
             context.log.warning(f"starting again, and leaving the rules to the plugins: {error.msg}")
         except CniError:
-            if not adding.shortage:
-                raise
-            if wishing:
+            if wishing and (adding.shortage or adding.met_cached):
                 wishing = None
                 continue
+            if not adding.shortage:
+                raise
             from .reclaim import Reclaimer
 
             reclaimer = reclaimer or Reclaimer(context, request)
@@ -151,6 +151,7 @@ class _Adding:
         self._short_way: ShortWay | None = None
         self.objection = ""  # Why the plugins must write all their rules themselves.
         self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
+        self.met_cached = False  # It was refused an unwrapped container's address.
         self.record = record
 
     def run(self) -> Ordered:
@@ -234,6 +235,7 @@ class _Adding:
                 # Undoing a delegate that has not run would take the rules that name the other's address.
                 ran = tuple(replace(one, delegates=one.delegates[: one.added]) for one in self.record.chains)
                 self.record = replace(self.record, chains=tuple(one for one in ran if one.delegates))
+                self.met_cached = True
                 raise error
 
     def _by_either_way(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
@@ -384,7 +386,7 @@ class _Adding:
             undoing += tear_down(self._context, [target])[0].failures
         if not undoing:
             return cause
-        self.shortage = None
+        self.shortage, self.met_cached = None, False
         return CniError(cause.code, f"{cause.msg}; undoing the ADD failed too: {undoing[0].msg}", cause.details)
 
 

@@ -127,7 +127,7 @@ def settle_claims(context: Context, record: Record, holders: Sequence[Record], w
 def cached_duplicate(context: Context, record: Record, entry: Record) -> CniError | None:
     """The refusal, if a container in the runtime's cache is live on the same wire with an address of `record`."""
     ip = entry.attachment != record.attachment and _duplicate_address(record, entry)
-    if not ip or not NetnsSearch(context).place(entry):
+    if not (ip and (placed := NetnsSearch(context).place(entry))) or placed.origin.netns == record.origin.netns:
         return None
     return CniError(
         INVALID_CONFIG,

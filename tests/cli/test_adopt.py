@@ -10,9 +10,11 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, ports, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
+from tests.lab.namespaces import tmpfs
 from tests.lab.reloads import flush, troubles, watching
 
 BARE = stock(bridge(dual=True), FIREWALL, PORTMAP)
+MAC = "02:00:5e:10:00:53"
 JOB = [["NOMAD_NAMESPACE", "prod"], ["NOMAD_JOB_ID", "db1"], ["NOMAD_GROUP_NAME", "group"]]
 
 
@@ -129,7 +131,12 @@ DAMAGE = [
     changed(cniArgs=[7]),
     changed(capabilityArgs=[1]),
     changed(capabilityArgs={"portMappings": [{"hostPort": "80 -j ACCEPT", "containerPort": 80, "protocol": "tcp"}]}),
-    changed(capabilityArgs={"portMappings": [{"hostPort": 80, "containerPort": 80, "hostIP": "here"}]}),
+    changed(
+        capabilityArgs={"portMappings": [{"hostPort": 80, "containerPort": 80, "protocol": "tcp", "hostIP": "here"}]}
+    ),
+    changed(capabilityArgs={"portMappings": [{"hostPort": 70000, "containerPort": 80, "protocol": "tcp"}]}),
+    changed(capabilityArgs={"portMappings": [{"hostPort": 80, "containerPort": -1, "protocol": "tcp"}]}),
+    changed(capabilityArgs={"portMappings": [{"hostPort": 80, "containerPort": 80}]}),
     changed(result={"ips": [{"address": "nonsense"}]}),
 ]
 
@@ -184,6 +191,24 @@ def test_a_container_lives_on_without_its_netns_path(lab, plugin):
     assert lab.state() == before
 
 
+@pytest.mark.parametrize("path", [None, "c1"], ids=["another path", "the same path"])
+def test_a_stale_entry_isnt_taken_for_a_successor_with_its_mac_and_address(lab, path):
+    static = {"type": "static", "addresses": [{"address": "192.168.50.153/24"}]}
+    conflist = stock(macvlan(mac=MAC, ipam=static), {**PORTMAP, "snat": False})
+    start(lab, 8080, conflist).destroy(), flush()
+    wait_until(lambda: MAC not in sh("bridge fdb show"))
+    new = lab.container(name=path)
+    new.result = lab.add(conflist, new, runtime=ports(9090)).ok()
+    entry = lab.cache(conflist, new, ports(9090))
+
+    assert troubles(lab.cli("doctor", "--json")) == set()
+    lab.cli("adopt", "net").ok()
+    assert lab.cli("repair", "--json").ok() == {"findings": [], "changed": []}
+
+    lab.delete(conflist, new).ok(), entry.unlink()
+    lab.add(wrapped(macvlan(mac=MAC)), new, CNI_ARGS="IgnoreUnknown=1;IP=192.168.50.153").ok()
+
+
 def test_nothing_is_restored_while_a_plugin_runs_for_the_container(lab):
     container = start(lab)
     lab.cli("adopt", "net").ok()
@@ -219,6 +244,75 @@ def test_what_came_back_under_a_del_goes_again(lab, backend, reused):
         assert lab.cli("repair", "--check").status == 0 and sum("D -s 10.88.0.3/32" in one for one in lab.rules()) == 1
         lab.delete(BARE, successor).ok(), next(Path("/var/lib/cni/results").glob(f"*{successor.id}*")).unlink()
     assert (lab.state(), os.listdir("/run/cni-order/restored")) == (before, [])
+
+
+@pytest.mark.parametrize("reused", [False, True], ids=["address free", "address reused"])
+def test_it_goes_again_though_the_container_has_started_again(lab, reused):
+    start(lab, 8081), lab.cli("adopt", "net").ok()
+    first = start(lab)
+    begin_del(lab, first, 8080), lab.cli("repair").ok(), end_del(lab, first, 8080), first.destroy()
+    start(lab, container_id=first.id)
+    if reused:
+        lab.cache(BARE, lab.attached(BARE, runtime=ports(8082), CNI_ARGS="IgnoreUnknown=1;IP=10.88.0.3"), ports(8082))
+
+    lab.cli("repair").ok()
+
+    assert [one for one in lab.rules() if "10.88.0.3" in one and (not reused or "8080" in one)] == []
+    assert lab.cli("repair", "--json").ok() == {"findings": [], "changed": []}
+    assert sum("10.88.0.4:80" in one for one in lab.rules()) == 2
+
+
+def test_the_lease_of_an_add_under_way_is_not_taken_back(lab):
+    """As in `podman network reload`, long after a repair."""
+    container = start(lab, conflist=(conflist := stock(bridge(), FIREWALL, PORTMAP)))
+    lab.cli("adopt", "net").ok(), flush(), lab.cli("repair").ok()
+    os.utime(next(Path("/run/cni-order/restored").iterdir()), (0, 0))
+    lab.delete(conflist, container).ok(), container.entry.unlink()
+    env = lab.environment("ADD", container, CNI_ARGS="IgnoreUnknown=1;IP=10.88.0.2")
+    lab.finish(lab.start([f"{lab.plugins}/host-local"], env, lab.netconf(conflist))).ok()
+
+    lab.cli("repair").ok()
+
+    assert Path("/var/lib/cni/networks/net/10.88.0.2").exists()
+
+
+def test_nothing_is_taken_back_once_the_network_is_forgotten(lab):
+    container = start(lab)
+    lab.cli("adopt", "net", "other").ok(), flush(), lab.cli("repair").ok(), lab.cli("adopt", "--forget", "net").ok()
+    container.destroy(), container.entry.unlink()
+
+    assert lab.cli("repair", "--json").ok()["changed"] == []
+
+
+@pytest.mark.parametrize("trouble", ["the cache is no folder", "/run is full", "a dataDir is a file"])
+def test_trouble_with_the_cache_holds_up_no_recorded_container(lab, trouble):
+    lab.cli("adopt", "net").ok()
+    if trouble == "the cache is no folder":
+        Path("/var/lib/cni/results").touch()
+    elif trouble == "/run is full":
+        start(lab), os.mkdir("/run/cni-order"), tmpfs("/run/cni-order", "size=4k")
+        Path("/run/cni-order/filler").write_bytes(bytes(4096))
+    else:
+        lab.cache(stock(bridge(ipam={"type": "host-local", "dataDir": str(lab.executable)})), start(lab))
+    lab.attached(wrapped(bridge(70), FIREWALL, PORTMAP, name="own"), runtime=ports(8081))
+    flush()
+
+    lab.cli("repair"), lab.cli("cleanup").ok()
+
+    assert any("10.70.0.2:80" in one for one in lab.rules())
+
+
+def test_watch_doesnt_back_off_because_containers_stop(lab):
+    """A DEL with no netns leaves the masquerade rules, which were restored."""
+    conflist = stock(bridge())
+    going = [start(lab, conflist=conflist) for _ in range(7)]
+    lab.cli("adopt", "net").ok(), flush(), lab.cli("repair").ok()
+    with watching(lab) as watch:
+        for one in going:
+            one.destroy(), lab.delete(conflist, one, CNI_NETNS="").ok(), one.entry.unlink()
+            wait_until(lambda one=one: not any(one.id in rule for rule in lab.rules()), 60, pause=0.2)
+
+        assert "removed" in watch.printed and "keeps undoing" not in watch.printed
 
 
 def test_a_live_container_loses_nothing_when_the_cache_is_emptied(lab):
@@ -292,6 +386,17 @@ def test_an_add_is_refused_the_address_of_a_live_cached_container_and_takes_noth
     holder.destroy()
     wait_until(lambda: holder.result["interfaces"][-1]["mac"] not in sh("bridge fdb show"))
     lab.add(conflist, container, CNI_ARGS=f"IgnoreUnknown=1;IP={address}").ok()
+
+
+def test_a_former_address_that_a_cached_container_has_now_is_done_without(lab):
+    old = lab.attached(conflist := wrapped(bridge()))
+    old.destroy()
+    (record,) = lab.records()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    record.write_text(record.read_text().replace(boot, "an earlier boot")), lab.cli("cleanup").ok()
+    start(lab, conflist=stock(bridge(ipam=ipam(88, dual=False) | {"dataDir": "/run/cni"}), name="bare"))
+
+    assert lab.attached(conflist, old.id).addresses() == ["10.88.0.3"]
 
 
 def test_the_same_address_on_another_bridge_is_not_refused(lab):
