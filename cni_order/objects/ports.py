@@ -270,7 +270,9 @@ class Ports(Kind):
         targets = {one.target for one in mappings if one not in stale}
         if parts and targets and wanted.ip not in targets:
             return replace(wanted, parts=parts, obstacle=Obstacle.PORT_TAKEN, detail=min(targets))
-        found = replace(wanted, parts=(*stale, *parts))
+        going = {rule for one in stale for rule in one.rules}  # An earlier life's may include our masquerade marks.
+        parts += [one for one in wanted.parts if isinstance(one, Rules) and not going.isdisjoint(one.rules)]
+        found = replace(wanted, parts=(*stale, *dict.fromkeys(parts)))
         for part in (part for part in parts if isinstance(part, Rules) and part.foreign_chain):
             if part.foreign_chain not in state.default_nat(part.version):
                 detail = f"its externalSetMarkChain {part.foreign_chain} doesn't exist"
