@@ -6,6 +6,7 @@ import errno
 import io
 import os
 import stat
+from contextlib import suppress
 
 
 def list_folder(path: str) -> list[str]:
@@ -16,6 +17,13 @@ def list_folder(path: str) -> list[str]:
         if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
             raise
         return []
+
+
+def last_change(folder: str) -> int:
+    """When an entry last came or went. It says only whether to look again."""
+    with suppress(OSError):
+        return os.stat(folder).st_mtime_ns
+    return 0
 
 
 def open_regular(path: str, flags: int) -> int:

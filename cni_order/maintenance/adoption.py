@@ -18,7 +18,7 @@ from ..findings import ERROR, NOTE, Finding, Report
 from ..host.census import containers_in_calls
 from ..host.folders import list_folder, make_private_folder
 from ..objects import leases
-from ..objects.kind import Difference
+from ..objects.kind import Difference, Obstacle
 from ..objects.owner import lease_folder, owner_of, whole_mark
 from ..objects.state import noting
 from ..records import cache
@@ -65,7 +65,7 @@ def adopted(context: Context) -> Cached:
     return Cached(context, context.store.adopted())
 
 
-def in_calls(context: Context, records: Iterable[Record]) -> set[str]:
+def _in_calls(context: Context, records: Iterable[Record]) -> set[str]:
     """The IDs of those cached attachments that a runtime is calling a plugin for."""
     cached, found = [record for record in records if record.cache], set[str]()
     programs = {one.type for record in cached for one in record.chains[0].delegates}
@@ -81,26 +81,42 @@ def _copy_name(entry: Record) -> str:
 
 
 @contextmanager
-def restoring(records: Iterable[Record], failures: list[Difference]) -> Iterator[list[Record]]:
-    """Write for cached attachments only in here, and only for those that it gives. A copy has the time of that."""
-    copies, unfinished = {}, f"{_COPIES}.{os.getpid()}"
+def restoring(
+    context: Context, records: Collection[Record], *, dry_run: bool
+) -> Iterator[tuple[list[Record], list[Difference]]]:
+    """Gives those that may be written for in here, and why not the others. A copy has the time of that."""
+    busy, ready, copies = _in_calls(context, records), [], []
+    passed_over: list[Difference] = []
     for record in records:
-        with noting(failures, Difference("", record=record)), suppress(FileNotFoundError):  # Its DEL may have ended.
-            make_private_folder(_COPIES)
-            shutil.copy(record.cache, unfinished)
-            os.replace(unfinished, copy := f"{_COPIES}/{_copy_name(record)}")
-            copies[record] = copy
-    with suppress(OSError):
-        os.unlink(unfinished)
-    yield list(copies)
-    for copy in copies.values():
+        if record.attachment.container_id in busy:
+            passed_over.append(Difference("", record=record, obstacle=Obstacle.BUSY))
+            continue
+        with noting(passed_over, Difference("", record=record)), suppress(FileNotFoundError):  # Its DEL may have ended.
+            if record.cache and not dry_run:
+                copies.append(_keep_copy(record))
+            ready.append(record)
+    yield ready, passed_over
+    for copy in copies:
         with suppress(FileNotFoundError):
             os.utime(copy)
 
 
+def _keep_copy(entry: Record) -> str:
+    unfinished, copy = f"{_COPIES}.{os.getpid()}", f"{_COPIES}/{_copy_name(entry)}"
+    make_private_folder(_COPIES)
+    try:
+        shutil.copy(entry.cache, unfinished)
+        os.replace(unfinished, copy)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(unfinished)
+        raise
+    return copy
+
+
 def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -> list[Finding]:
     """A DEL may have begun as their rules were written."""
-    if wait_for(lambda: not in_calls(context, restored), context.timeout * wait):
+    if wait_for(lambda: not _in_calls(context, restored), context.timeout * wait):
         return []
     return [Finding("container-busy", NOTE, "a container is stopping as its rules are restored")]
 
@@ -108,7 +124,7 @@ def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -
 def take_back(context: Context, cached: Cached, report: Report, *, dry_run: bool) -> None:
     """Remove what was restored under a DEL. A copy stays until that is done."""
     copies, search = dict(_ended(cached)), NetnsSearch(context)
-    busy = in_calls(context, copies.values())
+    busy = _in_calls(context, copies.values())
     # Its netns may outlive its DEL, or somebody may have emptied the cache.
     dead = {n: one for n, one in copies.items() if one.attachment.container_id not in busy and not search.place(one)}
     targets = {_as_leak(copy): name for name, copy in dead.items()}

@@ -27,16 +27,10 @@ def mend(context: Context, chosen: Collection[Kind], live: Live, *, dry_run: boo
     """
 
     def work(records: Sequence[Record]) -> list[Difference]:
-        if not any(record.cache for record in records):
-            return compare_and_write(HostState(context, _still_live(context, records)), chosen, dry_run=dry_run)
-        from . import adoption  # CHECK loads this module.
+        from .adoption import restoring  # CHECK loads this module.
 
-        busy = adoption.in_calls(context, records)
-        idle = [record for record in records if record.attachment.container_id not in busy]
-        passed_over = [Difference("", record=one, obstacle=Obstacle.BUSY) for one in records if one not in idle]
-        cached = [one for one in idle if one.cache]
-        with nullcontext(cached) if dry_run else adoption.restoring(cached, passed_over) as noted:
-            state = HostState(context, _still_live(context, [*(one for one in idle if not one.cache), *noted]))
+        with restoring(context, records, dry_run=dry_run) as (ready, passed_over):
+            state = HostState(context, _still_live(context, ready))
             return passed_over + compare_and_write(state, chosen, dry_run=dry_run)
 
     found: list[Difference] = []

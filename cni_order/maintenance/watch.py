@@ -18,12 +18,12 @@ from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
 from ..host import events
 from ..host.firewalls import Firewalls
+from ..host.folders import last_change
 from ..host.installed import daemon_stamp
 from ..host.process import Runner
 from ..hostlink import policy
 from ..known import plugins as known
-from ..known.runtimes import NOMAD_ADMIN_CHAIN
-from ..records import cache
+from ..known.runtimes import CACHE_FOLDER, NOMAD_ADMIN_CHAIN
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
@@ -217,7 +217,8 @@ def _polled(context: Context) -> tuple[object, str, object]:
     sizes, adopted = events.legacy_sizes(), []
     with suppress(OSError):  # `repair` reports it.
         adopted = context.store.adopted()
-    return sizes and (sizes, context.store.last_change()), daemon_stamp(), adopted and (adopted, cache.last_change())
+    cached = adopted and (adopted, last_change(CACHE_FOLDER))
+    return sizes and (sizes, context.store.last_change()), daemon_stamp(), cached
 
 
 class Schedule:

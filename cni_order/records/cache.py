@@ -73,13 +73,6 @@ def is_unchanged(entry: Record) -> bool:
     return False
 
 
-def last_change() -> int:
-    """When a container last came or went."""
-    with suppress(OSError):
-        return os.stat(CACHE_FOLDER).st_mtime_ns
-    return 0
-
-
 def is_wrapped(entry: Record) -> bool:
     return any(one.type == OUR_TYPE for one in entry.chains[0].delegates)
 

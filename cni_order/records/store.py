@@ -17,7 +17,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ..host.folders import list_folder, make_private_folder, open_file, open_regular, sync_folder
+from ..host.folders import last_change, list_folder, make_private_folder, open_file, open_regular, sync_folder
 from ..spec.document import encode, parse
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
@@ -163,10 +163,8 @@ class Store:
             os.unlink(_former(attachment))
 
     def last_change(self) -> int:
-        """When a container last came or went. It says only whether to look again."""
-        with suppress(OSError):
-            return os.stat(self._attachments).st_mtime_ns
-        return 0
+        """When a container last came or went."""
+        return last_change(self._attachments)
 
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
