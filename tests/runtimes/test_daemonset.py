@@ -11,7 +11,8 @@ from pathlib import Path
 
 from cni_order import __version__
 from tests.lab.host import HOME, SYSTEM_PATH, sh
-from tests.lab.product import ROOT, copy_source
+from tests.lab.manual import blocks, page
+from tests.lab.product import copy_source
 from tests.lab.reloads import flush
 from tests.lab.site import batch
 from tests.lab.tools import fetched
@@ -24,7 +25,7 @@ from tests.shipping.checks import NEIGHBOURS, tree
 API_SERVER = "10.96.0.1"
 ELSEWHERE = "10.80.2.1"  # As a pod of another node.
 WRITABLE = (HOME / "upper", USR, Path("/opt/cni"), Path("/etc/cni"), Path("/var/lib/cni"))
-PAGE = (ROOT / "docs/kubernetes.md").read_text()
+PAGE = page("docs/kubernetes.md")
 
 
 class Operator:
@@ -58,7 +59,7 @@ class Operator:
 
 
 def test_the_recipe_installs_repairs_upgrades_and_removes_it_and_its_pods_reach_everything(node, kubernetes, servers):
-    build, load, apply, configure, check, remove = re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)
+    build, load, apply, configure, check, remove = (text for language, text in blocks(PAGE) if language == "sh")
     cluster = kubernetes("iptables", re.findall(r"`(--masquerade-all)`", PAGE), daemon_sets=True)
     operator = Operator(node, cluster)
     add_the_vlan(node)
