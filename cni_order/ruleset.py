@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from io import BytesIO
 from itertools import pairwise
 
 from .spec.value import comparable
@@ -178,16 +179,14 @@ class Change:
         rules = (*self.delete, *self.insert, *self.append)
         return list(dict.fromkeys((*self.create, *self.reset, *(rule.chain for rule in rules), *self.drop)))
 
-    def lines(self) -> list[str]:
+    def lines(self) -> Iterator[str]:
         # Declaring a chain creates or flushes it, so its -X succeeds whether or not it is still there.
-        return [
-            *(f":{_chain(name)} - [0:0]" for name in (*self.reset, *self.drop)),
-            *(f"-N {_chain(name)}" for name in self.create),
-            *(rule.line("-D") for rule in self.delete),
-            *(rule.line("-I") for rule in reversed(self.insert)),
-            *(rule.line("-A") for rule in self.append),
-            *(f"-X {_chain(name)}" for name in self.drop),
-        ]
+        yield from (f":{_chain(name)} - [0:0]" for name in (*self.reset, *self.drop))
+        yield from (f"-N {_chain(name)}" for name in self.create)
+        yield from (rule.line("-D") for rule in self.delete)
+        yield from (rule.line("-I") for rule in reversed(self.insert))
+        yield from (rule.line("-A") for rule in self.append)
+        yield from (f"-X {_chain(name)}" for name in self.drop)
 
 
 def _chain(name: str) -> str:
@@ -198,10 +197,17 @@ def _chain(name: str) -> str:
 
 def listing_input(table: str, chains: Iterable[str]) -> bytes:
     """What has iptables-restore print these chains, and change nothing."""
-    lines = (f"*{table}", *(f"-S {_quote(chain)}" for chain in chains), "COMMIT")
-    return "".join(line + "\n" for line in lines).encode(errors="surrogateescape")
+    return _input([(table, (f"-S {_quote(chain)}" for chain in chains))])
 
 
 def restore_input(changes: list[Change]) -> bytes:
-    lines = [line for change in changes if change for line in (f"*{change.table}", *change.lines(), "COMMIT")]
-    return "".join(line + "\n" for line in lines).encode(errors="surrogateescape")
+    return _input((change.table, change.lines()) for change in changes if change)
+
+
+def _input(tables: Iterable[tuple[str, Iterable[str]]]) -> bytes:
+    """Line by line, as there may be thousands."""
+    data = BytesIO()
+    for table, lines in tables:
+        for some in ([f"*{table}"], lines, ["COMMIT"]):
+            data.writelines(f"{line}\n".encode(errors="surrogateescape") for line in some)
+    return data.getvalue()

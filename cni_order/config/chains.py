@@ -209,7 +209,7 @@ def conflicts(chains: Sequence[Chain]) -> Iterator[CniError]:
 
 
 def is_plugin_name(text: str) -> bool:
-    return text not in ("", ".", "..") and not any(char in "/\\\0" for char in text)
+    return text not in ("", ".", "..") and {"/", "\\", "\0"}.isdisjoint(text)
 
 
 def read_type(reader: Reader) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 from ..config.chains import Chain, Delegate
 from ..context import Context
@@ -135,7 +135,17 @@ class _InIptables(_Portmap):
             else:  # The jump leads to nothing in this family, but the plugin's CHECK asks for it.
                 yield Difference(f"the IPv{self.target.version} jump for host port {mapping.host_port}", parts)
 
-    @property
+    @cached_property
+    def _chain(self) -> str:
+        return self.owner.dnat_chain
+
+    @cached_property
+    def _clients(self) -> list[tuple[str, ...]]:
+        """The matches for those that are masqueraded."""
+        near = (self.target.network, _LOCALHOST) if self.target.version == 4 else (self.target.network,)
+        return [] if not self.snat else [()] if self.masq_all else [("-s", str(one)) for one in near]
+
+    @cached_property
     def _external_chain(self) -> str:
         return str(get(self.delegate.config, "externalSetMarkChain") or "") if self.snat else ""
 
@@ -171,17 +181,13 @@ class _InIptables(_Portmap):
         return jumps
 
     def _translation(self, mapping: PortMapping) -> Rules:
-        chain, target, protocol = self.owner.dnat_chain, self.target, mapping.protocol
+        chain, target, protocol = self._chain, self.target, mapping.protocol
         bound = ("-d", str(mapping.bound)) if mapping.bound else ()
         match = (*bound, "-p", protocol, "-m", protocol, "--dport", str(mapping.host_port))
-        clients = [("-s", str(target.network)), *([("-s", str(_LOCALHOST))] if target.version == 4 else [])]
-        marks = (
-            rule_in(chain, *client, *match, "-j", self._external_chain or _SET_MARK)
-            for client in ([] if not self.snat else [()] if self.masq_all else clients)
-        )
+        marks = (rule_in(chain, *client, *match, "-j", self._external_chain or _SET_MARK) for client in self._clients)
         destination = f"{target.ip if target.version == 4 else f'[{target.ip}]'}:{mapping.container_port}"
         dnat = rule_in(chain, *match, "-j", "DNAT", "--to-destination", destination)
-        return replace(self._nat(*marks, dnat), foreign_chain=self._external_chain)
+        return Rules(target.version, "nat", (*marks, dnat), foreign_chain=self._external_chain)
 
 
 def _native_table(version: int) -> Json:

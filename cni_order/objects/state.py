@@ -67,10 +67,10 @@ class HostState:
                     owners[record] = self._owners(record, opener)
             for record, own in owners.items():
                 with self._noting(_all_of(record)):
-                    found = [(k, one) for owner in own for k in self._wanted for one in k.wanted(owner, self)]
-                    for its_kind, one in found:
-                        self._wanted[its_kind].append(replace(one, record=record))
-            parts = [p for some in self._wanted.values() for one in some for p in one.parts if isinstance(p, Rules)]
+                    found = ((k, one) for owner in own for k in self._wanted for one in k.wanted(owner, self))
+                    for its_kind, one in [(k, replace(one, record=record)) for k, one in found]:  # All, or none.
+                        self._wanted[its_kind].append(one)
+            parts = {p for some in self._wanted.values() for one in some for p in one.parts if isinstance(p, Rules)}
             self._chains |= {(part.table, chain, part.version) for part in parts for chain in _chains_named_by(part)}
             self.forget()  # A table that can't be saved whole was listed without those.
         return self._wanted[kind]
@@ -392,8 +392,8 @@ class Listed:
             for part in (*before, wanted):
                 chains |= dict.fromkeys(_own_chains(part))
                 for rule in part.rules:
-                    if _key(part, rule) not in written:
-                        written.add(_key(part, rule))
+                    if (key := _key(part, rule) if part.identity else rule) not in written:
+                        written.add(key)
                         change.delete += self._standing(part, rule)
                         (change.insert if part.at_top else change.append).append(rule)
         change.create = [name for name in chains if name not in self.table]

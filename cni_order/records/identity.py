@@ -43,8 +43,10 @@ def addresses_in(netns: Netns) -> set[str]:
 
 def find_netns(record: Record, path: str = "") -> Netns | None:
     """The record's netns, at the given path or the recorded one. None if it is gone."""
-    candidates = (Netns.open(one) for one in dict.fromkeys((path, record.origin.path)))
-    return next((netns for netns in candidates if netns and is_recorded(record, netns)), None)
+    for one in dict.fromkeys((path, record.origin.path)):
+        if one and (netns := Netns.open(one)) and is_recorded(record, netns):
+            return netns
+    return None
 
 
 def is_later_life(record: Record, previous: Result, path: str) -> bool:

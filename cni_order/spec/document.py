@@ -117,7 +117,7 @@ def objects(source: object, *path: str) -> list[Json]:
 
 
 def without(source: Json, keys: Iterable[str]) -> Json:
-    unwanted = {key.lower() for key in keys}
+    unwanted = set(map(str.lower, keys))
     return {key: value for key, value in source.items() if key.lower() not in unwanted}
 
 

@@ -62,7 +62,8 @@ def is_ifname(text: str) -> bool:
         _is_utf8(text)
         and 0 < len(text.encode()) <= 15
         and text not in (".", "..")
-        and not any(char in "/:\0" or char.isspace() for char in text)
+        and text.split() == [text]
+        and {"/", ":", "\0"}.isdisjoint(text)
     )
 
 

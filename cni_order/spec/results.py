@@ -125,7 +125,7 @@ def read_result(value: object, version: str, ifname: str, netns: str, source: st
         if isinstance(stated, str) and stated not in versions.SUPPORTED:
             raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
         document = _typed({} if value is None else value, "", **_TOP)
-        return _read(document, Interface({"name": ifname, "sandbox": netns}, implied=True))
+        return _read(document, ifname, netns)
     except ValueError as error:
         raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
 
@@ -146,7 +146,7 @@ def _typed(value: object, path: str, **kinds: type) -> Json:
     return fields
 
 
-def _read(document: Json, own: Interface) -> Result:
+def _read(document: Json, ifname: str, netns: str) -> Result:
     interfaces = [
         Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
         for i, item in enumerate(document.get("interfaces", ()))
@@ -158,14 +158,15 @@ def _read(document: Json, own: Interface) -> Result:
             old = _typed(document[key], key, ip=str, routes=list)
             ips.append((key, {**without(old, ("ip", "routes")), "address": old.get("ip")}))
             routes += [(f"{key}.routes[{i}]", item) for i, item in enumerate(old.get("routes", ()))]
-    addresses = [_address(item, path, interfaces, own.key) for path, item in ips]
-    if any(a.interface == own.key for a in addresses) and all(i.key != own.key for i in interfaces):
-        interfaces.append(own)
+    own = ifname, bool(netns)
+    addresses = [_address(item, path, interfaces, own) for path, item in ips]
+    if own in [a.interface for a in addresses] and own not in [i.key for i in interfaces]:
+        interfaces.append(Interface({"name": ifname, "sandbox": netns}, implied=True))
     return Result(
         tuple(interfaces),
         tuple(addresses),
         tuple(_route(item, path) for path, item in routes),
-        without(document, _STRUCTURE),
+        {key: document[key] for key in document if key not in _STRUCTURE},
     )
 
 

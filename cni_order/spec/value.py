@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     def comparable(cls: type[T]) -> type[T]: ...
 
 else:
+    from operator import attrgetter
+
     auto = object
 
     class Enum:
@@ -46,28 +48,26 @@ else:
 
         def __init__(self, *args, **named):
             fields = self.__dict__
-            fields.update(defaults)
-            fields.update(zip(names, args))  # noqa: B905 (the keyword would double the cost)
-            fields.update(named)
-            if len(fields) != count or len(args) > count or (named and not allowed.issuperset(named)):
+            fields |= defaults
+            for number, one in enumerate(args):
+                fields[names[number]] = one
+            fields |= named
+            if len(fields) != count or (named and not allowed.issuperset(named)):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
-        cls.__init__, cls.__setattr__ = __init__, _refuse
+        cls.__init__, cls.__setattr__, cls._contents = __init__, _refuse, attrgetter("__class__", *names)
         if "__repr__" not in vars(cls):
-            cls.__repr__ = lambda self: f"{cls.__name__}{_contents(self)}"
+            cls.__repr__ = lambda self: f"{cls.__name__}{self._contents(self)[1:]}"
         return cls
 
     def comparable(cls):
         """A value that equals, and hashes like, any other with the same fields."""
-        cls.__eq__ = lambda self, other: type(other) is cls and _contents(self) == _contents(other)
-        cls.__hash__ = lambda self: hash(_contents(self))
+        cls.__eq__ = lambda self, other: type(other) is cls and cls._contents(self) == cls._contents(other)
+        cls.__hash__ = lambda self: hash(cls._contents(self))
         return value(cls)
 
     def replace(one, /, **changes):
-        return type(one)(*_contents(one), **changes)
-
-    def _contents(one):
-        return tuple(map(vars(one).__getitem__, one._field_names))
+        return type(one)(*one._contents(one)[1:], **changes)
 
     def _refuse(one, name, _):
         raise AttributeError(f"{type(one).__name__}.{name} can't be changed")
