@@ -169,9 +169,12 @@ class Change:
         self.insert = list(insert)
         self.append = list(append)
         self.drop = list(drop)  # Chains to flush and delete.
+        # It is refused unless these rules stand, and these chains can be listed.
+        self.if_standing: list[Rule] = []
+        self.if_readable: list[str] = []
 
     def __bool__(self) -> bool:
-        return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop))
+        return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop, self.if_standing))
 
     @property
     def chains(self) -> list[str]:
@@ -180,6 +183,8 @@ class Change:
         return list(dict.fromkeys((*self.create, *self.reset, *(rule.chain for rule in rules), *self.drop)))
 
     def lines(self) -> Iterator[str]:
+        yield from (f"-S {_quote(name)}" for name in self.if_readable)
+        yield from (rule.line("-C") for rule in self.if_standing)
         # Declaring a chain creates or flushes it, so its -X succeeds whether or not it is still there.
         yield from (f":{_chain(name)} - [0:0]" for name in (*self.reset, *self.drop))
         yield from (f"-N {_chain(name)}" for name in self.create)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from ..ruleset import Change, Rule, Table, listing_input, restore_input
+from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
-from .netlink import nft_chains, nft_exists
+from .netlink import nft_chains, nft_exists, nft_undecoded_rules
 from .netns import Netns
 from .process import Finished, Runner
 
@@ -145,6 +146,10 @@ class Iptables:
 
     def may_have(self, table: str, chain: str) -> bool:
         return self.backend == "legacy" or nft_exists(self._host, self._nft_family, table, chain)
+
+    def may_name(self, table: str, chain: str, address: Cidr) -> bool:
+        """Whether a rule of a chain may be for this one address. Only for `nft`."""
+        return address.packed in nft_undecoded_rules(self._host, self._nft_family, table, chain)
 
     def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
         program = self._runner.which(os.path.basename(self._program) + suffix) or self._program + suffix

@@ -544,9 +544,10 @@ def nft_comments(host: Netns, family: str, table: str, chain: str) -> list[str] 
     return comments if comments or nft_exists(host, family, table, chain) else None
 
 
-def nft_undecoded_rules(host: Netns, family: str, table: str) -> bytes:
-    """Their comments are in there, in whichever way iptables-nft stored them."""
-    return b"".join(value for found in _ask_nft(host, _GET_NFT_RULE, DUMP, family, table) for value in found.values())
+def nft_undecoded_rules(host: Netns, family: str, table: str, chain: str = "") -> bytes:
+    """Their comments and packed addresses are in there, in whichever way iptables-nft stored them."""
+    rules = _ask_nft(host, _GET_NFT_RULE, DUMP, family, table, attribute(_RULE_CHAIN, chain) if chain else b"")
+    return b"".join(value for found in rules for value in found.values())
 
 
 def nft_elements(host: Netns, family: str, table: str, name: str) -> list[tuple[bytes, bool, str]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
@@ -24,8 +24,9 @@ from ..records.model import Record
 from ..records.store import RUN_FOLDER
 from ..ruleset import Change, Rule, Table, restore_input
 from ..spec import versions
+from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get, parse, without
-from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, as_cni_error
+from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, RefusedError, as_cni_error
 from ..spec.parameters import sha512
 from ..spec.results import Result, write_result
 from ..spec.value import replace
@@ -200,13 +201,39 @@ class ShortWay:
             state.list_together(tool, list(tables))
             return [state.table(tool, name).change(parts) for name, parts in tables.items()]
 
+        if tool.backend == "nft" and _write_unlisted(tool, tables, owners):
+            return
         first = changes(False)
-        rules = (rule for change in first for rule in (*change.insert, *change.append))
-        if all(any(_is_own(rule, owner) for owner in owners) for rule in rules):
+        if _are_own((rule for change in first for rule in (*change.insert, *change.append)), owners):
             tool.converge(lambda refused: changes(True) if refused else first)
             return
         with self._context.locks.node_wide(LOCK, _PATIENCE):
             tool.converge(lambda _: changes(True))
+
+
+def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> bool:
+    """Nearly always all the shared rules stand, and none of the owners'. Then one run of iptables is enough.
+
+    Otherwise this returns False, perhaps with the rules of one table written.
+    """
+    from .state import Listed
+
+    own_chains, changes = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}, []
+    for table, parts in tables.items():
+        shared = [part for part in parts if not _are_own(part.rules, owners)]
+        changes.append(change := Listed(Table(table)).change(part for part in parts if part not in shared))
+        change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
+        change.if_readable = [name for name in change.chains if name not in own_chains]  # As DEL will need.
+        change.create = [name for name in change.create if name in own_chains]
+        # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
+        unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)
+        places = {(rule.chain, Cidr.parse(rule.value("-s") or rule.value("-d"))) for rule in unmarked}
+        if any(tool.may_name(table, chain, address) for chain, address in places):
+            return False
+    with suppress(RefusedError):
+        tool.apply(changes)
+        return True
+    return False
 
 
 def _kind(delegate: Delegate) -> Kind:
@@ -220,6 +247,10 @@ def _is_own(rule: Rule, owner: Owner) -> bool:
     if rule.chain in chains or rule.target in chains:
         return True
     return not is_marked(rule.comment) and any(rule.value(end).partition("/")[0] in owner.ips for end in ("-s", "-d"))
+
+
+def _are_own(rules: Iterable[Rule], owners: list[Owner]) -> bool:
+    return all(any(_is_own(rule, owner) for owner in owners) for rule in rules)
 
 
 def _is_shared(rule: Rule) -> bool:

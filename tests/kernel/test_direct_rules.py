@@ -169,7 +169,8 @@ def test_a_later_add_starts_neither_firewall_nor_portmap_and_changes_each_family
     lab.add(conflist, lab.container(), runtime=ports(8082), prefix=["strace", "-s99999", "-ewrite", f"-o{trace}"]).ok()
 
     assert [argv[0] for argv in programs if "tables" not in argv[0]] == ["bridge"]
-    assert everything.count("execve(") == len(programs) + 2 == 9  # With cni-order itself, and host-local.
+    assert everything.count("execve(") == len(programs) + 2  # With cni-order itself, and host-local.
+    assert len(programs) == {"nft": 3, "legacy": 7}[backend]
     assert sum("-A CNI-" in line for line in trace.read_text().splitlines()) == 2
     assert backend == "legacy" or not any("save" in argv[0] for argv in programs)
 
@@ -380,15 +381,57 @@ def test_a_third_party_delegate_finds_the_rules_of_those_before_it(lab):
     assert all(text in (HOME / "saw").read_text() for text in ("--dport 8081", f"-s {container.addresses()[0]}/32 -j"))
 
 
-def test_forwarding_rules_that_an_earlier_holder_leaked_are_not_doubled(lab):
-    lab.attached(NOMAD)
-    sh("iptables -A CNI-FORWARD -d 10.88.0.3/32 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
-    sh("iptables -A CNI-FORWARD -s 10.88.0.3/32 -j ACCEPT")
+@pytest.mark.parametrize(("tool", "address"), [("iptables", "10.88.0.3"), ("ip6tables", "fd00:88::3")])
+def test_forwarding_rules_that_an_earlier_holder_leaked_are_not_doubled(lab, tool, address):
+    lab.attached(conflist := wrapped(bridge(dual=True), FIREWALL))
+    sh(f"{tool} -A CNI-FORWARD -d {address} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
+    sh(f"{tool} -A CNI-FORWARD -s {address} -j ACCEPT")
 
-    container = lab.attached(NOMAD)
+    container = lab.attached(conflist)
 
-    assert (short(lab, container), container.addresses()) == ({"bridge", "firewall"}, ["10.88.0.3"])
-    assert sh("iptables -S CNI-FORWARD").count("10.88.0.3/32") == 2
+    assert short(lab, container) == {"bridge", "firewall"} and address in container.addresses()
+    assert sh(f"{tool} -S CNI-FORWARD").count(f" {address}/") == 2
+
+
+def test_whichever_shared_rule_is_lost_the_next_add_brings_it_back_and_doubles_none(lab):
+    conflist = wrapped(bridge(), {**FIREWALL, "ingressPolicy": "same-bridge"}, PORTMAP)
+    lab.delete(conflist, lab.attached(conflist, runtime=ports(8080))).ok()
+    shared = [(table, line) for table in ("nat", "filter") for line in sh(f"iptables -t {table} -S").splitlines()]
+    shared, before = [(table, line) for table, line in shared if line.startswith("-A")], lab.rules()
+    assert len(shared) == 12
+    for table, line in shared:
+        sh("iptables-restore --noflush", stdin=f"*{table}\n-D{line[2:]}\nCOMMIT\n")
+
+        container = lab.attached(conflist, runtime=ports(8081))
+
+        assert sorted(set(rules := lab.rules())) == rules and set(before) < set(rules), line
+        assert short(lab, container) == {"bridge", "firewall", "portmap"}
+        lab.delete(conflist, container).ok()
+
+
+def test_rules_that_an_earlier_life_of_its_id_left_are_not_doubled(lab):
+    lab.attached(NOMAD, runtime=ports(8080))
+    container = lab.attached(NOMAD, runtime=ports(8081))
+    saved, before = sh("iptables-save -t nat"), lab.rules()
+    lab.delete(NOMAD, container).ok()
+    sh("iptables-restore", stdin=saved)
+    Path("/var/lib/cni/networks/net/last_reserved_ip.0").write_text("10.88.0.2")
+
+    lab.add(NOMAD, container, runtime=ports(8081)).ok()
+
+    assert (lab.rules(), short(lab, container)) == (before, {"bridge", "firewall", "portmap"})
+
+
+@pytest.mark.parametrize("chain", ["nat POSTROUTING", "nat CNI-HOSTPORT-DNAT", "filter CNI-FORWARD"])
+def test_nothing_is_written_into_a_chain_that_del_could_not_read(lab, chain):
+    lab.attached(NOMAD, runtime=ports(8080))
+    sh("nft -f -", stdin=f"add rule ip {chain} ip saddr {{ 192.0.2.1, 192.0.2.7 }} ct mark set 3")
+    before = sh(f"nft list chain ip {chain}")
+
+    reply = lab.add(NOMAD, lab.container(), runtime=ports(8081))
+
+    assert f"a native nft rule makes {chain} unreadable" in reply.error() + reply.stderr
+    assert sh(f"nft list chain ip {chain}") == before
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -37,7 +37,7 @@ def restore_and_compare(backend, containers, mappings):
         written = [command["add"] for command in ListedNative([]).commands(parts)]
         listed = ListedNative(written)
     else:
-        written = Listed(Table("nat")).change(parts).lines()
+        written = list(Listed(Table("nat")).change(parts).lines())
         listed = Listed(Table("nat", "\n".join(line.replace("-I ", "-A ", 1) for line in written).encode()))
     assert not any(map(listed.lacks, parts))
     return sum("to-destination" in str(one) or "'dnat'" in str(one) for one in written)
