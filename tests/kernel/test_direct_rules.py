@@ -426,12 +426,12 @@ def test_rules_that_an_earlier_life_of_its_id_left_are_not_doubled(lab):
 def test_nothing_is_written_into_a_chain_that_del_could_not_read(lab, chain):
     lab.attached(NOMAD, runtime=ports(8080))
     sh("nft -f -", stdin=f"add rule ip {chain} ip saddr {{ 192.0.2.1, 192.0.2.7 }} ct mark set 3")
-    before = sh(f"nft list chain ip {chain}")
+    before = sh(f"nft --stateless list chain ip {chain}")
 
     reply = lab.add(NOMAD, lab.container(), runtime=ports(8081))
 
     assert f"a native nft rule makes {chain} unreadable" in reply.error() + reply.stderr
-    assert sh(f"nft list chain ip {chain}") == before
+    assert sh(f"nft --stateless list chain ip {chain}") == before
 
 
 @pytest.mark.parametrize("count", [1, 3])
