@@ -1,10 +1,12 @@
 """`workloads` under the real runtimes, which name their containers themselves."""
 
 import time
+from functools import partial
 
 import pytest
 
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
+from tests.lab.host import sh
 from tests.lab.traffic import is_refused, reaches
 from tests.runtimes.harness.images import browse
 from tests.runtimes.harness.node import eventually
@@ -38,7 +40,7 @@ def test_a_job_keeps_its_address_through_replacements_and_an_update_and_a_second
             nomad.submit("net", 1, "alloc", meta={"release": "2"})
         workload = eventually(lambda earlier=earlier: next((one for one in nomad.running(1) if one != earlier), None))
 
-        eventually(lambda workload=workload: browse(workload.netns, ADDRESS) or browse(lan, ADDRESS, timeout=0.2))
+        eventually(partial(sh, "ss -Hlt sport = 80", netns=workload.netns))  # Traffic would refresh the neighbours.
         assert has_it(node, workload) and all(browse(netns, ADDRESS, timeout=1) for netns in (lan, None))
         nomad.wait_for_teardown(earlier)
         assert has_it(node, workload) and all(browse(netns, ADDRESS) for netns in (lan, None))
