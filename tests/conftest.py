@@ -43,16 +43,19 @@ def pytest_collection_modifyitems(config, items):
         chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = chosen
-    start_guests_early(items)
+    spread(items, "guest", 0, 0.25)
+    spread(items, "runtimes", 0.25, 0.6)
 
 
-def start_guests_early(items):
-    """They are slow. xdist deals out the first quarter of the tests at once, in runs, so each worker gets its share."""
-    guests = [item for item in items if item.path.parent.name == "guest"]
-    items[:] = [item for item in items if item.path.parent.name != "guest"]
-    step = len(items) // 4 // max(len(guests), 1) + 1
-    for number, item in enumerate(guests):
-        items.insert(number * step, item)
+def spread(items, folder, start, end):
+    """Space a folder's tests out over a share of the run. xdist deals tests out in runs, and one worker would get many.
+
+    A guest takes a whole core, and a runtime mostly waits. Both are too slow to come last.
+    """
+    slow = [item for item in items if item.path.parent.name == folder and not item.get_closest_marker("alone")]
+    total, items[:] = len(items), [item for item in items if item not in slow]
+    for number, item in enumerate(slow):
+        items.insert(int(total * (start + (end - start) * number / len(slow))), item)
 
 
 def sample(items):

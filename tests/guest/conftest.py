@@ -51,6 +51,7 @@ def second_disk(common, tmp_path_factory):
             files, packages = tmp_path_factory.mktemp("files"), tmp_path_factory.mktemp("packages")
             shutil.copytree(newest_plugins(), files / NEWEST_PLUGINS.name)
             shutil.copytree(ROOT / "tests", files / "tests")
+            succeeds("/usr/bin/python3", "-m", "compileall", "-q", files / "tests")  # Or each boot would do it, slowly.
             succeeds(ROOT / "scripts/package", "--output", packages)
             next(packages.glob("*.deb")).rename(files / PACKAGE.name)
             sh("mke2fs", "-q", "-t", "ext4", "-d", files, draft, "512M")
