@@ -178,8 +178,8 @@ class Change:
 
     @property
     def chains(self) -> list[str]:
-        """Those that it touches."""
-        rules = (*self.delete, *self.insert, *self.append)
+        """Those that it touches or checks."""
+        rules = (*self.if_standing, *self.delete, *self.insert, *self.append)
         return list(dict.fromkeys((*self.create, *self.reset, *(rule.chain for rule in rules), *self.drop)))
 
     def lines(self) -> Iterator[str]:

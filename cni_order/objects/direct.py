@@ -223,7 +223,7 @@ def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list
         shared = [part for part in parts if not _are_own(part.rules, owners)]
         changes.append(change := Listed(Table(table)).change(part for part in parts if part not in shared))
         change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
-        change.if_readable = [name for name in change.chains if name not in own_chains]  # As DEL will need.
+        change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
         change.create = [name for name in change.create if name in own_chains]
         # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
         unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)

@@ -422,8 +422,8 @@ def test_rules_that_an_earlier_life_of_its_id_left_are_not_doubled(lab):
     assert (lab.rules(), short(lab, container)) == (before, {"bridge", "firewall", "portmap"})
 
 
-@pytest.mark.parametrize("chain", ["nat POSTROUTING", "nat CNI-HOSTPORT-DNAT", "filter CNI-FORWARD"])
-def test_nothing_is_written_into_a_chain_that_del_could_not_read(lab, chain):
+@pytest.mark.parametrize("chain", ["nat POSTROUTING", "nat PREROUTING", "filter FORWARD", "filter CNI-FORWARD"])
+def test_an_add_fails_as_the_plugins_do_if_a_chain_that_it_needs_is_unreadable(lab, chain):
     lab.attached(NOMAD, runtime=ports(8080))
     sh("nft -f -", stdin=f"add rule ip {chain} ip saddr {{ 192.0.2.1, 192.0.2.7 }} ct mark set 3")
     before = sh(f"nft --stateless list chain ip {chain}")
