@@ -55,19 +55,23 @@ else:
             if len(fields) != count or (named and not allowed.issuperset(named)):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
-        cls.__init__, cls.__setattr__, cls._contents = __init__, _refuse, attrgetter("__class__", *names)
+        cls.__init__, cls.__setattr__ = __init__, _refuse
         if "__repr__" not in vars(cls):
-            cls.__repr__ = lambda self: f"{cls.__name__}{self._contents(self)[1:]}"
+            cls.__repr__ = lambda self: f"{cls.__name__}{tuple(_contents(self))}"
         return cls
 
     def comparable(cls):
         """A value that equals, and hashes like, any other with the same fields."""
-        cls.__eq__ = lambda self, other: type(other) is cls and cls._contents(self) == cls._contents(other)
-        cls.__hash__ = lambda self: hash(cls._contents(self))
-        return value(cls)
+        fields = attrgetter(*value(cls)._field_names)
+        cls.__eq__ = lambda self, other: type(other) is cls and fields(self) == fields(other)
+        cls.__hash__ = lambda self: hash(fields(self))
+        return cls
 
     def replace(one, /, **changes):
-        return type(one)(*one._contents(one)[1:], **changes)
+        return type(one)(*_contents(one), **changes)
+
+    def _contents(one):
+        return [*map(vars(one).__getitem__, one._field_names)]
 
     def _refuse(one, name, _):
         raise AttributeError(f"{type(one).__name__}.{name} can't be changed")
