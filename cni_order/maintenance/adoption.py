@@ -87,7 +87,7 @@ def restoring(
     """Gives those that may be written for in here, and why not the others. A copy has the time of that."""
     busy, ready, copies = _in_calls(context, records), [], []
     passed_over: list[Difference] = []
-    for record in records:
+    for record in sorted(records, key=lambda one: bool(one.cache)):
         if record.attachment.container_id in busy:
             passed_over.append(Difference("", record=record, obstacle=Obstacle.BUSY))
             continue
