@@ -23,7 +23,7 @@ from . import native
 from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, other_backend, rule_in
 from .localnet import add_portmap, open_localnet
 from .native import NativeRules, base_chain, matching, matching_address
-from .owner import Mark, Owner, iptables_mark, is_marked
+from .owner import Mark, Owner, iptables_mark, is_marked, rule_digest
 from .sweep import Listings, Sweep
 
 TYPE_CHECKING = False
@@ -484,8 +484,15 @@ def _is_stale(mapped: _Mapped, wanted: Difference, state: HostState) -> bool:
     holders += [record] if mapped.target == wanted.ip else []
     census, seen = state.census, state.census.interfaces
     users = {netns for netns, _ in seen.uses.get(mapped.target, ())}
-    users -= {one.origin.netns for one in holders if not mark.names(one.attachment.container_id)}
+    users -= {one.origin.netns for one in holders if not _may_be_of(one, mark)}
     return not users and not seen.gaps and census.has_view(record.origin.mount_ns, record.origin.pid_ns)
+
+
+def _may_be_of(record: Record, mark: Mark) -> bool:
+    """Two containers' chains can have one name. Then the mark on the jump may be either's."""
+    container_id = record.attachment.container_id
+    digests = (rule_digest(chain.network, container_id) for chain in record.chains)
+    return mark.names(container_id) or bool(mark.digest and any(one.startswith(mark.digest) for one in digests))
 
 
 def _remove_stale(state: HostState, served: set[str], stale: list[_Mapped]) -> None:

@@ -95,3 +95,16 @@ def test_repair_restores_the_rules_while_the_data_folder_is_read_only(lab):
     lab.cli("repair").ok()
 
     assert lab.state() == before
+
+
+@pytest.mark.parametrize("port", [8080, 8081])
+@pytest.mark.parametrize("first", [wrapped, stock], ids=["with a record", "without"])
+def test_a_live_mapping_is_not_stale_because_another_containers_chain_has_the_same_name(lab, first, port):
+    """The name is a hash of the network's name and the ID, run together."""
+    lab.attached(first(bridge(70), PORTMAP, name="net1"), "23ab", runtime=ports(8080))
+    second = lab.attached(conflist := wrapped(bridge(), PORTMAP), "123ab", runtime=ports(port))
+    before = lab.rules()
+
+    lab.check(conflist, second).ok()
+
+    assert (lab.cli("repair", "--json").ok()["changed"], lab.rules()) == ([], before)
