@@ -1,6 +1,7 @@
 """A host link beside the real udev, systemd-networkd and NetworkManager, each set to take over any veth."""
 
 import re
+import select
 
 import pytest
 
@@ -54,6 +55,10 @@ def rp_filter(guest, name):
     return guest.read(f"/proc/sys/net/ipv4/conf/{name}/rp_filter").strip()
 
 
+def has_printed(child):
+    return bool(select.select([child.stdout], [], [], 0)[0])
+
+
 def changes_by(guest, lab, *command):
     """What the kernel announces while it runs, and until both daemons have answered a question."""
     monitor = lab.start(["ip", "-4", "-oneline", "monitor", "link", "address", "route"])
@@ -61,6 +66,7 @@ def changes_by(guest, lab, *command):
     for question in ("networkctl list", "nmcli device"):
         guest.sh(question)
     guest.sh("ip route add 10.9.9.9 dev lo")  # To show that it listens.
+    eventually(lambda: guest.call(has_printed, monitor))
     monitor.terminate()
     return [line.split()[0].removeprefix("[ROUTE]") for line in lab.finish(monitor).stdout.splitlines()]
 
