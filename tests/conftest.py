@@ -38,7 +38,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     # Before each `alone` test all workers stand idle until the slowest is done. At the end that happens only once.
-    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+    # The shipping tests share slow builds, so they stay together, and start early.
+    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.parent.name != "shipping"))
     if config.getoption("quick"):
         chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
