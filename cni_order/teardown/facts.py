@@ -191,8 +191,17 @@ def own_ips(facts: Facts, chain: Chain) -> frozenset[str]:
     return chain.ips | leased_ips(facts, chain)
 
 
+def unnoted_links(facts: Facts) -> dict[str, int]:
+    """An ADD can stop before it has noted an index. What has the name then is from that ADD, or from a later one."""
+    record = facts.target.record
+    if not record or facts.target.source != Source.RECORD or facts.target.cause == Cause.ROLLBACK:
+        return {}
+    names = {chain.ifname for chain in chains_of(facts)} - {"lo", *record.inside}
+    return {name: index for name, (index, _) in (facts.inside or {}).items() if name in names}
+
+
 def own_links(facts: Facts) -> dict[str, int]:
-    """Those interfaces of the netns that may be the target's. An ADD can stop before it has noted an index."""
+    """Those interfaces of the netns that may be the target's."""
     record = facts.target.record
     assert record
     recorded = {index for index, _ in record.inside.values()}

@@ -40,6 +40,7 @@ from .facts import (
     own_ips,
     own_links,
     possible_kinds,
+    unnoted_links,
 )
 from .liveness import NetnsSearch
 
@@ -186,7 +187,8 @@ class Observer:
         recorded = {index for index, _ in record.inside.values()} if facts.target.source == Source.RECORD else set()
         others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
         intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
-        if not (others or (not recorded and facts.leases)) or intact or not (named or record.ips or facts.leases):
+        in_doubt = (others or (not recorded and facts.leases)) and not intact and (named or record.ips or facts.leases)
+        if not (in_doubt or unnoted_links(facts)):
             return facts
         from ..host.census import usable_addresses  # A healthy DEL does without.
 

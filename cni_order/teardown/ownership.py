@@ -28,6 +28,7 @@ from .facts import (
     own_ips,
     own_links,
     possible_kinds,
+    unnoted_links,
 )
 
 LEASE_GRACE = 600
@@ -126,6 +127,8 @@ def _reason_to_wait(facts: Facts, owned: Owned, in_use: frozenset[str], node: No
     target, own = facts.target, owned.owner.ips
     if target.cause in RUNTIMES_OWN:
         return ""
+    if owned.has_interface and _may_be_from_later_add(facts, owned.chain):
+        return f"nothing shows that its ADD made {owned.chain.ifname}, which has an address"
     for ip in sorted(in_use):
         leases = node.of(ip).leases
         plain = [lease.container_id for lease in leases] == [owned.owner.container_id]
@@ -135,6 +138,24 @@ def _reason_to_wait(facts: Facts, owned: Owned, in_use: frozenset[str], node: No
     if facts.state != State.PARTIAL and any(_is_recent(lease.written, target.since) for lease in unused):
         return "it has just been given a lease"
     return ""
+
+
+def _unnoted_ips(facts: Facts, chain: Chain) -> set[str]:
+    return {ip for ip, index in facts.addresses_inside if index == unnoted_links(facts).get(chain.ifname)}
+
+
+def _is_from_another_network(facts: Facts, chain: Chain) -> bool:
+    """The chain would have given its interface an address that is leased to it."""
+    ips, leased = _unnoted_ips(facts, chain), chain.ips | {lease.ip for lease in facts.leases}
+    return bool(ips) and not ips & leased and chain.is_stock and chain.has(known.LEASES_IN_FILES) and not facts.unknown
+
+
+def _may_be_from_later_add(facts: Facts, chain: Chain) -> bool:
+    """An unwrapped ADD of the same names gets the same lease, but seldom while this one's time was running."""
+    record, ips = facts.target.record, _unnoted_ips(facts, chain)
+    assert record
+    in_time = {lease.ip for lease in facts.leases if lease.written <= record.created + record.timeout}
+    return bool(ips) and not ips & (chain.ips | (in_time & leased_ips(facts, chain)))
 
 
 def _leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
@@ -209,7 +230,10 @@ def _owned_by(facts: Facts, chain: Chain, node: Node) -> tuple[Owned | None, str
 
 def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
     target, there, recorded = facts.target, (facts.inside or {}).get(chain.ifname), record.inside.get(chain.ifname)
-    taken = there[0] != recorded[0] if there and recorded else _sibling_has_ifname(facts, chain)
+    if there and recorded:
+        taken = there[0] != recorded[0]
+    else:
+        taken = _sibling_has_ifname(facts, chain) or _is_from_another_network(facts, chain)
     # The plugins before us have just run again for this attachment, and what they made is to stay.
     successor = target.previous if target.cause == Cause.REPLACED and chain.inherited else None
     if facts.inside is None or (there and taken) or successor:

@@ -292,3 +292,55 @@ def test_with_no_record_and_no_prev_result_a_lease_shows_whose_the_interface_is(
     lab.delete(wrapped(macvlan()), container, previous=None).ok()
 
     assert (there.links(), list(LEASES.glob("192.*"))) == ([] if there is container else ["eth0"], [])
+
+
+def cut_short(lab, conflist, container, calls="vfork,clone,clone3", nth=1):
+    """By default it is killed as it starts its first delegate. Its record has no interface yet."""
+    lab.add(conflist, container, prefix=["strace", "-o/dev/null", f"-einject={calls}:signal=KILL:when={nth}"])
+    lab.check(conflist, container).error(3)  # It waits for a delegate that runs on.
+    (record,) = (json.loads(path.read_text()) for path in lab.records())
+    assert record["state"] == "adding"
+    return record
+
+
+def has(lab, container):
+    return [item for item in lab.state() if "/attachments/" not in item], container.sh("ip -o -4 address")
+
+
+@pytest.mark.parametrize("how", ["cleanup", "GC", "DEL"])
+def test_an_add_that_was_cut_short_does_not_own_the_interface_that_another_network_made_since(lab, how):
+    conflist, container = wrapped(bridge(macspoofchk=True)), lab.container()
+    cut_short(lab, conflist, container)
+    lab.add(stock(bridge(89, macspoofchk=True), name="other"), container).ok()
+    before = has(lab, container)
+
+    calls = {"GC": lambda: lab.gc(conflist, []), "DEL": lambda: lab.delete(conflist, container, previous=None)}
+    calls.get(how, lambda: lab.cli("cleanup"))().ok()
+
+    assert (has(lab, container), lab.records()) == (before, [])
+
+
+@pytest.mark.parametrize("plugin", [bridge(), static("10.88.0.2")], ids=["host-local", "static"])
+def test_nor_does_cleanup_take_one_that_a_later_unwrapped_add_may_have_made(lab, plugin):
+    container = lab.container()
+    record = cut_short(lab, wrapped(plugin), container)
+    lab.records()[0].write_text(json.dumps({**record, "created": record["created"] - 2 * record["timeout"]}))
+    lab.add(stock(plugin), container).ok()
+    before = has(lab, container)
+
+    said = lab.cli("cleanup").ok()
+
+    assert has(lab, container) == before and "nothing shows that its ADD made eth0" in said
+    container.destroy()
+    lab.cli("cleanup").ok()
+    assert (lab.records(), naming(lab, r"10\.88\.0\.2\b")) == ([], [])
+
+
+def test_cleanup_takes_the_interface_of_a_delegate_that_ran_on_after_the_kill(lab):
+    container = lab.container()
+    cut_short(lab, wrapped(bridge()), container, "wait4,waitid")
+    assert container.links() == ["eth0"]
+
+    lab.cli("cleanup").ok()
+
+    assert (container.links(), lab.records(), naming(lab, r"10\.88\.0\.2\b")) == ([], [], [])

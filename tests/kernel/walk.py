@@ -3,6 +3,7 @@
 After each step every live attachment has all that its ADD gave it. At the end nothing is left.
 """
 
+import json
 import os
 import random
 import re
@@ -118,6 +119,13 @@ class Walk:
         for lease in Path("/var/lib/cni/networks").glob("*/*"):
             os.utime(lease, (0, time.time() - 3600))
 
+    def age_unfinished_adds(self, life):
+        """What is leased under a killed ADD's names within its `timeout` counts as its own, so that time passes."""
+        for path in self.lab.records():
+            record = json.loads(path.read_text())
+            if record["state"] != "attached" and (record["network"], record["containerID"]) == life.key[:2]:
+                path.write_text(json.dumps({**record, "created": record["created"] - 3600}))
+
     def check(self):
         view = self.view()
         assert {str(life): life.has - view for life in self.live.values() if life.has - view} == {}
@@ -171,7 +179,10 @@ def add(walk):
 @step(4)
 def add_unwrapped(walk):
     life = walk.new_life(wrap=False)
-    if life and life.ifname not in life.container.links() and walk.attach(life).status:
+    if not life or life.ifname in life.container.links():
+        return
+    walk.age_unfinished_adds(life)
+    if walk.attach(life).status:
         life.container.sh(f"ip link del {life.ifname}", check=False)
 
 
