@@ -81,6 +81,30 @@ def test_a_new_python_works_where_its_bytecode_can_not_be_kept(lab, install, mov
     assert list(install.folder.rglob("*.pyc.*")) == []
 
 
+def test_bytecode_of_another_build_of_the_same_python_is_not_run(lab, install):
+    """A release candidate's has the same file names as the release's, and may have another format."""
+    assert install().returncode == 0
+    for path in install.folder.rglob("*.pyc"):
+        path.write_bytes(b"\0\0" + path.read_bytes()[2:16] + b"no code")
+
+    assert does_the_main_job(lab, install.executable)
+
+
+def test_a_traceback_from_bytecode_shows_its_source(install):
+    assert install().returncode == 0
+    (release,) = install.folder.glob("lib/releases/*")
+    code = f"""
+import sys; sys.path.append({str(release)!r})
+from cni_order.spec import errors, parameters
+try: parameters.is_name(None)
+except AttributeError as error: print(errors.as_cni_error(error).trace)
+"""
+
+    trace = succeeds(install.executable.read_text().split()[0].removeprefix("#!"), "-ISBc", code)
+
+    assert re.search(r'File "cni_order/spec/parameters.py", line \d+, in is_name\n.*text', trace)
+
+
 def test_the_executable_names_python3_unless_a_version_was_asked_for(install):
     def named(python):
         assert install(python=python).returncode == 0
