@@ -209,6 +209,13 @@ def mount_namespace(process: str = "self") -> tuple[int, int | None]:
 
 @cache
 def _function(name: str) -> Callable[..., int]:
+    if name == "setns":  # Only for Python 3.10 and 3.11, whose insides won't change. `ctypes` would cost 2 ms more.
+        import _ctypes
+
+        class Function(_ctypes.CFuncPtr):
+            _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
+
+        return Function(_ctypes.dlsym(_ctypes.dlopen(None), name))  # type: ignore[arg-type]
     import ctypes
 
     function: Callable[..., int] = getattr(ctypes.CDLL(None, use_errno=True), name)
@@ -217,13 +224,13 @@ def _function(name: str) -> Callable[..., int]:
 
 def _libc(name: str, *args: object) -> None:
     if _function(name)(*args) != 0:
-        from ctypes import get_errno
+        from _ctypes import get_errno
 
         raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
 
 
 def _prepare_to_enter() -> None:
-    """Loading ctypes takes milliseconds."""
+    """Loading it takes long, and a file that is open meanwhile keeps `umount` from working."""
     if not hasattr(os, "setns"):
         _function("setns")
 

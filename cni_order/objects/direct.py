@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from importlib import import_module
 
 from .. import __version__
 from ..config.chains import Chain, Delegate
@@ -30,7 +29,7 @@ from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures,
 from ..spec.parameters import sha512
 from ..spec.results import Result, write_result
 from ..spec.value import replace
-from .kind import LOCK, Kind, Rules, kinds, kinds_in
+from .kind import LOCK, Kind, Rules, kinds_in
 from .owner import Owner, is_marked, owner_of
 
 TYPE_CHECKING = False
@@ -57,7 +56,8 @@ class ShortWay:
         self._record = record
         self._save = save
         self._waiting: dict[Chain, str] = {}  # Each has one delegate. With it is the path of its verdict.
-        context.runner.meanwhile += [kinds, partial(import_module, ".state", __package__)]
+        later = [partial(_kind, delegate) for chain in record.chains for delegate in chain.delegates if delegate.rules]
+        context.runner.meanwhile += [*later, partial(__import__, "cni_order.objects.state")]
 
     def add(self, delegate: Delegate, chain: Chain, run: Run) -> tuple[Delegate, Result]:
         """A delegate's ADD, by whichever way is open. If that is the short one, its rules wait for `write`."""
@@ -162,9 +162,9 @@ class ShortWay:
         from .state import HostState
 
         record = replace(self._record, chains=tuple(replace(chain, inherited=False) for chain in chains))
-        state = HostState(self._context, [(record, lambda: None)], whole=False)
-        wanted: ByTool = {}
         chosen = dict.fromkeys(_kind(chain.delegates[0]) for chain in chains)
+        state = HostState(self._context, [(record, lambda: None)], whole=False, only=chosen)
+        wanted: ByTool = {}
         for part in sorted(state.rules_wanted(chosen), key=lambda part: (part.version, part.order)):
             wanted.setdefault(state.default_tool(part.version), {}).setdefault(part.table, []).append(part)
         return state, wanted

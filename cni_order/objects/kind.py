@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from importlib import import_module
 
 from ..config.chains import Chain, Delegate
 from ..records.model import Record
@@ -117,7 +116,7 @@ def kinds() -> dict[str, Kind]:
 @cache
 def kinds_in(file: str) -> list[Kind]:
     """This loads no more than that file."""
-    module = import_module(f".{file}", __package__)
+    module = __import__(f"{__package__}.{file}", fromlist=["*"])
     classes = (one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__)
     return [one() for one in classes if issubclass(one, Kind) and hasattr(one, "name")]
 

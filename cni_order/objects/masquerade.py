@@ -14,12 +14,12 @@ from . import native
 from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, other_backend, rule_in
 from .native import NativeRules, base_chain, matching_address
 from .owner import Mark, Owner, iptables_mark, whole_mark
-from .sweep import Listings, Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..context import Context
     from .state import HostState
+    from .sweep import Listings, Sweep
 
 ENTRY = "POSTROUTING"
 NATIVE = ("inet", "cni_plugins_masquerade", "masq_checks")

@@ -43,11 +43,12 @@ _BUILT_IN = frozenset(
 class HostState:
     """One look at the host for some live attachments. Each thing is read once, and only if it is asked for."""
 
-    def __init__(self, context: Context, live: Live, *, whole: bool = True) -> None:
-        """Without `whole`, no table is listed where a few chains will do."""
+    def __init__(self, context: Context, live: Live, *, whole: bool = True, only: Collection[Kind] = ()) -> None:
+        """Without `whole`, no table is listed where a few chains will do. `only` spares loading the other kinds."""
         self.context = context
         self.live = live
         self.whole = whole
+        self._only = only
         self._known: dict[object, Any] = {}
         self._records: dict[Owner, Record] = {}
         self._wanted: dict[Kind, list[Difference]] | None = None
@@ -60,7 +61,7 @@ class HostState:
     def wanted(self, kind: Kind) -> list[Difference]:
         """All kinds are asked at once, so that a table is listed once for them all."""
         if self._wanted is None:
-            self._wanted = {one: [] for one in kinds().values()}
+            self._wanted = {one: [] for one in self._only or kinds().values()}
             owners: dict[Record, list[Owner]] = {}
             for record, opener in self.live:
                 with self._noting(_all_of(record)):

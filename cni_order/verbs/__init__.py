@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from importlib import import_module
 
 from ..config.settings import DEFAULT_DATA_DIR, read_settings
 from ..context import Context, Request
@@ -37,7 +36,8 @@ def perform(
     data_dir = settings.data_dir
     if verb in ("DEL", "CHECK") and not _has_record(data_dir, attachment) and _has_record(DEFAULT_DATA_DIR, attachment):
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
-    serve = getattr(import_module(f".{name}", __package__), name) if (name := _MODULES.get(verb)) else _status
+    name = _MODULES.get(verb)
+    serve = getattr(__import__(f"{__package__}.{name}", fromlist=[name]), name) if name else _status
     try:
         context = Context(env, log, data_dir, parameters.path, settings.timeout, settings.default_timeout)
         # A runtime's DEL may name neither the workload nor the address.

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
-from importlib import import_module
 
 from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts, way
 from ..config.settings import Primary
@@ -199,9 +198,9 @@ class _Adding:
             settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
-        later = ["..host.lan", "..records.cache", *["..hostlink.lifecycle"] * bool(self._request.settings.host_link)]
+        later = ["host.lan", "records.cache", *["hostlink.lifecycle"] * bool(self._request.settings.host_link)]
         # These load while the first delegate runs.
-        self._context.runner.meanwhile += (partial(import_module, name, __package__) for name in later)
+        self._context.runner.meanwhile += (partial(__import__, f"cni_order.{name}") for name in later)
         for number, chain in enumerate(self.record.chains):
             for _ in chain.delegates:
                 self._run_next(number)

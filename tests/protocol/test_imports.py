@@ -69,6 +69,16 @@ def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
     assert ours(modules).isdisjoint({"objects", "ruleset"})
 
 
+def test_the_short_way_loads_only_the_kinds_that_it_writes_and_no_ctypes(lab):
+    conflist = wrapped(bridge(), FIREWALL, PORTMAP)
+    lab.attached(conflist, runtime=ONE_PORT)
+
+    modules = loaded(lab.add(conflist, lab.container(), runtime={"portMappings": []}, prefix=VERBOSE))
+
+    assert {"cni_order.objects.masquerade", "cni_order.objects.forwarding"} <= modules
+    assert modules.isdisjoint({"cni_order.objects.leases", "cni_order.objects.spoofcheck", "ctypes", "importlib"})
+
+
 def test_netaddr_is_loaded_to_match_subnets(lab):
     conflist = wrapped(macvlan(), primary={"subnets": ["192.168.0.0/16"]})
 
