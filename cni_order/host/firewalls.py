@@ -149,7 +149,7 @@ class Iptables:
 
     def may_name(self, table: str, chain: str, address: Cidr) -> bool:
         """Whether a rule of a chain may be for this one address. Only for `nft`."""
-        return address.packed in nft_undecoded_rules(self._host, self._nft_family, table, chain)
+        return any(address.packed in rule for rule in nft_undecoded_rules(self._host, self._nft_family, table, chain))
 
     def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
         program = self._runner.which(os.path.basename(self._program) + suffix) or self._program + suffix

@@ -544,10 +544,9 @@ def nft_comments(host: Netns, family: str, table: str, chain: str) -> list[str] 
     return comments if comments or nft_exists(host, family, table, chain) else None
 
 
-def nft_undecoded_rules(host: Netns, family: str, table: str, chain: str = "") -> bytes:
+def nft_undecoded_rules(host: Netns, family: str, table: str, chain: str = "") -> list[bytes]:
     """Their comments and packed addresses are in there, in whichever way iptables-nft stored them."""
-    rules = _ask_nft(host, _GET_NFT_RULE, DUMP, family, table, attribute(_RULE_CHAIN, chain) if chain else b"")
-    return b"".join(value for found in rules for value in found.values())
+    return _nft_replies(host, _GET_NFT_RULE, DUMP, family, table, attribute(_RULE_CHAIN, chain) if chain else b"")
 
 
 def nft_elements(host: Netns, family: str, table: str, name: str) -> list[tuple[bytes, bool, str]]:
@@ -566,11 +565,13 @@ def nft_sets(host: Netns, family: str, table: str) -> set[str]:
 
 
 def _ask_nft(host: Netns, verb: int, flags: int, family: str, table: str, more: bytes = b"") -> list[dict[int, bytes]]:
+    return [attributes(data, HEADER.size + 4) for data in _nft_replies(host, verb, flags, family, table, more)]
+
+
+def _nft_replies(host: Netns, verb: int, flags: int, family: str, table: str, more: bytes) -> list[bytes]:
     payload = struct.pack("=B3x", _NFT_FAMILIES[family]) + attribute(_TABLE_NAME, table) + more
     try:
-        return [
-            attributes(data, HEADER.size + 4) for data in NetlinkSocket(NETFILTER, host).request(verb, flags, payload)
-        ]
+        return NetlinkSocket(NETFILTER, host).request(verb, flags, payload)
     except OSError as error:
         if error.errno in _ABSENT:
             return []

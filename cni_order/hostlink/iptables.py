@@ -328,7 +328,7 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
 
     def difference(tool: Iptables, _: bool) -> list[Change]:
         if tool.backend == "nft":  # To start a program in each container would take most of a repair's time.
-            present = nft_undecoded_rules(netns, "ip" if tool.version == 4 else "ip6", "mangle")
+            present = b"".join(nft_undecoded_rules(netns, "ip" if tool.version == 4 else "ip6", "mangle"))
             if all(one in present for one in wanted) and present.count(owner.encode()) == len(wanted):
                 return []
         return [_set_hooks(Change("mangle"), _listing(tool, "mangle", BUILT_IN["mangle"]), hooks, owner)]
