@@ -102,9 +102,9 @@ def against_first_release(lab, rounds):
 
     with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder:
         executables = lab.executable, install_released(Path(folder), "0.1.0")
-        for name in ("list", "cleanup"):
+        for name, turns in (("list", 4 * rounds), ("cleanup", rounds)):  # `list` is close to its target.
             variants = [partial(command, name, executable) for executable in executables]
-            yield f"`{name}` beside 10,000 attachments", "0.1.0's", 1.0, *in_turns(lab, variants, rounds)
+            yield f"`{name}` beside 10,000 attachments", "0.1.0's", 1.0, *in_turns(lab, variants, turns)
 
 
 def rows(new_lab, rounds):

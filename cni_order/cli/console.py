@@ -62,11 +62,15 @@ class Console:
         sys.stderr.write(data.decode())
 
     def table(self, rows: Sequence[Sequence[str]], indent: str = "") -> None:
-        cells = [[printable(cell) for cell in row] for row in rows]
-        widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            padded = (self._paint(cell) + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
-            print((indent + "  ".join(padded)).rstrip())
+        for row in zip(*map(self._column, zip(*rows, strict=True)), strict=True):
+            print((indent + "  ".join(row)).rstrip())
+
+    def _column(self, cells: Sequence[str]) -> list[str]:
+        """Padded to one width. In a long column most cells are alike."""
+        shown = {cell: printable(cell) for cell in set(cells)}
+        width = max(map(_width, shown.values()))
+        padded = {cell: self._paint(text) + " " * (width - _width(text)) for cell, text in shown.items()}
+        return [padded[cell] for cell in cells]
 
     def json(self, value: object) -> None:
         self.json_text(encode(value, indent=True).decode())
