@@ -28,8 +28,10 @@ use_suite() {
         >"$state/sources.list"
     apt="-qq -o Dir::Etc::sourcelist=$state/sources.list -o Dir::Etc::sourceparts=- -o Dir::Cache=$state
         -o Dir::State::lists=$state/lists -o Dir::State::status=$state/status -o APT::Sandbox::User=root"
+    case " ${updated_suites:-} " in *" $1 "*) return 0 ;; esac
     # shellcheck disable=SC2086
     apt-get $apt update
+    updated_suites="${updated_suites:-} $1"
 }
 
 # need_from SUITE PACKAGE: unpack a package of that suite into .cache/tools, without installing it.
