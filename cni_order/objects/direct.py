@@ -165,7 +165,7 @@ class ShortWay:
         chosen = dict.fromkeys(_kind(chain.delegates[0]) for chain in chains)
         state = HostState(self._context, [(record, lambda: None)], whole=False, only=chosen)
         wanted: ByTool = {}
-        for part in sorted(state.rules_wanted(chosen), key=lambda part: (part.version, part.order)):
+        for part in sorted(state.rules_wanted(), key=lambda part: (part.version, part.order)):
             wanted.setdefault(state.default_tool(part.version), {}).setdefault(part.table, []).append(part)
         return state, wanted
 

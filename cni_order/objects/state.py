@@ -58,10 +58,14 @@ class HostState:
 
     # What is wanted.
 
+    @property
+    def _kinds(self) -> Collection[Kind]:
+        return self._only or kinds().values()
+
     def wanted(self, kind: Kind) -> list[Difference]:
         """All kinds are asked at once, so that a table is listed once for them all."""
         if self._wanted is None:
-            self._wanted = {one: [] for one in self._only or kinds().values()}
+            self._wanted = {one: [] for one in self._kinds}
             owners: dict[Record, list[Owner]] = {}
             for record, opener in self.live:
                 with self._noting(_all_of(record)):
@@ -76,9 +80,9 @@ class HostState:
             self.forget()  # A table that can't be saved whole was listed without those.
         return self._wanted[kind]
 
-    def rules_wanted(self, chosen: Iterable[Kind]) -> list[Rules]:
+    def rules_wanted(self) -> list[Rules]:
         """Those in iptables, each once. It raises what kept any from being worked out."""
-        parts = dict.fromkeys(part for kind in chosen for one in self.wanted(kind) for part in one.parts)
+        parts = dict.fromkeys(part for kind in self._kinds for one in self.wanted(kind) for part in one.parts)
         Failures(one.error for one in self._unchecked if one.error).check()
         if not all(isinstance(part, Rules) for part in parts):
             raise CniError(IO_FAILURE, "they aren't all in iptables")
