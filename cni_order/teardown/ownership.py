@@ -141,7 +141,8 @@ def _reason_to_wait(facts: Facts, owned: Owned, in_use: frozenset[str], node: No
 
 
 def _unnoted_ips(facts: Facts, chain: Chain) -> set[str]:
-    return {ip for ip, index in facts.addresses_inside if index == unnoted_links(facts).get(chain.ifname)}
+    unnoted = unnoted_links(facts).get(chain.ifname)
+    return {ip for ip, index in facts.addresses_inside if index == unnoted}
 
 
 def _is_from_another_network(facts: Facts, chain: Chain) -> bool:
