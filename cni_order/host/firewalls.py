@@ -13,7 +13,7 @@ from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
 from .netlink import nft_chains, nft_exists, nft_undecoded_rules
 from .netns import Netns
-from .process import Finished, Runner
+from .process import Finished, Input, Runner
 
 # Up to this many chains are listed by name. Legacy reads its whole table for each, so one save soon wins.
 _FEW_CHAINS = {"nft": 40, "legacy": 2}
@@ -100,9 +100,11 @@ class Iptables:
 
     def apply(self, changes: list[Change]) -> None:
         """Atomic for each table. With no difference, nothing is run."""
-        if not any(changes):
-            return
-        finished = self._run("-restore", ["--noflush", *self._wait], restore_input(changes))
+        if any(changes):
+            self.restore(restore_input(changes))
+
+    def restore(self, stdin: Input) -> None:
+        finished = self._run("-restore", ["--noflush", *self._wait], stdin)
         if finished.status != 0:
             error = self._failure("can't change the rules", finished)
             raise (error if error.code == TRY_AGAIN_LATER else RefusedError(error.code, error.msg, error.details))
@@ -149,9 +151,9 @@ class Iptables:
 
     def may_name(self, table: str, chain: str, address: Cidr) -> bool:
         """Whether a rule of a chain may be for this one address. Only for `nft`."""
-        return any(address.packed in rule for rule in nft_undecoded_rules(self._host, self._nft_family, table, chain))
+        return bool(nft_undecoded_rules(self._host, self._nft_family, table, chain, holding=address.packed))
 
-    def _run(self, suffix: str, words: list[str], stdin: bytes = b"") -> Finished:
+    def _run(self, suffix: str, words: list[str], stdin: Input = b"") -> Finished:
         program = self._runner.which(os.path.basename(self._program) + suffix) or self._program + suffix
         return self._runner.run([program, *words], stdin, grace=2)
 

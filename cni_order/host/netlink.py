@@ -75,17 +75,17 @@ class NetlinkSocket:
         with netns.entered():
             self._socket = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, protocol)
 
-    def request(self, kind: int, flags: int, payload: bytes) -> list[bytes]:
-        """The replies, headers included. The kernel's refusal is an OSError."""
+    def request(self, kind: int, flags: int, payload: bytes, holding: bytes = b"") -> list[bytes]:
+        """The replies that have the bytes `holding` in them, headers included. The kernel's refusal is an OSError."""
         flags |= REQUEST | (0 if flags == DUMP else ACK)
         for _ in range(10):  # A dump that overlaps a change may miss entries, and says so.
             self._socket.send(HEADER.pack(HEADER.size + len(payload), kind, flags, 0, 0) + payload)
-            replies, consistent = self._receive()
+            replies, consistent = self._receive(holding)
             if consistent:
                 break
         return replies
 
-    def _receive(self) -> tuple[list[bytes], bool]:
+    def _receive(self, holding: bytes) -> tuple[list[bytes], bool]:
         replies: list[bytes] = []
         consistent = True
         while True:
@@ -97,7 +97,8 @@ class NetlinkSocket:
                     if number := -struct.unpack_from("=i", data, offset + HEADER.size)[0]:
                         raise OSError(number, os.strerror(number))
                     return replies, consistent
-                replies.append(data[offset : offset + length])
+                if holding in (reply := data[offset : offset + length]):
+                    replies.append(reply)
                 offset += (length + 3) & ~3
 
 
@@ -167,8 +168,8 @@ class Rtnetlink:
 
     def links(self, prefix: str, group: int | None = None) -> list[Link]:
         signs = prefix.encode(), b"" if group is None else attribute(IFLA_GROUP, group)  # Decoding is what costs.
-        messages = self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS)
-        links = (_link(data) for data in messages if signs[0] in data and signs[1] in data)
+        messages = self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS, signs[0])
+        links = (_link(data) for data in messages if signs[1] in data)
         return [link for link in links if link.name.startswith(prefix) and group in (None, link.group)]
 
     def add_veth(
@@ -213,7 +214,7 @@ class Rtnetlink:
 
     def has_filter(self, index: int, parent: int, program: bytes) -> bool:
         wanted = attribute(_BPF_OPS, program)
-        return any(wanted in data for data in self.socket.request(_GETFILTER, DUMP, _TC.pack(index, 0, parent, 0)))
+        return bool(self.socket.request(_GETFILTER, DUMP, _TC.pack(index, 0, parent, 0), wanted))
 
     def addresses(self, but: tuple[Cidr, ...] = ()) -> list[tuple[int, Cidr]]:
         """Each with its link's index."""
@@ -544,9 +545,10 @@ def nft_comments(host: Netns, family: str, table: str, chain: str) -> list[str] 
     return comments if comments or nft_exists(host, family, table, chain) else None
 
 
-def nft_undecoded_rules(host: Netns, family: str, table: str, chain: str = "") -> list[bytes]:
+def nft_undecoded_rules(host: Netns, family: str, table: str, chain: str = "", holding: bytes = b"") -> list[bytes]:
     """Their comments and packed addresses are in there, in whichever way iptables-nft stored them."""
-    return _nft_replies(host, _GET_NFT_RULE, DUMP, family, table, attribute(_RULE_CHAIN, chain) if chain else b"")
+    where = attribute(_RULE_CHAIN, chain) if chain else b""
+    return _nft_replies(host, _GET_NFT_RULE, DUMP, family, table, where, holding)
 
 
 def nft_elements(host: Netns, family: str, table: str, name: str) -> list[tuple[bytes, bool, str]]:
@@ -568,10 +570,12 @@ def _ask_nft(host: Netns, verb: int, flags: int, family: str, table: str, more: 
     return [attributes(data, HEADER.size + 4) for data in _nft_replies(host, verb, flags, family, table, more)]
 
 
-def _nft_replies(host: Netns, verb: int, flags: int, family: str, table: str, more: bytes) -> list[bytes]:
+def _nft_replies(
+    host: Netns, verb: int, flags: int, family: str, table: str, more: bytes, holding: bytes = b""
+) -> list[bytes]:
     payload = struct.pack("=B3x", _NFT_FAMILIES[family]) + attribute(_TABLE_NAME, table) + more
     try:
-        return NetlinkSocket(NETFILTER, host).request(verb, flags, payload)
+        return NetlinkSocket(NETFILTER, host).request(verb, flags, payload, holding)
     except OSError as error:
         if error.errno in _ABSENT:
             return []

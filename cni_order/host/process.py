@@ -22,6 +22,7 @@ DEADLINE = "CNI_ORDER_DEADLINE"
 _STDERR_KEPT = 16 * 1024
 _SIGKILL = 9
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a child would go on ignoring.
+Input = bytes | Callable[[], bytes]  # A function is called while the program starts.
 
 
 class Finished:
@@ -68,7 +69,7 @@ class Runner:
     def run(
         self,
         argv: Sequence[str],
-        stdin: bytes = b"",
+        stdin: Input = b"",
         *,
         env: Mapping[str, str] | None = None,
         label: str = "",
@@ -77,11 +78,12 @@ class Runner:
     ) -> Finished:
         """Run to the end. `grace` extends the timeout, for a program that keeps the timeout itself."""
         label = label or os.path.basename(argv[0])
-        child = _Child(stdin)
+        child = _Child()
         try:
             allowed = self.timeout + grace
             own = {DEADLINE: f"{time.monotonic() + allowed:.1f}"}
             child.start(argv, {**self._env, **(env or {"LC_ALL": "C"}), **own}, label)
+            child.unsent = memoryview(stdin() if callable(stdin) else stdin)
             deadline = time.monotonic() + allowed  # Starting may have waited for an upgrade.
             child.pump(0)
             while self.meanwhile:
@@ -107,9 +109,9 @@ class Runner:
 class _Child:
     """A process in a group of its own, so that it can be killed with all that it started."""
 
-    def __init__(self, stdin: bytes) -> None:
+    def __init__(self) -> None:
         self.finished = Finished()
-        self._unsent = memoryview(stdin)
+        self.unsent = memoryview(b"")
         self._pid: int | None = None  # Until it is reaped, after which the number may be another's.
         self._pidfd: int | None = None
         self._sinks: dict[int, bytearray | None] = {}  # Our end of each pipe that is open. None is for its stdin.
@@ -160,10 +162,10 @@ class _Child:
 
     def _feed(self, fd: int) -> bool:
         try:
-            self._unsent = self._unsent[os.write(fd, self._unsent) :]
+            self.unsent = self.unsent[os.write(fd, self.unsent) :]
         except BrokenPipeError:
             return True
-        return not self._unsent
+        return not self.unsent
 
     def close(self) -> None:
         if self._pid:

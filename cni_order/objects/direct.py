@@ -25,7 +25,7 @@ from ..ruleset import Change, Rule, Table, restore_input
 from ..spec import versions
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get, parse, without
-from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, RefusedError, as_cni_error
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, RefusedError, as_cni_error
 from ..spec.parameters import sha512
 from ..spec.results import Result, write_result
 from ..spec.value import replace
@@ -81,12 +81,17 @@ class ShortWay:
             return run(replace(delegate, reason=verdict["objection"]))
         version, result = verdict["cniVersion"], chain.result
         if rest := _kind(delegate).rest(delegate):
+            self._context.runner.meanwhile.append(self._find_iptables)
             accepted, result = run(rest)
             version = accepted.version
         assert result
         delegate = replace(delegate, version=version, direct=True, reason="the plugin has been seen to write the same")
         self._waiting[replace(chain, delegates=(delegate,), result=result)] = path
         return delegate, result
+
+    def _find_iptables(self) -> None:
+        with suppress(CniError):  # `write` meets it again.
+            self._context.firewalls.default(4)
 
     def _objection(self, delegate: Delegate, chain: Chain) -> str:
         assert delegate.rules
@@ -216,24 +221,27 @@ def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list
 
     Otherwise this returns False, perhaps with the rules of one table written.
     """
-    from .state import Listed
-
-    own_chains, changes = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}, []
-    for table, parts in tables.items():
-        shared = [part for part in parts if not _are_own(part.rules, owners)]
-        changes.append(change := Listed(Table(table)).change(part for part in parts if part not in shared))
-        change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
-        change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
-        change.create = [name for name in change.create if name in own_chains]
-        # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
-        unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)
-        places = {(rule.chain, Cidr.parse(rule.value("-s") or rule.value("-d"))) for rule in unmarked}
-        if any(tool.may_name(table, chain, address) for chain, address in places):
-            return False
     with suppress(RefusedError):
-        tool.apply(changes)
+        tool.restore(lambda: restore_input([_unlisted_change(tool, *item, owners) for item in tables.items()]))
         return True
     return False
+
+
+def _unlisted_change(tool: Iptables, table: str, parts: list[Rules], owners: list[Owner]) -> Change:
+    from .state import Listed
+
+    own_chains = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}
+    shared = [part for part in parts if not _are_own(part.rules, owners)]
+    change = Listed(Table(table)).change(part for part in parts if part not in shared)
+    change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
+    change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
+    change.create = [name for name in change.create if name in own_chains]
+    # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
+    unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)
+    for chain, address in {(rule.chain, Cidr.parse(rule.value("-s") or rule.value("-d"))) for rule in unmarked}:
+        if tool.may_name(table, chain, address):
+            raise RefusedError(IO_FAILURE, f"a rule in {table} {chain} may name {address.ip} already")
+    return change
 
 
 def _kind(delegate: Delegate) -> Kind:
