@@ -10,11 +10,11 @@ from ..spec.document import Json
 from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.value import value
 from .chains import Chain, read_chains
-from .hostlink import KEY_NAMES, HostLink, read_host_link
 from .reader import Reader, probably_meant
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .hostlink import HostLink
     from .workloads import Workloads
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
@@ -186,6 +186,8 @@ def _workloads(top: Reader, chains: tuple[Chain, ...], primary: Primary, link: H
 def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:
     if "hostLink" not in top.fields:
         return None
+    from .hostlink import KEY_NAMES, read_host_link  # Most networks have none.
+
     if not (reader := top.section("hostLink", KEY_NAMES)):
         return None
     link = read_host_link(reader)

@@ -15,7 +15,8 @@ from ..context import Context
 from ..host.netlink import Link, Rtnetlink
 from ..objects.kind import HOST_LINK, Difference, Kind, Removal
 from ..records.identity import find_netns
-from ..records.model import LinkPlan, Record
+from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment, sha512

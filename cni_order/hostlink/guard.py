@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterable
 
 from ..config.hostlink import NFTABLES
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from .policy import ADMITTED, ASIDE, LOOPBACK, STAMP, TO_LINK, allowed_ports, of_family, reachable, versions
 

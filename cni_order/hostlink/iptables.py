@@ -18,7 +18,7 @@ from ..context import Context
 from ..host.firewalls import Firewalls, Iptables
 from ..host.netlink import nft_undecoded_rules
 from ..host.netns import Netns
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..ruleset import Change, Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.errors import CniError, LinkError

@@ -14,7 +14,8 @@ from ..host.netns import Netns
 from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order
 from ..records.identity import Live
-from ..records.model import LinkPlan, Record
+from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.errors import CniError, Failures, LinkError
 from ..spec.results import Interface, Result

@@ -18,7 +18,7 @@ from ..config.hostlink import PREFIX, Service
 from ..context import Context
 from ..host.netlink import nft_chains, nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..host.netns import Netns
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.errors import LinkError, RefusedError
 from ..spec.value import value

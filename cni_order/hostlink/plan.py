@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..config.hostlink import IPTABLES, KEYS, HostLink
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr, KernelRoute
 from ..spec.document import Json
 from ..spec.errors import INVALID_CONFIG, CniError, LinkError

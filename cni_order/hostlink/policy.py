@@ -15,7 +15,7 @@ from functools import partial
 from itertools import count
 
 from ..config.hostlink import IPTABLES, KEYS, PREFIX, default_host_link, port_range
-from ..records.model import LinkPlan
+from ..records.link import LinkPlan
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 

@@ -23,7 +23,8 @@ from ..host.lan import forwarding_remedy
 from ..host.netlink import Link
 from ..host.netns import Netns, forwarding_off
 from ..records.identity import Live
-from ..records.model import LinkPlan, Record
+from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.value import value
 from . import backend_named, lifecycle, policy, release_0_1

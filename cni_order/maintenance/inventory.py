@@ -16,7 +16,6 @@ from ..objects.kind import kinds
 from ..objects.owner import Owner, owner_of
 from ..objects.sweep import Sweep
 from ..records.cache import load, name_of
-from ..records.codec import link_to_json
 from ..records.model import Record
 from ..records.store import Store, UnusableRecordError
 from ..spec.addresses import Cidr
@@ -158,7 +157,7 @@ def details(context: Context, record: Record, search: NetnsSearch) -> Json:
             | {key: get(one, key) for key in ("hostPort", "containerPort")}
             for one in record.port_mappings
         ],
-        "hostLink": record.link and link_to_json(record.link),
+        "hostLink": record.link and record.link.to_json(),
         "rules": [],
     }
 

@@ -17,7 +17,8 @@ from ..host.netlink import Flow, Rtnetlink, forget_flows
 from ..host.netns import Netns
 from ..hostlink import policy
 from ..hostlink.surroundings import BLOCKED_REMEDY
-from ..records.model import LinkPlan, Record
+from ..records.link import LinkPlan
+from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.value import Enum, auto, replace, value

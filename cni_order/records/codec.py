@@ -6,20 +6,19 @@ format number and a migration.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..config.chains import Chain, Delegate, is_plugin_name
-from ..config.hostlink import KEYS, default_host_link, load_cidrs, save_cidrs
 from ..spec import versions
 from ..spec.document import Json
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import Result, read_result, write_result
-from .model import ADDING, ATTACHED, DELETING, LinkPlan, Origin, Record
+from .model import ADDING, ATTACHED, DELETING, Origin, Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from .link import LinkPlan
 
 
 FORMAT = 1
@@ -57,7 +56,7 @@ def to_json(record: Record) -> Json:
         "hostLinks": {name: {"index": i, "mac": mac} for name, (i, mac) in record.outside.items()},
         "result": record.result and write_result(record.result),
         "primary": {"ifname": record.primary, "reason": record.reason},
-        "hostLink": record.link and link_to_json(record.link),
+        "hostLink": record.link and record.link.to_json(),
         **({"failure": record.failure} if record.failure else {}),
         **({"reserved": list(record.reserved)} if record.reserved else {}),
         **({"lostLeases": list(record.lost_leases)} if record.lost_leases else {}),
@@ -116,11 +115,17 @@ def from_json(data: Json) -> Record:
         result=_result(data),
         primary=take(primary, "ifname", str, _NONE),
         reason=take(primary, "reason", str),
-        link=None if link is None else link_from_json(link),
+        link=None if link is None else _link(link),
         failure=take(data, "failure", str, _NONE) or "",
         reserved=_reserved(data) if "reserved" in data else (),
         lost_leases=_strings(data, "lostLeases") if "lostLeases" in data else (),
     )
+
+
+def _link(data: Json) -> LinkPlan:
+    from .link import link_from_json  # Most attachments have none.
+
+    return link_from_json(data)
 
 
 def _reserved(data: Json) -> tuple[str, ...]:
@@ -197,40 +202,3 @@ def _name(data: Json, key: str) -> str:
 def _ifname(data: Json) -> str:
     require(is_ifname(take(data, "ifname", str)), "ifname")
     return str(data["ifname"])
-
-
-def link_to_json(link: LinkPlan) -> Json:
-    keys = {field: key for field, key in KEYS.items() if link.backend or key.since == "0.1"}
-    return {
-        **{key.stored_as or key.name: key.save(getattr(link, field)) for field, key in keys.items()},
-        "container": save_cidrs(link.container),
-        "host": save_cidrs(link.host),
-        "mapsPorts": link.maps_ports,
-        **({"converted": True} if link.backend and link.converted else {}),
-        **({"group": link.group} if link.backend and link.group else {}),
-    }
-
-
-def link_from_json(data: Json) -> LinkPlan:
-    settings, of_later_release = dict(vars(default_host_link())), "backend" in data
-    for field, key in KEYS.items():
-        name = key.stored_as or key.name
-        if key.since == "0.1" or (of_later_release and (key.since or name in data)):
-            settings[field] = _loaded(data, name, key.load)
-    group = (take(data, "group", int, _NONE) or 0) if of_later_release else 0
-    require(not group or group >> 30 == 1, "group")
-    return LinkPlan(
-        **settings,
-        container=_loaded(data, "container", load_cidrs),
-        host=_loaded(data, "host", load_cidrs),
-        maps_ports=take(data, "mapsPorts", bool),
-        converted=of_later_release and data.get("converted") is True,
-        group=group,
-    )
-
-
-def _loaded(data: Json, key: str, load: Callable[[object], object]) -> Any:
-    try:
-        return load(data.get(key))
-    except ValueError as error:
-        raise ValueError(f'its "{key}" is missing or invalid: {error}') from None

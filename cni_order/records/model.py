@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from ..config.chains import Chain
-from ..config.hostlink import HostLink
-from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace, value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .link import LinkPlan
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
@@ -20,26 +22,6 @@ def port_name(mapping: Json) -> str | None:
 
 def reservation_name(reserved: str) -> str:
     return f"reserved-{reserved}"
-
-
-@value
-class LinkPlan(HostLink):
-    """One host link, in full: its keys as they apply to it, and what its ADD found.
-
-    Its `backend` is None if release 0.1 made it, and it is then wired and filtered in that release's way.
-    """
-
-    mtu: int = 0
-    container: tuple[Cidr, ...] = ()  # The primary addresses.
-    host: tuple[Cidr, ...] = ()  # The host's own addresses inside the primary's subnets.
-    maps_ports: bool = False
-    converted: bool = False  # From a link of release 0.1.
-    group: int = 0  # Its policy's number. Zero for a link of release 0.2, which is numbered and routed in its own way.
-
-    @property
-    def has_own_chains(self) -> bool:
-        """Or may have, if its conversion was killed."""
-        return self.converted or not self.backend
 
 
 @value

@@ -11,7 +11,7 @@ from cni_order.config.hostlink import read_service
 from cni_order.config.settings import read_settings
 from cni_order.hostlink import guard, policy
 from cni_order.hostlink.plan import make_plan, numbered
-from cni_order.records.codec import link_from_json, link_to_json
+from cni_order.records.link import link_from_json
 from cni_order.spec.addresses import Cidr
 from cni_order.spec.errors import CniError
 from cni_order.spec.value import replace
@@ -72,14 +72,14 @@ FULL = {
 
 
 def test_a_record_keeps_the_whole_plan_and_one_of_release_0_1_stays_as_it_was():
-    written = link_to_json(plan(**FULL))
+    written = plan(**FULL).to_json()
     released = {
         key: written[key] for key in ("ifname", "mtu", "container", "fixed", "host", "routes", "allow", "mapsPorts")
     }
 
-    assert link_to_json(link_from_json(written)) == written
+    assert link_from_json(written).to_json() == written
     assert (written["host"], written["services"]) == (["10.60.0.5/32", "fd00:60::5/128"], FULL["services"])
-    assert link_to_json(link_from_json(released)) == released and link_from_json(released).has_own_chains
+    assert link_from_json(released).to_json() == released and link_from_json(released).has_own_chains
     with pytest.raises(ValueError, match="must be like"):
         link_from_json({**written, "services": {"53/udp": "1.1.1.1:1; flush ruleset"}})
 
