@@ -100,6 +100,7 @@ KEYS = {
     FORWARDS: ("backend", "iptablesAdminChainName", "firewalldZone", "ingressPolicy"),
     MAPS_PORTS: ("backend", "snat", "masqAll", "markMasqBit", "externalSetMarkChain", "conditionsV4", "conditionsV6"),
 }
+BACKEND_KEYS = {MASQUERADES: "ipMasqBackend", FORWARDS: "backend", MAPS_PORTS: "backend"}
 
 _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, SETS_MAC, RELEASES_WITHOUT_NETNS},

@@ -1,4 +1,4 @@
-"""ADD's short way: writing the stock plugins' rules ourselves, in one transaction for each family.
+"""ADD's short way: deciding which plugins' rules we write ourselves, in a `Transaction`.
 
 Trust is earned. The first ADD for an executable and a config runs the plugin, and compares its rules with those that
 their kind wants. The verdict is a file under /run, so a reboot, which may bring another kernel, forgets it.
@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property
 
 from .. import __version__
 from ..config.chains import Chain, Delegate
@@ -21,28 +21,19 @@ from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
 from ..records.model import Record
 from ..records.store import RUN_FOLDER
-from ..ruleset import Change, Rule, Table, restore_input
 from ..spec import versions
-from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, get, parse, without
-from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, RefusedError, as_cni_error
+from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, as_cni_error
 from ..spec.parameters import sha512
 from ..spec.results import Result, write_result
 from ..spec.value import replace
-from .kind import LOCK, Kind, Rules, kinds_in
-from .owner import Owner, is_marked, owner_of
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:  # These load while the first delegate runs.
-    from ..host.firewalls import Iptables
-    from .state import HostState
+if TYPE_CHECKING:
+    from .transaction import Tables, Transaction
 
-    ByTool = dict[Iptables, dict[str, list[Rules]]]  # And then by table.
-
-_PATIENCE = 5.0  # The longest wait, in seconds, for another call to make the shared chains.
 _DOUBT_LASTS = 600  # Seconds. A firewall reload at the wrong moment can make a good plugin seem to differ.
 _MOST_VERDICTS = 1000  # Some runtimes make a config for each container.
-_FILES = {known.MASQUERADES: "masquerade", known.FORWARDS: "forwarding", known.MAPS_PORTS: "ports"}  # Of the kinds.
 _OF_ONE_CALL = ("runtimeConfig", "args", *DEVICE_KEYS)
 # A plugin's ADD. It gives the delegate at the version that it accepted, and its result.
 Run = Callable[[Delegate], tuple[Delegate, Result]]
@@ -56,8 +47,16 @@ class ShortWay:
         self._record = record
         self._save = save
         self._waiting: dict[Chain, str] = {}  # Each has one delegate. With it is the path of its verdict.
-        later = [partial(_kind, delegate) for chain in record.chains for delegate in chain.delegates if delegate.rules]
-        context.runner.meanwhile += [*later, partial(__import__, "cni_order.objects.state")]
+        context.runner.meanwhile.append(self._prepare)
+
+    def _prepare(self) -> None:
+        self._transaction.prepare()
+
+    @cached_property
+    def _transaction(self) -> Transaction:
+        from .transaction import Transaction  # The plugin that makes the interface needn't wait for it.
+
+        return Transaction(self._context, self._record)
 
     def add(self, delegate: Delegate, chain: Chain, run: Run) -> tuple[Delegate, Result]:
         """A delegate's ADD, by whichever way is open. If that is the short one, its rules wait for `write`."""
@@ -71,7 +70,7 @@ class ShortWay:
                 self.write()
                 # A plugin that makes the interface has no shared chain, and its IPAM plugin may take any time.
                 alone = delegate.has(known.MAKES_INTERFACE)
-                with nullcontext() if alone else self._context.locks.node_wide(LOCK, _PATIENCE):
+                with nullcontext() if alone else self._transaction.shared_lock():
                     if not (verdict := _recall(path)):
                         return self._judge(delegate, chain, run, path)
             else:
@@ -80,18 +79,13 @@ class ShortWay:
             self.write()
             return run(replace(delegate, reason=verdict["objection"]))
         version, result = verdict["cniVersion"], chain.result
-        if rest := _kind(delegate).rest(delegate):
-            self._context.runner.meanwhile.append(self._find_iptables)
-            accepted, result = run(rest)
+        if delegate.has(known.MAKES_INTERFACE):
+            accepted, result = run(replace(delegate, config=without(delegate.config, ["ipMasq"])))
             version = accepted.version
         assert result
         delegate = replace(delegate, version=version, direct=True, reason="the plugin has been seen to write the same")
         self._waiting[replace(chain, delegates=(delegate,), result=result)] = path
         return delegate, result
-
-    def _find_iptables(self) -> None:
-        with suppress(CniError):  # `write` meets it again.
-            self._context.firewalls.default(4)
 
     def _objection(self, delegate: Delegate, chain: Chain) -> str:
         assert delegate.rules
@@ -111,7 +105,11 @@ class ShortWay:
             make_private_folder(RUN_FOLDER)
         if not os.access(RUN_FOLDER, os.W_OK):
             return f"{RUN_FOLDER} can't be written"
-        return _kind(delegate).objection(delegate, self._context)
+        if (backend := get(delegate.config, known.BACKEND_KEYS[delegate.rules])) not in (None, "", "iptables"):
+            return f"its back end is {backend}"
+        if delegate.has(known.MAKES_INTERFACE):
+            return ""
+        return self._transaction.kind(delegate).objection(delegate, self._context)
 
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
         """It is named after all that the comparison of one ADD says nothing about, were it to change."""
@@ -120,59 +118,26 @@ class ShortWay:
         case = [
             [__version__, *map(installed.fingerprint, programs)],
             [without(delegate.config, _OF_ONE_CALL), sorted(get(delegate.config, "runtimeConfig") or ())],
-            [delegate.version, delegate.pinned, _kind(delegate).variant(delegate)],
+            [delegate.version, delegate.pinned, before and self._transaction.kind(delegate).variant(delegate)],
             before and [sorted(before.fields), [(one.version, one.prefix) for one in chain.addresses]],
         ]
         return f"{RUN_FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
 
     def _judge(self, delegate: Delegate, chain: Chain, run: Run, path: str) -> tuple[Delegate, Result]:
-        failures, found, listed = Failures(), "", {}
+        failures, found, before = Failures(), "", None if delegate.has(known.MAKES_INTERFACE) else chain.result
+        listed: Tables = {}
         with failures:
-            if not delegate.has(known.MAKES_INTERFACE):
-                state, wanted = self._wanted([replace(chain, delegates=(delegate,))])
-                listed = {(tool, name): state.table(tool, name).table for tool in wanted for name in wanted[tool]}
+            listed = self._transaction.listed(replace(chain, delegates=(delegate,))) if before else {}
         delegate, result = run(delegate)
+        if before and write_result(before) != write_result(result):
+            found = "it changes the result"
         with failures:
             done = replace(chain, delegates=(delegate,), result=result)
-            found = next(self._differences(done, chain.result, listed), "")
+            found = found or next(self._transaction.differences(done, listed), "")
         objection = f"its rules couldn't be compared with cni-order's: {failures[0].msg}" if failures else found
         _note(path, {"objection": objection, "cniVersion": delegate.version})
         reason = objection or "it is the first ADD with this plugin and config, and its rules matched cni-order's"
         return replace(delegate, reason=reason), result
-
-    def _differences(
-        self, chain: Chain, before: Result | None, listed: Mapping[tuple[Iptables, str], Table]
-    ) -> Iterator[str]:
-        """Between what its one delegate has just done, and what the short way would have. `listed` is from before."""
-        from .state import Listed
-
-        (delegate,), owner = chain.delegates, owner_of(self._record.attachment.container_id, chain)
-        assert chain.result
-        if not _kind(delegate).rest(delegate) and not (before and write_result(before) == write_result(chain.result)):
-            yield "it changes the result"
-        state, wanted = self._wanted([chain])
-        for tool, tables in wanted.items():
-            for name, parts in tables.items():
-                restore_input([Listed(Table(name)).change(parts)])  # Some words can't be written there.
-                found = state.table(tool, name).departure(parts, lambda rule: _is_own(rule, owner))
-                if not found and (earlier := listed.get((tool, name))):
-                    found = next(filter(_is_shared, state.table(tool, name).gained(earlier, parts)), None)
-                # A listing doesn't spell these as they were written, so only iptables can compare them.
-                loose = (rule for part in parts if part.identity for rule in part.rules)
-                if found := found or next((rule for rule in loose if not tool.has_rule(name, rule)), None):
-                    yield f"its rules differ from cni-order's in {name} {found.chain}"
-
-    def _wanted(self, chains: Sequence[Chain]) -> tuple[HostState, ByTool]:
-        """In the order in which the plugins write them."""
-        from .state import HostState
-
-        record = replace(self._record, chains=tuple(replace(chain, inherited=False) for chain in chains))
-        chosen = dict.fromkeys(_kind(chain.delegates[0]) for chain in chains)
-        state = HostState(self._context, [(record, lambda: None)], whole=False, only=chosen)
-        wanted: ByTool = {}
-        for part in sorted(state.rules_wanted(), key=lambda part: (part.version, part.order)):
-            wanted.setdefault(state.default_tool(part.version), {}).setdefault(part.table, []).append(part)
-        return state, wanted
 
     def write(self) -> None:
         """Call it before any plugin that may look at the rules, or add to them.
@@ -184,89 +149,13 @@ class ShortWay:
             return
         self._save()
         try:
-            state, wanted = self._wanted(list(waiting))
-            owners = [owner_of(self._record.attachment.container_id, chain) for chain in waiting]
-            for tool, tables in wanted.items():
-                self._write(state, tool, tables, owners)
-            for chain in waiting:
-                _kind(chain.delegates[0]).finish(self._context, self._record, chain)
+            self._transaction.write(list(waiting))
         except (CniError, OSError, ValueError) as cause:
             if (error := as_cni_error(cause)).code == TRY_AGAIN_LATER:  # The plugins would only wait as long again.
                 raise
             for path in waiting.values():
                 _note(path, {"objection": f"cni-order has just failed to write them: {error.msg}"})
             raise DirectRulesError(error.code, error.msg, error.details) from None
-
-    def _write(self, state: HostState, tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> None:
-        """Only an ADD that lacks a shared rule takes the lock, and looks again under it."""
-
-        def changes(again: bool) -> list[Change]:
-            if again:
-                state.forget()
-            state.list_together(tool, list(tables))
-            return [state.table(tool, name).change(parts) for name, parts in tables.items()]
-
-        if tool.backend == "nft" and _write_unlisted(tool, tables, owners):
-            return
-        first = changes(False)
-        if _are_own((rule for change in first for rule in (*change.insert, *change.append)), owners):
-            tool.converge(lambda refused: changes(True) if refused else first)
-            return
-        with self._context.locks.node_wide(LOCK, _PATIENCE):
-            tool.converge(lambda _: changes(True))
-
-
-def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> bool:
-    """Nearly always all the shared rules stand, and none of the owners'. Then one run of iptables is enough.
-
-    Otherwise this returns False, perhaps with the rules of one table written.
-    """
-    with suppress(RefusedError):
-        tool.restore(lambda: restore_input([_unlisted_change(tool, *item, owners) for item in tables.items()]))
-        return True
-    return False
-
-
-def _unlisted_change(tool: Iptables, table: str, parts: list[Rules], owners: list[Owner]) -> Change:
-    from .state import Listed
-
-    own_chains = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}
-    shared = [part for part in parts if not _are_own(part.rules, owners)]
-    change = Listed(Table(table)).change(part for part in parts if part not in shared)
-    change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
-    change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
-    change.create = [name for name in change.create if name in own_chains]
-    # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
-    unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)
-    for chain, address in {(rule.chain, Cidr.parse(rule.value("-s") or rule.value("-d"))) for rule in unmarked}:
-        if tool.may_name(table, chain, address):
-            raise RefusedError(IO_FAILURE, f"a rule in {table} {chain} may name {address.ip} already")
-    return change
-
-
-def _kind(delegate: Delegate) -> Kind:
-    assert delegate.rules
-    return kinds_in(_FILES[delegate.rules])[0]
-
-
-def _is_own(rule: Rule, owner: Owner) -> bool:
-    """Whether it is in one of an owner's chains, leads there, or names its address and no other container."""
-    chains = owner.masquerade_chain, owner.dnat_chain
-    if rule.chain in chains or rule.target in chains:
-        return True
-    return not is_marked(rule.comment) and any(rule.value(end).partition("/")[0] in owner.ips for end in ("-s", "-d"))
-
-
-def _are_own(rules: Iterable[Rule], owners: list[Owner]) -> bool:
-    return all(any(_is_own(rule, owner) for owner in owners) for rule in rules)
-
-
-def _is_shared(rule: Rule) -> bool:
-    """Whether it is a plugin's, and no container's. Other ADDs, and other programs, may be writing too."""
-    if not (rule.chain.startswith("CNI-") or rule.target.startswith("CNI-")) or is_marked(rule.comment):
-        return False
-    own_chain = not rule.chain.removeprefix("CNI-").removeprefix("DN-").strip("0123456789abcdef")
-    return not own_chain and not any(rule.value(end).endswith(("/32", "/128")) for end in ("-s", "-d"))
 
 
 def _recall(path: str) -> Json:

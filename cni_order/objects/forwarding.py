@@ -13,7 +13,7 @@ from ..ruleset import Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.value import value
-from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, other_backend, rule_in
+from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, rule_in
 from .owner import Owner
 from .sweep import Sweep
 
@@ -74,9 +74,9 @@ class Forwarding(Kind):
         return state.write_parts(differences, _ZoneSource, add_sources)
 
     def objection(self, delegate: Delegate, context: Context) -> str:
-        if not (backend := get(delegate.config, "backend")) and context.firewalls.may_have_firewalld:
+        if not get(delegate.config, "backend") and context.firewalls.may_have_firewalld:
             return 'firewalld may be running, and "backend" doesn\'t say iptables'
-        return other_backend(backend)
+        return ""
 
     def may_have(self, chain: Chain) -> bool:
         """The rules carry no mark, so without that plugin they are somebody else's."""

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 LEASES, PORTS, FORWARDING, MASQUERADE, SPOOFCHECK = "leases", "ports", "forwarding", "masquerade", "macspoofchk"
 BANDWIDTH, TUNING, HOST_LINK = "bandwidth", "tuning", "hostLink"
 LOCK = "the stock plugins' shared chains"
-_NO_KINDS = ("__init__", "state", "direct")  # A DEL need not load those.
+_NO_KINDS = ("__init__", "state", "direct", "transaction")  # A DEL need not load those.
 
 
 class Kind:
@@ -62,7 +62,7 @@ class Kind:
         """Put back those of their parts that are its own, and not rules. Returns them again, with any new obstacle."""
         return differences
 
-    # For an ADD that writes what is `wanted` in place of a plugin.
+    # For an ADD that writes what is `wanted`, and so doesn't run the plugin.
 
     def objection(self, delegate: Delegate, context: Context) -> str:
         """Why only the plugin itself can serve this request."""
@@ -70,10 +70,6 @@ class Kind:
 
     def variant(self, delegate: Delegate) -> object:
         """What else than the config, as JSON, decides which of its rules a plugin shows. Each variant earns trust."""
-        return None
-
-    def rest(self, delegate: Delegate) -> Delegate | None:
-        """What the plugin still has to do."""
         return None
 
     def finish(self, context: Context, record: Record, chain: Chain) -> None:
@@ -205,11 +201,6 @@ class Rules:
 
 def rule_in(chain: str, *words: str) -> Rule:
     return Rule(chain, words)
-
-
-def other_backend(name: object) -> str:
-    """The objection to a back end that a config names."""
-    return "" if name in (None, "", "iptables") else f"its back end is {name}"
 
 
 def commented(text: str) -> tuple[str, ...]:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..config.chains import Chain, Delegate
+from ..config.chains import Chain
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.document import Json, get, without
+from ..spec.document import Json, get
 from ..spec.parameters import is_name, sha512
-from ..spec.value import replace
 from . import native
-from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, other_backend, rule_in
+from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, rule_in
 from .native import NativeRules, base_chain, matching_address
 from .owner import Mark, Owner, iptables_mark, whole_mark
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..context import Context
     from .state import HostState
     from .sweep import Listings, Sweep
 
@@ -41,12 +39,6 @@ class Masquerade(Kind):
         for address in owner.chain.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():
             if owner.masquerade_chain in state.default_nat(address.version):  # It has no options to know.
                 yield _wanted(owner, address)
-
-    def objection(self, delegate: Delegate, context: Context) -> str:
-        return other_backend(get(delegate.config, "ipMasqBackend"))
-
-    def rest(self, delegate: Delegate) -> Delegate:
-        return replace(delegate, config=without(delegate.config, ["ipMasq"]))
 
     def may_have(self, chain: Chain) -> bool:
         return chain.masquerades or chain.has_third_party

@@ -20,7 +20,7 @@ from ..spec.parameters import is_name
 from ..spec.results import Result
 from ..spec.value import replace, value
 from . import native
-from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, other_backend, rule_in
+from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, rule_in
 from .localnet import add_portmap, open_localnet
 from .native import NativeRules, base_chain, matching, matching_address
 from .owner import Mark, Owner, iptables_mark, is_marked, rule_digest
@@ -296,7 +296,7 @@ class Ports(Kind):
         for number, entry in enumerate(get(delegate.config, "runtimeConfig", "portMappings")):
             if not PortMapping.is_plain(entry):
                 return f"portMappings[{number}] has a key or a value that cni-order doesn't know"
-        return other_backend(get(delegate.config, "backend"))
+        return ""
 
     def variant(self, delegate: Delegate) -> object:
         """Releases differ in what they make of a host address."""

@@ -201,6 +201,10 @@ class _Adding:
         later = ["host.lan", "records.cache", *["hostlink.lifecycle"] * bool(self._request.settings.host_link)]
         # These load while the first delegate runs.
         self._context.runner.meanwhile += (partial(__import__, f"cni_order.{name}") for name in later)
+        if not self.objection and any(one.rules for chain in self.record.chains for one in chain.delegates):
+            from ..objects.direct import ShortWay  # Many networks have no such rules.
+
+            self._short_way = ShortWay(self._context, self.record, self._save)
         for number, chain in enumerate(self.record.chains):
             for _ in chain.delegates:
                 self._run_next(number)
@@ -242,11 +246,8 @@ class _Adding:
             if self._short_way and not delegate.is_stock:
                 self._short_way.write()
             return self._call(chain, delegate)
-        if self.objection:
+        if not self._short_way:
             return self._call(chain, replace(delegate, reason=self.objection))
-        from ..objects.direct import ShortWay  # Many networks have no such rules.
-
-        self._short_way = self._short_way or ShortWay(self._context, self.record, self._save)
         return self._short_way.add(delegate, chain, partial(self._call, chain))
 
     def _call(self, chain: Chain, delegate: Delegate) -> tuple[Delegate, Result]:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, stock, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, stock, wrapped
 
 HEAVY = {"orjson", "netaddr", "pyroute2", "prometheus_client", "asyncio", "argparse", "difflib", "subprocess"}
 # The standard library's slow modules. pyroute2 and netaddr bring some of them; we must not.
@@ -20,7 +20,11 @@ ONE_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol":
 
 def loaded(reply):
     assert reply.status == 0, reply.stdout
-    return set(re.findall(r"^import '([\w.]+)'", reply.stderr, re.M))
+    return imports(reply.stderr)
+
+
+def imports(text):
+    return set(re.findall(r"^import '([\w.]+)'", text, re.M))
 
 
 def heavy(modules):
@@ -77,6 +81,20 @@ def test_the_short_way_loads_only_the_kinds_that_it_writes_and_no_ctypes(lab):
 
     assert {"cni_order.objects.masquerade", "cni_order.objects.forwarding"} <= modules
     assert modules.isdisjoint({"cni_order.objects.leases", "cni_order.objects.spoofcheck", "ctypes", "importlib"})
+
+
+@pytest.mark.parametrize("first", [bridge(), macvlan()], ids=["bridge", "macvlan"])
+def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
+    conflist = wrapped(first, FIREWALL, PORTMAP, logLevel="debug")
+    lab.attached(conflist, runtime=ONE_PORT)
+
+    reply = lab.add(conflist, lab.container(), runtime=ports(9000), prefix=VERBOSE)
+
+    assert reply.status == 0
+    before, _, rest = reply.stderr.partition("ADD delegates[0]")
+    during, _, after = rest.partition("cni-order: debug")
+    late = {f"cni_order.{name}" for name in ("ruleset", "objects.transaction", "objects.ports", "config.hostlink")}
+    assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 
 
 def test_netaddr_is_loaded_to_match_subnets(lab):

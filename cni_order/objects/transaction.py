@@ -1,0 +1,150 @@
+"""The rules that the short way stands in for: comparing them with a plugin's, and writing them for each family at once.
+
+This loads while the first delegate runs. Each chain here has one delegate, and that one's result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+
+from ..config.chains import Chain, Delegate
+from ..context import Context
+from ..host.firewalls import Iptables
+from ..known import plugins as known
+from ..records.model import Record
+from ..ruleset import Change, Rule, Table, restore_input
+from ..spec.addresses import Cidr
+from ..spec.errors import IO_FAILURE, CniError, RefusedError
+from ..spec.value import replace
+from .kind import LOCK, Kind, Rules, kinds_in
+from .owner import Owner, is_marked, owner_of
+from .state import HostState, Listed
+
+_PATIENCE = 5.0  # The longest wait, in seconds, for another call to make the shared chains.
+_FILES = {known.MASQUERADES: "masquerade", known.FORWARDS: "forwarding", known.MAPS_PORTS: "ports"}  # Of the kinds.
+ByTool = dict[Iptables, dict[str, list[Rules]]]  # And then by table.
+Tables = Mapping[tuple[Iptables, str], Table]
+
+
+class Transaction:
+    def __init__(self, context: Context, record: Record) -> None:
+        self._context = context
+        self._record = record
+
+    def prepare(self) -> None:
+        """Do now what `write` would otherwise begin with."""
+        for delegate in (one for chain in self._record.chains for one in chain.delegates if one.rules):
+            self.kind(delegate)
+        with suppress(CniError):  # `write` meets it again.
+            self._context.firewalls.default(4)
+
+    @staticmethod
+    def kind(delegate: Delegate) -> Kind:
+        assert delegate.rules
+        return kinds_in(_FILES[delegate.rules])[0]
+
+    def shared_lock(self) -> AbstractContextManager[None]:
+        return self._context.locks.node_wide(LOCK, _PATIENCE)
+
+    def listed(self, chain: Chain) -> Tables:
+        """What stands now where its rules would go."""
+        state, wanted = self._wanted([chain])
+        return {(tool, name): state.table(tool, name).table for tool in wanted for name in wanted[tool]}
+
+    def differences(self, chain: Chain, listed: Tables) -> Iterator[str]:
+        """Between the rules that its delegate has just written, and ours. `listed` is from before."""
+        owner = owner_of(self._record.attachment.container_id, chain)
+        state, wanted = self._wanted([chain])
+        for tool, tables in wanted.items():
+            for name, parts in tables.items():
+                restore_input([Listed(Table(name)).change(parts)])  # Some words can't be written there.
+                found = state.table(tool, name).departure(parts, lambda rule: _is_own(rule, owner))
+                if not found and (earlier := listed.get((tool, name))):
+                    found = next(filter(_is_shared, state.table(tool, name).gained(earlier, parts)), None)
+                # A listing doesn't spell these as they were written, so only iptables can compare them.
+                loose = (rule for part in parts if part.identity for rule in part.rules)
+                if found := found or next((rule for rule in loose if not tool.has_rule(name, rule)), None):
+                    yield f"its rules differ from cni-order's in {name} {found.chain}"
+
+    def write(self, chains: Sequence[Chain]) -> None:
+        state, wanted = self._wanted(chains)
+        owners = [owner_of(self._record.attachment.container_id, chain) for chain in chains]
+        for tool, tables in wanted.items():
+            self._write(state, tool, tables, owners)
+        for chain in chains:
+            self.kind(chain.delegates[0]).finish(self._context, self._record, chain)
+
+    def _wanted(self, chains: Sequence[Chain]) -> tuple[HostState, ByTool]:
+        """In the order in which the plugins write them."""
+        record = replace(self._record, chains=tuple(replace(chain, inherited=False) for chain in chains))
+        chosen = dict.fromkeys(self.kind(chain.delegates[0]) for chain in chains)
+        state = HostState(self._context, [(record, lambda: None)], whole=False, only=chosen)
+        wanted: ByTool = {}
+        for part in sorted(state.rules_wanted(), key=lambda part: (part.version, part.order)):
+            wanted.setdefault(state.default_tool(part.version), {}).setdefault(part.table, []).append(part)
+        return state, wanted
+
+    def _write(self, state: HostState, tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> None:
+        """Only an ADD that lacks a shared rule takes the lock, and looks again under it."""
+
+        def changes(again: bool) -> list[Change]:
+            if again:
+                state.forget()
+            state.list_together(tool, list(tables))
+            return [state.table(tool, name).change(parts) for name, parts in tables.items()]
+
+        if tool.backend == "nft" and _write_unlisted(tool, tables, owners):
+            return
+        first = changes(False)
+        if _are_own((rule for change in first for rule in (*change.insert, *change.append)), owners):
+            tool.converge(lambda refused: changes(True) if refused else first)
+            return
+        with self.shared_lock():
+            tool.converge(lambda _: changes(True))
+
+
+def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> bool:
+    """Nearly always all the shared rules stand, and none of the owners'. Then one run of iptables is enough.
+
+    Otherwise this returns False, perhaps with the rules of one table written.
+    """
+    with suppress(RefusedError):
+        tool.restore(lambda: restore_input([_unlisted_change(tool, *item, owners) for item in tables.items()]))
+        return True
+    return False
+
+
+def _unlisted_change(tool: Iptables, table: str, parts: list[Rules], owners: list[Owner]) -> Change:
+    own_chains = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}
+    shared = [part for part in parts if not _are_own(part.rules, owners)]
+    change = Listed(Table(table)).change(part for part in parts if part not in shared)
+    change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
+    change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
+    change.create = [name for name in change.create if name in own_chains]
+    # If a chain is new, so are its rules and the jumps to it. The others may be an earlier holder's leak.
+    unmarked = (rule for rule in change.append if rule.chain not in own_chains and rule.target not in own_chains)
+    for chain, address in {(rule.chain, Cidr.parse(rule.value("-s") or rule.value("-d"))) for rule in unmarked}:
+        if tool.may_name(table, chain, address):
+            raise RefusedError(IO_FAILURE, f"a rule in {table} {chain} may name {address.ip} already")
+    return change
+
+
+def _is_own(rule: Rule, owner: Owner) -> bool:
+    """Whether it is in one of an owner's chains, leads there, or names its address and no other container."""
+    chains = owner.masquerade_chain, owner.dnat_chain
+    if rule.chain in chains or rule.target in chains:
+        return True
+    return not is_marked(rule.comment) and any(rule.value(end).partition("/")[0] in owner.ips for end in ("-s", "-d"))
+
+
+def _are_own(rules: Iterable[Rule], owners: list[Owner]) -> bool:
+    return all(any(_is_own(rule, owner) for owner in owners) for rule in rules)
+
+
+def _is_shared(rule: Rule) -> bool:
+    """Whether it is a plugin's, and no container's. Other ADDs, and other programs, may be writing too."""
+    if not (rule.chain.startswith("CNI-") or rule.target.startswith("CNI-")) or is_marked(rule.comment):
+        return False
+    own_chain = not rule.chain.removeprefix("CNI-").removeprefix("DN-").strip("0123456789abcdef")
+    return not own_chain and not any(rule.value(end).endswith(("/32", "/128")) for end in ("-s", "-d"))
