@@ -52,7 +52,7 @@ class Guest:
         self._command = [
             *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-m", "768"),
             *("-nodefaults", "-display", "none", "-no-reboot", "-monitor", "stdio", "-serial", f"file:{self._console}"),
-            *("-kernel", kernel / "vmlinuz", "-initrd", kernel / "initrd", "-append", " ".join(_KERNEL_OPTIONS)),
+            *("-kernel", kernel / "vmlinux", "-initrd", kernel / "initrd", "-append", " ".join(_KERNEL_OPTIONS)),
             *("-drive", f"file={disk},format=qcow2,if=virtio,cache=unsafe"),
             *("-drive", f"file={second_disk},format=raw,if=virtio,readonly=on"),
             *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
