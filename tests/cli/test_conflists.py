@@ -33,6 +33,7 @@ def test_the_examples_are_valid_together_and_nothing_is_changed(lab):
 
 
 def test_every_problem_comes_at_once_with_its_path(lab):
+    lab.script_old_versions()
     conflist = wrapped(
         macvlan(),
         bridge(default=True, ifname="aux0"),

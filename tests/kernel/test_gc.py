@@ -105,6 +105,7 @@ def test_a_malformed_list_collects_nothing(lab, listed):
 
 
 def test_gc_is_forwarded_with_each_chains_own_ifname_and_never_under_a_shared_name(lab):
+    lab.script_old_versions()
     conflist = wrapped(
         scripted(),
         scripted("scripted-1.0.0"),

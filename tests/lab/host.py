@@ -38,10 +38,12 @@ def sysctl(key, value, netns=None):
 
 
 def wait_until(condition, seconds=20, pause=0.01):
-    deadline = time.monotonic() + seconds
+    """The longer it has waited, the less often it asks: most questions start a program."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not true after {seconds} s: {condition}"
-        time.sleep(pause)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still not true after {seconds} s: {condition}"
+        time.sleep(max(pause, min(waited / 5, 0.25)))
     return result
 
 
@@ -110,8 +112,6 @@ class Lab:
             f"#!{os.path.realpath(sys.executable)} -IS\n" + Path(__file__).with_name("scripted.py").read_text()
         )
         script.chmod(0o755)
-        for version in ("0.2.0", "0.3.1", "1.0.0"):
-            script.with_name(f"scripted-{version}").symlink_to(script)
         self.use_backend("nft")
         for scope in ("all", "default"):
             sysctl(f"net.ipv6.conf.{scope}.accept_dad", 0)
@@ -246,6 +246,11 @@ class Lab:
 
     def script(self, **actions):
         (HOME / "script.json").write_text(json.dumps(actions))
+
+    def script_old_versions(self):
+        """Not in every lab, as `doctor` starts each plugin twice."""
+        for version in ("0.2.0", "0.3.1", "1.0.0"):
+            (HOME / f"plugins/scripted-{version}").symlink_to("scripted")
 
     def calls(self, verb=None):
         """What the scripted delegates were asked."""

@@ -8,7 +8,6 @@ version. Every call is noted in /run/lab/calls.
 
 import json
 import os
-import subprocess
 import sys
 import time
 
@@ -20,9 +19,9 @@ def misbehave(action):
     while not os.path.exists(action.get("wait_for", "/")) and time.monotonic() < deadline:
         time.sleep(0.01)
     if "daemon" in action:
-        daemon = subprocess.Popen(["sleep", str(action["daemon"])], close_fds=False, start_new_session=True)
+        daemon = os.posix_spawnp("sleep", ["sleep", str(action["daemon"])], os.environ, setsid=True)
         with open("/run/lab/daemon", "w") as file:
-            file.write(str(daemon.pid))
+            file.write(str(daemon))
     time.sleep(action.get("sleep", 0))
     sys.stderr.write(action.get("stderr", ""))
     for _ in range(action.get("flood", 0)):
@@ -53,6 +52,8 @@ def main():
         action = {"stdout": {"code": 1, "msg": "incompatible CNI versions"}, "exit": 1}
     misbehave(action)
     if "exec" in action:
+        import subprocess  # Loading it would be a third of any other call.
+
         return subprocess.run([action["exec"]], input=raw, text=True, close_fds=False).returncode
     output = action.get("stdout", config.get("prevResult", {}) if verb == "ADD" else "")
     sys.stdout.write(output if isinstance(output, str) else json.dumps(output))

@@ -3,6 +3,7 @@
 import select
 import socket
 import threading
+from contextlib import suppress
 
 from .namespaces import inside
 
@@ -18,8 +19,8 @@ class Servers:
     """Each answers every message with the address that it came from, and notes it in `heard`."""
 
     def __init__(self):
-        self._sockets = []
-        self._stopping = False
+        self._bell, self._rung = socket.socketpair()  # It wakes the thread. Polling would take much of a guest's core.
+        self._sockets = [self._rung]
         self.heard = []
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
@@ -35,20 +36,22 @@ class Servers:
             if protocol == "tcp":
                 one.listen()
             self._sockets.append(one)
+        self._bell.send(b"!")
 
     def close(self):
-        self._stopping = True
+        self._bell.close()
         self._thread.join()
         for one in self._sockets:
             one.close()
 
     def _serve(self):
-        while not self._stopping:
-            for one in select.select(list(self._sockets), [], [], 0.01)[0]:
-                try:
-                    self._answer(one)
-                except OSError:  # The client has gone, or there is no route back to it.
-                    continue
+        while True:
+            for one in select.select(list(self._sockets), [], [])[0]:
+                if one is not self._rung:
+                    with suppress(OSError):  # The client has gone, or there is no route back to it.
+                        self._answer(one)
+                elif not one.recv(100):
+                    return
 
     def _answer(self, one):
         if one.type == socket.SOCK_DGRAM:

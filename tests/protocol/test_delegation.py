@@ -85,6 +85,7 @@ def test_what_the_first_chain_drops_from_prev_result_is_merged_back(lab):
 
 
 def test_an_old_delegate_is_called_at_the_highest_common_version_and_spared_verbs_it_lacks(lab):
+    lab.script_old_versions()
     conflist = wrapped(
         making("eth0", "10.0.0.2/24"), scripted("scripted-0.3.1"), scripted("scripted-0.2.0"), version="1.1.0"
     )
@@ -102,6 +103,8 @@ def test_an_old_delegate_is_called_at_the_highest_common_version_and_spared_verb
 
 
 def test_a_pinned_version_is_not_negotiated(lab):
+    lab.script_old_versions()
+
     assert "delegates[0]" in lab.add(wrapped(scripted("scripted-0.3.1", cniVersion="0.4.0")), lab.container()).error(1)
 
 

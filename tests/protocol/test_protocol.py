@@ -128,6 +128,8 @@ def test_check_fails_in_another_netns_than_the_recorded_one(lab):
     ],
 )
 def test_status_fails_when_a_delegates_does_or_add_is_impossible(lab, delegate, code):
+    lab.script_old_versions()
+
     reply = lab.invoke("STATUS", {**NETCONF, "delegates": [delegate]})
 
     assert (reply.json["code"] if reply.status else reply.stdout) == (code or "")
