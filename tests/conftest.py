@@ -17,6 +17,7 @@ from tests.lab.tools import missing  # noqa: E402
 from tests.lab.traffic import Servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.register_profile("few", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
 
 QUICK_SAMPLE = 2
@@ -32,24 +33,24 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("quick"):
-        settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)
-        settings.load_profile("quick")
+        settings.load_profile("few")
 
 
 def pytest_collection_modifyitems(config, items):
-    # Before each `alone` test all workers stand idle until the slowest is done. At the end that happens only once.
-    # The shipping tests share slow builds, so they stay together, and start early.
-    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.parent.name != "shipping"))
+    """scripts/test has xdist deal the tests out one by one, in this order."""
     if config.getoption("quick"):
         chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = chosen
-    spread(items, "guest", 0, 0.25)
-    spread(items, "runtimes", 0.25, 0.6)
+    # Before each `alone` test all workers stand idle until the slowest is done. Behind the unit tests, none is slow.
+    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.parent.name == "unit"))
+    spread(items, "guest", 0, 0.3)
+    spread(items, "shipping", 0, 0.5)
+    spread(items, "runtimes", 0.3, 0.6)
 
 
 def spread(items, folder, start, end):
-    """Space a folder's tests out over a share of the run. xdist deals tests out in runs, and one worker would get many.
+    """Space a folder's tests out over a share of the run.
 
     A guest takes a whole core, and a runtime mostly waits. Both are too slow to come last.
     """

@@ -14,6 +14,7 @@ from tests.lab.reloads import flush, troubles
 from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
 from tests.lab.traffic import open_socket
 
+pytestmark = pytest.mark.xdist_group("released")  # One worker installs them.
 OLD = {"allow": both(8500), "routes": BEHIND[::-1]}
 
 

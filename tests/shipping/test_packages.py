@@ -27,6 +27,7 @@ from tests.shipping.checks import (
     succeeds,
 )
 
+pytestmark = pytest.mark.xdist_group("packages")  # One worker builds them.
 EXECUTABLE = Path("/opt/cni/bin/cni-order")
 ARCH = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 
