@@ -168,6 +168,11 @@ def _command(version: int) -> str:
     return "iptables" if version == 4 else "ip6tables"
 
 
+def _backend_by_name(program: str) -> str | None:
+    binary = os.path.basename(os.path.realpath(program))
+    return {"xtables-nft-multi": "nft", "xtables-legacy-multi": "legacy"}.get(binary)
+
+
 class Firewalls:
     """The iptables programs of this host, and firewalld. A host without one has none of its rules."""
 
@@ -179,6 +184,11 @@ class Firewalls:
     def all(self) -> list[Iptables]:
         found = (self._find(backend, version) for version in (4, 6) for backend in ("nft", "legacy"))
         return list(filter(None, found))
+
+    def prepare(self) -> None:
+        """Find the programs, unless that takes running one."""
+        if all(_backend_by_name(self._runner.which(_command(version)) or "") for version in (4, 6)):
+            self.default(4)
 
     def named(self, name: str) -> Iptables:
         return next(tool for tool in self.all if tool.name == name)
@@ -195,9 +205,8 @@ class Firewalls:
     def _backend_of(self, program: str | None) -> str | None:
         if not program:
             return None
-        binary = os.path.basename(os.path.realpath(program))
-        if binary in ("xtables-nft-multi", "xtables-legacy-multi"):
-            return binary.split("-")[1]
+        if backend := _backend_by_name(program):
+            return backend
         return "nft" if b"nf_tables" in self._runner.run([program, "--version"]).stdout else "legacy"
 
     def _find(self, backend: str, version: int) -> Iptables | None:

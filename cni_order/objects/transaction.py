@@ -15,7 +15,7 @@ from ..known import plugins as known
 from ..records.model import Record
 from ..ruleset import Change, Rule, Table, restore_input
 from ..spec.addresses import Cidr
-from ..spec.errors import IO_FAILURE, CniError, RefusedError
+from ..spec.errors import IO_FAILURE, RefusedError
 from ..spec.value import replace
 from .kind import LOCK, Kind, Rules, kinds_in
 from .owner import Owner, is_marked, owner_of
@@ -33,11 +33,10 @@ class Transaction:
         self._record = record
 
     def prepare(self) -> None:
-        """Do now what `write` would otherwise begin with."""
+        """Do now what `write` would otherwise begin with. It starts no program, as the short way may yet be closed."""
         for delegate in (one for chain in self._record.chains for one in chain.delegates if one.rules):
             self.kind(delegate)
-        with suppress(CniError):  # `write` meets it again.
-            self._context.firewalls.default(4)
+        self._context.firewalls.prepare()
 
     @staticmethod
     def kind(delegate: Delegate) -> Kind:

@@ -22,6 +22,14 @@ def test_a_chained_add_starts_nothing(lab):
     assert started(lab, "ADD", chained(), container, previous=container.result) == []
 
 
+def test_a_script_in_iptables_place_is_not_asked_what_it_is_when_no_rule_is_ours_to_write(lab):
+    (HOME / "path/iptables").unlink()
+    (HOME / "path/iptables").write_text('#!/bin/sh\nexec /usr/sbin/iptables-nft "$@"\n')
+    (HOME / "path/iptables").chmod(0o755)
+
+    assert started(lab, "ADD", wrapped(bridge(unknownKey=1)), lab.container()) == ["bridge"]
+
+
 def test_version_starts_nothing_and_status_and_gc_ask_each_old_plugin_once(lab):
     netconf = lab.netconf(wrapped(macvlan(), macvlan(ifname="net1", start=200), PORTMAP, version="1.1.0"))
 
