@@ -16,20 +16,21 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _RELEASE = os.path.dirname(__file__) + "/"
+_SERVED = ("cni_order.", "pyroute2.")  # netaddr asks its loader for data files.
 # Nothing imports this module, and it is compiled last, so its bytecode says that a Python has all of it.
 _LAST = _RELEASE + "cni_order_compiled.py"
 _COMPLETE = f"{_RELEASE}__pycache__/cni_order_compiled.{sys.implementation.cache_tag}.pyc"
 
 
 class _Compiled:
-    """Loads the modules inside the release's packages, with no search for their source: a twentieth off an ADD."""
+    """Loads the modules inside two of the release's packages, with no search for their source: 5% off an ADD."""
 
     def __init__(self) -> None:
         self._header = _header()
 
     def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> "ModuleSpec | None":
         """None leaves it to Python's own finders."""
-        if not (parent := next(iter(path or ()), "")).startswith(_RELEASE):
+        if not name.startswith(_SERVED) or not (parent := next(iter(path or ()), "")).startswith(_RELEASE):
             return None
         stem = f"{parent}/{name.rpartition('.')[2]}"
         is_package = os.access(stem, os.F_OK)

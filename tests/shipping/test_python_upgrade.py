@@ -105,6 +105,15 @@ except AttributeError as error: print(errors.as_cni_error(error).trace)
     assert re.search(r'File "cni_order/spec/parameters.py", line \d+, in is_name\n.*text', trace)
 
 
+def test_a_dependency_can_read_its_own_data_files(install):
+    assert install().returncode == 0
+    (release,) = install.folder.glob("lib/releases/*")
+    code = f"import sys; sys.path.append({str(release)!r}); import cni_order, netaddr"
+    python = install.executable.read_text().split()[0].removeprefix("#!")
+
+    assert "Loopback" in succeeds(python, "-ISBc", f"{code}; print(netaddr.IPAddress('127.0.0.1').info)")
+
+
 def test_the_executable_names_python3_unless_a_version_was_asked_for(install):
     def named(python):
         assert install(python=python).returncode == 0
