@@ -32,7 +32,7 @@ def after_a_flush(lab):
     before, host = lab.state(), Netns.own()
     sh("nft flush ruleset")
     child = lab.start([lab.executable, "repair"])
-    wait_until(lambda: nft_exists(host, "inet", "cni_order"), 600, pause=0.005)
+    wait_until(lambda: nft_exists(host, "inet", "cni_order"), 600, pause=0.005, longest_pause=0.005)
     first = time.perf_counter() - child.began
     lab.finish(child).ok()
     everything = time.perf_counter() - child.began

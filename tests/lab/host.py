@@ -37,13 +37,13 @@ def sysctl(key, value, netns=None):
         Path("/proc/sys", key.replace(".", "/")).write_text(str(value))
 
 
-def wait_until(condition, seconds=20, pause=0.01):
+def wait_until(condition, seconds=20, pause=0.01, longest_pause=0.25):
     """The longer it has waited, the less often it asks: most questions start a program."""
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began
         assert waited < seconds, f"still not true after {seconds} s: {condition}"
-        time.sleep(max(pause, min(waited / 5, 0.25)))
+        time.sleep(max(pause, min(waited / 5, longest_pause)))
     return result
 
 
