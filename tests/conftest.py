@@ -44,15 +44,15 @@ def pytest_collection_modifyitems(config, items):
         items[:] = chosen
     # Before each `alone` test all workers stand idle until the slowest is done. Behind the unit tests, none is slow.
     items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.parent.name == "unit"))
-    spread(items, "guest", 0, 0.3)
+    spread(items, "guest", 0, 0.45)
     spread(items, "shipping", 0, 0.5)
-    spread(items, "runtimes", 0.3, 0.6)
+    spread(items, "runtimes", 0, 0.6)
 
 
 def spread(items, folder, start, end):
     """Space a folder's tests out over a share of the run.
 
-    A guest takes a whole core, and a runtime mostly waits. Both are too slow to come last.
+    A guest takes a whole core and a runtime mostly waits, so they mix well. Both are too slow to come last.
     """
     slow = [item for item in items if item.path.parent.name == folder and not item.get_closest_marker("alone")]
     total, items[:] = len(items), [item for item in items if item not in slow]

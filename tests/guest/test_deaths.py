@@ -25,6 +25,7 @@ def answers_the_host(guest, container):
     return seen is not None
 
 
+@pytest.mark.parametrize("kernel", ["5.10"])
 def test_after_a_reboot_or_a_power_cut_the_records_are_dead_and_an_id_can_come_back(guest, lab):
     for name, port in (("back", 8080), ("gone", 8081)):
         lab.attached(CONFLIST, name, runtime=ports(port))
@@ -64,6 +65,7 @@ def test_cleanup_frees_a_lease_that_a_power_cut_left_empty(guest, lab):
     if guest.call(os.path.getsize, LEASES / address):  # host-local doesn't sync, but the kernel got there in time.
         guest.call(os.truncate, LEASES / address, 0)
     lab = guest.call(lab_on_a_vlan)
+    assert states(lab) == {"old": "dead"}
 
     cli(lab, "cleanup")
 

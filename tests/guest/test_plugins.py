@@ -22,14 +22,15 @@ CHAINS = {
 OTHER_FORM = {"ipvlan": "chained", "vlan": "after", "vrf": "before", "dummy": "chained"}
 
 
-@pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("kernel", ["6.1"])
-def test_wrapped_is_never_worse_than_bare(guest, chain):
-    bare = guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflists.stock(*CHAINS[chain], version="1.1.0"))
+def test_wrapped_is_never_worse_than_bare(guest):
+    """In one guest, since each new one translates every program anew. A life has a throwaway host in there."""
+    for chain, plugins in CHAINS.items():
+        bare = guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflists.stock(*plugins, version="1.1.0"))
 
-    for form in ("inside", OTHER_FORM[chain]):
-        conflist = forms(CHAINS[chain], "1.1.0", timeout=PATIENCE)[form]
-        assert_never_worse(guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflist), bare, chain, form)
+        for form in ("inside", OTHER_FORM[chain]):
+            conflist = forms(plugins, "1.1.0", timeout=PATIENCE)[form]
+            assert_never_worse(guest.call(life, EXECUTABLE, NEWEST_PLUGINS, conflist), bare, chain, form)
 
 
 @pytest.mark.parametrize("kernel", ["5.10"])

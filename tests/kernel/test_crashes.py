@@ -344,7 +344,10 @@ def test_a_host_without_iptables_or_nft_has_none_of_their_rules(lab):
 
 
 @pytest.mark.parametrize(
-    "conflist", [NOMAD, wrapped(macvlan(start=2), FIREWALL, PORTMAP, hostLink={})], ids=["bridge", "host link"]
+    ("backend", "conflist"),
+    [("nft", NOMAD), ("legacy", NOMAD), ("nft", wrapped(macvlan(start=2), FIREWALL, PORTMAP, hostLink={}))],
+    ids=["bridge-nft", "bridge-legacy", "host link"],
+    indirect=["backend"],
 )
 @pytest.mark.alone
 def test_100_containers_16_at_a_time(lab, backend, conflist):
