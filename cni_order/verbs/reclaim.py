@@ -206,19 +206,20 @@ class Reclaimer:
         looks = ((one, search.look(one)) for one in holders if one.attachment not in self._tried)
         dead = (one for one, look in looks if look.state == State.DEAD and (look.netns or lacks_address))
         leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
+        contested: set[str] = set()
         while self._has_time() and (batch := list(islice(dead, self._at_once))):
             self._at_once *= 2  # Each batch takes a census.
             targets = [Target(one.attachment, Cause.ABANDONED, Source.RECORD, one) for one in batch]
             outcomes = _tear_down(context, self._request.attachment, targets, self._deadline)
             busy = {one.target.attachment for one in outcomes if one.busy}
-            leaving |= {one.container_id for one in busy}
+            contested |= {one.container_id for one in busy}
             self._tried |= {one.attachment for one in batch} - busy
             if sum(bool(one.spared) for one in outcomes) < len(batch):
                 return True
         # Another call may have freed one since this try began. host-local is quick to ask again.
         quick = lacks_address and chain.has(known.LEASES_IN_FILES)
         freed = quick if before is None else bool(before - self._holders - self._tried)
-        return self._has_time() and (freed or self._wait_for(leaving - {self._request.attachment.container_id}))
+        return self._has_time() and (freed or self._wait_for(leaving, contested))
 
     def _may_hold_address(self, record: Record, chain: Chain) -> bool:
         asked = self._request.requested_ips if chain.ifname == self._request.attachment.ifname else frozenset()
@@ -234,10 +235,16 @@ class Reclaimer:
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
-    def _wait_for(self, container_ids: set[str]) -> bool:
-        """Only for calls that are under way: the runtime's next may be waiting for this one."""
-        locks = self._context.locks
-        if not (busy := [one for one in container_ids if locks.is_busy(one)]):
+    def _wait_for(self, leaving: set[str], contested: set[str]) -> bool:
+        """Only for calls that are under way: the runtime's next may be waiting for this one.
+
+        The `contested` containers are dead, and another call had them. It may let go before it has torn them down.
+        """
+        locks, container_ids = self._context.locks, (leaving | contested) - {self._request.attachment.container_id}
+        busy = [one for one in container_ids if locks.is_busy(one)]
+        if container_ids.intersection(contested).difference(busy):
+            return True
+        if not busy:
             return not all(map(self._context.store.of_container, container_ids))  # One may just have ended.
         self._context.log.warning(f"waiting for the teardown of {min(busy)}, which may free what this ADD needs")
         return wait_for(lambda: not all(map(locks.is_busy, busy)), self._deadline - time.monotonic())

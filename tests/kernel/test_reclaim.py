@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from cni_order.records.locks import Locks
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
-from tests.lab.host import HOME, sh, sysctl
+from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
 from tests.lab.traffic import reaches
 
 LEASES = Path("/var/lib/cni/networks/net")
@@ -66,6 +67,20 @@ def test_as_many_adds_together_as_a_full_pool_has_dead_holders_all_start(lab):
 
     assert len({lab.finish(child).ok()["ips"][0]["address"] for child in adding}) == 8
     assert {path.parent.name for path in lab.records()} == {one.id for one in containers}
+
+
+def test_a_dead_holder_that_another_call_lets_go_of_is_tried_again(lab):
+    """A call that tears down several holds each only in its turn. strace makes the ADD linger after each warning."""
+    (log := HOME / "log").touch()
+    conflist = wrapped(ONE_ADDRESS, logFile=str(log))
+    (dead := lab.attached(conflist)).destroy()
+    lingering = ["strace", "-o/dev/null", "-P", log, "-einject=write:delay_exit=500000", lab.executable]
+
+    with Locks(str(DATA_DIR), 1).container(dead.id):
+        adding = lab.start(lingering, lab.environment("ADD", lab.container()), lab.netconf(conflist))
+        wait_until(lambda: log.read_text().count("a call is working on it") == 2, longest_pause=0.01)
+
+    assert lab.finish(adding).ok()["ips"][0]["address"] == "10.88.0.2/30"
 
 
 @pytest.mark.parametrize("content", [b"", bytes(70)], ids=["empty", "zeros"])
