@@ -1,6 +1,7 @@
 """Networks with no file to wrap, from each runtime's own cache."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,9 @@ def test_nomads_built_in_bridge_under_the_docker_driver(node, docker_nomad, serv
             nomad.api(f"job/{name}", "DELETE")
         nomad.wait_for_teardown(*started)
         assert {nomad.status(one) for one in started} == {"complete"}
-    wait_until(lambda: node.lab.state() == before, 60, pause=0.2)
+    with suppress(AssertionError):  # The next line shows what differs.
+        wait_until(lambda: node.lab.state() == before, 60, pause=0.2)
+    assert node.lab.state() == before
     assert not any(word in (LOGS / "nomad-client.log").read_text() for word in ("cni.Remove", "configure network"))
 
     nomad.kill_pause(web, by_docker=True)
