@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, stock, wrapped
-from tests.lab.host import HOME
+from tests.lab.host import HOME, stand_in
 
 NOMAD = wrapped(bridge(), FIREWALL, PORTMAP)
 
@@ -23,9 +23,7 @@ def test_a_chained_add_starts_nothing(lab):
 
 
 def test_a_script_in_iptables_place_is_not_asked_what_it_is_when_no_rule_is_ours_to_write(lab):
-    (HOME / "path/iptables").unlink()
-    (HOME / "path/iptables").write_text('#!/bin/sh\nexec /usr/sbin/iptables-nft "$@"\n')
-    (HOME / "path/iptables").chmod(0o755)
+    stand_in("iptables", 'exec /usr/sbin/iptables-nft "$@"')
 
     assert started(lab, "ADD", wrapped(bridge(unknownKey=1)), lab.container()) == ["bridge"]
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
-from tests.lab.host import DATA_DIR, HOME, sh, sysctl
+from tests.lab.host import DATA_DIR, sh, stand_in, sysctl
 from tests.lab.reloads import flush, troubles
 from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, Flow, Site, both
 from tests.lab.traffic import reaches
@@ -238,12 +238,6 @@ def test_a_link_comes_and_goes_beside_many_nat_rules_that_keep_changing(lab, bac
         thread.join()
 
     assert lab.routing() == []
-
-
-def stand_in(name, script):
-    (HOME / "path" / name).unlink(missing_ok=True)
-    (HOME / "path" / name).write_text(f"#!/bin/sh\n{script}\n")
-    (HOME / "path" / name).chmod(0o755)
 
 
 @pytest.mark.parametrize("broken", ["iptables' modules", "nf_tables", "nft's absence"])

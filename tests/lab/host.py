@@ -37,6 +37,13 @@ def sysctl(key, value, netns=None):
         Path("/proc/sys", key.replace(".", "/")).write_text(str(value))
 
 
+def stand_in(name, script):
+    """Put a shell script on the lab's PATH in a program's place."""
+    (HOME / "path" / name).unlink(missing_ok=True)
+    (HOME / "path" / name).write_text(f"#!/bin/sh\n{script}\n")
+    (HOME / "path" / name).chmod(0o755)
+
+
 def wait_until(condition, seconds=20, pause=0.01, longest_pause=0.25):
     """The longer it has waited, the less often it asks: most questions start a program."""
     began = time.monotonic()
