@@ -167,9 +167,9 @@ class Rtnetlink:
             return None
 
     def links(self, prefix: str, group: int | None = None) -> list[Link]:
-        signs = prefix.encode(), b"" if group is None else attribute(IFLA_GROUP, group)  # Decoding is what costs.
-        messages = self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS, signs[0])
-        links = (_link(data) for data in messages if signs[1] in data)
+        in_group = b"" if group is None else attribute(IFLA_GROUP, group)  # Decoding is what costs.
+        messages = self.socket.request(_GETLINK, DUMP, bytes(16) + _NO_STATISTICS, prefix.encode())
+        links = (_link(data) for data in messages if in_group in data)
         return [link for link in links if link.name.startswith(prefix) and group in (None, link.group)]
 
     def add_veth(

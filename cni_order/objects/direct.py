@@ -114,7 +114,7 @@ class ShortWay:
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
         """It is named after all that the comparison of one ADD says nothing about, were it to change."""
         programs = (program, *map(self._context.runner.which, ("iptables", "ip6tables")))
-        before = None if delegate.has(known.MAKES_INTERFACE) else chain.result
+        before = _result_before(delegate, chain)
         case = [
             [__version__, *map(installed.fingerprint, programs)],
             [without(delegate.config, _OF_ONE_CALL), sorted(get(delegate.config, "runtimeConfig") or ())],
@@ -124,7 +124,7 @@ class ShortWay:
         return f"{RUN_FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
 
     def _judge(self, delegate: Delegate, chain: Chain, run: Run, path: str) -> tuple[Delegate, Result]:
-        failures, found, before = Failures(), "", None if delegate.has(known.MAKES_INTERFACE) else chain.result
+        failures, found, before = Failures(), "", _result_before(delegate, chain)
         listed: Tables = {}
         with failures:
             listed = self._transaction.listed(replace(chain, delegates=(delegate,))) if before else {}
@@ -156,6 +156,11 @@ class ShortWay:
             for path in waiting.values():
                 _note(path, {"objection": f"cni-order has just failed to write them: {error.msg}"})
             raise DirectRulesError(error.code, error.msg, error.details) from None
+
+
+def _result_before(delegate: Delegate, chain: Chain) -> Result | None:
+    """The one that its rules follow from. Those of a plugin that makes the interface follow from its own."""
+    return None if delegate.has(known.MAKES_INTERFACE) else chain.result
 
 
 def _recall(path: str) -> Json:
