@@ -18,7 +18,7 @@ from functools import partial
 
 from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.value import replace, value
+from ..spec.value import value
 from .netns import Netns
 
 # Attributes and sockets.
@@ -147,10 +147,11 @@ class Link:
 
 
 class _FilteringSocket(NetlinkSocket):
+    """A socket on which the kernel heeds a dump's filter, such as one routing table."""
+
     def __init__(self, netns: Netns) -> None:
         super().__init__(ROUTE, netns)
-        with suppress(OSError):  # Before Linux 4.20 a dump of one routing table holds them all.
-            self._socket.setsockopt(_SOL_NETLINK, _STRICT_CHECK, 1)
+        self._socket.setsockopt(_SOL_NETLINK, _STRICT_CHECK, 1)
 
 
 class Rtnetlink:
@@ -275,7 +276,7 @@ class Rtnetlink:
         for data in replies:
             family, length, _, protocol, _ = _ROUTE.unpack_from(data, HEADER.size)
             fields = attributes(data, HEADER.size + _ROUTE.size)
-            if (family, number(fields.get(_RTA_TABLE))) == (_FAMILIES[version], table):
+            if family == _FAMILIES[version]:  # A kernel without IPv6 answers with the other families' routes.
                 destination = Cidr(fields.get(_RTA_DST) or bytes(4 if version == 4 else 16), length)
                 source, gateway = (_host(fields[k]) if k in fields else None for k in (_RTA_PREFSRC, _RTA_GATEWAY))
                 route = KernelRoute(destination, source, gateway, table)
@@ -314,9 +315,10 @@ class Rtnetlink:
                 )
                 source = Cidr(fields[_FRA_SRC], length) if length else None
                 local, finds_source = text(fields.get(_FRA_IIFNAME)) == "lo", bool(flags & FIND_SOURCE)
-                rule = RoutingRule(versions[family], priority, table, source, local, (mark, mask), finds_source)
-                if fields.get(_FRA_PROTOCOL, _BY_KERNEL) != _BY_KERNEL:  # Before Linux 4.17 a rule has no protocol.
-                    rule = replace(rule, by_kernel=False)
+                by_kernel = fields[_FRA_PROTOCOL] == _BY_KERNEL
+                rule = RoutingRule(
+                    versions[family], priority, table, source, local, (mark, mask), finds_source, by_kernel
+                )
                 found.append((rule, data[HEADER.size :]))
         return found
 
@@ -405,7 +407,7 @@ _PROTOCOLS = {b"\x06": "tcp", b"\x11": "udp"}
 # Linux heeds this from 5.15 on.
 _UNANSWERED = attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, _SEEN_REPLY.to_bytes(4, "big"))
 _TRANSLATED = attribute(_STATUS, _DST_NAT.to_bytes(4, "big")) + attribute(_STATUS_MASK, _DST_NAT.to_bytes(4, "big"))
-# And a filter from 5.8 on. It has flags that say which fields of each direction to compare.
+# A dump's filter has flags that say which fields of each direction to compare.
 _FILTER, _NESTED, _BY_SOURCE, _BY_PROTOCOL, _BY_PORT = 25, 0x8000, 0x1, 0x8, 0x20
 _NOT_IN_KERNEL = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
 
@@ -481,14 +483,14 @@ def is_unanswered(entry: bytes) -> bool:
 def forget_flows(
     host: Netns, is_stale: Callable[[Flow], bool], may_be: Callable[[bytes], bool] = bool, query: bytes = bytes(4)
 ) -> None:
-    """Decoding is what costs, so `may_be` passes over an entry by its bytes. An old kernel ignores the `query`."""
+    """Decoding is what costs, so `may_be` passes over an entry by its bytes."""
     try:
         socket = NetlinkSocket(NETFILTER, host)
         entries = socket.request(_GET_FLOWS, DUMP, query + (_UNANSWERED if may_be is is_unanswered else b""))
     except OSError as error:
         if error.errno not in _NOT_IN_KERNEL:
             raise
-        if query[4:]:  # Some of those from 5.8 to 5.15 refuse a filter on the reply.
+        if query[4:]:  # Some kernels up to Linux 5.15 refuse a filter on the reply.
             forget_flows(host, is_stale, may_be, query[:4])
         return
     for data in entries:

@@ -11,7 +11,6 @@ import os
 import select
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 
 from ..spec.errors import DECODING_FAILURE, IO_FAILURE, TRY_AGAIN_LATER, CniError, NoAnswerError
 
@@ -132,7 +131,7 @@ class _Child:
         finally:
             for fd in theirs:
                 os.close(fd)
-        with suppress(OSError, AttributeError):
+        if hasattr(os, "pidfd_open"):  # A Python that was built against an old libc, as conda's is, lacks it.
             self._pidfd = os.pidfd_open(self._pid)
             self._poller.register(self._pidfd, select.POLLIN)
 
@@ -143,7 +142,7 @@ class _Child:
 
     def pump(self, seconds: float) -> bool:
         """Move what can be moved, waiting for that or for its exit. Says whether anything was read."""
-        patience = 0.005 if self._pidfd is None else 60  # Before Linux 5.3 an exit must be polled for.
+        patience = 0.005 if self._pidfd is None else 60  # Without a pidfd, an exit must be polled for.
         moved = False
         for fd, _ in self._poller.poll(max(0, min(seconds, patience)) * 1000):
             if fd == self._pidfd:
