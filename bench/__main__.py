@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowded, mending, ratios, scale, stream, watching, workloads
+from bench import crowded, mending, ratios, scale, watching, workloads
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -20,7 +20,6 @@ PARTS = {
     "scale": scale.run,
     "mending": mending.run,
     "adopted": mending.adopted,
-    "stream": stream.run,
     "watching": watching.run,
     "workloads": workloads.run,
 }

@@ -2,19 +2,16 @@
 
 import socket
 import sys
-import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from bench.measure import in_turns, on_two_hosts, print_ratios
-from bench.ratios import NOMAD, ONE_PORT, add_and_del, del_when_gone, ports
+from bench.ratios import NOMAD, add_and_del, del_when_gone, ports
 from bench.scale import CONFLIST, populate
 from tests.lab.conflists import macvlan, stock, wrapped
 from tests.lab.host import sh, sysctl
-from tests.lab.product import ROOT, install_released
 
 BLOCKS = 4
 BUSY_PROGRAM = """
@@ -89,24 +86,6 @@ def beside_attachments(lab, rounds):
     return in_turns(lab, [partial(add_and_del, lab, form(*NOMAD)) for form in (wrapped, stock)], rounds)
 
 
-def against_first_release(lab, rounds):
-    """Each `cleanup` has one dead attachment to find."""
-    populate(lab, 10_000)
-
-    def command(name, executable, meter):
-        if name == "cleanup":
-            lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
-        measured = meter(lambda prefix: lab.finish(lab.start([*prefix, executable, name])))
-        assert len(lab.records()) == 10_000
-        return measured
-
-    with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder:
-        executables = lab.executable, install_released(Path(folder), "0.1.0")
-        for name, turns in (("list", 4 * rounds), ("cleanup", rounds)):  # `list` is close to its target.
-            variants = [partial(command, name, executable) for executable in executables]
-            yield f"`{name}` beside 10,000 attachments", "0.1.0's", 1.0, *in_turns(lab, variants, turns)
-
-
 def rows(new_lab, rounds):
     bare, few = "the same plugins, bare", max(3, rounds // 4)
     with new_lab() as lab:
@@ -119,8 +98,6 @@ def rows(new_lab, rounds):
         yield title, "a quiet node", 1.3, *with_and_without(lab, threads_and_files, work, rounds)
     with new_lab() as lab:
         yield "DEL with a UDP port, beside 120,000 conntrack entries", bare, 3, *beside_flows(lab, few)
-    with new_lab() as lab:
-        yield from against_first_release(lab, max(3, rounds // 8))
 
 
 def run(new_lab, options):

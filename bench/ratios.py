@@ -14,11 +14,6 @@ from tests.lab.host import sh
 
 NOMAD = (bridge(default=True), FIREWALL, PORTMAP)
 HOST_BRIDGE = bridge(30, ipMasq=False)
-LINKS = (
-    ("the default hostLink", "auto", 1.7),
-    ("hostLink on iptables-nft", "iptables-nft", 2.6),
-    ("hostLink on iptables-legacy", "iptables-legacy", 2.6),
-)
 
 
 def ports(count, protocol="tcp", first=9000):
@@ -56,15 +51,6 @@ def several(lab, attachments, meter, runtime=ONE_PORT):
     return measured
 
 
-def linked(lab, backend, meter):
-    """It is the only link, so its rules are written and removed each time."""
-    lab.use_backend("legacy" if backend.endswith("legacy") else "nft")
-    conflist = wrapped(macvlan(), hostLink={"backend": backend.partition("-")[0]})
-    measured = add_and_del(lab, conflist, meter)
-    lab.use_backend("nft")
-    return measured
-
-
 def del_when_gone(lab, conflist, meter):
     container = lab.attached(conflist, runtime=ONE_PORT)
     container.destroy()
@@ -96,6 +82,7 @@ def calls(new_lab, options):
 
         pair = partial(several, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")})
         bridged = partial(add_and_del, lab, wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"}))
+        linked = partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
         thousand, one = (partial(add_alone, lab, wrapped(*NOMAD), runtime=ports(n)) for n in (1000, 1))
         bare, few = "the same plugins, bare", max(3, options.rounds // 8)
         print_ratios(
@@ -108,16 +95,7 @@ def calls(new_lab, options):
                 row("ADD with 1,000 ports", "our ADD with one", 8, thousand, one),
                 row("DEL with the netns gone", "the stock DEL, which leaks", 1.35, *both(del_when_gone)),
                 row("ADD + DEL: macvlan, and a bridge on host0", bare, 1.5, bridged, pair),
-                *(
-                    row(
-                        f"ADD + DEL: macvlan with {name}",
-                        "the bare pair above",
-                        target,
-                        partial(linked, lab, way),
-                        pair,
-                    )
-                    for name, way, target in LINKS
-                ),
+                row("ADD + DEL: macvlan with the default hostLink", "the bare pair above", 1.7, linked, pair),
                 row(
                     "ADD in chained mode",
                     "importing orjson and subprocess",

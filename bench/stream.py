@@ -1,17 +1,13 @@
-"""One TCP stream over a host link with the default back end, against the same in release 0.2.0."""
+"""One TCP stream in each direction over a host link, for comparing two hosts."""
 
 import socket
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
 from bench.measure import print_table
 from tests.lab.conflists import PORTMAP, macvlan, ports, wrapped
 from tests.lab.host import sysctl
-from tests.lab.product import ROOT, install_released
 from tests.lab.traffic import open_socket
 
 LINKED = wrapped(macvlan(), PORTMAP, hostLink={"allow": ["8500/tcp"]})
@@ -45,15 +41,6 @@ def gigabits(client, server):
         for _ in range(CHUNKS):
             client.sendall(chunk)
         return sum(receiving.result()) * 8e-9 / (time.perf_counter() - began)
-
-
-def run(new_lab, options):
-    with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as scratch, ExitStack() as stack:
-        released = install_released(Path(scratch), "0.2.0")
-        ours = connections(stack, stack.enter_context(new_lab()))
-        lab = stack.enter_context(new_lab())
-        lab.executable = released
-        print_speeds("ours / 0.2.0's", ours, connections(stack, lab), options.rounds)
 
 
 def print_speeds(title, ours, theirs, count):

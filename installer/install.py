@@ -1,12 +1,9 @@
 """Install, upgrade or remove cni-order.
 
-BIN/cni-order            a few lines that start the current release
-LIB/current-cpython-3    a link to the current release, replaced atomically
-LIB/current-cpython-3NN  the same, for the executables that 0.1.0 wrote, of which there may be copies
-LIB/releases/DIGEST/     the package and its dependencies; once in place, it only gains bytecode
-LIB/neighbours/          copies of what a system-wide install wrote to /etc
-
-0.1.0's installer spares what any current-cpython-* leads to, so copies of our executable outlive a downgrade too.
+BIN/cni-order          a few lines that start the current release
+LIB/current-cpython-3  a link to the current release, replaced atomically; copies of the executable rely on its name
+LIB/releases/DIGEST/   the package and its dependencies; once in place, it only gains bytecode
+LIB/neighbours/        copies of what a system-wide install wrote to /etc
 """
 
 from __future__ import annotations
@@ -75,15 +72,14 @@ def install(executable: Path, lib: Path, *, system_wide: bool) -> None:
     (lib / "releases").mkdir(parents=True, exist_ok=True)
     with _locked(lib):
         final = _provide(lib / "releases")
-        previous = {link: link.resolve() for link in (current, *_links(lib))}
-        outdated = [link for link, folder in previous.items() if folder != final.resolve()]
+        previous = current.resolve()
+        outdated = previous != final.resolve()
         executable.parent.mkdir(parents=True, exist_ok=True)
         stale = not (os.access(executable, os.X_OK) and executable.read_bytes() == launcher)
         with _replacing(executable, launcher if stale else None):
-            for link in outdated:
-                _point(link, final.relative_to(lib))
             if outdated:
-                _prune(lib, {final.resolve(), *previous.values()})
+                _point(current, final.relative_to(lib))
+                _prune(lib, {final.resolve(), previous})
     if system_wide and not os.path.lexists(ON_PATH):
         ON_PATH.symlink_to(executable)
     if system_wide:
@@ -164,10 +160,6 @@ def _releases(lib: Path) -> list[Path]:
     return list(lib.glob("releases/" + "[0-9a-f]" * 16))
 
 
-def _links(lib: Path) -> list[Path]:
-    return list(lib.glob("current-cpython-*"))
-
-
 def _prune(lib: Path, needed: set[Path]) -> None:
     """The previous release stays, for a call that has read the link and not yet taken its lock."""
     for old in _releases(lib):
@@ -185,7 +177,7 @@ def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
     if system_wide and ON_PATH.is_symlink() and ON_PATH.readlink() == executable:
         ON_PATH.unlink()
     dropins.uninstall(lib)
-    for path in (*(() if packaged else (executable,)), *_links(lib)):
+    for path in (*(() if packaged else (executable,)), *lib.glob("current-cpython-*")):
         path.unlink(missing_ok=True)
     for old in (*_releases(lib), *lib.glob("releases/.staging")):
         shutil.rmtree(old)

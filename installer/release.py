@@ -55,7 +55,7 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
     copy("cni_order", destination)
     shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
     (destination / "cni_order_compiled.py").write_text('"""See cni_order_bytecode.py."""\n')
-    with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, which may be 0.1.0's.
+    with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, whose copies stay old.
         file.write("\nimport cni_order_bytecode\n\ncni_order_bytecode.keep()\n")
 
 

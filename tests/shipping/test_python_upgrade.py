@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab.namespaces import tmpfs
-from tests.lab.product import released_source
 from tests.lab.tools import fetched, missing, pythons
-from tests.shipping.checks import CONFLIST, attach, does_the_main_job, leaves_nothing, succeeds, tree
+from tests.shipping.checks import CONFLIST, attach, does_the_main_job, leaves_nothing, succeeds
 
 
 @pytest.fixture
@@ -123,28 +122,3 @@ def test_the_executable_names_python3_unless_a_version_was_asked_for(install):
 
     assert [named(None), named(versioned)] == ["/usr/bin/python3", versioned]
     assert named(sys.executable) == str(Path(versioned).with_name("python3"))  # Not the virtual environment's.
-
-
-def test_copies_of_old_and_new_executables_outlive_upgrades_and_a_downgrade(lab, install, tmp_path):
-    old, copies = released_source(tmp_path / "old"), {}
-    for name, keys in (("0.1.0", {"source": old}), ("new", {})):
-        assert install(**keys).returncode == 0
-        (tmp_path / name).mkdir()
-        copies[name] = Path(shutil.copy(install.executable, tmp_path / name))
-    current = succeeds(install.executable, "--version")
-    assert len({link.resolve() for link in install.folder.glob("lib/current-*")}) == 1
-    before = tree(install.folder)
-
-    assert does_the_main_job(lab, copies["0.1.0"])
-    assert (succeeds(copies["0.1.0"], "--version"), tree(install.folder)) == (current, before)
-
-    # The old copy's Python need not be the one that the new release was compiled for.
-    for path in list(install.folder.rglob("*.pyc")):
-        path.unlink()
-    container = attach(lab)
-    lab.check(CONFLIST, container).ok()
-    assert traced_call(lab, "CHECK", container, os.path.realpath(sys.executable)) == ([], True)
-
-    assert install(source=old).returncode == 0
-    assert succeeds(install.executable, "--version") == "cni-order v0.1.0"
-    assert does_the_main_job(lab, copies["new"])
