@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".cache/wheels"
-RELEASED = {"0.1.0": "de29c3d", "0.2.0": "1874ee2"}
+RELEASED = {"0.1.0": "de29c3d", "0.2.0": "1874ee2", "0.3.0": "cd57e56"}
 STOCK_PLUGINS = "/usr/lib/cni"
 
 
