@@ -16,15 +16,14 @@ from contextlib import contextmanager, suppress
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Report
 from ..host.census import containers_in_calls
-from ..host.folders import list_folder, make_private_folder
+from ..host.folders import list_folder
 from ..objects import leases
 from ..objects.kind import Difference, Obstacle
 from ..objects.owner import lease_folder, owner_of, whole_mark
-from ..objects.state import noting
 from ..records import cache
 from ..records.locks import wait_for
 from ..records.model import Record
-from ..records.store import RUN_FOLDER, UnusableRecordError
+from ..records.store import RUN_FOLDER, UnusableRecordError, make_run_folder
 from ..spec.parameters import sha512
 from ..teardown.execute import collect
 from ..teardown.facts import Cause, Leak, Source, Target
@@ -91,26 +90,26 @@ def restoring(
         if record.attachment.container_id in busy:
             passed_over.append(Difference("", record=record, obstacle=Obstacle.BUSY))
             continue
-        with noting(passed_over, Difference("", record=record)), suppress(FileNotFoundError):  # Its DEL may have ended.
-            if record.cache and not dry_run:
-                copies.append(_keep_copy(record))
-            ready.append(record)
+        if record.cache and not dry_run:
+            copies.append(_keep_copy(record))
+        ready.append(record)
     yield ready, passed_over
     for copy in copies:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.utime(copy)
 
 
 def _keep_copy(entry: Record) -> str:
-    unfinished, copy = f"{_COPIES}.{os.getpid()}", f"{_COPIES}/{_copy_name(entry)}"
-    make_private_folder(_COPIES)
+    """Return the copy's path. If /run is full there is no copy, and what a DEL then leaves is for `cleanup`."""
+    copy = f"{_COPIES}/{_copy_name(entry)}"
+    unfinished = f"{copy}.tmp"
     try:
+        make_run_folder(_COPIES)
         shutil.copy(entry.cache, unfinished)
         os.replace(unfinished, copy)
     except OSError:
         with suppress(OSError):
             os.unlink(unfinished)
-        raise
     return copy
 
 
@@ -121,8 +120,10 @@ def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -
     return [Finding("container-busy", NOTE, "a container is stopping as its rules are restored")]
 
 
-def take_back(context: Context, cached: Cached, report: Report, *, dry_run: bool) -> None:
-    """Remove what was restored under a DEL. A copy stays until that is done."""
+def take_back(
+    context: Context, cached: Cached, report: Report, *, dry_run: bool, failure: str = "repair-failed"
+) -> None:
+    """Remove what was restored under a DEL. A copy stays until that is done. `failure` is a finding's id."""
     copies, search = dict(_ended(cached)), NetnsSearch(context)
     busy = _in_calls(context, copies.values())
     # Its netns may outlive its DEL, or somebody may have emptied the cache.
@@ -134,7 +135,7 @@ def take_back(context: Context, cached: Cached, report: Report, *, dry_run: bool
         what = "what was restored for containers that have stopped since"
         report.changed.append(("would remove" if dry_run else "removed", what))
     for one in outcomes:
-        report.findings += (Finding("repair-failed", ERROR, f"{one.target}: {error.msg}") for error in one.failures)
+        report.findings += (Finding(failure, ERROR, f"{one.target}: {error.msg}") for error in one.failures)
         if not (dry_run or one.spared or one.failures):
             with suppress(FileNotFoundError):
                 os.unlink(f"{_COPIES}/{targets[one.target]}")
@@ -142,7 +143,8 @@ def take_back(context: Context, cached: Cached, report: Report, *, dry_run: bool
 
 def _ended(cached: Cached) -> Iterator[tuple[str, Record]]:
     """The copies whose entry is gone, or is that of a later ADD."""
-    names = set(list_folder(_COPIES) if cached.networks and os.path.isdir(_COPIES) else ())
+    listed = list_folder(_COPIES) if cached.networks and os.path.isdir(_COPIES) else []
+    names = {name for name in listed if not name.endswith(".tmp")}
     names.difference_update(_copy_name(one) for one in (cached.live if names else ()) if cache.is_unchanged(one))
     for name in sorted(names):
         copy = cache.read(f"{_COPIES}/{name}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +18,9 @@ from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
 from ..objects import leases
-from ..objects.direct import forget_verdicts
 from ..records import cache
 from ..records.model import Record
-from ..records.store import UnusableRecordError
+from ..records.store import RUN_FOLDER, UnusableRecordError
 from ..spec import versions
 from ..spec.document import get
 from ..spec.errors import CniError, Failures
@@ -32,7 +32,7 @@ from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import from_config
 from ..teardown.ownership import LEASE_GRACE
 from ..teardown.unrecorded import LiveIds, Survey
-from .adoption import Cached
+from .adoption import Cached, take_back
 
 _NAMED = 20  # Of many things alike, this many are named.
 
@@ -210,6 +210,7 @@ class _Cleanup:
         options, context = self._options, self._context
         adopted = [one for one in context.store.adopted() if options.network in (None, one) and self._valid is None]
         cached = Cached(context, adopted)
+        take_back(context, cached, self._report, dry_run=options.dry_run, failure="cleanup-failed")
         self._report.live += len(cached.live)
         self._recorded.update((one.attachment.network, one.attachment.container_id) for one in cached.live)
         survey = Survey(context, [*options.lease_roots, *cached.lease_roots], self._recorded)
@@ -281,7 +282,7 @@ class _Cleanup:
         self._collect(links + [Target(one, cause, Source.RECORD) for one in sorted(recorded, key=str)])
         self._remove(hostlink.shared, hostlink.remove_shared)
         if not self._options.dry_run:
-            forget_verdicts()
+            shutil.rmtree(RUN_FOLDER, ignore_errors=True)  # It may be absent, or a mount point. A reboot empties it.
 
     def _remove(self, find: Callable[[Context], list[str]], remove: Callable[[Context], object]) -> None:
         """What host links share, and so is no one attachment's."""

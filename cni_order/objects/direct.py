@@ -16,11 +16,11 @@ from .. import __version__
 from ..config.chains import Chain, Delegate
 from ..context import Context
 from ..host import installed
-from ..host.folders import list_folder, make_private_folder, open_file
+from ..host.folders import list_folder, open_file
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
 from ..records.model import Record
-from ..records.store import RUN_FOLDER
+from ..records.store import RUN_FOLDER, make_run_folder
 from ..spec import versions
 from ..spec.document import Json, encode, get, parse, without
 from ..spec.errors import TRY_AGAIN_LATER, CniError, DirectRulesError, Failures, as_cni_error
@@ -32,6 +32,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .transaction import Tables, Transaction
 
+_VERDICTS = f"{RUN_FOLDER}/verdicts"
 _DOUBT_LASTS = 600  # Seconds. A firewall reload at the wrong moment can make a good plugin seem to differ.
 _MOST_VERDICTS = 1000  # Some runtimes make a config for each container.
 _OF_ONE_CALL = ("runtimeConfig", "args", *DEVICE_KEYS)
@@ -102,9 +103,9 @@ class ShortWay:
         if not self._context.runner.which("iptables"):
             return "iptables isn't installed"
         with suppress(OSError):
-            make_private_folder(RUN_FOLDER)
-        if not os.access(RUN_FOLDER, os.W_OK):
-            return f"{RUN_FOLDER} can't be written"
+            make_run_folder(_VERDICTS)
+        if not os.access(_VERDICTS, os.W_OK):
+            return f"{_VERDICTS} can't be written"
         if (backend := get(delegate.config, known.BACKEND_KEYS[delegate.rules])) not in (None, "", "iptables"):
             return f"its back end is {backend}"
         if delegate.has(known.MAKES_INTERFACE):
@@ -121,7 +122,7 @@ class ShortWay:
             [delegate.version, delegate.pinned, before and self._transaction.kind(delegate).variant(delegate)],
             before and [sorted(before.fields), [(one.version, one.prefix) for one in chain.addresses]],
         ]
-        return f"{RUN_FOLDER}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
+        return f"{_VERDICTS}/{delegate.type}-{sha512(encode(case).decode())[:32]}.json"
 
     def _judge(self, delegate: Delegate, chain: Chain, run: Run, path: str) -> tuple[Delegate, Result]:
         failures, found, before = Failures(), "", _result_before(delegate, chain)
@@ -177,13 +178,13 @@ def _recall(path: str) -> Json:
 def _note(path: str, verdict: Json) -> None:
     """One that is lost, or half written, only has the next ADD compare again."""
     with suppress(OSError):
-        if len(list_folder(RUN_FOLDER)) >= _MOST_VERDICTS:
-            forget_verdicts()
+        if len(list_folder(_VERDICTS)) >= _MOST_VERDICTS:
+            _forget_verdicts()
         with open(path, "wb") as file:
             file.write(encode(verdict))
 
 
-def forget_verdicts() -> None:
-    for name in list_folder(RUN_FOLDER):
+def _forget_verdicts() -> None:
+    for name in list_folder(_VERDICTS):
         with suppress(FileNotFoundError):
-            os.unlink(f"{RUN_FOLDER}/{name}")
+            os.unlink(f"{_VERDICTS}/{name}")

@@ -24,7 +24,9 @@ from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 from .codec import NewerFormatError, from_json, to_json
 from .model import Record
 
-RUN_FOLDER = "/run/cni-order"  # For what may be lost at any time, and is at a reboot.
+# For what may be lost at any time, and is at a reboot. Each user makes a folder of its own in it, and touches no other.
+RUN_FOLDER = "/run/cni-order"
+_FORMER_ADDRESSES = f"{RUN_FOLDER}/former"
 _LONGEST_NAME = 200
 
 
@@ -49,8 +51,14 @@ def _fit(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:64]}~{sha512(name)[:32]}"
 
 
+def make_run_folder(path: str) -> None:
+    """Make one user's folder in RUN_FOLDER. Both are root's alone, whatever umask the runtime has."""
+    make_private_folder(RUN_FOLDER)
+    make_private_folder(path)
+
+
 def _former(attachment: Attachment) -> str:
-    return f"{RUN_FOLDER}/former-{attachment.digest[:32]}"
+    return f"{_FORMER_ADDRESSES}/{attachment.digest[:32]}"
 
 
 class Store:
@@ -148,7 +156,7 @@ class Store:
     def note_former(self, record: Record) -> None:
         """After a reboot, `cleanup` or an ADD that fails may come before the ADD that works."""
         with suppress(OSError):
-            make_private_folder(RUN_FOLDER)
+            make_run_folder(_FORMER_ADDRESSES)
             with open(_former(record.attachment), "wb") as file:
                 file.write(" ".join(sorted(record.ips)).encode())
 

@@ -10,7 +10,6 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, ports, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
-from tests.lab.namespaces import tmpfs
 from tests.lab.reloads import flush, troubles, watching
 
 BARE = stock(bridge(dual=True), FIREWALL, PORTMAP)
@@ -284,14 +283,11 @@ def test_nothing_is_taken_back_once_the_network_is_forgotten(lab):
     assert lab.cli("repair", "--json").ok()["changed"] == []
 
 
-@pytest.mark.parametrize("trouble", ["the cache is no folder", "/run is full", "a dataDir is a file"])
+@pytest.mark.parametrize("trouble", ["the cache is no folder", "a dataDir is a file"])
 def test_trouble_with_the_cache_holds_up_no_recorded_container(lab, trouble):
     lab.cli("adopt", "net").ok()
     if trouble == "the cache is no folder":
         Path("/var/lib/cni/results").touch()
-    elif trouble == "/run is full":
-        start(lab), os.mkdir("/run/cni-order"), tmpfs("/run/cni-order", "size=4k")
-        Path("/run/cni-order/filler").write_bytes(bytes(4096))
     else:
         lab.cache(stock(bridge(ipam={"type": "host-local", "dataDir": str(lab.executable)})), start(lab))
     lab.attached(wrapped(bridge(70), FIREWALL, PORTMAP, name="own"), runtime=ports(8081))

@@ -22,7 +22,7 @@ from tests.lab.tools import fetched, newest_plugins
 
 PLUGINS = (bridge(), FIREWALL, PORTMAP)
 NOMAD = wrapped(*PLUGINS)
-VERDICTS = Path("/run/cni-order")
+VERDICTS = Path("/run/cni-order/verdicts")
 RELEASES = {
     "0.9": lambda: fetched("containernetworking-plugins-bullseye/usr/lib/cni"),
     "1.1": lambda: STOCK_PLUGINS,
@@ -289,7 +289,7 @@ def test_a_doubt_is_looked_at_again_later_and_a_damaged_verdict_at_once(lab):
 
 
 def test_without_a_place_for_verdicts_the_plugins_run(lab):
-    VERDICTS.mkdir()
+    VERDICTS.mkdir(parents=True)
     sh(f"mount -t tmpfs -o ro tmpfs {VERDICTS}")
 
     assert set(ways(lab, second(lab, NOMAD)).values()) == {(False, f"{VERDICTS} can't be written")}
@@ -544,4 +544,4 @@ def test_uninstalling_forgets_the_verdicts(lab):
 
     lab.cli("cleanup", "--all").ok()
 
-    assert not list(VERDICTS.iterdir())
+    assert not VERDICTS.exists()

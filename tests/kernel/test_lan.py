@@ -97,7 +97,7 @@ def test_after_a_reboot_a_container_gets_its_addresses_again(lab, release, clean
     new = lab.attached(conflist, old.id)
 
     assert new.addresses() + new.addresses("aux0") == had
-    assert not list(Path("/run/cni-order").glob("former-*"))
+    assert not list(Path("/run/cni-order").glob("former/*"))
 
 
 def test_an_add_that_fails_after_the_reboot_does_not_lose_them(lab):
