@@ -84,6 +84,11 @@ def behind_previous(result: Result, previous: Result | None) -> Result:
     return replace(result, interfaces=tuple(moved))
 
 
+def with_bridge_first(result: Result, bridge: str | None) -> Result:
+    """The result with a bridge of the host as its first interface, where `firewall` looks for the one to isolate."""
+    return replace(result, interfaces=tuple(sorted(result.interfaces, key=lambda item: item.key != (bridge, False))))
+
+
 def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interface]:
     merged: dict[InterfaceKey, Interface] = {}
     for item in sorted(items, key=lambda item: encode(item.fields)):

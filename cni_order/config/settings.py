@@ -74,7 +74,9 @@ class Settings:
     delegate_problems: Failures
 
     def link_of(self, cni_args: str) -> HostLink | None:
-        """A container's own settings of its host link."""
+        """A container's own settings of its host link. One that `workloads` would refuse has none."""
+        if self.workloads and self.workloads.refusal(cni_args):
+            return None
         entry = self.workloads and self.workloads.entry_for(cni_args)
         return entry.host_link if entry else self.host_link
 

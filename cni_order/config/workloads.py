@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from ..known.runtimes import Workload, identify
+from ..known.runtimes import DEFAULT_NAMESPACE, Workload, contradicted_arg, identify
 from ..spec.document import describe, encode
+from ..spec.errors import ConfigError
 from ..spec.value import value
 from .hostlink import LIVE_KEY_NAMES, HostLink, overridden
 from .reader import Reader
@@ -15,6 +16,7 @@ from .reservations import Reservation, Reservations
 MAX_ENTRIES = 1024
 _KEYS, _MATCH_KEYS = ("match", "ips", "mac", "hostLink"), ("namespace", "name", "group")
 _LONGEST_GLOB = 256
+NAMESPACE_REMEDY = 'add the "namespace" that is meant, or "namespace": "*" for every one'
 
 
 @value
@@ -23,6 +25,11 @@ class Entry:
     match: dict[str, str]
     reservation: Reservation
     host_link: HostLink | None  # The network's, with the entry's keys in place of its own.
+
+    @property
+    def lacks_namespace(self) -> bool:
+        """Whether it goes by a name or a group alone, which anyone may choose in a namespace of their own."""
+        return bool(self.match) and "namespace" not in self.match
 
     def matches(self, workload: Workload) -> bool:
         """A key for which the runtime has no name matches nothing."""
@@ -41,6 +48,18 @@ class Workloads:
     def entry_for(self, cni_args: str) -> Entry | None:
         workload = identify(cni_args)
         return next((entry for entry in self.entries if entry.matches(workload)), None) if workload else None
+
+    def refusal(self, cni_args: str) -> ConfigError | None:
+        """Why it isn't clear which entry is meant for a container, if it isn't."""
+        if not (workload := identify(cni_args)):
+            fault = f"no entry can be chosen, as CNI_ARGS gives {contradicted_arg(cni_args)} different values"
+            return ConfigError("workloads", fault, "remove it from the job's own arguments")
+        if workload.namespace in ("", DEFAULT_NAMESPACE):
+            return None
+        if (entry := self.entry_for(cni_args)) and entry.lacks_namespace:
+            fault = f"has no namespace, and matches {describe(str(workload))}, which is not in {DEFAULT_NAMESPACE}"
+            return ConfigError(f"{entry.path}.match", fault, NAMESPACE_REMEDY)
+        return None
 
     def hidden(self) -> Iterator[tuple[Entry, Entry]]:
         """Each entry that can never apply, with the one that hides it."""

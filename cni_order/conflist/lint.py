@@ -9,9 +9,17 @@ from ..config.chains import Chain, Delegate, conflicts, declared_pools, lease_ra
 from ..config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS, misplaced_keys
 from ..config.reader import probably_meant
 from ..config.settings import Settings
+from ..config.workloads import NAMESPACE_REMEDY
 from ..findings import ERROR, NOTE, WARNING, Finding
 from ..known import plugins as known
-from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES, reported_interfaces
+from ..known.runtimes import (
+    DEFAULT_NAMESPACE,
+    DROP_IN_SUFFIX,
+    FIRST_IFNAME,
+    LIST_SUFFIX,
+    PLUGIN_SUFFIXES,
+    reported_interfaces,
+)
 from ..ordering import Ordered, order
 from ..spec import versions
 from ..spec.addresses import Cidr
@@ -81,12 +89,23 @@ def our_entry(conflist: Conflist) -> Findings:
         yield from _capabilities(plugin, settings)
         yield from _slips(settings)
         yield from _resolved_targets(plugin, settings)
-        for entry, earlier in settings.workloads.hidden() if settings.workloads else ():
-            text = f"{entry.path}: never applies, as {earlier.path} comes first and matches all that it does"
-            yield Finding("workload-hidden", WARNING, text, "put the narrower entry first")
+        yield from _workloads(settings)
         for key, fault in misplaced_keys(plugin.config).items():
             severity = ERROR if key == "allow" else WARNING
             yield Finding("link-key-misplaced", severity, f"{at(plugin, key)}: {fault}", "move it into hostLink")
+
+
+def _workloads(settings: Settings) -> Findings:
+    if not settings.workloads:
+        return
+    for entry, earlier in settings.workloads.hidden():
+        text = f"{entry.path}: never applies, as {earlier.path} comes first and matches all that it does"
+        yield Finding("workload-hidden", WARNING, text, "put the narrower entry first")
+    for entry in settings.workloads.entries:
+        if entry.lacks_namespace:
+            text = f"{entry.path}.match: has no namespace, so ADD refuses what it matches outside {DEFAULT_NAMESPACE}"
+            remedy = f"{NAMESPACE_REMEDY}, unless the entry is for podman, which has no namespaces"
+            yield Finding("workload-namespace-missing", WARNING, text, remedy)
 
 
 def _capabilities(wrapper: Delegate, settings: Settings) -> Findings:
@@ -101,7 +120,7 @@ def _capabilities(wrapper: Delegate, settings: Settings) -> Findings:
         text = f"{where}.{name}: no delegate gets it"
         yield Finding("capability-unused", WARNING, text, "declare it on the one that needs it")
     if delegates and ours and "ips" not in ours:
-        text = f"{where}: podman drops these on --ip and network reload"
+        text = f"{where}: podman drops these on --ip and network reload, so ADD may be refused"
         yield Finding("podman-needs-ips", NOTE, text, 'for podman, add "ips": true')
 
 
@@ -166,20 +185,31 @@ def placement(conflist: Conflist) -> Findings:
         yield Finding("misplaced", ERROR, text, "move it there")
     reported = _reported_ifnames(conflist)
     for plugin in after:
-        yield from _after(plugin, settings, reported)
+        yield from _after(plugin, settings, reported, _lists_bridge_first(conflist, settings))
     for plugin in before:
         if plugin.has(known.MAKES_INTERFACE) and conflist.is_checked and reported - {FIRST_IFNAME}:
             text = f"{plugin.path}: {plugin.type} will fail CHECK, as the result has other interfaces' addresses"
             yield Finding("outside-wrapper", WARNING, text, _MOVE)
 
 
-def _after(plugin: Delegate, settings: Settings, reported: set[str]) -> Findings:
+def _lists_bridge_first(conflist: Conflist, settings: Settings) -> bool:
+    """Whether the primary interface may be on a bridge. A plugin that we don't know may use one, as flannel does."""
+    try:
+        primary = _ordered(conflist, settings, hopeful=True).primary
+    except ConfigError:
+        return False
+    own = (chain for chain in conflist.chains if (chain.ifname, True) == primary)
+    return any(chain.has(known.ON_A_BRIDGE) or not chain.has(known.MAKES_INTERFACE) for chain in own)
+
+
+def _after(plugin: Delegate, settings: Settings, reported: set[str], bridge_is_first: bool) -> Findings:
     what = f"{plugin.path}: {plugin.type} after cni-order"
     uses_addresses = any(map(plugin.has, (known.MAPS_PORTS, known.FORWARDS, known.MOVES_ROUTES)))
-    if plugin.has(known.FORWARDS) and get(plugin.config, "ingressPolicy") not in (None, "", "open"):
-        text = f"{at(plugin, 'ingressPolicy')}: isolates nothing, as it takes an ordered result's first interface for "
+    isolates = plugin.has(known.FORWARDS) and get(plugin.config, "ingressPolicy") not in (None, "", "open")
+    if isolates and not bridge_is_first:
+        text = f"{at(plugin, 'ingressPolicy')}: isolates nothing there, as the primary interface is on no bridge"
         remedy = "move it before cni-order" if settings.chained else _MOVE
-        yield Finding("outside-wrapper", ERROR, text + "the bridge", remedy)
+        yield Finding("outside-wrapper", ERROR, text, remedy)
     elif plugin.has(known.MOVES_ROUTES) and settings.host_link:
         text = f"{what} would route replies past the host link"
         yield Finding("outside-wrapper", ERROR, text, "remove it, or hostLink")

@@ -34,13 +34,16 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
         return Wrapped(text, ["it has cni-order already, so this is the file as it is"])
     conflist.problems.check()
     document = _as_list(conflist)
+    manager = runtimes.manager_of(file, data, conflist.document)
+    if manager and not host_link:
+        chained = True
     if chained:
         document["plugins"] = [*document["plugins"], {"type": OUR_TYPE}]
     else:
         document["plugins"] = [_wrapper(conflist, document["plugins"], host_link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)
     _refuse_unless_it_works(text)
-    return Wrapped(text, list(_advice(conflist, host_link, chained)))
+    return Wrapped(text, list(_advice(conflist, manager, host_link, chained)))
 
 
 def _as_list(conflist: Conflist) -> Json:
@@ -59,10 +62,10 @@ def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
         raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
     wrapper: Json = {"type": OUR_TYPE}
     if capabilities := [name for plugin in plugins for name in plugin.capabilities]:
-        # Without `ips`, podman replaces the first plugin's capabilities on --ip, and published ports are lost.
+        # Without `ips`, podman replaces the first plugin's capabilities on --ip, and the ADD is refused.
         wrapper["capabilities"] = dict.fromkeys((*capabilities, "ips"), True)
     if host_link:
-        wrapper["hostLink"] = {}
+        wrapper["hostLink"] = {"allow": []}
     return {**wrapper, "delegates": [without(entry, _OVERWRITTEN) for entry in entries]}
 
 
@@ -74,11 +77,14 @@ def _refuse_unless_it_works(text: str) -> None:
         raise CniError(INVALID_CONFIG, f"wrapped like that, it would not work: {faults[0]}")
 
 
-def _advice(conflist: Conflist, host_link: bool, chained: bool) -> Iterator[str]:
-    if not chained and (manager := runtimes.manager_of(conflist.file, conflist.document)):
+def _advice(conflist: Conflist, manager: str | None, host_link: bool, chained: bool) -> Iterator[str]:
+    """`manager` is the runtime that made the file, if one did."""
+    if manager and chained:
+        yield f"cni-order stands last, in chained mode, so that {manager} still sees this network's subnet and bridge"
+    elif manager:
         yield (
-            f"this looks like a network of {manager}, which can't see a wrapped network's subnet and bridge and may "
-            "give them to a new one; --chained is safer, unless you need a host link or a second interface"
+            f"{manager} can't see a wrapped network's subnet, so name another with --subnet for each network that you "
+            f"create with {manager}"
         )
     if not chained and any(plugin.type == runtimes.MULTUS for plugin in conflist.plugins):
         yield "cni-order can't run inside itself, so wrap either Multus or the networks that it calls, not both"
@@ -88,7 +94,4 @@ def _advice(conflist: Conflist, host_link: bool, chained: bool) -> Iterator[str]
     if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES):
         yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
     if host_link:
-        yield (
-            'a link with no "allow" reaches every port of the host that its firewall leaves open; '
-            'in "hostLink", list those that containers need, as in "allow": ["8500/tcp"], or [] for none'
-        )
+        yield 'the link reaches no port of the host; list those that containers need, as in "allow": ["8500/tcp"]'

@@ -41,10 +41,15 @@ DEVICE_KEYS = ("deviceID", "pciBusID")
 
 # The CNI_ARGS that give a workload's namespace, name and group. podman sends Kubernetes' name alone.
 _NOMADS, _KUBERNETES = ("NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME")
+DEFAULT_NAMESPACE = "default"  # Where Nomad and Kubernetes put a workload that names no namespace.
 # go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
 _SWALLOWED_IN_DEL = ("not found", "no such file or directory")
 # The runtimes that make networks themselves, and words that they put into their files' names, keys and bridges.
 _MANAGERS = {"podman": ("podman", "dnsname"), "nerdctl": ("nerdctl",)}
+# podman writes its files at this version, and indents them by three spaces. A macvlan's has no other sign of it.
+_START_OF_PODMANS_FILE = b'{\n   "cniVersion": "0.4.0",\n   "name": '
+# The capabilities that podman has values for, other than `ips`.
+PODMANS_CAPABILITIES = ("portMappings", "aliases")
 
 
 def is_podman(cni_args: str) -> bool:
@@ -82,11 +87,26 @@ def _naming_args(args: Collection[str]) -> tuple[str, ...]:
     return _NOMADS if any(key in args for key in _NOMADS) else _KUBERNETES
 
 
-def identify(cni_args: str) -> Workload | None:
-    """None if a part is given twice, as a job might do to pass for another."""
+def contradicted_arg(cni_args: str) -> str | None:
+    """The first naming argument that is given with different values, as a job might do to pass for another.
+
+    A repeat with the same value is no contradiction: the thin Multus sends every name twice.
+    """
     args = split_args(cni_args)
-    keys, given = _naming_args(args), [pair.partition("=")[0] for pair in cni_args.split(";")]
-    return None if any(given.count(key) > 1 for key in keys) else Workload(*(args.get(key, "") for key in keys))
+    naming = _naming_args(args)
+    for pair in cni_args.split(";"):
+        key, _, given = pair.partition("=")
+        if key in naming and given != args[key]:
+            return key
+    return None
+
+
+def identify(cni_args: str) -> Workload | None:
+    """The workload that the arguments name, or None if they contradict each other."""
+    if contradicted_arg(cni_args):
+        return None
+    args = split_args(cni_args)
+    return Workload(*(args.get(key, "") for key in _naming_args(args)))
 
 
 def workload(cni_args: str) -> str | None:
@@ -106,8 +126,10 @@ def reported_interfaces(addresses: list[tuple[str, int]]) -> dict[str, str | Non
     }
 
 
-def manager_of(file: str, document: Json) -> str | None:
+def manager_of(file: str, data: bytes, document: Json) -> str | None:
     """The runtime that seems to have written a conflist, and reads subnet and bridge back from its first plugin."""
+    if data.startswith(_START_OF_PODMANS_FILE):
+        return "podman"
     args = get(document, "args")
     signs = [file.rpartition("/")[2], get(document, "name"), *document, *(args if isinstance(args, dict) else ())]
     signs += [get(plugin, key) for plugin in objects(document, "plugins") for key in ("type", "bridge")]

@@ -12,8 +12,8 @@ from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..known.runtimes import is_podman
-from ..ordering import Ordered, behind_previous, carried_over, order
+from ..known.runtimes import PODMANS_CAPABILITIES, is_podman
+from ..ordering import Ordered, behind_previous, carried_over, order, with_bridge_first
 from ..records.model import ATTACHED, Record
 from ..spec import versions
 from ..spec.document import get, without
@@ -52,6 +52,7 @@ def add(context: Context, request: Request) -> Result:
     chains = _chains(request, previous)
     from_podman = is_podman(request.parameters.args)
     if from_podman:
+        _refuse_dropped_capabilities(chains, request)
         chains = _with_podmans_ips(chains, request)
     for delegate in (delegate for chain in chains for delegate in chain.delegates):
         context.delegates().require(delegate)
@@ -73,6 +74,7 @@ def add(context: Context, request: Request) -> Result:
             context.store.forget_former(request.attachment)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
     result = behind_previous(result.confirmed(lambda name: netns.mac(name) if netns else None), previous)
+    result = with_bridge_first(result, _bridge_of(context.host, netns, record.primary, result))
     if not settings.report_secondaries:
         return _as_podman_needs(result, record) if from_podman else result
     for name in ordered.outranking:
@@ -220,6 +222,7 @@ class _Adding:
             self._context.log.debug(f"{done.path} ({done.type} on {chain.ifname}): {way(done.direct, done.reason)}")
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
+            result = with_bridge_first(result, _bridge_of(self._context.host, self._netns, chain.ifname, result))
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
         self.record = replace(self.record, chains=tuple(chains))
         self._refuse_cached(chains[number], result.ips - chain.ips)
@@ -394,6 +397,37 @@ def _may_lack_address(delegate: Delegate, said: str) -> bool:
     """Nobody knows how a third party's IPAM says so."""
     unknown = delegate.ipam_type and not known.is_stock(delegate.ipam_type)
     return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
+
+
+def _bridge_of(host: Netns, netns: Netns | None, ifname: str | None, result: Result) -> str | None:
+    """The bridge that a container's veth is plugged into. The kernel is asked only if the result may list it."""
+    on_host = (item.name for item in result.interfaces if not item.in_sandbox)
+    if not netns or not ifname or not netns.index(ifname) or all(map(known.is_stock_veth, on_host)):
+        return None
+    from ..host.netlink import Rtnetlink  # It is loaded while the first delegate runs.
+
+    inside = Rtnetlink(netns).link(ifname)
+    if not inside or not inside.leads_to or not (peer := host.name(inside.leads_to[1])):
+        return None
+    host_end = Rtnetlink(host).link(peer)
+    return host.name(host_end.master) if host_end and host_end.master else None
+
+
+def _refuse_dropped_capabilities(chains: tuple[Chain, ...], request: Request) -> None:
+    """When podman asks for an address and the first plugin lacks `ips`, it replaces all of its capabilities with that.
+
+    The ports that the container publishes then never reach us, and nothing tells whether it has any.
+    """
+    if get(request.netconf, "capabilities") != {"ips": True}:
+        return
+    declared = {name for chain in chains for delegate in chain.delegates for name in delegate.capabilities}
+    if lost := [name for name in PODMANS_CAPABILITIES if name in declared]:
+        wanted = ", ".join(f'"{name}": true' for name in sorted({*declared, "ips"}))
+        raise ConfigError(
+            "capabilities",
+            f'podman sends no {" or ".join(lost)}: on --ip and network reload it drops capabilities that lack "ips"',
+            f'give cni-order "capabilities": {{{wanted}}}',
+        )
 
 
 def _with_podmans_ips(chains: tuple[Chain, ...], request: Request) -> tuple[Chain, ...]:

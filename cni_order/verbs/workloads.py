@@ -15,6 +15,8 @@ def tailored(request: Request) -> Request:
     """With the container's own host link, and delegates that give it its own reservation and nobody else's."""
     settings = request.settings
     assert settings.workloads
+    if refusal := settings.workloads.refusal(request.parameters.args):
+        raise refusal
     entry, reservations = settings.workloads.entry_for(request.parameters.args), settings.workloads.reservations
     own = entry.reservation if entry else NOTHING
     macs = list(filter(None, map(normal_mac, request.requested("MAC", "mac"))))

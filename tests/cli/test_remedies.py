@@ -14,7 +14,7 @@ from tests.lab.tools import newest_plugins
 from tests.lab.traffic import is_refused, reaches
 
 PLAIN, NOMAD, HOST = wrapped(macvlan()), (bridge(default=True), FIREWALL, PORTMAP), "192.168.50.1"
-WIDE, NARROW = {"match": {"name": "db*"}}, {"match": {"name": "db1"}}
+WIDE, NARROW = ({"match": {"namespace": "*", "name": name}} for name in ("db*", "db1"))
 SBR, ROUTED = {"type": "sbr", "ifname": "net1"}, bridge(default=True, ifname="net1")
 MORE_FAULTS = {
     "undeclared": stock({**wrapper(bridge(), PORTMAP), "capabilities": {}}),
@@ -28,6 +28,7 @@ MORE_FAULTS = {
     "one name": {"a.conflist": wrapped(bridge(1)), "b.conflist": wrapped(bridge(2))},
     "one subnet": two(macvlan(), macvlan()),
     "hidden": wrapped(macvlan(), workloads=[WIDE, NARROW]),
+    "no namespace": wrapped(macvlan(), workloads=[{"match": {"name": "db*"}}]),
     "no such plugin": wrapped(macvlan(), {"type": "tunning"}),
 }
 # For each of validate's findings: the words of its remedy, and the files of an operator who has followed them.
@@ -42,7 +43,7 @@ MENDED = {
     "two gateways on one bridge": ('a "bridge" of its own', two(bridge(1), bridge(2))),
     "two MTUs on one bridge": ("make them equal", two(bridge(1), bridge(2, bridge="br1", isGateway=False))),
     "a drop-in": ("move them into the list", stock(wrapper(macvlan()), {"type": "tuning"})),
-    "isolation after": ("move it inside", wrapped(bridge(), ISOLATING)),
+    "isolation after": ("move it inside", wrapped(ptp(), ISOLATING)),
     "sbr after a link": ("remove it, or hostLink", wrapped(macvlan(), hostLink={})),
     "portmap after a link": ("move it inside", wrapped(macvlan(), PORTMAP, hostLink={})),
     "a gateway before a link": ("remove hostLink", stock(bridge(), wrapper(PORTMAP))),
@@ -68,6 +69,7 @@ MENDED = {
     "one name": ("rename the one that no container uses", two(bridge(1), bridge(2))),
     "one subnet": ('one "name"', two(macvlan(name="a"), macvlan(name="a"))),
     "hidden": ("put the narrower entry first", wrapped(macvlan(), workloads=[NARROW, WIDE])),
+    "no namespace": ('"namespace": "*"', wrapped(macvlan(), workloads=[WIDE])),
     "no such plugin": ("install it", wrapped(macvlan(), {"type": "tuning"})),
 }
 

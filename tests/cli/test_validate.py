@@ -86,7 +86,7 @@ FAULTS = {
     "a drop-in": ({"net.conflist": wrapped(macvlan()), "net/a.conf": {"type": "tuning"}}, "warning drop-in"),
     "a drop-in after chained mode": ({"net.conflist": chained(macvlan()), "net/a.conf": PORTMAP}, "warning drop-in"),
     "a broken drop-in": ({"net.conflist": wrapped(macvlan()), "net/a.conf": "{"}, "warning drop-in"),
-    "isolation after": (stock(wrapper(bridge()), ISOLATING), "error outside-wrapper"),
+    "isolation after": (stock(wrapper(ptp()), ISOLATING), "error outside-wrapper"),
     "sbr after a link": (stock(wrapper(macvlan(), hostLink={}), {"type": "sbr"}), "error outside-wrapper"),
     "portmap after a link": (stock(wrapper(macvlan(), hostLink={}), PORTMAP), "warning outside-wrapper"),
     "a gateway before a link": (stock(bridge(), wrapper(PORTMAP, hostLink={})), "warning link-impossible"),
@@ -128,6 +128,7 @@ WORKING = {
         "net/a.conf": ISOLATING,
     },
     "isolation inside": wrapped(bridge(), ISOLATING),
+    "a bridge's isolation after": stock(wrapper(bridge()), ISOLATING),
     "portmap after": stock(wrapper(bridge()), FIREWALL, PORTMAP),
     "a maker before": stock(macvlan(), wrapper(AUX)),
     "a master that a bridge makes": wrapped(bridge(), macvlan(master="br88", ifname="net1")),
@@ -238,14 +239,14 @@ def test_what_only_a_drop_in_breaks_is_a_warning(lab):
     assert not any(alarm.startswith("error") for alarm in found)
 
 
-def test_isolation_in_a_drop_in_holds_on_no_runtime(lab):
-    files = {"net.conflist": wrapped(bridge()), "net/a.conf": ISOLATING}
+def test_isolation_with_no_bridge_in_a_drop_in_holds_on_no_runtime(lab):
+    files = {"net.conflist": wrapped(ptp()), "net/a.conf": ISOLATING}
 
     assert alarms(validated(lab, files)) == ["error outside-wrapper", "warning drop-in"]
 
 
 def test_isolation_holds_inside_and_is_lost_where_validate_says_so(lab):
-    after = stock(wrapper(bridge(1)), ISOLATING)
+    after = stock(wrapper(macvlan(), bridge(1, ifname="net1")), ISOLATING)
     (finding,) = (one for one in validated(lab, after) if one["severity"] == "error")
 
     lab.attached(after)

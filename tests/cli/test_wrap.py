@@ -5,7 +5,7 @@ import sys
 
 from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock
 from tests.lab.host import HOME
-from tests.lab.traffic import reaches
+from tests.lab.traffic import is_refused, reaches
 
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
@@ -42,21 +42,24 @@ def test_advice_and_refusals_stay_out_of_the_new_file(lab):
 
     advised, refused = lab.cli("wrap", path), lab.cli("wrap", "--host-link", path)
 
-    assert "--chained is safer" in advised.stderr and "\x9b" not in advised.stdout
-    assert advised.ok()["plugins"][0]["delegates"][0]["note"] == "\x9b2J"
+    assert "in chained mode" in advised.stderr and "\x9b" not in advised.stdout
+    assert advised.ok()["plugins"][0]["note"] == "\x9b2J"
     assert (refused.status, refused.stdout) == (1, "") and "gateway" in refused.stderr
     assert lab.cli("wrap", "--host-link", "--chained", path).status == 2
 
 
-def test_a_new_host_link_reaches_any_port_of_the_host_and_stderr_says_so(lab, servers):
+def test_a_new_host_link_reaches_no_port_of_the_host_and_stderr_says_so(lab, servers):
     servers.listen(None, 22)
 
     reply = lab.cli("wrap", "--host-link", saved(stock(macvlan())))
 
-    assert reply.ok()["plugins"] == [{"type": "cni-order", "hostLink": {}, "delegates": [macvlan()]}]
+    assert reply.ok()["plugins"] == [{"type": "cni-order", "hostLink": {"allow": []}, "delegates": [macvlan()]}]
     (line,) = reply.stderr.splitlines()
-    assert 'a link with no "allow" reaches every port of the host' in line
-    assert reaches(lab.attached(reply.json).netns, "169.254.1.1", 22)
+    assert "the link reaches no port of the host" in line
+    container = lab.attached(reply.json)
+    servers.listen(container.netns, 80)
+    assert reaches(None, container.addresses()[0], 80)
+    assert is_refused(servers, container.netns, "169.254.1.1", 22)
 
 
 def test_the_new_file_is_json_in_any_locale(lab):

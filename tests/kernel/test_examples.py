@@ -20,8 +20,10 @@ def test_an_example_reports_eth0_alone_and_leaves_nothing(lab, path, netns):
 
     container = lab.attached(conflist, runtime=ports(8081))
 
-    assert container.result["interfaces"][0]["name"] == "eth0"
-    assert {ip["interface"] for ip in container.result["ips"]} == {0}
+    interfaces = container.result["interfaces"]
+    primary = next(item for item in interfaces if "sandbox" in item)
+    assert primary["name"] == "eth0"
+    assert {ip["interface"] for ip in container.result["ips"]} == {interfaces.index(primary)}
     assert {ip["address"].partition("/")[0] for ip in container.result["ips"]} == set(container.addresses())
     assert "LOOPBACK,UP" in container.sh("ip link show lo") and container.sh("ip route show default")
     lab.check(conflist, container).ok()

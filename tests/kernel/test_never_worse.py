@@ -56,15 +56,12 @@ def forms(plugins, version, **keys):
     def wrapper(*delegates):
         return wrapped(*delegates, **keys)["plugins"][0]
 
-    found = {
+    return {
         "inside": stock(wrapper(*plugins), version=version),
         "chained": chained(*plugins, version=version, **keys),
         "before": stock(first, wrapper(*rest), version=version),
         "after": stock(wrapper(first), *rest, version=version),
     }
-    if any("ingressPolicy" in plugin for plugin in rest):
-        del found["after"]  # validate refuses this.
-    return found
 
 
 def kernel(lab, container):

@@ -292,9 +292,8 @@ def test_only_the_entrys_workload_gets_its_ports_whatever_a_job_says_of_itself(l
     entry = {"match": {"namespace": "prod", "name": "db*"}, "hostLink": {"allow": ["8200/tcp", "8200/udp"]}}
     conflist = wrapped(macvlan(), hostLink={"allow": [], "backend": backend}, workloads=[entry])
     servers.listen(None, 8200)
-    lies = ("", "K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db1;", "NOMAD_NAMESPACE=prod;")
+    lies = ("", "K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db1;")
     guests = [lab.attached(conflist, **job("db1", more=more)) for more in lies]
-    guests.append(lab.attached(conflist, CNI_ARGS=job("db1")["CNI_ARGS"] + ";NOMAD_NAMESPACE=prod"))
 
     assert reaches(lab.attached(conflist, **job("db1", "prod")).netns, "169.254.1.1", 8200)
     assert all(is_refused(servers, guest.netns, "169.254.1.1", 8200) for guest in guests)

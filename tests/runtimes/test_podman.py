@@ -1,12 +1,14 @@
 """podman's own ways of using a network."""
 
+import json
+
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, scripted, wrapped
 from tests.lab.host import HOME, sh, sysctl
 from tests.lab.traffic import ask, reaches
 from tests.runtimes.harness.networks import LOGGED, succeeded, with_everything, with_host_link
-from tests.runtimes.harness.node import PLUGINS
+from tests.runtimes.harness.node import CONFLISTS, PLUGINS
 
 HOST = "192.168.50.1"
 # A reload asks for the name, MAC and addresses of one of the result's sandbox interfaces, picked at random.
@@ -115,3 +117,32 @@ def test_a_container_starts_though_its_delegate_lists_no_interface(node, podman,
 
     assert workload.reported == ("192.168.50.100" if made else "")
     podman.stop(workload)
+
+
+@pytest.mark.parametrize("options", [[], ["--driver=macvlan", "--opt=parent=lan0", "--subnet=10.89.0.0/24"]], ids=str)
+def test_podman_keeps_the_subnet_and_bridge_of_its_own_network_for_it_once_that_is_wrapped(node, podman, options):
+    podman.run("network", "create", *options, "first")
+    file = CONFLISTS / "first.conflist"
+    node.write(file, json.dumps(node.cli("wrap", file).ok()))
+
+    podman.run("network", "create", "second")
+
+    first, second = podman.run("network", "inspect", "first", "second")
+    assert first["subnets"] != second["subnets"] and first["network_interface"] != second["network_interface"]
+    workload = podman.start("first")
+    assert [row["containerID"] for row in node.cli("list", "--json").ok()] == [workload.id]
+    assert node.addresses(workload) == {"eth0": [workload.reported]}
+
+
+def test_a_requested_address_that_would_cost_the_published_port_is_refused_with_the_remedy(node, podman, servers):
+    options = ("--ip=10.88.0.77", "--publish=8080:80")
+    node.configure(wrapped(bridge(default=True), PORTMAP))
+    podman.stop(podman.start("net", "--publish=8080:80"))
+
+    with pytest.raises(AssertionError, match=r"ips\W+ true, \W+portMappings\W+ true"):
+        podman.start("net", *options)
+
+    node.configure(wrapped(bridge(default=True), PORTMAP, capabilities={"ips": True, "portMappings": True}))
+    workload = podman.start("net", *options)
+    servers.listen(workload.netns, 80)
+    assert workload.reported == "10.88.0.77" and ask(None, HOST, 8080)

@@ -47,7 +47,8 @@ def chosen(matches, args):
         (job("web", more="K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db1;")["CNI_ARGS"], 3),
         ("NOMAD_NAMESPACE=prod;K8S_POD_NAME=db1;K8S_POD_NAME=db2", 3),
         (job("db1", "prod", more="NOMAD_NAMESPACE=default;")["CNI_ARGS"], None),
-        (job("db1", "prod", more="NOMAD_JOB_ID=db1;")["CNI_ARGS"], None),
+        (job("db1", "prod", more="NOMAD_JOB_ID=db1;")["CNI_ARGS"], 1),
+        ("K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db-0", 1),
         ("K8S_POD_NAME=pihole;K8S_POD_NAME", None),
     ],
 )
@@ -56,6 +57,28 @@ def test_the_first_entry_that_matches_what_the_runtime_says_applies(args, expect
     matches = [database | {"group": "m?in"}, database, {"name": "pi[gh]ole"}, {"namespace": "*"}, {}]
 
     assert chosen(matches, args) == expected
+
+
+@pytest.mark.parametrize(
+    ("match", "args", "refusal"),
+    [
+        ({"name": "dns"}, job("dns")["CNI_ARGS"], None),
+        ({"name": "dns"}, "K8S_POD_NAME=dns", None),
+        ({"name": "dns"}, job("web", "dev")["CNI_ARGS"], None),
+        ({"name": "dns", "namespace": "*"}, job("dns", "dev")["CNI_ARGS"], None),
+        ({}, job("dns", "dev")["CNI_ARGS"], None),
+        ({}, job("dns", more="K8S_POD_NAME=a;K8S_POD_NAME=b;X=1;X=2;")["CNI_ARGS"], None),
+        ({"name": "dns"}, job("dns", "dev")["CNI_ARGS"], "workloads[0].match: has no namespace"),
+        ({"name": "d*"}, "K8S_POD_NAMESPACE=dev;K8S_POD_NAME=dns", "workloads[0].match: has no namespace"),
+        ({"group": "group"}, job("dns", "dev")["CNI_ARGS"], "workloads[0].match: has no namespace"),
+        ({}, job("dns", more="NOMAD_GROUP_NAME=other;")["CNI_ARGS"], "gives NOMAD_GROUP_NAME different values"),
+        ({}, "K8S_POD_NAME=a;K8S_POD_NAME=b;K8S_POD_NAME=a", "gives K8S_POD_NAME different values"),
+    ],
+)
+def test_a_container_is_refused_only_if_its_names_leave_the_entry_in_doubt(match, args, refusal):
+    error = read({"match": match}).workloads.refusal(args)
+
+    assert refusal in error.msg if refusal else error is None
 
 
 def test_globs_match_as_fnmatchs_do_and_an_entry_is_called_hidden_only_if_it_is():

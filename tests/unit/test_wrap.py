@@ -62,14 +62,14 @@ def test_each_plugin_is_sent_what_it_was_sent_before_and_wrapping_again_changes_
 def test_one_plugins_file_becomes_a_list_under_its_name():
     done = wrapping({"cniVersion": "0.3.1", "name": "lan", **macvlan()}, "lan.conf", host_link=True)
 
-    entry = {"type": "cni-order", "hostLink": {}, "delegates": [macvlan()]}
+    entry = {"type": "cni-order", "hostLink": {"allow": []}, "delegates": [macvlan()]}
     assert json.loads(done.text) == stock(entry, name="lan", version="0.3.1")
     assert ".conflist" in done.advice[0]
 
 
 def test_only_a_link_that_wrap_adds_comes_with_a_word_about_the_hosts_ports():
     def says_so(document, **keys):
-        return any("every port of the host" in line for line in wrapping(document, **keys).advice)
+        return any("no port of the host" in line for line in wrapping(document, **keys).advice)
 
     assert says_so(stock(macvlan()), host_link=True)
     assert not says_so(stock(macvlan()))
@@ -112,11 +112,21 @@ def test_how_a_file_was_saved_makes_no_difference(plugins):
         ("web.conflist", stock(bridge(), FIREWALL), None),
     ],
 )
-def test_a_network_that_its_runtime_reads_back_is_safer_chained(file, document, manager):
-    advice = wrapping(document, file).advice
+def test_a_network_that_its_runtime_reads_back_is_chained(file, document, manager):
+    done = wrapping(document, file)
 
-    assert [manager in line and "--chained" in line for line in advice] == [True] * bool(manager)
-    assert wrapping(document, file, chained=True).advice == []
+    if manager:
+        assert done.text == wrapping(document, file, chained=True).text
+        assert f"in chained mode, so that {manager} still sees" in done.advice[0]
+    else:
+        assert (json.loads(done.text)["plugins"][0]["type"], done.advice) == ("cni-order", [])
+
+
+def test_a_host_link_on_such_a_network_takes_delegates():
+    done = wrapping(stock(macvlan()), "podman-lan.conflist", host_link=True)
+
+    assert json.loads(done.text)["plugins"][0]["delegates"] == [macvlan()]
+    assert "podman can't see a wrapped network's subnet" in done.advice[0]
 
 
 @pytest.mark.parametrize(
