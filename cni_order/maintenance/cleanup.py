@@ -33,6 +33,7 @@ from ..teardown.observe import from_config
 from ..teardown.ownership import LEASE_GRACE
 from ..teardown.unrecorded import LiveIds, Survey
 from .adoption import Cached, take_back
+from .misdirected import close_misdirected_ports
 
 _NAMED = 20  # Of many things alike, this many are named.
 
@@ -84,6 +85,7 @@ class _Cleanup:
         self._find = self._report.findings.append
         self._targets: list[Target] = []
         self._staying: dict[Attachment, bool] = {}  # With whether it has a host link.
+        self._live: list[Record] = []
         self._recorded: set[tuple[str, str]] = set()  # Their chains' networks, each with the ID.
         self._unusable: list[UnusableRecordError] = []
         self._spared: dict[str, list[str]] = {}  # By reason.
@@ -103,6 +105,7 @@ class _Cleanup:
         if not options.dry_run:
             remove_unfinished_writes(self._context)
         self._unrecorded()
+        self._close_misdirected_ports()
         if options.everything:
             self._uninstall()
         else:
@@ -133,6 +136,8 @@ class _Cleanup:
                 self._targets.append(Target(found.attachment, cause, Source.RECORD, found, since=self._started))
                 continue
             self._staying[found.attachment] = bool(found.link)
+            if look.state == State.LIVE:
+                self._live.append(found)
             self._recorded.update((chain.network, found.attachment.container_id) for chain in found.chains)
             hidden += not look.visible
             if unlisted:
@@ -212,6 +217,7 @@ class _Cleanup:
         cached = Cached(context, adopted)
         take_back(context, cached, self._report, dry_run=options.dry_run, failure="cleanup-failed")
         self._report.live += len(cached.live)
+        self._live += cached.live
         self._recorded.update((one.attachment.network, one.attachment.container_id) for one in cached.live)
         survey = Survey(context, [*options.lease_roots, *cached.lease_roots], self._recorded)
         if survey.failures:
@@ -227,6 +233,12 @@ class _Cleanup:
         left = survey.unrecorded(options.network, LiveIds(()), self._started)
         left = [one for one in left if one.attachment.network not in adopted]
         self._mention([one for one in left if one.attachment.network or not options.network])
+
+    def _close_misdirected_ports(self) -> None:
+        report, before = self._report, len(self._report.changed)
+        dry_run = self._options.dry_run
+        close_misdirected_ports(self._context, self._live, report, dry_run=dry_run, failure="cleanup-failed")
+        report.removed += len(report.changed) - before
 
     def _take_unrecorded(self, survey: Survey, network: str, options: Options) -> None:
         since = self._started - LEASE_GRACE * options.unrecorded

@@ -109,7 +109,7 @@ def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> li
 def repair(
     context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
 ) -> Report:
-    from . import adoption  # CHECK loads this module.
+    from . import adoption, misdirected  # CHECK loads this module.
 
     if refusal := exposure(context):
         return Report([refusal])
@@ -131,6 +131,7 @@ def repair(
         restored = {one.record for one in found if one.record and one.parts and not dry_run}
         report.findings += adoption.await_calls(context, restored, wait=wait)
         adoption.take_back(context, cached, report, dry_run=dry_run)
+        misdirected.close_misdirected_ports(context, [record for record, _ in live], report, dry_run=dry_run)
     return report
 
 

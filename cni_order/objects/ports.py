@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -13,7 +13,7 @@ from ..host.netlink import forget_mapped_udp, forget_udp_to
 from ..host.netns import boot_id
 from ..known import plugins as known
 from ..records.model import Record
-from ..ruleset import Change, Rule
+from ..ruleset import Change, Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects, without
 from ..spec.parameters import is_name
@@ -249,7 +249,7 @@ class _InNftables(_Portmap):
 
 
 @value
-class _Mapped:
+class Mapped:
     """One of portmap's translations, as it stands on the host. As a part of a difference, it is in the way."""
 
     host_ip: str
@@ -286,8 +286,8 @@ class Ports(Kind):
         return found if found.parts else None
 
     def write_first(self, state: HostState, differences: list[Difference]) -> list[Difference]:
-        served = {one.ip for one in differences if not one.obstacle and any(isinstance(p, _Mapped) for p in one.parts)}
-        return state.write_parts(differences, _Mapped, partial(_remove_stale, state, served))
+        served = {one.ip for one in differences if not one.obstacle and any(isinstance(p, Mapped) for p in one.parts)}
+        return state.write_parts(differences, Mapped, partial(_remove_stale, state, served))
 
     def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
         return state.write_parts(differences, PluginRun, partial(_run_portmap, state))
@@ -424,7 +424,7 @@ def _inferred(owner: Owner, state: HostState) -> Iterator[Difference]:
             yield Difference(f"the port mappings to {target.ip}")
 
 
-def _mappings(wanted: Difference, state: HostState) -> list[_Mapped]:
+def _mappings(wanted: Difference, state: HostState) -> list[Mapped]:
     """Where portmap's rules send its host port now, in the family of its address."""
     if not (port := wanted.port):
         return []
@@ -434,14 +434,14 @@ def _mappings(wanted: Difference, state: HostState) -> list[_Mapped]:
     return [one for one in found if not one.host_ip or not port.host_ip or one.host_ip == port.host_ip]
 
 
-def _index(state: HostState, version: int) -> dict[tuple[str, int], list[_Mapped]]:
-    index: dict[tuple[str, int], list[_Mapped]] = {}
+def _index(state: HostState, version: int) -> dict[tuple[str, int], list[Mapped]]:
+    index: dict[tuple[str, int], list[Mapped]] = {}
     for protocol, number, one in (*_mapped_by_iptables(state, version), *_mapped_natively(state, version)):
         index.setdefault((protocol, number), []).append(one)
     return index
 
 
-def _mapped_by_iptables(state: HostState, version: int) -> Iterator[tuple[str, int, _Mapped]]:
+def _mapped_by_iptables(state: HostState, version: int) -> Iterator[tuple[str, int, Mapped]]:
     """Where whole tables aren't listed, only those of the wanted ports, and only in the default back end."""
     firewalls = state.context.firewalls
     for tool in firewalls.all if state.whole else [firewalls.default(version)]:
@@ -453,28 +453,45 @@ def _mapped_by_iptables(state: HostState, version: int) -> Iterator[tuple[str, i
             ports = {(one.port.protocol, str(one.port.number)) for one in state.wanted(kinds()[PORTS]) if one.port}
             jumps = [jump for jump in jumps if jump.target in nat or not ports.isdisjoint(_ports(jump))]
             nat = nat if all(jump.target in nat for jump in jumps) else tool.read("nat", {j.target for j in jumps})
-        for (chain, protocol), comment in {(jump.target, jump.value("-p")): jump.comment for jump in jumps}.items():
-            mark, before = iptables_mark(comment, chain), list[Rule]()
-            for rule in (rule for rule in nat.rules(chain) if rule.value("-p") == protocol):
-                if not rule.dnat_ip:  # It asks for the translation that follows it to be masqueraded.
-                    before.append(rule)
-                elif (number := rule.value("--dport")).isdigit():
-                    rules, before = (*(one for one in before if one.value("--dport") == number), rule), []
-                    host_ip = rule.value("-d").partition("/")[0]
-                    yield protocol, int(number), _Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
+        yield from _mapped_behind(tool, nat, jumps)
 
 
-def _mapped_natively(state: HostState, version: int) -> Iterator[tuple[str, int, _Mapped]]:
+def _mapped_behind(tool: Iptables, nat: Table, jumps: list[Rule]) -> Iterator[tuple[str, int, Mapped]]:
+    """The translations that these jumps lead to, each with its protocol and host port."""
+    for (chain, protocol), comment in {(jump.target, jump.value("-p")): jump.comment for jump in jumps}.items():
+        mark, before = iptables_mark(comment, chain), list[Rule]()
+        for rule in (rule for rule in nat.rules(chain) if rule.value("-p") == protocol):
+            if not rule.dnat_ip:  # It asks for the translation that follows it to be masqueraded.
+                before.append(rule)
+            elif (number := rule.value("--dport")).isdigit():
+                rules, before = (*(one for one in before if one.value("--dport") == number), rule), []
+                host_ip = rule.value("-d").partition("/")[0]
+                yield protocol, int(number), Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
+
+
+def mappings_other_than(state: HostState, owners: Collection[str]) -> Iterator[tuple[str, int, Mapped]]:
+    """All of portmap's translations, except those in the chains, or with the native comments, that `owners` names."""
+    for tool in state.context.firewalls.all:
+        jumps = [jump for jump in tool.read("nat", [ENTRY]).rules(ENTRY) if jump.target not in owners]
+        marked = [jump for jump in jumps if iptables_mark(jump.comment, jump.target)]
+        yield from _mapped_behind(tool, tool.read("nat", {jump.target for jump in marked}), marked)
+    for version in (4, 6):
+        for protocol, number, mapped in _mapped_natively(state, version):
+            if mapped.mark and mapped.mark.container_id not in owners:
+                yield protocol, number, mapped
+
+
+def _mapped_natively(state: HostState, version: int) -> Iterator[tuple[str, int, Mapped]]:
     for rule in state.native(_native_table(version)).rules:
         if len(expressions := rule.get("expr", ())) < 2:
             continue
         match, last = expressions[-2:]
         protocol, number = get(match, "match", "left", "payload", "protocol"), get(match, "match", "right")
         if isinstance(target := get(last, "dnat", "addr"), str) and isinstance(number, int):
-            yield protocol, number, _Mapped(native.matched(rule, "daddr"), target, _native_mark(rule), native=rule)
+            yield protocol, number, Mapped(native.matched(rule, "daddr"), target, _native_mark(rule), native=rule)
 
 
-def _is_stale(mapped: _Mapped, wanted: Difference, state: HostState) -> bool:
+def _is_stale(mapped: Mapped, wanted: Difference, state: HostState) -> bool:
     """Whether it provably serves no container. One whose address has passed to another serves that one amiss."""
     record, mark = wanted.record, mapped.mark
     if not record or not mark or mark.names(state.holders.get(mapped.target)):
@@ -495,17 +512,22 @@ def _may_be_of(record: Record, mark: Mark) -> bool:
     return mark.names(container_id) or bool(mark.digest and any(one.startswith(mark.digest) for one in digests))
 
 
-def _remove_stale(state: HostState, served: set[str], stale: list[_Mapped]) -> None:
-    """The flows to the addresses that are to be `served` are left."""
-    context, stale = state.context, list(dict.fromkeys(stale))
+def remove_mappings(context: Context, stale: list[Mapped]) -> None:
+    """Remove the translations themselves. Their chains and jumps stay, for a teardown to find by their marks."""
+    stale = list(dict.fromkeys(stale))
     for name in {one.tool for one in stale} - {""}:
         tool = context.firewalls.named(name)
         tool.converge(partial(_removal, tool, [rule for one in stale if one.tool == name for rule in one.rules]))
     if commands := native.removal(filter(None, (one.native for one in stale)), ()):
         context.nft.apply(commands)
+
+
+def _remove_stale(state: HostState, served: set[str], stale: list[Mapped]) -> None:
+    """The flows to the addresses that are to be `served` are left."""
+    remove_mappings(state.context, stale)
     state.forget()
     with suppress(OSError):
-        forget_mapped_udp(context.host, {one.target for one in stale} - served)
+        forget_mapped_udp(state.context.host, {one.target for one in stale} - served)
 
 
 def _removal(tool: Iptables, rules: list[Rule], _refused: bool) -> list[Change]:

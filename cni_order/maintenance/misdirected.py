@@ -1,0 +1,153 @@
+"""Closing the host ports of a dead container that lead to a live one.
+
+A firewall that is restored from a saved copy brings back the port mappings of containers that have gone since. If
+such a container's address has passed to another, its host port opens a way to that one which nobody asked for. No
+record names these rules any more, so the proof that they are dead is that the live container alone has the address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from ..context import Context
+from ..findings import ERROR, NOTE, Finding, Report
+from ..host.netlink import Flow, forget_flows
+from ..objects import openports, ports
+from ..objects.kind import LOCK
+from ..objects.native import COMMENT_LIMIT
+from ..objects.openports import Opening
+from ..objects.owner import owner_of
+from ..objects.ports import Mapped
+from ..objects.state import HostState
+from ..records.model import Record
+from ..spec.addresses import Cidr
+from ..spec.errors import Failures
+from ..spec.value import value
+from ..teardown.facts import State
+from ..teardown.liveness import NetnsSearch
+
+
+@value
+class _Suspect:
+    """Rules that lead to an address, and that no live container's record accounts for."""
+
+    description: str
+    address: str
+    owner_name: str  # The name of their chain, or the comment of a native rule.
+    rules: Mapped | Opening
+    udp_port: int | None = None
+
+
+def close_misdirected_ports(
+    context: Context, live: Sequence[Record], report: Report, *, dry_run: bool, failure: str = "repair-failed"
+) -> None:
+    """Remove what leads to one of the `live` attachments on a dead container's behalf. `failure` is a finding's id."""
+    holders: dict[str, list[Record]] = {}
+    for record in live:
+        for address in record.ips:
+            holders.setdefault(address, []).append(record)
+    if not holders:
+        return
+    failures, state = Failures(), HostState(context, [], whole=False)
+    with failures:
+        if suspects := [suspect for suspect in _unaccounted(state, live) if suspect.address in holders]:
+            # While its holder is locked, an address can't pass back to the container that the rules name.
+            ids = {record.attachment.container_id for suspect in suspects for record in holders[suspect.address]}
+            with context.locks.idle_containers(ids, strict=False) as idle:
+                dead = _proved_dead(state, suspects, holders, idle, report, failure)
+                if dead and not dry_run:
+                    _remove(state, list(dead))
+            verb = "would remove" if dry_run else "removed"
+            report.changed += [(verb, subject) for subject in dict.fromkeys(dead.values())]
+    for error in failures:
+        message = f"can't look for, or close, the host ports of dead containers: {error.msg}"
+        report.findings.append(Finding(failure, ERROR, message, "Remove the cause, and run this again."))
+
+
+def _owner_names(record: Record) -> set[str]:
+    """All the names that the rules for a record's host ports may stand under."""
+    container_id = record.attachment.container_id
+    names = {container_id[:COMMENT_LIMIT]}
+    for chain in record.chains:
+        owner = owner_of(container_id, chain)
+        names |= {owner.dnat_chain, openports.chain_of(owner)}
+    return names
+
+
+def _unaccounted(state: HostState, live: Sequence[Record]) -> Iterator[_Suspect]:
+    """Only the chains that are no live record's are listed, so on a node that is well this reads little."""
+    known = {name for record in live for name in _owner_names(record)}
+    for protocol, number, mapped in ports.mappings_other_than(state, known):
+        if mapped.mark:
+            name = mapped.rules[-1].chain if mapped.rules else mapped.mark.container_id
+            description = f"the dead container {mapped.mark.container_id}'s mapping of host port {number}/{protocol}"
+            yield _Suspect(description, mapped.target, name, mapped, number if protocol == "udp" else None)
+    for opening in openports.openings(state.context):
+        if (name := opening.jump.target) not in known:
+            yield _Suspect(f"a dead container's openPorts chain {name}", opening.address, name, opening)
+
+
+def _proved_dead(
+    state: HostState,
+    suspects: list[_Suspect],
+    holders: dict[str, list[Record]],
+    idle: set[str],
+    report: Report,
+    failure: str,
+) -> dict[_Suspect, str]:
+    """The suspects that may go, each as the report names it. Those that can't be judged now are added to `report`."""
+    search = NetnsSearch(state.context)
+    dead: dict[_Suspect, str] = {}
+    for suspect in suspects:
+        records = holders[suspect.address]
+        subject = f"{suspect.description}, which leads to {records[0].attachment}"
+        if any(record.attachment.container_id not in idle for record in records):
+            report.findings.append(Finding("container-busy", NOTE, f"left {subject}: another call is working on that"))
+        elif _may_serve_its_owner(state, search, suspect, records):
+            continue
+        elif blind_spot := _blind_spot(state, records):
+            message = f"left {subject}, as not every container can be seen: {blind_spot}"
+            report.findings.append(Finding(failure, ERROR, message, "Run this on the host itself."))
+        else:
+            dead[suspect] = subject
+    return dead
+
+
+def _may_serve_its_owner(state: HostState, search: NetnsSearch, suspect: _Suspect, holders: list[Record]) -> bool:
+    """Whether the container that the rules were written for may have their address too, as on another bridge."""
+    for claimant in state.context.store.claimants(suspect.address):
+        if not isinstance(claimant, Record):
+            return True
+        if suspect.owner_name in _owner_names(claimant) and search.look(claimant).state != State.DEAD:
+            return True
+    users = {netns for netns, _ in state.census.interfaces.uses.get(suspect.address, ())}
+    return not users <= {record.origin.netns for record in holders}
+
+
+def _blind_spot(state: HostState, holders: list[Record]) -> str:
+    """Why another container with the address may be out of sight. Empty if none can be."""
+    census = state.census
+    if census.interfaces.gaps:
+        return census.interfaces.gaps[0]
+    if not all(census.has_view(record.origin.mount_ns, record.origin.pid_ns) for record in holders):
+        return "the runtime's mounts or processes are hidden"
+    return ""
+
+
+def _remove(state: HostState, dead: list[_Suspect]) -> None:
+    context = state.context
+    with context.locks.node_wide(LOCK):
+        ports.remove_mappings(context, [suspect.rules for suspect in dead if isinstance(suspect.rules, Mapped)])
+        openports.remove_openings(context, [suspect.rules for suspect in dead if isinstance(suspect.rules, Opening)])
+    # A UDP flow would go on being translated for as long as its client sends.
+    translated = {(suspect.address, suspect.udp_port) for suspect in dead if suspect.udp_port}
+    packed = {Cidr.host(address).packed for address, _ in translated}
+
+    def came_by_a_dead_mapping(flow: Flow) -> bool:
+        (dialled, port), (server, _) = flow.dialled, flow.server
+        return flow.protocol == "udp" and dialled != server and (server.ip, port) in translated
+
+    if translated:
+        with suppress(OSError):
+            forget_flows(context.host, came_by_a_dead_mapping, lambda entry: any(word in entry for word in packed))
