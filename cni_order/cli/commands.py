@@ -316,7 +316,7 @@ def _print(console: Console, details: Json) -> None:
 
 
 def _host_link_rows(link: Json) -> list[tuple[str, str]]:
-    allow = "as the host's firewall decides" if link["allow"] is None else " ".join(link["allow"]) or "nothing"
+    allow = "any, as the host's firewall decides" if link["allow"] is None else " ".join(link["allow"]) or "nothing"
     hosts = " ".join(address.partition("/")[0] for address in link["fixed"] + link["host"])
     rows = [("host at", hosts), ("routes", " ".join(link["routes"]) or "-"), ("allow", allow)]
     rows += [("service", f"{offered} to {target}") for offered, target in link.get("services", {}).items()]

@@ -7,7 +7,7 @@ from functools import cache
 
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
-from ..spec.errors import Failures
+from ..spec.errors import UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.parameters import is_ifname
 from ..spec.value import comparable, replace, value
 from .reader import MAX_LIST, Reader
@@ -17,7 +17,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
-BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
+# A config or a record may name iptables, on which earlier releases made links. A new link is always on nftables.
+_BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
+NEEDS_NFT = "a host link needs the program nft, which isn't installed"
+NFT_REMEDY = "install the package nftables"
+ANY_PORT = "any"
+ALLOW_REMEDY = (
+    'list the ports that containers need, as in "allow": ["8500/tcp"]; or write "allow": [] for none, '
+    f'or "allow": "{ANY_PORT}" for all that the host\'s firewall leaves open'
+)
 PREFIX = "cnio-"  # Of the host end's name.
 RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")  # systemd-resolved binds these to the device lo.
 RESOLVED_REMEDY = (
@@ -99,10 +107,14 @@ def _routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
 
 
 def _allow(reader: Reader, key: str) -> tuple[str, ...] | None:
-    if (items := reader.items(key)) is None:
+    given = reader.fields.get(key)
+    if given == ANY_PORT:
         return None
+    if not isinstance(given, list | None):
+        reader.invalid(key, f'must be a list or "{ANY_PORT}", not {describe(given)}')
+        return ()
     found = []
-    for where, item in items:
+    for where, item in reader.items(key) or ():
         if entry := isinstance(item, str) and _normal_allow_entry(item):
             found.append(entry)
         else:
@@ -189,7 +201,7 @@ def _mtu(reader: Reader, key: str) -> int | None:
 
 
 def _backend(reader: Reader, key: str) -> str | None:
-    backend = reader.choice(key, ("auto", *BACKENDS))
+    backend = reader.choice(key, ("auto", *_BACKENDS))
     return None if backend == "auto" else backend
 
 
@@ -259,12 +271,15 @@ class HostLink:
         stored_as="fixed",
         since="0.1",
     )
-    allow: tuple[str, ...] | None = _key(  # In their normal spelling. None leaves the decision to the host.
+    allow: tuple[str, ...] | None = _key(  # In their normal spelling. None is "any".
         "allow",
         _allow,
-        "The host's ports that the container may connect to. Without it, the host's firewall decides.",
+        "The host's ports that the container may connect to, by default none. With any, the host's firewall decides.",
         {
             **_LIST,
+            "type": ["array", "string", "null"],
+            "not": {"type": "string", "not": {"const": ANY_PORT}},
+            "default": [],
             "items": {
                 "type": "string",
                 "pattern": f"^([Ii][Cc][Mm][Pp]|{_PORT}(-{_PORT})?/{_PROTOCOL})$",
@@ -341,11 +356,12 @@ class HostLink:
     backend: str | None = _key(  # None is `auto`.
         "backend",
         _backend,
-        "The firewall that holds the link's rules. auto is nftables where that works, and otherwise iptables.",
-        {"enum": ["auto", *BACKENDS, None], "default": "auto"},
-        load=lambda stored: _valid(stored, str, BACKENDS.__contains__),
+        "The firewall that holds the link's rules, which is always nftables.",
+        {"enum": ["auto", NFTABLES, None], "default": "auto"},
+        load=lambda stored: _valid(stored, str, _BACKENDS.__contains__),
         since="0.2",
     )
+    allow_is_stated: bool = True  # False if the config leaves `allow` to its default.
 
     @property
     def dns_services(self) -> tuple[Service, ...]:
@@ -360,13 +376,14 @@ LIVE_KEY_NAMES = tuple(key.name for key in KEYS.values() if key.live)
 
 def read_host_link(reader: Reader) -> HostLink:
     settings: Json = {field: key.read(reader, key.name) for field, key in KEYS.items()}
-    return _checked(HostLink(**settings), reader)
+    return _checked(HostLink(**settings, allow_is_stated="allow" in reader.fields), reader)
 
 
 def overridden(link: HostLink, reader: Reader) -> HostLink:
     """A workload's own: each key that it has replaces the network's."""
     given = ((field, key) for field, key in KEYS.items() if key.live and key.name in reader.fields)
     settings: Json = {field: key.read(reader, key.name) for field, key in given}
+    settings["allow_is_stated"] = link.allow_is_stated or "allow" in settings
     return (
         _checked(replace(link, **settings), reader)
         if settings.keys() & {"services", "dns"}
@@ -391,10 +408,17 @@ def default_host_link() -> HostLink:
     return read_host_link(Reader({}, "", (), Failures()))
 
 
-def misplaced_keys(netconf: Json) -> dict[str, str]:
-    """The keys of `hostLink` that stand beside it, each with what is wrong with that."""
-    given = {key.lower() for key, content in netconf.items() if content is not None} - {
-        "dns"
-    }  # That is a key there too.
-    faults = {"allow": "is ignored here, so it closes no port"}
-    return {key: faults.get(key, "is ignored here") for key in KEY_NAMES if {"hostlink", key.lower()} <= given}
+def link_refusals(netconf: Json, link: HostLink | None) -> list[ConfigError]:
+    """Why no ADD may make this link. They aren't among a config's problems, since no other verb may fail for them."""
+    if not link:
+        return []
+    beside = {key.lower() for key, content in netconf.items() if content is not None}
+    refusals = [
+        ConfigError(key, "stands beside hostLink, where it does nothing", "move it into hostLink", UNSUPPORTED_FIELD)
+        for key in KEY_NAMES
+        if key.lower() in beside and key != "dns"  # The wrapper has a `dns` of its own.
+    ]
+    if link.backend == IPTABLES:
+        remedy = f'remove "backend", and {NFT_REMEDY}'
+        refusals.append(ConfigError("hostLink.backend", "a host link can't be on iptables, only on nftables", remedy))
+    return refusals

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ..config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
-from ..config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS, misplaced_keys
+from ..config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS
 from ..config.reader import probably_meant
 from ..config.settings import Settings
 from ..config.workloads import NAMESPACE_REMEDY
@@ -90,9 +90,6 @@ def our_entry(conflist: Conflist) -> Findings:
         yield from _slips(settings)
         yield from _resolved_targets(plugin, settings)
         yield from _workloads(settings)
-        for key, fault in misplaced_keys(plugin.config).items():
-            severity = ERROR if key == "allow" else WARNING
-            yield Finding("link-key-misplaced", severity, f"{at(plugin, key)}: {fault}", "move it into hostLink")
 
 
 def _workloads(settings: Settings) -> Findings:

@@ -22,6 +22,7 @@ from ..spec.errors import CniError, MissingPluginError
 from ..spec.parameters import is_ifname
 from ..spec.value import replace, value
 from . import lint, pools
+from .links import link_findings
 from .lint import Findings, explained, forecast, placement, refusals
 from .loading import Conflist, at, load
 
@@ -37,25 +38,26 @@ def validate(context: Context, files: Iterable[str], name: str | None = None) ->
             found[file] = [Finding("conflist-unreadable", ERROR, error.msg, "correct the file, or move it away")]
             continue
         conflists.append(conflist)
-        found[file] = _judged(conflist, delegates, context.host)
+        found[file] = _judged(conflist, delegates, context)
         if conflist.drop_ins and (inline := conflist.without_drop_ins).plugins:
-            anywhere = _judged(inline, delegates, context.host)
+            anywhere = _judged(inline, delegates, context)
             found[file] = [one if one in anywhere else _of_a_drop_in(one) for one in found[file]]
     for conflist, finding in overlaps(conflists):
         found[conflist.file].append(finding)
     return [finding for file, findings in found.items() for finding in _verdict(file, findings)]
 
 
-def _judged(conflist: Conflist, delegates: Delegates, host: Netns) -> list[Finding]:
+def _judged(conflist: Conflist, delegates: Delegates, context: Context) -> list[Finding]:
     return [
         *lint.form(conflist),
         *lint.our_entry(conflist),
+        *link_findings(conflist, has_nft=bool(context.runner.which("nft"))),
         # With an entry unusable, what is left would be judged in the wrong places.
         *((*placement(conflist), *refusals(conflist), *forecast(conflist)) if conflist.is_whole else ()),
         *_installed_plugins(conflist, delegates),
         *lint.pitfalls(conflist),
-        *_masters(conflist, host),
-        *_gateways(conflist, host),
+        *_masters(conflist, context.host),
+        *_gateways(conflist, context.host),
     ]
 
 

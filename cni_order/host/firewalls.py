@@ -48,12 +48,6 @@ class Iptables:
             return nft_chains(self._host, self._nft_family, table)
         return self.survey(table, (), whole=True).chains
 
-    def existing(self, table: str, chains: Collection[str]) -> set[str]:
-        if self.backend == "nft":
-            return {chain for chain in chains if self.may_have(table, chain)}
-        listed = self.read(table, chains)
-        return {chain for chain in chains if chain in listed}
-
     def read(self, table: str, chains: Collection[str]) -> Table:
         """Those of the chains that exist, and perhaps others."""
         if not chains or not self.has_table(table):

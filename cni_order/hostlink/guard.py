@@ -10,10 +10,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable
 
-from ..config.hostlink import NFTABLES
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
-from .policy import ADMITTED, ASIDE, LOOPBACK, STAMP, TO_LINK, allowed_ports, of_family, reachable, versions
+from .policy import LOOPBACK, STAMP, allowed_ports, of_family, reachable, versions
 
 # An instruction is a code, the distances to jump if true and if false, and a constant or a label. A text is a label.
 Program = list[tuple[int, int, int, int | str] | str]
@@ -54,12 +53,10 @@ def ingress(plan: LinkPlan) -> bytes:
 
 def egress(plan: LinkPlan) -> bytes:
     """To the container: unless our rules marked it, only from what it may dial, and no SYN-ACK but from `allow`."""
-    stamped = plan.backend == NFTABLES  # Another program may set single bits.
 
     def family(version: int) -> Program:
         known = f"known {version}"
         return [
-            *([] if stamped else [_do(_WORD, _MARK), *_if(_IF_ANY_BIT, ADMITTED, known)]),
             *_load(_SOURCE, version),
             *_if_in(reachable(plan, version), known),
             _do(_JUMP, _DROP),
@@ -67,8 +64,7 @@ def egress(plan: LinkPlan) -> bytes:
             *([_do(_JUMP, _PASS)] if plan.allow is None else _syn_acks(version)),
         ]
 
-    marked = _if(_IF_EQUAL, STAMP, _PASS) if stamped else _if(_IF_ANY_BIT, TO_LINK | ASIDE, _PASS)
-    program = [_do(_WORD, _MARK), *marked, *_by_family(plan, family), "port"]
+    program = [_do(_WORD, _MARK), *_if(_IF_EQUAL, STAMP, _PASS), *_by_family(plan, family), "port"]
     for first, last in allowed_ports(plan, "tcp"):
         program += [(_IF_AT_LEAST, 0, 2, first), (_IF_ABOVE, 1, 0, last), _do(_RETURN, _CONTINUE)]
     return _assemble(program)

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
-from ..config.hostlink import BACKENDS, KEYS, PREFIX, HostLink, misplaced_keys
+from ..config.hostlink import ANY_PORT, IPTABLES, KEYS, NEEDS_NFT, NFTABLES, PREFIX, HostLink
 from ..config.settings import Primary
 from ..context import Context
-from ..host.netlink import Flow, Rtnetlink, forget_flows, is_unanswered
+from ..host.netlink import Flow, Rtnetlink, delete_links, forget_flows, is_unanswered
 from ..host.netns import Netns
 from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order
-from ..records.identity import Live
+from ..records.identity import Live, Opener
 from ..records.link import LinkPlan
 from ..records.model import Record
 from ..spec.addresses import MAIN_TABLE, Cidr
-from ..spec.errors import CniError, Failures, LinkError
+from ..spec.errors import CniError, Failures, LinkError, charged_to
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import LOCK, Groups, backend_named, choose_backend, policy, release_0_1, remove_remains
+from . import LOCK, accepts, nftables, outdated, policy, prune
+from .groups import Groups
 from .plan import End, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
 from .wire import VethPair, View, put_right, routing_rule_differences
 
 Stage = Callable[[VethPair, End, View], Iterator[Difference]]
 _STAGES: tuple[Stage, ...] = (VethPair.pair, VethPair.devices, VethPair.paths)
+_OUTDATED = "its host link, which an earlier release made and which must be made anew"
 
 
 def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Ordered, netns: Netns) -> LinkPlan:
-    for key, fault in misplaced_keys(record.config).items():
-        context.log.warning(f"{key}: {fault}; move it into hostLink")
     name = ordered.primary[0] if ordered.primary else ""
     chains = [chain for chain in record.chains if chain.ifname == name]
     for chain in chains:
@@ -38,7 +38,6 @@ def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Order
             raise refusal(f"{chain.obstacle_to_host_link}; remove hostLink")
     made = make_plan(
         wanted,
-        choose_backend(context, wanted.backend),
         primary_addresses(ordered.full, name),
         netns.mtu(name) or 1500,
         maps_ports=any(chain.port_mappings for chain in chains),
@@ -49,9 +48,8 @@ def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Order
 
 def _joins_other_rules(context: Context, plan: LinkPlan) -> bool:
     """Whether its group has links, and not its rules: they are another policy's, or a reload has taken them."""
-    assert plan.backend
     members = Rtnetlink(context.host).links(PREFIX, plan.group)
-    return bool(members) and not backend_named(plan.backend).has_policy(context, plan)
+    return bool(members) and not nftables.has_policy(context, plan)
 
 
 def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> tuple[LinkPlan, Ordered]:
@@ -86,12 +84,11 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
 
 def _planner(context: Context) -> Callable[[Record], LinkPlan]:
     """Gives a record's plan as this release would make it, for the addresses that the host has now."""
-    backend = cache(partial(choose_backend, context, None))
     of_host = cache(lambda fixed: [address for _, address in Rtnetlink(context.host).addresses(but=fixed)])
 
     def plan(record: Record) -> LinkPlan:
         assert record.link and record.result
-        made = record.link if record.link.backend else replace(record.link, backend=backend(), converted=True)
+        made = replace(record.link, backend=NFTABLES)
         with suppress(CniError):  # A host with too many addresses for the guard keeps those that it had.
             primary = primary_addresses(record.result, record.primary)
             return numbered(with_host(made, primary, of_host(made.fixed)), record.link)
@@ -114,31 +111,28 @@ def _wires(context: Context, live: Live) -> dict[VethPair, LinkPlan]:
 
 def _sync_rules(context: Context, host: View, wires: Sequence[VethPair], *, write: bool) -> list[str]:
     """The host's routing and firewall rules for these links. Write them only under LOCK."""
+    if not wires:
+        return []
     policies = {wire.outer.group: wire.plan for wire in wires}
     wanted = [rule for plan in policies.values() for rule in policy.routing_rules(plan)]
     lacking = list(routing_rule_differences(host.netlink, wanted, "host"))
     for one in lacking if write else ():
         put_right(one)
     found = [one.what for one in lacking]
-    for name in BACKENDS:
-        if some := {number: plan for number, plan in policies.items() if plan.backend == name}:
-            addresses = {
-                address: wire.outer.group
-                for wire in wires
-                for address in wire.plan.container
-                if wire.outer.group in some and not (wire.rival(address, host) or "").startswith(PREFIX)
-            }
-            found += backend_named(name).sync(context, some, addresses, write)
-    if any(plan.clients or plan.keeps_client for plan in policies.values()):
-        found += release_0_1.exempt_newer_links(context, write)
-    return found
+    addresses = {
+        address: wire.outer.group
+        for wire in wires
+        for address in wire.plan.container
+        if not (wire.rival(address, host) or "").startswith(PREFIX)
+    }
+    versions = sorted({version for plan in policies.values() for version in policy.versions(plan)})
+    return found + nftables.sync(context, policies, addresses, write) + accepts.sync(context, versions, write)
 
 
 def sync_container(context: Context, wire: VethPair, *, write: bool) -> list[str]:
-    assert wire.plan.backend
     if not (netns := wire.open_netns()):
         return []
-    found = backend_named(wire.plan.backend).sync_container(context, netns, wire.plan, write)
+    found = nftables.sync_container(context, netns, wire.plan, write)
     return [f"in the container, {text}" for text in found]
 
 
@@ -159,23 +153,44 @@ def _of_link(context: Context, host: View, wire: VethPair) -> list[Difference]:
 
 
 def _change(old: LinkPlan, new: LinkPlan) -> str:
-    if not old.backend or old is new:
-        return "its link, which release 0.1 made"
     if set(old.host) != set(new.host):
         return f"its routes to the host's own addresses, which are now {', '.join(a.ip for a in new.host) or 'none'}"
-    return "its link, which release 0.2 made" if not old.group else "its link's number, which another policy has"
+    return "its link's number, which another policy has"
+
+
+def _set_aside(context: Context, live: Live) -> tuple[Live, list[Difference]]:
+    """The attachments whose link can be mended, and a difference for each outdated link that can't be made anew."""
+    workable, stuck = [], []
+    for record, opener in live:
+        reason = _reason_not_to_remake(context, opener) if record.link and record.link.is_outdated else ""
+        if reason:
+            stuck.append(Difference(_OUTDATED, record=record, obstacle=Obstacle.FAILED, detail=reason))
+        else:
+            workable.append((record, opener))
+    return workable, stuck
+
+
+def _reason_not_to_remake(context: Context, opener: Opener) -> str:
+    if not context.runner.which("nft"):
+        return NEEDS_NFT
+    return "" if opener() else "its netns can't be seen from here"
 
 
 def differences(context: Context, live: Live) -> Iterator[Difference]:
     """Those of what links share come first. Where a plan has changed, that is said in place of all that follows."""
+    live, stuck = _set_aside(context, live)
     wires, host = _wires(context, live), View(context.host)
-    yield from map(Difference, _sync_rules(context, host, list(wires), write=False))
-    unconverted = release_0_1.marked(context) if any(wire.plan.converted for wire in wires) else set()
+    current = [wire for wire, old in wires.items() if not old.is_outdated]
+    yield from map(Difference, _sync_rules(context, host, current, write=False))
     for wire, old in wires.items():
+        if old.is_outdated:
+            yield Difference(_OUTDATED, record=wire.record)
+            continue
         own = _of_link(context, host, wire)
-        if wire.record.attachment in unconverted or (own and wire.plan is not old):
+        if own and wire.plan is not old:
             own = [Difference(_change(old, wire.plan), record=wire.record), *(one for one in own if one.obstacle)]
         yield from own
+    yield from stuck
 
 
 def _mend(stage: Stage, wire: VethPair, host: View, failures: Failures) -> None:
@@ -193,34 +208,47 @@ def _mend(stage: Stage, wire: VethPair, host: View, failures: Failures) -> None:
 def restore(context: Context, live: Live, found: list[Difference]) -> list[Difference]:
     """Returns what was `found`, or in its place what couldn't be put right. Hold the containers' locks."""
     differing = {one.record.attachment for one in found if one.record}
+    live, left = _set_aside(context, live)
     with context.locks.node_wide(LOCK):
         wires = _wires(context, live)
-        for wire in (wire for wire, old in wires.items() if wire.plan is not old):
+        for wire in (wire for wire, old in wires.items() if wire.plan is not old and not old.is_outdated):
             with suppress(CniError):  # On a disk that can't be written, the next look comes to the same plan.
                 context.store.save(wire.record)
         shared = list(map(Difference, _sync_rules(context, View(context.host), list(wires), write=True)))
         failures = {w: Failures() for w, old in wires.items() if w.record.attachment in differing or w.plan is not old}
+        for wire in [wire for wire in failures if wires[wire].is_outdated]:
+            try:
+                _delete_outdated(context, wire, wires[wire])
+            except CniError as error:
+                left.append(Difference(_OUTDATED, record=wire.record, obstacle=Obstacle.FAILED, detail=error.msg))
+                del failures[wire]
         for stage in _STAGES:
             host = View(context.host)
             for wire in failures:
                 _mend(stage, wire, host, failures[wire])
+        if failures:
+            with charged_to(failures.values()):
+                prune(context, sweep=any(wires[wire].is_outdated for wire in failures), write=True)
     for wire in failures:
         with failures[wire]:
             sync_container(context, wire, write=True)
     forget_stale_flows(context.host, [(old, wire.record) for wire, old in wires.items() if shared or wire in failures])
-    _remove_replaced(context, failures)
-    stuck = {wire.record.attachment: _unmendable(wire, own) for wire, own in failures.items() if own}
-    mended = (one for one in found if one.record and one.record.attachment not in stuck)
-    return [*shared, *mended, *(one for own in stuck.values() for one in own)]
+    left += (difference for wire, own in failures.items() for difference in _unmendable(wire, own))
+    stuck = {difference.record.attachment for difference in left if difference.record}
+    return [*shared, *(one for one in found if one.record and one.record.attachment not in stuck), *left]
 
 
-def _remove_replaced(context: Context, failures: dict[VethPair, Failures]) -> None:
-    """What these links used before. The rules of release 0.1 go only once the link is in its group."""
-    netlink = Rtnetlink(context.host)
-    moved = [wire for wire in failures if (link := netlink.link(wire.outer.name)) and link.group == wire.outer.group]
-    left = remove_remains(context, {wire.record.attachment: replace(wire.plan, keeps_client=False) for wire in moved})
-    for wire in moved:
-        failures[wire] += left[wire.record.attachment]
+def _delete_outdated(context: Context, wire: VethPair, old: LinkPlan) -> None:
+    """Delete an outdated link and record its new plan, from which it is then made like any that was deleted.
+
+    The link goes first, so that after a kill in between the record still says what is left to do.
+    """
+    context.store.save(replace(wire.record, link=old))  # If the disk can't be written, it fails before any harm.
+    if old.keeps_client and (netns := wire.open_netns()):
+        outdated.clear_container(context, netns, old)
+    if index := context.host.index(wire.outer.name):
+        delete_links(context.host, [index])
+    context.store.save(wire.record)
 
 
 def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLink) -> tuple[LinkPlan, CniError | None]:
@@ -230,6 +258,9 @@ def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLi
     that can't be made, and comes with that error.
     """
     assert record.link and record.result
+    if record.link.is_outdated:  # It must stay so until it has been made anew, with these settings.
+        before = replace(record.link, backend=record.link.backend or IPTABLES)
+        return with_settings(before, wanted, primary_addresses(record.result, record.primary)), None
     current = _planner(context)(record)
     plan = with_settings(current, wanted, primary_addresses(record.result, record.primary))
     wire = VethPair(context.host, replace(record, link=plan), lambda: netns)
@@ -263,8 +294,6 @@ def changed_keys(old: LinkPlan, new: LinkPlan) -> Iterator[str]:
     for field, key in ((field, key) for field, key in KEYS.items() if key.live):
         before, after = (_show(key.name, key.save(getattr(plan, field))) for plan in (old, new))
         yield from [f"{key.name} to {after}"] if after != before else ()
-    if not old.backend:
-        yield "its link from that of release 0.1 to a guarded one"
 
 
 def _show(key: str, setting: object) -> str:
@@ -272,7 +301,7 @@ def _show(key: str, setting: object) -> str:
         setting = [f"{key}={target}" for key, target in setting.items()]
     if isinstance(setting, list):
         return ", ".join(sorted(setting)) or "none"
-    return str(setting or ("whatever the host's firewall allows" if key == "allow" else "none"))
+    return str(setting or (ANY_PORT if key == "allow" else "none"))
 
 
 def _is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:

@@ -1,4 +1,4 @@
-"""The host links' nftables table. Pure.
+"""The host links' nftables table: its rules, and their difference from what the kernel has.
 
 A map leads each device group to its policy's chain, and a list of ports or networks is a set in a single rule.
 Every packet is judged, not just a connection's first, so a change of rules cuts open connections.
@@ -20,19 +20,18 @@ from ..host.netlink import nft_chains, nft_comments, nft_elements, nft_exists, n
 from ..host.netns import Netns
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
-from ..spec.errors import LinkError, RefusedError
+from ..spec.errors import RefusedError
+from ..spec.parameters import sha512
 from ..spec.value import value
-from . import Groups, comment, policy, unused_policy
-from .iptables import sync_accepts
+from . import policy
+from .groups import Groups
 from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, STAMP, TO_LINK, Policies, of_family
 
 TABLE = "cni_order"
 MAPS = ("to_host", "through", "to_link", "services", "masq")
 LINKED = {4: "linked4", 6: "linked6"}
 STEER = "steer"
-# Release 0.2's own. Its links need the shared ones until they are converted.
-RELEASED_SHARED, _RELEASED_OWN = ("marks", "output", "input", "forward_from", "forward_to"), "clients"
-_KINDS, PROTOCOLS = (*MAPS, STEER, _RELEASED_OWN), ("tcp", "udp")
+_KINDS, PROTOCOLS = (*MAPS, STEER), ("tcp", "udp")
 _IP = {4: "ip", 6: "ip6"}
 _FROM_LINK = f'iifname "{PREFIX}*" iifgroup & {policy.NUMBERS_MASK:#x} == {policy.NUMBERS:#x}'
 _TRANSLATED, _UNTRANSLATED = "ct status dnat", "ct status & dnat == 0"
@@ -43,6 +42,11 @@ _MANGLE, _BEFORE_DNAT, _AFTER_DNAT, _BEFORE_FILTER, _BEFORE_SNAT, _LAST = -150, 
 _TO_LINKED = [f"{_IP[version]} daddr vmap @{name}" for version, name in LINKED.items()]
 # What differs, by name, each with the lines that put it right. In that order they are one transaction.
 Changes = dict[str, list[str]]
+
+
+def comment(rule: str) -> str:
+    """A rule's comment. Rules are compared by that, as each version of nft prints a rule in its own way."""
+    return f"cni-order {sha512(rule)[:8]}"
 
 
 @value
@@ -95,7 +99,7 @@ SHARED = {
     ),
     "steer_arriving": NftChain(
         [
-            # These serve the reverse path, and links on iptables.
+            # These serve the reverse path.
             f"{_FROM_LINK} {_set(TO_LINK, _OUR_BITS)}",
             f"{_FROM_LINK} ct direction original {_UNTRANSLATED} {_set(ROUTED | ADMITTED, TO_LINK)}",
             f"{_FROM_LINK} ct direction reply {_has(ASIDE, 'ct')} {_set(0, TO_LINK)}",
@@ -110,7 +114,7 @@ SHARED = {
         [f"oifname {_ANY_LINK} meta mark & {_OUR_BITS:#x} == 0 accept", *_TO_LINKED],
         ("route", "output", _AFTER_DNAT),
     ),
-    # It has been routed. For a link on iptables, that bit would now be a grant.
+    # It has been routed, and from here on that bit is part of a grant.
     "routed_input": NftChain([f"{_FROM_LINK} {_set(0, ADMITTED)}"], ("filter", "input", _MANGLE - 1)),
     "routed_forward": NftChain([f"{_FROM_LINK} {_set(0, ADMITTED)}"], ("filter", "forward", _MANGLE - 1)),
     "judge_input": NftChain([f"{_FROM_LINK} iifgroup vmap @to_host"], ("filter", "input", _BEFORE_FILTER)),
@@ -126,11 +130,6 @@ SHARED = {
         ("filter", "postrouting", _LAST),
     ),
 }
-# With the shared chains, it uses all that a policy can.
-TRIAL = {
-    "trial_dnat": NftChain(["tcp dport 1 dnat ip to 127.0.0.1:1"], ("nat", "prerouting", 0)),
-    "trial_masq": NftChain(["ct original ip daddr 127.0.0.1 masquerade"], ("nat", "postrouting", 0)),
-}
 
 
 def _declarations() -> list[str]:
@@ -140,7 +139,7 @@ def _declarations() -> list[str]:
 
 
 def _own_chain(kind: str, number: int) -> str:
-    """Or set."""
+    """The name of a policy's chain or set."""
     return f"{kind}_{number:08x}"
 
 
@@ -150,7 +149,7 @@ def chains(number: int) -> list[str]:
 
 def _number_of(name: str) -> int | None:
     kind, _, digits = name.rpartition("_")
-    ours = kind in (*_KINDS, *PROTOCOLS) and len(digits) == 8 and not digits.strip("0123456789abcdef")
+    ours = kind and len(digits) == 8 and not digits.strip("0123456789abcdef")
     return int(digits, 16) if ours else None
 
 
@@ -182,7 +181,7 @@ def _from_link(number: int, plan: LinkPlan) -> tuple[list[str], list[str]]:
     ports = {name.partition("_")[0]: f"@{name}" for name in _port_sets(number, plan)}
     to_host = [f"{protocol} dport {allowed} {grant}" for protocol, allowed in ports.items()]
     to_host += [f"meta l4proto {{ icmp, ipv6-icmp }} {grant}"] * ("icmp" in (plan.allow or ()))
-    # What `allow` says of a port that the host has translated. Without it, that is not ours to refuse or to grant.
+    # What `allow` says of a port that the host has translated. With "any", that is not ours to refuse or to grant.
     dialled = ["goto passed"] * (plan.allow is None)
     dialled += [
         f"meta l4proto {protocol} ct original proto-dst {allowed} {grant}" for protocol, allowed in ports.items()
@@ -289,12 +288,6 @@ class _Listing:
     def sets(self) -> set[str]:
         return nft_sets(self._netns, "inet", self._table)
 
-    def released_leftovers(self, doomed: Collection[int] = ()) -> list[str]:
-        """The shared chains of release 0.2, which mark others' packets, once none of its policies stays."""
-        found = [name for name in RELEASED_SHARED if self.comments(name) is not None]
-        staying = self.numbers.difference(doomed) if found else ()
-        return found if all(_own_chain(STEER, one) in self.chains for one in staying) else []
-
 
 def _settle(context: Context, compare: Callable[[], Changes], write: bool) -> list[str]:
     """A flush can land between our look and our change, so a refusal makes us look again."""
@@ -306,8 +299,6 @@ def _settle(context: Context, compare: Callable[[], Changes], write: bool) -> li
 
 def _load(context: Context, changes: Changes, write: bool) -> list[str]:
     if write and changes:
-        if not context.runner.which("nft"):
-            raise LinkError("its rules need nft or the iptables back end, and nft isn't installed")
         context.nft.load([line for lines in changes.values() for line in lines])
     return list(filter(None, changes))
 
@@ -324,21 +315,6 @@ def _element(verb: str, name: str, text: object) -> str:
 
 def _dropping(chains: Collection[str]) -> list[str]:
     return [f"{verb} chain inet {TABLE} {chain}" for verb in ("flush", "delete") for chain in chains]
-
-
-def works(context: Context) -> bool:
-    """Whether this `nft` and this kernel have all that the rules use."""
-    if not context.runner.which("nft"):
-        return False
-    if nft_exists(context.host, "inet", TABLE, "stamp"):
-        return True
-    scripts = (line for name, chain in (SHARED | TRIAL).items() for line in chain.script(TABLE, name))
-    try:
-        context.nft.load([*_declarations(), *scripts], only_check=True)
-    except RefusedError as error:
-        context.log.info(f"hostLink: using iptables, since {error.msg}")
-        return False
-    return True
 
 
 def _elements(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int]) -> Iterator[tuple[str, str]]:
@@ -361,18 +337,21 @@ def _differences(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, 
     declared = {"": _declarations()} if changes else {}  # Else a flush would leave a table with next to nothing.
     for name, line in _elements(listed, policies, addresses):
         changes.setdefault(f"@{name}", []).append(line)
-    return declared | changes | {name: _dropping([name]) for name in listed.released_leftovers()}
+    return declared | changes
 
 
 def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
+    """Say how the host's rules differ from those of these policies, and put that right if told to `write`.
+
+    `addresses` are those of their links, each with its policy's number.
+    """
     names = _wake(context, context.host, TABLE, write)
     names += _settle(context, lambda: _differences(_Listing(context.host), policies, addresses), write)
-    found = [f"nft rules differ in inet {TABLE} {' '.join(names)}"] if names else []
-    versions = sorted({version for plan in policies.values() for version in policy.versions(plan)})
-    return found + sync_accepts(context, versions, write)
+    return [f"nft rules differ in inet {TABLE} {' '.join(names)}"] if names else []
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
+    """Like `sync`, for a container's own rules, of which there are none unless it keeps its clients' addresses."""
     table = _container_table(plan)
 
     def compare() -> Changes:
@@ -387,14 +366,36 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
 
 
 def has_policy(context: Context, plan: LinkPlan) -> bool:
-    return not _differences(_Listing(context.host), {policy.number(plan): plan}, {})
+    """Whether the rules under its number are those of its settings."""
+    return not _differences(_Listing(context.host), {plan.group: plan}, {})
 
 
 def in_force(context: Context) -> set[int]:
+    """The policies whose rules judge what their links send to the host."""
     listed = _Listing(context.host)
-    if nft_is_dormant(context.host, "inet", TABLE) or not any(map(listed.comments, ("judge_input", "input"))):
+    if nft_is_dormant(context.host, "inet", TABLE) or not listed.comments("judge_input"):
         return set()
     return {one for (kind, one), chain in listed.ways.items() if kind == MAPS[0] and listed.comments(chain)}
+
+
+def numbers_with_rules(context: Context) -> set[int]:
+    """The policies that have all of their chains."""
+    listed = _Listing(context.host)
+    return {number for number in listed.numbers if listed.chains.issuperset(chains(number))}
+
+
+def drop_unknown_chains(context: Context, write: bool) -> list[str]:
+    """Say which chains of our table are neither shared nor a policy's, and delete them if told to."""
+
+    def compare() -> Changes:
+        unknown = sorted(name for name in _Listing(context.host).chains - SHARED.keys() if not _number_of(name))
+        return {f"the unused chains {' '.join(unknown)} of inet {TABLE}": _dropping(unknown)} if unknown else {}
+
+    return _settle(context, compare, write)
+
+
+def _unused_policy(number: int) -> str:
+    return f"the rules of host link group {number:#x}, which has no link"
 
 
 def _unused(listed: _Listing, groups: Groups) -> Changes:
@@ -403,23 +404,21 @@ def _unused(listed: _Listing, groups: Groups) -> Changes:
     for address, chain in listed.linked.items():
         if (one := _number_of(chain)) != groups.addresses.get(address):
             what = (
-                unused_policy(one)
+                _unused_policy(one)
                 if one and one in doomed
                 else f"our nftables entry for {address.ip}, which has no link"
             )
             changes.setdefault(what, []).append(_element("delete", LINKED[address.version], address.ip))
     for one in sorted(doomed):
-        lines = changes.setdefault(unused_policy(one), [])
+        lines = changes.setdefault(_unused_policy(one), [])
         lines += [_element("delete", kind, one) for kind in MAPS if (kind, one) in listed.ways]
-        lines += _dropping([chain for chain in chains(one) if chain in listed.chains])
+        lines += _dropping(sorted(chain for chain in listed.chains if _number_of(chain) == one))
         lines += [f"delete set inet {TABLE} {name}" for name in sorted(listed.sets) if _number_of(name) == one]
-    if leftovers := listed.released_leftovers(doomed):
-        changes["the nftables rules of release 0.2 that mark packets for host links"] = _dropping(leftovers)
     return changes
 
 
-def prune(context: Context, groups: Groups, suspects: Collection[int] | None, write: bool) -> list[str]:
-    """The kernel lists all of them quickly, so there is no need of `suspects`."""
+def prune(context: Context, groups: Groups, write: bool) -> list[str]:
+    """Say which policies and addresses have no link, and remove them if told to."""
     return _settle(context, lambda: _unused(_Listing(context.host), groups), write)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..config.hostlink import IPTABLES, KEYS, HostLink
+from ..config.hostlink import KEYS, NFTABLES, HostLink
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr, KernelRoute
 from ..spec.document import Json
@@ -22,9 +22,7 @@ def refusal(why: str, key: str = "") -> CniError:
     return CniError(INVALID_CONFIG, f"hostLink.{key}: {why}") if key else LinkError(why, INVALID_CONFIG)
 
 
-def make_plan(
-    wanted: HostLink, backend: str, primary: list[Cidr], mtu: int, maps_ports: bool, of_host: list[Cidr]
-) -> LinkPlan:
+def make_plan(wanted: HostLink, primary: list[Cidr], mtu: int, maps_ports: bool, of_host: list[Cidr]) -> LinkPlan:
     """`primary` are the addresses of the container's primary interface, and `mtu` is its MTU."""
     fixed = [address for address in wanted.fixed if of_family(primary, address.version)]
     usable = [address for address in primary if of_family(fixed, address.version)]
@@ -38,7 +36,7 @@ def make_plan(
         if address.alone in (*of_host, *fixed):
             raise refusal(f"the primary address {address.ip} is an address of the host")
     container = tuple(dict.fromkeys(address.alone for address in usable))
-    settings: Json = vars(wanted) | {"mtu": mtu, "fixed": tuple(fixed), "backend": backend}
+    settings: Json = vars(wanted) | {"mtu": mtu, "fixed": tuple(fixed), "backend": NFTABLES}
     plan = LinkPlan(**settings, container=container, maps_ports=maps_ports)
     return with_settings(with_host(plan, usable, of_host), wanted, primary)
 
@@ -56,7 +54,7 @@ def with_host(plan: LinkPlan, primary: list[Cidr], of_host: Iterable[Cidr]) -> L
 
 def numbered(plan: LinkPlan, before: LinkPlan | None = None) -> LinkPlan:
     """With the number that its settings ask for first. It is `before` itself if that has them, and needs no change."""
-    if before and policy.settings(before) == policy.settings(plan) and (before.group or before.backend == IPTABLES):
+    if before and policy.settings(before) == policy.settings(plan) and before.group:
         return before
     if not guard.fits(plan):
         raise refusal(f"allow, routes and the host's {len(plan.host)} addresses are too many for the link's guard")
@@ -106,7 +104,7 @@ class End:
 
 
 def host_end(names: Names, plan: LinkPlan) -> End:
-    group = policy.number(plan)
+    group = plan.group
     # Without an IPv6 primary we write no IPv6 rules, so the link must not carry it.
     sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
     if plan.maps_ports or any(service.on_loopback for service in plan.services):  # A host port is on 127.0.0.1 too.

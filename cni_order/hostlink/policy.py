@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
-from ..config.hostlink import IPTABLES, KEYS, PREFIX, default_host_link, port_range
+from ..config.hostlink import KEYS, PREFIX, default_host_link, port_range
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
@@ -24,11 +24,11 @@ BEFORE_MAIN, AFTER_MAIN = 63, 32863  # The priorities of our routing rules.
 
 # Bits of a packet's mark.
 TO_LINK = 0x01000000  # Its connection belongs on a link.
-ADMITTED = 0x02000000  # Before routing, for iptables: its source may be in a `from`. After: our rules grant it.
+ADMITTED = 0x02000000  # After routing, it is part of GRANTED.
 ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse-path filter needs to know.
 # In place of TO_LINK, if a linked container began the connection and it came by another way, such as a router. With
 # TO_LINK, its replies and a reverse-path filter would look for that container on its own link.
-ASIDE = 0x08000000  # With iptables it is a bit of the connection's mark too.
+ASIDE = 0x08000000
 # What nftables makes of ADMITTED for a packet that it grants, so that no single bit gets one past iptables' policy.
 GRANTED, GRANTED_MASK = 0x60000000 | ADMITTED, 0xF0000000 | ADMITTED
 # The whole mark of a packet that nftables lets past the guard. It has TO_LINK, which is what other links' guards ask.
@@ -59,10 +59,6 @@ def _joined(items: Iterable[object]) -> str:
 
 def _hashed(text: str) -> int:
     return NUMBERS | int(sha512(text)[:8], 16) & ~NUMBERS_MASK
-
-
-def number(plan: LinkPlan) -> int:
-    return plan.group or _hashed(settings(plan))
 
 
 def candidates(plan: LinkPlan) -> Iterator[int]:
@@ -104,25 +100,19 @@ def allowed_ports(plan: LinkPlan, protocol: str) -> list[tuple[int, int]]:
     return merged
 
 
-def _networks(plan: LinkPlan, version: int) -> tuple[list[Cidr], ...]:
-    """The host's addresses, `routes` and `from`, as far as routing rules go by them."""
-    clients = plan.clients if plan.backend == IPTABLES or not plan.group else ()
-    return tuple(of_family(cidrs, version) for cidrs in (plan.host, plan.routes, clients))
-
-
 def tables(plan: LinkPlan, version: int) -> tuple[int, int]:
-    """That of its fixed address, and that of its other networks. They are one if it has no other."""
-    if not plan.group:
-        return number(plan), number(plan)
-    common, networks = _hashed(f"table {_joined(of_family(plan.fixed, version))}"), _networks(plan, version)
-    return common, _hashed(f"table {' '.join(map(_joined, networks))}") if any(networks) else common
+    """The routing table of its fixed address, and that of its other networks. They are one if it has no other."""
+    common = _hashed(f"table {_joined(of_family(plan.fixed, version))}")
+    host, routes = of_family(plan.host, version), of_family(plan.routes, version)
+    return common, _hashed(f"table {_joined(host)} {_joined(routes)} ") if host or routes else common
 
 
 def routing_rules(plan: LinkPlan) -> Iterator[RoutingRule]:
     """The host's."""
     for fixed in plan.fixed:
         version = fixed.version
-        (common, own), (host, routes, clients) = tables(plan, version), _networks(plan, version)
+        common, own = tables(plan, version)
+        host, routes = of_family(plan.host, version), of_family(plan.routes, version)
         before_main = partial(RoutingRule, version, BEFORE_MAIN)
         # The host's own packets: with no source chosen yet, or from an address that the container dials over the link.
         yield before_main(common, fixed, local=True, finds_source=version == 6)
@@ -132,7 +122,6 @@ def routing_rules(plan: LinkPlan) -> Iterator[RoutingRule]:
         yield before_main(common, mark=(TO_LINK, TO_LINK))
         if host:  # The host's own route to these links' containers leads nowhere. Others it reaches by a router.
             yield before_main(own, mark=(ASIDE, ASIDE))
-        yield from (before_main(own, cidr if cidr.prefix else None, mark=(ADMITTED, ADMITTED)) for cidr in clients)
         yield from (before_main(own, cidr, mark=(ROUTED, ROUTED)) for cidr in routes if version == 4)
         # A reply is routed once before it can be marked, so it needs some route.
         yield RoutingRule(version, AFTER_MAIN, common, local=True)
@@ -156,10 +145,6 @@ class Names:
         # Explicit, because systemd rewrites generated MACs, which would break the permanent neighbours.
         self.host_mac = (b"\x02" + bytes.fromhex(digest[10:20])).hex(":")
         self.container_mac = (b"\x06" + bytes.fromhex(digest[10:20])).hex(":")
-        # Only a link of release 0.1 has chains of its own.
-        self.input_chain = f"CNI-ORDER-I-{digest[:16]}"
-        self.forward_chain = f"CNI-ORDER-F-{digest[:16]}"
-        self.chains = (self.input_chain, self.forward_chain)
         # The host end's alias, and what it is where the kernel can't have the guard. The final NUL counts too.
         self.mark, self.unguarded_mark = (
             f"{start}{attachment}".encode()[:254].decode(errors="ignore") for start in (_MARK, _UNGUARDED_MARK)

@@ -8,7 +8,6 @@ import select
 import socket
 import struct
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
@@ -16,7 +15,7 @@ from glob import glob
 
 from pyroute2.protocols import udpmsg
 
-from ..config.hostlink import BACKENDS, IPTABLES, NFTABLES, PREFIX
+from ..config.hostlink import PREFIX
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
 from ..host.lan import forwarding_remedy
@@ -24,17 +23,16 @@ from ..host.netlink import Link
 from ..host.netns import Netns, forwarding_off
 from ..records.identity import Live
 from ..records.link import LinkPlan
-from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.value import value
-from . import backend_named, lifecycle, policy, release_0_1
+from . import lifecycle, nftables, policy
 from .policy import Names, attachment_of
 from .wire import VethPair, View
 
 BLOCKED_REMEDY = (
     f"Accept {PREFIX}* in the host's firewall: firewall-cmd --zone=trusted --add-interface={PREFIX}+ "
-    f"(with --permanent too), or ufw allow in on {PREFIX}+. First give every link an allow list: "
-    "one without would then reach every port of the host."
+    f"(with --permanent too), or ufw allow in on {PREFIX}+. First give every link a list in allow: "
+    'one with "any" would then reach every port of the host.'
 )
 _MOST_PORTS, _MOST_PACKETS, _DISCARD_PORT, _PATIENCE = 16, 500, 9, 0.5
 _EVERY_PROTOCOL, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
@@ -43,26 +41,9 @@ _SYSCTL_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # A la
 _LOOSE = "2"
 
 
-def unconverted(context: Context, live: Live) -> list[Record]:
-    """Those whose link has the rules of release 0.1, or of 0.2 on nftables. It works, and `repair` converts it."""
-    older = {
-        record: link for record, _ in live if (link := record.link) and not link.group and link.backend != IPTABLES
-    }
-    if not older:
-        return []
-    marked, in_force = release_0_1.marked(context), backend_named(NFTABLES).in_force(context)
-    numbers = Counter(map(policy.number, {policy.settings(link): link for link in older.values()}.values()))
-    judged = {number for number in in_force if numbers[number] == 1}  # Release 0.2 could give two policies one.
-    return [
-        record
-        for record, link in older.items()
-        if (policy.number(link) in judged if link.backend else record.attachment in marked)
-    ]
-
-
 def findings(context: Context, live: Live) -> Iterator[Finding]:
     """What is wrong around the links, and is not ours to restore."""
-    wires = [VethPair(context.host, record, opener) for record, opener in live if record.link and record.link.backend]
+    wires = [VethPair(context.host, *each) for each in live if (plan := each[0].link) and not plan.is_outdated]
     host = View(context.host)
     links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
     if unguarded := [wire.record.attachment for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
@@ -71,24 +52,13 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         )
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
         yield Finding("link-unguarded", WARNING, message, remedy)
-    waiting = unconverted(context, live)
-    if older := [record.attachment for record in waiting if record.link and not record.link.backend]:
-        message = f"a firewall reload opens every host port to {first_of(older)}: release 0.1 made its link"
-        yield Finding("link-unguarded", NOTE, message, "Run cni-order repair.")
-    if older := [wire.record.attachment for wire in links if wire.record in waiting]:
-        message = f"the link of {first_of(older)} marks other programs' packets too: release 0.2 made it"
-        yield Finding("link-marks-others", NOTE, message, "Run cni-order repair.")
-    if on_iptables := [wire.record.attachment for wire in links if wire.plan.backend == IPTABLES]:
-        message = f"the link of {first_of(on_iptables)} is on iptables, which marks other programs' packets too"
-        remedy = 'If that disturbs them, install nft, leave "backend" out, and restart those containers.'
-        yield Finding("link-marks-others", NOTE, message, remedy)
     yield from _unrecorded(context, host)
     yield from _daemons(list(links.values()))
     for version in (4, 6):
         yield from _forwarding(context, [wire.plan for wire in links if _forwards(wire.plan, version)], version)
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
-    current = [(one.record, one.open_netns) for one in samples if one.record not in waiting]
+    current = [(one.record, one.open_netns) for one in samples]
     damaged = {one.record and one.record.attachment for one in lifecycle.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in _blocked(context.host, whole).items():
@@ -104,11 +74,11 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
         for link, one in named
         if one and Names(one).host_end == link.name and not context.store.load(one) and context.host.index(link.name)
     ]
-    judged = set[int]().union(*(backend_named(name).in_force(context) for name in BACKENDS)) if lost else ()
+    judged = nftables.in_force(context) if lost else ()
     for link, attachment in lost:
         remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
         message = f"{attachment} has a host link and no record in {context.store.data_dir}"
-        if link.group in judged or attachment in release_0_1.marked(context):
+        if link.group in judged:
             yield Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
         else:
             yield Finding(
@@ -260,8 +230,8 @@ def _network_manager(link: Link) -> tuple[str, str] | None:
 
 
 def _udev(link: Link) -> tuple[str, str] | None:
-    """udev has sysctl.d applied to each new interface. A link of release 0.1 is in no group, and sets no rp_filter."""
-    if not link.group or not os.path.exists(f"/run/udev/data/n{link.index}"):
+    """udev has sysctl.d applied to each new interface."""
+    if not os.path.exists(f"/run/udev/data/n{link.index}"):
         return None
     key = f"net/ipv4/conf/{link.name}/rp_filter"
     if (now := _read_text(f"/proc/sys/{key}").strip()) == _LOOSE:

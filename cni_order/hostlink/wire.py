@@ -23,7 +23,7 @@ from ..host.pyroute import RtnetlinkWriter
 from ..objects.kind import Difference, Obstacle
 from ..records.identity import Opener
 from ..records.model import Record
-from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
+from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from ..spec.errors import CniError, LinkError
 from . import guard, policy
 from .plan import HARMLESS, End, container_end, host_end, refusal
@@ -214,8 +214,8 @@ class VethPair:
     def _routes(self, end: End, view: View, link: Link) -> Iterator[Difference]:
         """One that is no longer wanted goes last, so that nothing is interrupted, unless it is in the way."""
         tables = {(route.destination.version, route.table) for route in end.routes}
-        if end.on_host:  # Release 0.1 had its routes in `main`.
-            tables |= view.our_tables | {(version, MAIN_TABLE) for version, _ in tables if self.plan.converted}
+        if end.on_host:
+            tables |= view.our_tables
         present = {route: by for table in tables for route, by in view.routes(*table).get(link.index, {}).items()}
         places = {(route.destination, route.table) for route in end.routes}
         unwanted = {route: by for route, by in present.items() if route not in end.routes}

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..config.chains import Delegate
-from ..config.hostlink import KEYS, misplaced_keys
+from ..config.hostlink import ALLOW_REMEDY, KEYS
 from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
+from ..conflist.links import refused_keys
 from ..conflist.lint import explained
-from ..conflist.loading import Conflist, at, load
+from ..conflist.loading import Conflist, load
 from ..context import Context
 from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ..hostlink import lifecycle
@@ -52,10 +53,8 @@ def _faults(conflist: Conflist) -> Iterator[Finding]:
         yield Finding("config-invalid", ERROR, f"{conflist.file}: {fault}", remedy)
     if len(conflist.ours) != 1 and not conflist.problems:
         yield Finding("config-invalid", ERROR, f"{conflist.file}: needs exactly one cni-order entry")
-    for plugin in conflist.ours:
-        if fault := misplaced_keys(plugin.config).get("allow", ""):
-            message = f"{conflist.file}: {at(plugin, 'allow')}: {fault}"
-            yield Finding("link-key-misplaced", ERROR, message, "move it into hostLink")
+    for finding in refused_keys(conflist):
+        yield replace(finding, message=f"{conflist.file}: {finding.message}")
 
 
 def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterator[Finding]:
@@ -64,13 +63,20 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
     for conflist in (one for one in conflists if not one.problems):
         files[conflist.network] += [(conflist.file, settings) for settings in conflist.ours.values()]
     behind: dict[tuple[str, Settings, str], list[Attachment]] = defaultdict(list)
+    left_open: dict[str, list[Attachment]] = defaultdict(list)
     for record in records:
         changes = [(*one, _changes(record, one[1])) for one in files[record.attachment.network]]
-        if changes and all(words for *_, words in changes):
+        if changes and all(_would_close_unasked(record, settings) for _, settings, _ in changes):
+            left_open[changes[0][0]].append(record.attachment)
+        elif changes and all(words for *_, words in changes):
             behind[changes[0]].append(record.attachment)
         if changes and all(_lacks_reservation(record, one) or _has_anothers(record, one) for _, one, _ in changes):
             message = f"{record.attachment}: its address or MAC isn't as workloads in {changes[0][0]} has it now"
             yield Finding("apply-needs-restart", WARNING, message, "Restart the container.")
+    for file, attachments in left_open.items():
+        message = f'{first_of(attachments)}: reaches every port of the host until it restarts: {file} has no "allow"'
+        remedy = f"In hostLink, {ALLOW_REMEDY}. Then run cni-order apply {shlex.quote(file)}."
+        yield Finding("link-allow-missing", WARNING, message, remedy)
     for (file, settings, words), attachments in behind.items():
         # Without workloads, a file may be meant for new containers only, and that has never failed `doctor`.
         message, severity = (
@@ -80,9 +86,15 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
         yield Finding("apply-needed", severity, message, f"Run cni-order apply {shlex.quote(file)}.")
 
 
+def _would_close_unasked(record: Record, settings: Settings) -> bool:
+    """Whether its link is open to every port, and the file would close it only because it doesn't state `allow`."""
+    wanted = settings.link_of(record.cni_args)
+    return bool(record.link and record.link.allow is None and wanted and not wanted.allow_is_stated)
+
+
 def _changes(record: Record, settings: Settings) -> str:
     wanted, link = settings.link_of(record.cni_args), record.link
-    if not (wanted and link and link.backend and record.result):
+    if not (wanted and link and record.result):
         return ""
     try:
         plan = with_settings(link, wanted, primary_addresses(record.result, record.primary))
@@ -118,8 +130,7 @@ def _needing_restart(record: Record, plugin: Delegate, settings: Settings) -> It
     if bool(wanted) != bool(record.link):
         yield "hostLink"
     elif wanted and added and record.link:
-        if wanted.backend == record.link.backend:  # Naming the one that `auto` chose changes nothing.
-            added = replace(added, backend=wanted.backend)
+        added = replace(added, backend=wanted.backend)  # Whatever it says, the link is on nftables.
         fixed = ((field, key) for field, key in KEYS.items() if not key.live)
         yield from (f"hostLink.{key.name}" for field, key in fixed if getattr(added, field) != getattr(wanted, field))
 
@@ -171,6 +182,10 @@ class _Applying:
         for key in _needing_restart(record, self._plugin, self._settings):
             self._restarts[key].append(record.attachment)
         if not (record.link and (wanted := self._settings.link_of(record.cni_args))):
+            return None
+        if _would_close_unasked(record, self._settings):
+            message = f'{record.attachment}: its link reaches every port, and the file has no "allow"'
+            self._fail(message, f"In hostLink, {ALLOW_REMEDY}.")
             return None
         if not (search.shares_host(record) and seen.netns):
             self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")

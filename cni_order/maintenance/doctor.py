@@ -261,9 +261,7 @@ def _check_alive(context: Context, records: Sequence[Record], conflists: Sequenc
     live = living(context, records, report := Report(), dry_run=True)
     yield Finding("attachments", OK, count(len(live), "live attachment"))
     yield from _check_wiring(context, live)
-    waiting = set(surroundings.unconverted(context, live))
-    current = [(record, opener) for record, opener in live if record not in waiting]
-    add_to_report(report, "the host links", mend_links(context, current, dry_run=True, wait=False))
+    add_to_report(report, "the host links", mend_links(context, live, dry_run=True, wait=False))
     add_to_report(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
     yield from report.findings
     for _, what in report.changed:

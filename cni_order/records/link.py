@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..config.hostlink import KEYS, HostLink, default_host_link, load_cidrs, save_cidrs
+from ..config.hostlink import KEYS, NFTABLES, HostLink, default_host_link, load_cidrs, save_cidrs
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.value import value
@@ -21,20 +21,19 @@ _NONE = type(None)
 class LinkPlan(HostLink):
     """One host link, in full: its keys as they apply to it, and what its ADD found.
 
-    Its `backend` is None if release 0.1 made it, and it is then wired and filtered in that release's way.
+    The oldest records have no `backend`, and none of the keys that came with that.
     """
 
     mtu: int = 0
     container: tuple[Cidr, ...] = ()  # The primary addresses.
     host: tuple[Cidr, ...] = ()  # The host's own addresses inside the primary's subnets.
     maps_ports: bool = False
-    converted: bool = False  # From a link of release 0.1.
-    group: int = 0  # Its policy's number. Zero for a link of release 0.2, which is numbered and routed in its own way.
+    group: int = 0  # Its policy's number. Zero until it has one.
 
     @property
-    def has_own_chains(self) -> bool:
-        """Or may have, if its conversion was killed."""
-        return self.converted or not self.backend
+    def is_outdated(self) -> bool:
+        """Whether an earlier release made the link in a way that this one doesn't. It can only be made anew."""
+        return self.backend != NFTABLES or not self.group
 
     def to_json(self) -> Json:
         keys = {field: key for field, key in KEYS.items() if self.backend or key.since == "0.1"}
@@ -43,7 +42,6 @@ class LinkPlan(HostLink):
             "container": save_cidrs(self.container),
             "host": save_cidrs(self.host),
             "mapsPorts": self.maps_ports,
-            **({"converted": True} if self.backend and self.converted else {}),
             **({"group": self.group} if self.backend and self.group else {}),
         }
 
@@ -61,7 +59,6 @@ def link_from_json(data: Json) -> LinkPlan:
         container=_loaded(data, "container", load_cidrs),
         host=_loaded(data, "host", load_cidrs),
         maps_ports=take(data, "mapsPorts", bool),
-        converted=of_later_release and data.get("converted") is True,
         group=group,
     )
 

@@ -9,7 +9,7 @@ from ..known import plugins as known
 from ..records.identity import find_netns, is_recorded
 from ..records.model import Record
 from ..records.store import UnusableRecordError
-from ..spec.errors import INVALID_CONFIG, CniError
+from ..spec.errors import INVALID_CONFIG, CniError, ConfigError, Failures
 from ..spec.results import Result
 
 
@@ -18,6 +18,7 @@ def admit(
 ) -> frozenset[str]:
     """Call it under the container's lock. Returns the addresses that the attachment had before, if it had any."""
     link = request.settings.host_link
+    _refuse_impossible_link(context, request)
     ifnames = [chain.ifname for chain in chains if not chain.inherited] + ([link.ifname] if link else [])
     stale: list[Record] = []
     damaged = False
@@ -53,6 +54,16 @@ def admit(
         replace_earlier(context, request, None, None)
     had = (record.ips for record in stale if record.attachment == request.attachment)
     return context.store.former(request.attachment).union(*had)
+
+
+def _refuse_impossible_link(context: Context, request: Request) -> None:
+    if not request.settings.host_link:
+        return
+    from ..config.hostlink import NEEDS_NFT, NFT_REMEDY, link_refusals  # Most networks have no link.
+
+    Failures(link_refusals(request.netconf, request.settings.host_link)).check()
+    if not context.runner.which("nft"):
+        raise ConfigError("hostLink", NEEDS_NFT, NFT_REMEDY)
 
 
 def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], other: Record) -> CniError | None:

@@ -102,6 +102,8 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     add_to_report(report, str(record.attachment), of_link + of_plugins)
     for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
         context.log.warning(line)
+    if record.link and (record.link.is_outdated or not context.runner.which("nft")):
+        of_link = []  # It works as an earlier release made it, and a new ADD might not.
     known_missing = (one for one in of_plugins if one.obstacle and one.parts)
     return Failures(
         [

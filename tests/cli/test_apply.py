@@ -117,8 +117,8 @@ def test_without_allow_a_withdrawn_service_is_cut_and_a_moved_one_follows(lab, s
 
 
 def test_other_changes_are_said_to_need_a_restart_and_the_live_keys_still_change(lab):
-    lab.attached(wrapped(macvlan(), hostLink={}))
-    lab.attached(wrapped(macvlan(), hostLink={})).destroy()
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"})).destroy()
     link = {"allow": [], "mtu": 1400, "backend": "nftables", "ifname": "host0"}
 
     reply = apply(lab, wrapped(macvlan(mtu=1400), hostLink=link, logLevel="debug"))
@@ -126,7 +126,7 @@ def test_other_changes_are_said_to_need_a_restart_and_the_live_keys_still_change
     assert (ids(reply), len(reply.json["changed"])) == ((0, ["apply-needs-restart"] * 2), 1)
     assert [finding["message"].split()[0] for finding in reply.json["findings"]] == ["delegates", "hostLink.mtu"]
     assert apply(lab, wrapped(macvlan())).ok()["findings"][0]["message"].startswith("hostLink is not")
-    assert ids(apply(lab, wrapped(macvlan(), hostLink={}, name="unused"))) == (0, ["apply-no-links"])
+    assert ids(apply(lab, wrapped(macvlan(), hostLink={"allow": "any"}, name="unused"))) == (0, ["apply-no-links"])
 
 
 def test_a_file_that_is_refused_changes_nothing(lab):
@@ -139,7 +139,7 @@ def test_a_file_that_is_refused_changes_nothing(lab):
         return ids(apply(lab, wrapped(macvlan(), dataDir="/run/elsewhere", **keys)))
 
     assert refused(hostLink={"allow": ["22"]}) == (1, ["config-invalid"])
-    assert refused(hostLink={}, allow=["22/tcp"]) == (1, ["link-key-misplaced"])
+    assert refused(hostLink={"allow": "any"}, allow=["22/tcp"]) == (1, ["link-key-misplaced"])
     for link in ({"routes": ["192.168.50.0/24"]}, {"routes": ["10.9.0.0/24"]}, {"services": {"1/tcp": "[fd00::1]:1"}}):
         assert refused(hostLink=link) == (1, ["apply-failed"])
     assert ids(lab.cli("apply", "--json", "/run/none")) == (1, ["conflist-unreadable"])
@@ -149,7 +149,7 @@ def test_a_file_that_is_refused_changes_nothing(lab):
 
 def test_an_add_under_way_is_waited_for_and_gets_the_new_settings(lab):
     lab.script(ADD={"sleep": 1.5})
-    old, container = wrapped(macvlan(), scripted(), hostLink={}), lab.container()
+    old, container = wrapped(macvlan(), scripted(), hostLink={"allow": "any"}), lab.container()
     adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(old))
     wait_until(lab.calls)
 
@@ -157,12 +157,11 @@ def test_an_add_under_way_is_waited_for_and_gets_the_new_settings(lab):
     lab.finish(adding).ok()
 
 
-@pytest.mark.parametrize("kind", ["iptables", "nftables"])
-def test_after_a_kill_at_any_point_del_leaves_nothing(lab, kind):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": kind}, name="other"))
+def test_after_a_kill_at_any_point_del_leaves_nothing(lab):
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}, name="other"))
     before = lab.state()
     old, new = (
-        wrapped(macvlan(start=7), hostLink={"backend": kind, **link})
+        wrapped(macvlan(start=7), hostLink=link)
         for link in ({"allow": []}, {"routes": ["10.9.0.0/24"], "clientAddress": "keep"})
     )
     for count in range(5, 1000, 17):

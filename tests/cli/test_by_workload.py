@@ -13,9 +13,9 @@ from tests.lab.traffic import is_refused, reaches
 FIXED, FOLDER = "169.254.1.1", HOME / "conflists"
 
 
-def network(*more, backend="auto", **link):
+def network(*more, **link):
     database = {"match": {"namespace": "prod", "name": "db*"}, "hostLink": {"allow": ["8200/tcp", "8200/udp"]} | link}
-    return wrapped(macvlan(dual=True), PORTMAP, hostLink={"allow": [], "backend": backend}, workloads=[database, *more])
+    return wrapped(macvlan(dual=True), PORTMAP, hostLink={"allow": []}, workloads=[database, *more])
 
 
 def saved(conflist):
@@ -61,7 +61,7 @@ def test_an_edited_entry_is_reported_and_apply_changes_that_jobs_link_alone(lab,
 
 
 def test_an_edited_link_does_not_fail_doctor_on_a_network_without_workloads(lab):
-    lab.attached(wrapped(macvlan(), hostLink={}))
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
     saved(wrapped(macvlan(), hostLink={"allow": []}))
 
     assert doctor(lab, "apply-needed") == (0, [("apply-needed", "note")])
@@ -146,11 +146,10 @@ def test_try_runs_as_a_workload(lab, workload, said, address):
     assert said in printed and f"192.168.50{address}24" in printed and "nothing is left" in printed
 
 
-@pytest.mark.parametrize("backend", ["nftables", "iptables"])
 @pytest.mark.parametrize("protocol", ["tcp", "udp"])
-def test_why_names_what_stands_between_a_container_and_a_port(lab, servers, backend, protocol):
+def test_why_names_what_stands_between_a_container_and_a_port(lab, servers, protocol):
     allow = [f"{port}/{protocol}" for port in range(8200, 8206)]
-    lab.attached(network(allow=allow, backend=backend), **job("db1", "prod"))
+    lab.attached(network(allow=allow), **job("db1", "prod"))
     for port in (8200, 8203, 8204, 8300):
         servers.listen(None, port)
     servers.listen(None, 8202, ["127.0.0.1"])

@@ -12,11 +12,11 @@ import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
 from tests.lab.host import DATA_DIR, sh, wait_until
+from tests.lab.reloads import flush
 from tests.lab.traffic import is_refused, reaches
 
 NOMAD = (bridge(dual=True, macspoofchk=True), FIREWALL, PORTMAP, BANDWIDTH)
 LINKED = wrapped(macvlan(dual=True), hostLink={"allow": ["8500/tcp", "8500/udp"]})
-ON_IPTABLES = wrapped(macvlan(dual=True), hostLink={"backend": "iptables", "allow": ["8500/tcp", "8500/udp"]})
 SWEEP = ("cleanup", "--network", "net", "--valid", "-")
 
 
@@ -215,11 +215,9 @@ def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, firs
 
 
 def test_all_removes_a_links_chains_that_neither_a_record_nor_a_jump_leads_to(lab, backend):
-    lab.attached(ON_IPTABLES).destroy()
+    lab.attached(LINKED).destroy()
     shutil.rmtree(DATA_DIR / "attachments")
-    for tool in ("iptables", "ip6tables"):
-        for table in ("mangle", "filter"):
-            sh(f"{tool} -t {table} -F")
+    sh("nft flush map inet cni_order to_host")
 
     lab.cli("cleanup", "--all").ok()
 
@@ -323,12 +321,9 @@ def test_cleanup_and_repair_are_safe_beside_running_adds_and_dels(lab):
 def test_repair_puts_the_policy_back_after_a_firewall_reload(lab, backend, servers):
     for port in (8500, 22):
         servers.listen(None, port)
-    containers = [lab.attached(ON_IPTABLES) for _ in range(2)]
+    containers = [lab.attached(LINKED) for _ in range(2)]
     before = lab.state()
-    for tool, table, command in (
-        (a, b, c) for a in ("iptables", "ip6tables") for b in ("mangle", "filter", "nat") for c in "FX"
-    ):
-        sh(f"{tool} -t {table} -{command}")
+    flush()
     assert lab.state() != before
 
     reply, started = lab.traced(lambda prefix: lab.cli("repair", prefix=prefix))

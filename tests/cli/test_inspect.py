@@ -149,11 +149,10 @@ def test_help_has_examples_and_a_wrong_call_exits_2(lab):
     assert [lab.cli(*args).status for args in (["frobnicate"], ["show"], ["list", "--timeout", "x"])] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("engine", ["iptables", "nftables"])
-def test_show_finds_a_link_by_each_chain_of_its_policy(lab, engine):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": engine}), "other")
+def test_show_finds_a_link_by_each_chain_of_its_policy(lab):
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}), "other")
     before = set(re.findall(r"[\w-]+[_-][4-7][0-9a-f]{7}\b", sh("nft list ruleset")))
-    lab.attached(wrapped(macvlan(), hostLink={"backend": engine, "allow": []}), "wanted")
+    lab.attached(wrapped(macvlan(), hostLink={"allow": []}), "wanted")
 
     chains = set(re.findall(r"chain ([\w-]+[_-][4-7][0-9a-f]{7}) ", sh("nft list ruleset"))) - before
 

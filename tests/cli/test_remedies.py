@@ -24,7 +24,7 @@ MORE_FAULTS = {
     "not last": stock(macvlan(), {"type": "cni-order"}, {"type": "tuning"}),
     "unmatched": wrapped(macvlan(), primary={"ifname": "eth9"}),
     "outranked": wrapped(macvlan(), AUX, secondaryAddresses="report"),
-    "allow beside": wrapped(macvlan(), hostLink={}, allow=[]),
+    "allow beside": wrapped(macvlan(), hostLink={"allow": "any"}, allow=[]),
     "one name": {"a.conflist": wrapped(bridge(1)), "b.conflist": wrapped(bridge(2))},
     "one subnet": two(macvlan(), macvlan()),
     "hidden": wrapped(macvlan(), workloads=[WIDE, NARROW]),
@@ -44,8 +44,8 @@ MENDED = {
     "two MTUs on one bridge": ("make them equal", two(bridge(1), bridge(2, bridge="br1", isGateway=False))),
     "a drop-in": ("move them into the list", stock(wrapper(macvlan()), {"type": "tuning"})),
     "isolation after": ("move it inside", wrapped(ptp(), ISOLATING)),
-    "sbr after a link": ("remove it, or hostLink", wrapped(macvlan(), hostLink={})),
-    "portmap after a link": ("move it inside", wrapped(macvlan(), PORTMAP, hostLink={})),
+    "sbr after a link": ("remove it, or hostLink", wrapped(macvlan(), hostLink={"allow": "any"})),
+    "portmap after a link": ("move it inside", wrapped(macvlan(), PORTMAP, hostLink={"allow": "any"})),
     "a gateway before a link": ("remove hostLink", stock(bridge(), wrapper(PORTMAP))),
     "default routes inside, after loopback": ('add {"type": "sbr", "ifname": "net1"}', wrapped(macvlan(), ROUTED, SBR)),
     "two makers of eth0": ('an "ifname" of its own', wrapped(macvlan(), bridge(ifname="net1"))),
@@ -193,13 +193,12 @@ def test_rules_that_cleanup_leaves_for_want_of_a_record(lab, serving, servers):
     assert serving() and reaches(lab.lan.netns, HOST, 8081) and not any("8082" in rule for rule in lab.rules())
 
 
-@pytest.mark.parametrize("trouble", ["link-unrecorded", "link-marks-others"])
-def test_a_link_that_takes_a_restart(lab, serving, servers, trouble):
+def test_a_link_that_takes_a_restart(lab, serving, servers):
+    trouble = "link-unrecorded"
     servers.listen(None, 53)
-    conflist = wrapped(macvlan(), name="lan", hostLink={"allow": [], "backend": "iptables"})
+    conflist = wrapped(macvlan(), name="lan", hostLink={"allow": []})
     container = lab.attached(conflist)
-    if trouble == "link-unrecorded":
-        next(path for path in lab.records() if container.id in str(path)).unlink()
+    next(path for path in lab.records() if container.id in str(path)).unlink()
     assert "restart th" in remedy(lab, trouble)
 
     lab.delete(conflist, container).ok()

@@ -87,10 +87,19 @@ FAULTS = {
     "a drop-in after chained mode": ({"net.conflist": chained(macvlan()), "net/a.conf": PORTMAP}, "warning drop-in"),
     "a broken drop-in": ({"net.conflist": wrapped(macvlan()), "net/a.conf": "{"}, "warning drop-in"),
     "isolation after": (stock(wrapper(ptp()), ISOLATING), "error outside-wrapper"),
-    "sbr after a link": (stock(wrapper(macvlan(), hostLink={}), {"type": "sbr"}), "error outside-wrapper"),
-    "portmap after a link": (stock(wrapper(macvlan(), hostLink={}), PORTMAP), "warning outside-wrapper"),
-    "a gateway before a link": (stock(bridge(), wrapper(PORTMAP, hostLink={})), "warning link-impossible"),
-    "sbr before a link": (stock(macvlan(), {"type": "sbr"}, wrapper(PORTMAP, hostLink={})), "error link-impossible"),
+    "sbr after a link": (
+        stock(wrapper(macvlan(), hostLink={"allow": "any"}), {"type": "sbr"}),
+        "error outside-wrapper",
+    ),
+    "portmap after a link": (stock(wrapper(macvlan(), hostLink={"allow": "any"}), PORTMAP), "warning outside-wrapper"),
+    "a gateway before a link": (
+        stock(bridge(), wrapper(PORTMAP, hostLink={"allow": "any"})),
+        "warning link-impossible",
+    ),
+    "sbr before a link": (
+        stock(macvlan(), {"type": "sbr"}, wrapper(PORTMAP, hostLink={"allow": "any"})),
+        "error link-impossible",
+    ),
     "a maker before, with report": (
         stock(macvlan(), wrapper(bridge(ifname="net1"), secondaryAddresses="report")),
         "warning outside-wrapper",
@@ -146,7 +155,7 @@ WORKING = {
             ipam={"type": "host-local", "subnet": "usePodCidr"},
         )
     ),
-    "a link on a vendor's own IPAM": wrapped(scripted(), hostLink={}),
+    "a link on a vendor's own IPAM": wrapped(scripted(), hostLink={"allow": "any"}),
     "an address that the runtime replaces": wrapped(
         macvlan(ipam={"type": "static", "addresses": [{"address": ""}]}, capabilities={"ips": True})
     ),

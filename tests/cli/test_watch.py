@@ -129,10 +129,9 @@ def test_what_others_lose_starts_no_repair(lab):
 
 
 def test_each_loss_of_ours_is_mended(lab):
-    lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={"backend": "iptables"}), runtime=ports(8080))
+    lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={}), runtime=ports(8080))
     (host_end,) = re.findall(r"cnio-\w+", sh("ip -br link"))
     table, table6 = (re.findall(r"lookup (\d{10})", sh(f"ip -{version} rule"))[0] for version in (4, 6))
-    lab.attached(wrapped(macvlan(start=200), name="native", hostLink={"backend": "nftables"}))
     losses = (
         f"ip -6 route flush table {table6}",
         f"ip rule del lookup {table}",

@@ -1,7 +1,5 @@
 """macvlan on a VLAN, portmap and a host link, on Debian's kernels, which load each module when it is first needed."""
 
-import pytest
-
 from tests.guest.network import cli, macvlan, wrapped
 from tests.lab.conflists import PORTMAP, ports
 from tests.lab.host import sysctl
@@ -9,10 +7,9 @@ from tests.lab.site import FAMILIES, V4, both
 from tests.lab.traffic import is_refused, reaches
 
 
-@pytest.mark.parametrize("link_backend", ["iptables", "nftables"])
-def test_a_container_is_reached_and_confined_and_leaves_nothing(guest, lab, servers, link_backend):
+def test_a_container_is_reached_and_confined_and_leaves_nothing(guest, lab, servers):
     services = dict.fromkeys(both(53), "127.0.0.1:8600")
-    link = {"backend": link_backend, "services": services, "allow": both(7000)}
+    link = {"services": services, "allow": both(7000)}
     conflist = wrapped({"type": "loopback"}, macvlan(dual=True), PORTMAP, hostLink=link)
     for key in ("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"):
         guest.call(sysctl, key, 1)

@@ -31,14 +31,12 @@ CHAINS = {
     "macvlan": (macvlan(dual=True), TUNING),
     "hostlink": (macvlan(dual=True), PORTMAP, FIREWALL),
     "hostlink-full": (macvlan(dual=True), PORTMAP),
-    "hostlink-nftables": (macvlan(dual=True), PORTMAP),
 }
 _FULL_LINK = {"services": {"53/udp": "127.0.0.1:8600"}, "from": ["10.88.0.0/16"], "clientAddress": "keep"}
 # The host links of the container and of the others. Where they differ, the container's rules are its own.
 LINKS = {
     "hostlink": ({"allow": ["53/udp"]}, {"allow": ["53/udp"]}),
     "hostlink-full": (_FULL_LINK, {}),
-    "hostlink-nftables": ({**_FULL_LINK, "backend": "nftables"}, {"backend": "nftables"}),
 }
 SITUATIONS = {}
 

@@ -70,19 +70,7 @@ def test_a_del_with_the_netns_gone_restores_once_for_each_family_and_its_repeat_
     assert (first, second) == ([f"iptables-{backend}-restore", f"ip6tables-{backend}-restore"], [])
 
 
-def test_on_iptables_only_the_first_and_the_last_of_a_networks_host_links_write_rules(lab):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": "iptables", "services": {"53/udp": "127.0.0.1:8600"}}))
-    conflist, first, second = wrapped(macvlan(), hostLink={"backend": "iptables"}), lab.container(), lab.container()
-
-    calls = (("ADD", first), ("ADD", second), ("DEL", first), ("DEL", second))
-    programs = [started(lab, verb, conflist, container) for verb, container in calls]
-
-    assert [some.count("iptables-nft-restore") for some in programs] == [1, 0, 0, 1]
-    assert programs[2] == ["list CNI-ORD", "macvlan"]
-    assert not any("iptables-nft-save" in some for some in programs)  # It never ends while others' rules change.
-
-
-def test_on_nftables_a_host_link_takes_one_transaction_each_way_and_lists_no_table(lab):
+def test_a_host_link_takes_one_transaction_each_way_and_lists_no_table(lab):
     conflist, container = wrapped(macvlan(), hostLink={}), lab.container()
     lab.attached(conflist)
 

@@ -211,7 +211,7 @@ def holds(child, inode):
 @pytest.mark.parametrize("command", ["repair", "apply"])
 def test_a_command_that_waits_holds_no_netns(lab, command):
     lab.use_backend("legacy")
-    conflist = wrapped(macvlan(), PORTMAP, hostLink={"backend": "iptables"})
+    conflist = wrapped(macvlan(), PORTMAP, hostLink={"allow": "any"})
     stopped = lab.attached(conflist, runtime=ports(8080))
     inode = os.stat(stopped.netns).st_ino
     (HOME / "net.conflist").write_text(json.dumps(wrapped(macvlan(), PORTMAP, hostLink={"allow": []})))

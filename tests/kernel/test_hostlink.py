@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import macvlan, ptp, scripted, wrapped
-from tests.lab.host import HOME, sh, wait_until
+from tests.lab.host import HOME, sh, stand_in, wait_until
 from tests.lab.traffic import reaches
 
 CONFLIST = wrapped(
@@ -97,33 +97,29 @@ def test_a_second_link_needs_its_own_ifname_and_addresses(lab, servers):
 
     assert "already has host0" in add().error(7)
     assert "hostLink.addresses" in add(ifname="host1").error(7)
-    add(ifname="host1", addresses=["169.254.1.2"]).ok()
+    add(allow="any", ifname="host1", addresses=["169.254.1.2"]).ok()
     assert reaches(container.netns, "169.254.1.2", 8500) == "10.61.0.2"
 
 
-def test_the_rules_are_written_in_one_restore_before_the_link_exists_or_add_fails(lab):
-    """A stand-in for iptables-restore notes which links there are, and then fails if told to."""
-    stand_in = HOME / "path/iptables-nft-restore"
-    stand_in.write_text(
-        "#!/bin/sh\nip -o link | grep -c cnio- >>/run/lab/links\n"
-        '[ -e /run/lab/fail ] && exit 1\nexec /usr/sbin/iptables-nft-restore "$@"\n'
+def test_the_rules_are_written_in_one_transaction_before_the_link_exists_or_add_fails(lab):
+    """A stand-in for nft notes which links there are, and then fails if told to."""
+    stand_in(
+        "nft", 'ip -o link | grep -c cnio- >>/run/lab/links\n[ -e /run/lab/fail ] && exit 1\nexec /usr/sbin/nft "$@"'
     )
-    stand_in.chmod(0o755)
-    lab.attached(wrapped(macvlan(), hostLink={"backend": "iptables"}))
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
     assert (HOME / "links").read_text() == "0\n"
     before, container = lab.state(), lab.container()
     (HOME / "fail").touch()
 
-    conflist = wrapped(macvlan(), hostLink={"allow": [], "backend": "iptables"})
-    assert "can't change the rules" in lab.add(conflist, container).error()
+    assert "nft" in lab.add(wrapped(macvlan(), hostLink={"allow": []}), container).error()
+    (HOME / "fail").unlink()
     assert (lab.state(), container.links()) == (before, [])
 
 
-@pytest.mark.parametrize("kind", ["iptables", "nftables"])
 @pytest.mark.parametrize("lost", ["some rules", "routing rules", "record"])
-def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
-    lab.attached(wrapped(macvlan(dual=True), hostLink={"backend": kind}))
-    before, link = lab.state(), {"backend": kind, "from": ["10.88.0.0/16"], "services": {"53/udp": "127.0.0.1:8600"}}
+def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, lost):
+    lab.attached(wrapped(macvlan(dual=True), hostLink={"allow": "any"}))
+    before, link = lab.state(), {"from": ["10.88.0.0/16"], "services": {"53/udp": "127.0.0.1:8600"}}
     conflist = wrapped(macvlan(dual=True), hostLink=link)
     container = lab.attached(conflist)
     group = json.loads(sh(f"ip -j link show {host_end(container)}"))[0]["group"]
@@ -132,11 +128,6 @@ def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
     elif lost == "routing rules":
         for _, family, *_, table in (rule.split() for rule in set(lab.routing()) - set(before) if rule[:4] == "rule"):
             sh(f"ip {family} rule flush table {table}")
-    elif kind == "iptables":
-        number = f"{int(group):#x}"
-        (way,) = (line for line in sh("iptables -t mangle -S CNI-ORDER-HOST").splitlines() if number in line)
-        sh("iptables-restore -n", stdin=f"*mangle\n-D{way[2:]}\nCOMMIT\n")
-        sh(f"ip6tables -t mangle -F CNI-ORDER-THRU-{number[2:]}")
     else:
         sh(f"nft delete element inet cni_order to_host {{ {group} }}")
 
@@ -145,10 +136,9 @@ def test_del_removes_all_of_a_link_whatever_was_lost(lab, backend, kind, lost):
     assert lab.state() == before
 
 
-@pytest.mark.parametrize("kind", ["iptables", "nftables"])
-def test_a_groups_last_del_never_takes_the_rules_of_its_next_add(lab, kind):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": kind}))
-    before, conflist = lab.state(), wrapped(macvlan(), hostLink={"backend": kind, "allow": []})
+def test_a_groups_last_del_never_takes_the_rules_of_its_next_add(lab):
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
+    before, conflist = lab.state(), wrapped(macvlan(), hostLink={"allow": []})
 
     def come_and_go(container):
         for _ in range(6):
@@ -163,12 +153,10 @@ def test_a_groups_last_del_never_takes_the_rules_of_its_next_add(lab, kind):
 
 def test_a_del_in_another_data_folder_never_takes_the_rules_of_an_add_under_way(lab):
     """A stand-in for nft holds the ADD where its rules are written and its link isn't made."""
-    leaving = wrapped(macvlan(start=7), hostLink={}, name="other", dataDir="/run/elsewhere")
-    conflist, container = wrapped(macvlan(), hostLink={"backend": "nftables", "allow": []}), lab.container()
+    leaving = wrapped(macvlan(start=7), hostLink={"allow": "any"}, name="other", dataDir="/run/elsewhere")
+    conflist, container = wrapped(macvlan(), hostLink={"allow": []}), lab.container()
     other = lab.attached(leaving)
-    stand_in = HOME / "path/nft"
-    stand_in.write_text('#!/bin/sh\n/usr/sbin/nft "$@" || exit\nif mkdir /run/lab/held 2>/dev/null; then sleep 2; fi\n')
-    stand_in.chmod(0o755)
+    stand_in("nft", '/usr/sbin/nft "$@" || exit\nif mkdir /run/lab/held 2>/dev/null; then sleep 2; fi')
     adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(conflist))
     wait_until((HOME / "held").exists)
 
@@ -178,12 +166,11 @@ def test_a_del_in_another_data_folder_never_takes_the_rules_of_an_add_under_way(
     lab.check(conflist, container).ok()
 
 
-@pytest.mark.parametrize("kind", ["iptables", "nftables"])
-def test_cleanup_removes_the_rules_of_a_group_whose_last_link_went_with_its_record(lab, kind):
-    lab.attached(wrapped(macvlan(), hostLink={"backend": kind}))
+def test_cleanup_removes_the_rules_of_a_group_whose_last_link_went_with_its_record(lab):
+    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
     sh(f"ip rule add priority 63 fwmark 7 lookup {0x6D6F6C65}")  # Somebody else's, that looks like ours.
     before = lab.rules(), lab.routing()
-    container = lab.attached(wrapped(macvlan(), hostLink={"backend": kind, "allow": []}))
+    container = lab.attached(wrapped(macvlan(), hostLink={"allow": []}))
     container.destroy()
     next(path for path in lab.records() if container.id in path.parts).unlink()
 

@@ -16,9 +16,9 @@ from tests.lab.traffic import open_socket
 FLOATING = ("192.168.50.9", "fd00:50::9")
 
 
-@pytest.fixture(params=["auto", "iptables-nft"])
-def site(request, lab, servers):
-    made = Site(lab, servers, request.param)
+@pytest.fixture
+def site(lab, servers):
+    made = Site(lab, servers)
     made.listen(None, 22, 8500)
     return made
 
@@ -128,8 +128,7 @@ def test_udp_clients_that_began_while_the_link_was_down_get_answers(site, loss, 
     if loss == "veth":
         sh(f"ip link del {container.host_end}")
     else:  # portmap's rules stay.
-        sh("nft delete table inet cni_order" if site.backend == "auto" else "iptables -t mangle -F")
-        sh("iptables -t nat -F CNI-ORDER-DNAT", check=False)
+        sh("nft delete table inet cni_order")
     with sending(site.router.netns, V4.mgmt, 8080, V4.remote) as mapped, sending(container.netns, V4.fixed, 53) as dns:
         wait_until(lambda: "dport=8080" in sh("conntrack -L -p udp"))
 
@@ -145,7 +144,7 @@ def test_a_udp_client_that_the_host_was_translating_already_gets_answers(site):
     with sending(site.router.netns, V4.mgmt, 9999, V4.remote) as answers:
         wait_until(lambda: "dport=9999" in sh("conntrack -L -p udp"))
 
-        site.attach({"backend": "nftables"})
+        site.attach({})
 
         wait_until(lambda: V4.fixed in answers)
 
@@ -153,9 +152,9 @@ def test_a_udp_client_that_the_host_was_translating_already_gets_answers(site):
 def test_a_service_that_the_host_answered_itself_comes_back_with_a_neighbours_add(site, servers):
     servers.listen(None, 8601, ["127.0.0.1"])
     site.listen(None, 54)
-    link = {"services": {"54/udp": "127.0.0.1:8601"}}
+    link = {"allow": "any", "services": {"54/udp": "127.0.0.1:8601"}}
     container = site.attach(link)
-    sh("nft delete table inet cni_order" if site.backend == "auto" else "iptables -t nat -F CNI-ORDER-DNAT")
+    sh("nft delete table inet cni_order")
     sh("iptables -A OUTPUT -m conntrack --ctstate NEW")  # So that flows are still tracked.
     with sending(container.netns, V4.fixed, 54) as answers:
         wait_until(lambda: answers)

@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from tests.lab.firewalls import Firewalld, Ufw
 from tests.lab.host import sh
 from tests.lab.product import ROOT
@@ -47,9 +45,8 @@ def start(site):
     return container, always, with_rules
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
-def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab, servers, backend):
-    site, firewalld = Site(lab, servers, backend), Firewalld(lab)
+def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab, servers):
+    site, firewalld = Site(lab, servers), Firewalld(lab)
     container, always, with_rules = start(site)
     site.expect(lambda net: {Flow(container, net.fixed, 8500): None})
     assert "8500/tcp at 169.254.1.1" in blocked(lab)[0]
@@ -66,9 +63,8 @@ def test_firewalld_needs_the_documented_remedy_and_its_reload_opens_nothing(lab,
     site.expect(always, with_rules)
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
-def test_ufw_needs_no_remedy_and_its_reload_opens_nothing(lab, servers, backend):
-    site, ufw = Site(lab, servers, backend), Ufw(lab)
+def test_ufw_needs_no_remedy_and_its_reload_opens_nothing(lab, servers):
+    site, ufw = Site(lab, servers), Ufw(lab)
     _, always, with_rules = start(site)
     site.expect(always, with_rules)
     assert blocked(lab) == []

@@ -40,15 +40,8 @@ WIRING = {
     "the container lacks the IPv4 routing rule": "inside ip rule del priority 63",
     "host0 in the container is missing": "ip link del {end}",
 }
-IPTABLES = {
-    "rules differ in mangle INPUT": "iptables -t mangle -F INPUT",
+RULES = {
     "rules differ in filter FORWARD": "ip6tables -F FORWARD",
-    "rules differ in mangle CNI-ORDER-LINK": "iptables -t mangle -I CNI-ORDER-LINK -j RETURN",
-    "rules differ in mangle CNI-ORDER-HOST-": "ip6tables -t mangle -I CNI-ORDER-HOST-{group:08x} -j RETURN",
-    "rules differ in nat CNI-ORDER-SNAT": "iptables -t nat -F CNI-ORDER-SNAT",
-    "in the container, ip6tables": "inside ip6tables -t mangle -F",
-}
-NFTABLES = {
     "cni_order judge_input": "nft flush chain inet cni_order judge_input",
     "cni_order to_host_": "nft insert rule inet cni_order to_host_{group:08x} accept",
     "cni_order @through": "nft flush map inet cni_order through",
@@ -64,17 +57,13 @@ def group_of(container):
     return int(json.loads(sh(f"ip -j link show {container.host_end}"))[0]["group"])
 
 
-@pytest.mark.parametrize(
-    ("backend", "damages"),
-    [("nftables", WIRING), ("iptables-nft", IPTABLES), ("iptables-legacy", IPTABLES), ("nftables", NFTABLES)],
-    ids=["wiring", "iptables-nft", "iptables-legacy", "nftables"],
-)
-def test_repair_and_check_say_what_differs_and_restore_it(lab, servers, backend, damages):
-    site = Site(lab, servers, backend)
+@pytest.mark.parametrize("damages", [WIRING, RULES], ids=["wiring", "rules"])
+def test_repair_and_check_say_what_differs_and_restore_it(lab, servers, damages):
+    site = Site(lab, servers)
     site.listen(None, 22, 8500)
     site.listen(site.behind, 80)
     servers.listen(None, 8600, ["127.0.0.1"])
-    container = site.start(wrapped(macvlan(dual=True), hostLink={**LINK, "backend": site.backend}))
+    container = site.start(wrapped(macvlan(dual=True), hostLink=LINK))
     before, proxy, group = lab.state(), site.on_bridge(), group_of(container)
 
     for complaint, command in damages.items():
@@ -116,9 +105,8 @@ def test_a_link_that_cannot_be_mended_is_reported_and_the_others_are_mended(lab)
     lab.check(conflist, plain).ok()
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
-def test_a_link_that_repair_can_only_half_remake_opens_no_port(lab, servers, backend):
-    site = Site(lab, servers, backend, strict=False)
+def test_a_link_that_repair_can_only_half_remake_opens_no_port(lab, servers):
+    site = Site(lab, servers, strict=False)
     site.listen(None, 22)
     container = site.attach({"allow": [], "routes": BEHIND})
     sh(f"ip link del {container.host_end}")
@@ -141,9 +129,8 @@ def test_repair_takes_no_address_from_a_link_that_has_it_now(lab):
     }
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "nftables"])
-def test_a_udp_client_that_began_during_a_reload_reaches_its_service_after_repair(lab, servers, backend):
-    site = Site(lab, servers, backend)
+def test_a_udp_client_that_began_during_a_reload_reaches_its_service_after_repair(lab, servers):
+    site = Site(lab, servers)
     servers.listen(None, 8600, ["127.0.0.1"])
     container = site.attach(LINK)
     sh("nft -f -", stdin="flush ruleset; table ip other { chain c { type nat hook prerouting priority 0; ct id 0; }; }")
@@ -166,7 +153,7 @@ def test_on_a_kernel_without_the_guard_add_goes_on_doctor_says_so_and_loopback_s
         "from cni_order.host import tc\ntc.QDISC = 'absent'\nfrom cni_order.__main__ import main\nsys.exit(main())\n"
     )
     lacking.chmod(0o755)
-    site = Site(lab, servers, "iptables-nft")
+    site = Site(lab, servers)
     site.listen(None, 22, 8500)
 
     def conflist(**link):
@@ -190,13 +177,12 @@ def count_rules(lab):
     return len([rule for rule in lab.rules() if re.search(r" -A |^nft rule", rule)])
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "iptables-legacy", "nftables"])
-def test_rules_grow_with_allow_plus_routes_and_not_with_the_links(lab, servers, backend):
-    site = Site(lab, servers, backend)
+def test_rules_grow_with_allow_plus_routes_and_not_with_the_links(lab, servers):
+    site = Site(lab, servers)
     site.listen(None, 1002, 1003, 1510, 1511)
     site.listen(site.behind, 80)
     routes = [f"10.200.{n}.0/24" for n in range(127)] + [f"fd00:200::{n:x}:0/127" for n in range(127)] + BEHIND
-    link = {"allow": [f"{1000 + 2 * n}/tcp" for n in range(256)], "routes": routes, "backend": site.backend}
+    link = {"allow": [f"{1000 + 2 * n}/tcp" for n in range(256)], "routes": routes}
     conflist = wrapped(macvlan(dual=True), PORTMAP, hostLink=link)
     first = site.start(conflist)
     with_one = count_rules(lab), [rule for rule in lab.routing() if rule.startswith("rule")]
@@ -204,7 +190,7 @@ def test_rules_grow_with_allow_plus_routes_and_not_with_the_links(lab, servers, 
     last = [site.start(conflist) for _ in range(3)][-1]
 
     assert (count_rules(lab), [rule for rule in lab.routing() if rule.startswith("rule")]) == with_one
-    assert with_one[0] < (60 if backend == "nftables" else 2 * 500)  # Each family has its own in iptables.
+    assert with_one[0] < 70
 
     def ports(net):
         flows = {(one, port) for one in (first, last) for port in (1002, 1003, 1510, 1511)}
@@ -215,19 +201,8 @@ def test_rules_grow_with_allow_plus_routes_and_not_with_the_links(lab, servers, 
     site.expect(ports)
 
 
-def test_a_key_beside_host_link_is_reported_by_validate_and_by_add(lab):
-    def validated(**keys):
-        (HOME / "net.conflist").write_text(json.dumps(wrapped(macvlan(), hostLink={}, **keys)))
-        reply = lab.cli("validate", "--json", HOME / "net.conflist")
-        return reply.status, [one["severity"] for one in reply.json["findings"] if one["id"] == "link-key-misplaced"]
-
-    assert (validated(allow=[]), validated(services={}, mtu=1400)) == ((1, ["error"]), (0, ["warning"] * 2))
-    reply = lab.add(wrapped(macvlan(), hostLink={}, allow=[]), lab.container())
-    assert reply.status == 0 and "allow: is ignored here, so it closes no port" in reply.stderr
-
-
 def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab, servers):
-    site = Site(lab, servers, "iptables-nft")
+    site = Site(lab, servers)
     container = site.attach({"allow": ["8500/tcp"], "services": {"80/tcp": "127.0.0.1:8600"}}, 8080)
 
     def found(netns=None, hook="input", rule="accept"):
@@ -250,4 +225,4 @@ def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab
     sh("sysctl net.ipv6.conf.all.forwarding=0")
     assert found().startswith("link-forwarding-off: host ports, routes and from of host links need IPv6")
     shown = lab.cli("show", container.id).ok()
-    assert "80/tcp to 127.0.0.1:8600" in shown and "--dports 8500" in shown and "ip -6 rule 63:" in shown
+    assert "80/tcp to 127.0.0.1:8600" in shown and "elements = { 8500 }" in shown and "ip -6 rule 63:" in shown

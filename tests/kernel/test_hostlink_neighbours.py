@@ -9,7 +9,7 @@ import pytest
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import DATA_DIR, sh, stand_in, sysctl
 from tests.lab.reloads import flush, troubles
-from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, Flow, Site, both
+from tests.lab.site import BEHIND, BRIDGE, FAMILIES, OPEN, V4, Flow, Site, both
 from tests.lab.traffic import reaches
 
 TCP = {"protocols": ("tcp",)}
@@ -26,13 +26,9 @@ def foreign(*chains):
     sh("nft -f -", stdin=f"table inet other {{ {' '.join(declared)} }}")
 
 
-def backend_of(lab, container):
-    return lab.cli("show", container.id, "--json").ok()["hostLink"]["backend"]
-
-
 @pytest.fixture
 def site(lab, servers):
-    made = Site(lab, servers, "auto")
+    made = Site(lab, servers)
     made.listen(None, 22, 8500)
     made.listen(made.behind, 80)
     servers.listen(None, 8600, ["127.0.0.1"])
@@ -54,7 +50,8 @@ def all_that_it_grants(site, container, proxy):
 
 
 def test_others_packets_keep_the_marks_that_they_came_with(site):
-    proxy, container = site.on_bridge(8088), site.attach(FULL, 8080)
+    proxy = site.on_bridge(8088)
+    site.attach(FULL, 8080)
     kept = "meta mark & 0x0f000000 != {0} drop; ct mark & 0x0f000000 != 0 drop"
     hooks = ("input", "forward", "postrouting")
 
@@ -72,20 +69,16 @@ def test_others_packets_keep_the_marks_that_they_came_with(site):
         foreign(*setting, *((hook, 400, kept.format(mark)) for hook in hooks))
         site.expect(others)
         sh("nft delete table inet other")
-    assert backend_of(site.lab, container) == "nftables"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_after_the_last_del_no_packet_is_marked(lab, servers, backend):
-    site = Site(lab, servers, backend)
+def test_after_the_last_del_no_packet_is_marked(lab, servers):
+    site = Site(lab, servers)
     site.listen(None, 22)
     container = site.attach({})
     foreign(("input", 0, "meta mark != 0 th dport 22 drop"))
-    noted = "link-marks-others" in lab.cli("doctor", "--json").stdout
 
     lab.delete(container.conflist, container).ok()
 
-    assert noted == (backend != "nftables")
     site.expect(lambda net: {Flow(None, net.host, 22): net.host, Flow(site.router, net.host, 22): net.lan})
 
 
@@ -93,7 +86,7 @@ def test_after_the_last_del_no_packet_is_marked(lab, servers, backend):
 def test_others_marks_neither_stop_nor_steer_nor_grant(site, marks):
     sysctl("net.ipv4.conf.all.src_valid_mark", 1)
     proxy, container = site.on_bridge(), site.attach(FULL, 8080, routed=True)
-    confined, free = site.attach({"allow": []}, routed=True), site.attach({}, routed=True)
+    confined, free = site.attach({"allow": []}, routed=True), site.attach(OPEN, routed=True)
     if marks == "wg-quick's":
         foreign(("prerouting", -150, "meta l4proto udp meta mark set ct mark"))
     else:
@@ -105,7 +98,7 @@ def test_others_marks_neither_stop_nor_steer_nor_grant(site, marks):
     site.expect(
         all_that_it_grants(site, container, proxy),
         lambda net: {
-            Flow(free, net.fixed, 22): None,  # Without `allow`, the host's firewall decides.
+            Flow(free, net.fixed, 22): None,  # With "any", the host's firewall decides.
             Flow(confined, net.mgmt, 22): confined.ip[net.index],  # These go by the router,
             Flow(None, confined.ip[net.index], 80, net.mgmt): net.mgmt,
             Flow(proxy, confined.ip[net.index], 80): net.mgmt,
@@ -148,10 +141,7 @@ def test_what_is_granted_passes_an_iptables_policy_of_drop(site, iptables, polic
     site.expect(all_that_it_grants(site, container, proxy))
 
 
-@pytest.mark.parametrize(
-    ("backend", "saver"),
-    [("auto", "nft"), ("iptables-nft", "nft"), *((one, "iptables") for one in ("auto", *BACKENDS[:2]))],
-)
+@pytest.mark.parametrize(("backend", "saver"), [("nft", "nft"), ("nft", "iptables"), ("legacy", "iptables")])
 def test_a_saved_firewall_loads_and_is_as_good_as_the_original(lab, servers, backend, saver):
     site = Site(lab, servers, backend)
     site.listen(None, 22, 8500)
@@ -164,20 +154,17 @@ def test_a_saved_firewall_loads_and_is_as_good_as_the_original(lab, servers, bac
         for net in FAMILIES if saver == "iptables" else ():
             sh(f"{net.iptables}-restore", netns=netns, stdin=sh(f"{net.iptables}-save", netns=netns))
 
-    if (backend, saver) != ("iptables-nft", "nft"):  # Those rules work, but iptables can't read them any more.
-        lab.cli("repair", "--check").ok()
-        assert "-P FORWARD DROP" in sh("iptables -S FORWARD")
+    lab.cli("repair", "--check").ok()
+    assert "-P FORWARD DROP" in sh("iptables -S FORWARD")
     site.expect(
         lambda net: {Flow(container, net.fixed, 8500): container.ip[net.index], Flow(container, net.fixed, 22): None}
     )
 
 
-def test_links_on_both_back_ends_reach_each_others_ports(lab, servers):
-    site = Site(lab, servers, "auto")
+def test_links_reach_each_others_ports(site):
     link = {"allow": both(8080, 8081), "routes": ["10.61.0.0/24", "fd00:61::/64"]}
-    kinds = ("nftables", "iptables")
-    near = [site.attach({**link, "backend": kind}, 8080 + n) for n, kind in enumerate(kinds)]
-    far = [site.attach({"from": ["192.168.50.0/24", "fd00:50::/64"], "backend": kind}, routed=True) for kind in kinds]
+    near = [site.attach(link, port) for port in (8080, 8081)]
+    far = [site.attach({"from": ["192.168.50.0/24", "fd00:50::/64"]}, routed=True)]
 
     site.expect(
         lambda net: {
@@ -190,7 +177,7 @@ def test_links_on_both_back_ends_reach_each_others_ports(lab, servers):
 
 def test_a_connection_that_the_host_translates_takes_the_link_even_to_the_client_itself(site):
     """As kube-proxy does for a Service."""
-    link = {"routes": ["10.96.0.0/16", "fd00:96::/64"]}
+    link = {**OPEN, "routes": ["10.96.0.0/16", "fd00:96::/64"]}
     server, client = site.attach({**link, "clientAddress": "keep"}, routed=True), site.attach(link)
     closed = site.attach({**link, "allow": ["81/tcp"]})
     services = {1: server, 2: client}
@@ -212,15 +199,14 @@ def test_a_connection_that_the_host_translates_takes_the_link_even_to_the_client
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("backend", ["auto", "iptables"])
-def test_a_link_comes_and_goes_beside_many_nat_rules_that_keep_changing(lab, backend):
+def test_a_link_comes_and_goes_beside_many_nat_rules_that_keep_changing(lab):
     chains = [f"OTHER-{n}" for n in range(1500)]
     rules = [
         f"-A {chain} -d 10.96.0.{n} -p tcp -j DNAT --to-destination 10.97.0.{n}" for chain in chains for n in range(10)
     ]
     sh("iptables-restore -n", stdin="\n".join(["*nat", *(f":{chain} -" for chain in chains), *rules, "COMMIT\n"]))
     conflist, done = (
-        wrapped(macvlan(), hostLink={"backend": backend, "services": SERVICES}, timeout=30),
+        wrapped(macvlan(), hostLink={"services": SERVICES}, timeout=30),
         threading.Event(),
     )
 
@@ -240,22 +226,14 @@ def test_a_link_comes_and_goes_beside_many_nat_rules_that_keep_changing(lab, bac
     assert lab.routing() == []
 
 
-@pytest.mark.parametrize("broken", ["iptables' modules", "nf_tables", "nft's absence"])
-def test_auto_takes_the_back_end_that_works(lab, servers, broken):
-    """The programs stand in for a kernel that refuses them."""
-    if broken == "iptables' modules":
-        for name in ("iptables-nft-restore", "ip6tables-nft-restore"):
-            stand_in(name, "echo 'RULE_APPEND failed (No such file or directory)' >&2; exit 4")
-    elif broken == "nf_tables":
-        stand_in("nft", "echo 'Error: Could not process rule: Operation not supported' >&2; exit 1")
-    else:
-        sh("mount --bind /dev/null /usr/sbin/nft")
+def test_a_link_works_on_a_kernel_without_the_modules_of_iptables(lab, servers):
+    for name in ("iptables-nft-restore", "ip6tables-nft-restore"):
+        stand_in(name, "echo 'RULE_APPEND failed (No such file or directory)' >&2; exit 4")
     servers.listen(None, 8500)
     conflist = wrapped(macvlan(dual=True), hostLink={"allow": both(8500)})
 
     container = lab.attached(conflist)
 
-    assert backend_of(lab, container) == ("nftables" if broken == "iptables' modules" else "iptables")
     assert reaches(container.netns, V4.fixed, 8500) == "192.168.50.100"
     lab.check(conflist, container).ok()
     lab.cli("repair", "--check").ok()
@@ -264,7 +242,7 @@ def test_auto_takes_the_back_end_that_works(lab, servers, broken):
 
 @pytest.mark.parametrize("verb", ["ADD", "DEL"])
 def test_a_flush_that_lands_between_our_look_and_our_change_fails_nothing(lab, verb):
-    conflist = wrapped(macvlan(), hostLink={"backend": "nftables"})
+    conflist = wrapped(macvlan(), hostLink={})
     first = lab.attached(conflist)
     stand_in("nft", 'mkdir /run/lab/once 2>/dev/null && /usr/sbin/nft flush ruleset\nexec /usr/sbin/nft "$@"')
 
@@ -276,9 +254,8 @@ def test_a_flush_that_lands_between_our_look_and_our_change_fails_nothing(lab, v
         assert "to_host_" in sh("nft list ruleset")
 
 
-@pytest.mark.parametrize("backend", ["auto", "iptables"])
-def test_doctor_sees_a_link_that_has_no_record_and_fails_once_its_rules_are_gone(lab, backend):
-    container = lab.attached(wrapped(macvlan(), hostLink={"allow": [], "backend": backend}))
+def test_doctor_sees_a_link_that_has_no_record_and_fails_once_its_rules_are_gone(lab):
+    container = lab.attached(wrapped(macvlan(), hostLink={"allow": []}))
     shutil.rmtree(DATA_DIR)
 
     def said():
@@ -286,7 +263,7 @@ def test_doctor_sees_a_link_that_has_no_record_and_fails_once_its_rules_are_gone
         return [(one["severity"], container.id in one["message"]) for one in findings if one["id"] == "link-unrecorded"]
 
     assert said() == [("note", True)]
-    sh("nft flush ruleset" if backend == "auto" else "iptables -t mangle -F")
+    sh("nft flush ruleset")
     assert (said(), lab.cli("doctor").status) == ([("error", True)], 1)
 
 
@@ -314,19 +291,18 @@ def group_of(container):
 
 
 # Found by trying ports until two policies of the lab's LAN had one hash.
-COLLIDING = {"nftables": ("51442", "59299"), "iptables": ("7200", "6293-6294")}
+COLLIDING = (51442, 59299)
 
 
-@pytest.mark.parametrize("backend", COLLIDING)
-def test_two_policies_with_one_hash_each_keep_their_own_rules(lab, servers, backend):
-    conflists = [wrapped(macvlan(), hostLink={"allow": [f"{n}/tcp"], "backend": backend}) for n in COLLIDING[backend]]
-    numbers, alone = [int(ports.partition("-")[0]) for ports in COLLIDING[backend]], []
+def test_two_policies_with_one_hash_each_keep_their_own_rules(lab, servers):
+    conflists = [wrapped(macvlan(), hostLink={"allow": [f"{n}/tcp"]}) for n in COLLIDING]
+    numbers, alone = COLLIDING, []
     for conflist, port in zip(conflists, numbers, strict=True):
         servers.listen(None, port)
         alone.append(group_of(container := lab.attached(conflist)))
         lab.delete(conflist, container).ok()
     assert alone[0] == alone[1]
-    site = Site(lab, servers, backend)
+    site = Site(lab, servers)
 
     first, second, third = (site.start(conflists[n]) for n in (0, 1, 1))
     flush()
@@ -363,10 +339,9 @@ def test_a_stale_copy_of_our_rules_gives_a_new_link_nothing_of_the_old_ones(site
     )
 
 
-@pytest.mark.parametrize("backend", ["nftables", "iptables"])
-def test_a_further_policy_costs_no_routing_rule_but_for_its_own_networks(lab, backend):
+def test_a_further_policy_costs_no_routing_rule_but_for_its_own_networks(lab):
     def rules_with(**link):
-        lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink={**link, "backend": backend}))
+        lab.attached(wrapped(macvlan(dual=True), PORTMAP, hostLink=link))
         return len([one for one in lab.routing() if one.startswith("rule")])
 
     first = rules_with(allow=[])
@@ -377,14 +352,14 @@ def test_a_further_policy_costs_no_routing_rule_but_for_its_own_networks(lab, ba
     assert rules_with(routes=["10.9.0.0/24"]) <= first + 4
 
 
-@pytest.mark.parametrize("loss", ["a stale copy of our table", "our table, beside another's marks", "mangle"])
+@pytest.mark.parametrize("loss", ["a stale copy of our table", "our table, beside another's marks"])
 def test_a_link_whose_rules_are_gone_does_not_pass_an_iptables_policy_of_drop(site, loss):
     sh("iptables -P INPUT DROP")
     site.attach({"allow": both(8500)})
     saved = sh("nft list table inet cni_order")
-    container = site.attach({"allow": [], "backend": "iptables" if loss == "mangle" else "nftables"})
+    container = site.attach({"allow": []})
 
-    sh("iptables -t mangle -F" if loss == "mangle" else "nft delete table inet cni_order")
+    sh("nft delete table inet cni_order")
     if "stale" in loss:
         sh("nft -f -", stdin=saved)
     elif "marks" in loss:

@@ -1,4 +1,4 @@
-"""What passes the host link and what doesn't: real TCP and UDP, in both families, on each back end."""
+"""What passes the host link and what doesn't: real TCP and UDP, in both families, beside each iptables back end."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import sh, sysctl
-from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, V6, Flow, Site, batch, both
+from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, OPEN, V4, V6, Flow, Site, batch, both
 from tests.lab.tools import fetched
 from tests.lab.traffic import ask, open_socket, pings
 
@@ -39,7 +39,7 @@ def test_the_host_and_its_containers_reach_each_other_as_allow_says(site):
     site.listen(None, 22, 53, 8500, 8600, 8601, 20000, 20002, 20003)
     allow = [*both(8500, "20000-20002", 54, 8601), "53/udp", "icmp"]
     some, far = site.attach({"allow": allow}), site.attach({"allow": allow}, routed=True)
-    none, free = site.attach({"allow": []}), site.attach({})
+    none, free = site.attach({"allow": []}), site.attach(OPEN)
     redirect(None, "dns", "meta l4proto { tcp, udp } redirect to : th dport map { 54 : 8600, 55 : 8601, 56 : 22 }")
     for net in FAMILIES:  # As an administrator would, ahead of our rules.
         sh(f"{net.iptables} -I INPUT -p tcp --dport 20003 -j ACCEPT")
@@ -65,12 +65,12 @@ def test_the_host_and_its_containers_reach_each_other_as_allow_says(site):
     assert [pings(some.netns, net.fixed) for net in FAMILIES] + [pings(none.netns, V4.fixed)] == [True, True, False]
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
-def test_on_iptables_what_is_granted_passes_a_drop_policy_and_the_host_decides_the_rest(lab, servers, backend):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_what_is_granted_passes_a_drop_policy_and_the_host_decides_the_rest(lab, servers, backend):
     site = Site(lab, servers, backend)
     site.listen(None, 22, 8500)
     site.listen(site.behind, 80)
-    some, free = site.attach({"allow": both(8500), "routes": BEHIND}, 8080), site.attach({})
+    some, free = site.attach({"allow": both(8500), "routes": BEHIND}, 8080), site.attach(OPEN)
     for net in FAMILIES:
         for command in ("-A INPUT -p ipv6-icmp -j ACCEPT", "-P INPUT DROP", "-P FORWARD DROP"):
             sh(f"{net.iptables} {command}")
@@ -135,7 +135,7 @@ def test_through_the_host_go_only_routes_mapped_ports_and_from(site):
     proxy = site.on_bridge(host_port=8088)
     routed = site.attach({"allow": both(8081, 8088), "routes": BEHIND, "from": BRIDGE}, 8080)
     confined = site.attach({"allow": [], "routes": ["192.168.0.0/16", "fd00:40::/26"]}, 8081)
-    free, far = site.attach({}), site.attach({"from": BRIDGE}, 8082, routed=True)
+    free, far = site.attach(OPEN), site.attach({"from": BRIDGE}, 8082, routed=True)
     for net in FAMILIES:
         force_route(confined, net, net.behind)
         force_route(confined, net, routed.ip[net.index])
@@ -168,7 +168,7 @@ def test_through_the_host_go_only_routes_mapped_ports_and_from(site):
 
 
 def test_a_routed_container_reaches_a_neighbours_host_port_at_the_fixed_address_or_by_routes(site):
-    site.attach({}, 8080)
+    site.attach(OPEN, 8080)
     client = site.attach({"allow": both(8080), "routes": [f"{V4.mgmt}/32", f"{V6.mgmt}/128"]}, routed=True)
 
     site.expect(lambda net: {Flow(client, address, 8080): net.fixed for address in (net.fixed, net.mgmt)})
@@ -178,7 +178,7 @@ def test_a_routed_container_reaches_a_neighbours_host_port_at_the_fixed_address_
 @pytest.mark.parametrize("filter_uses_marks", [0, 1])
 def test_a_routed_container_reaches_its_neighbours_host_ports_through_the_router(site, filter_uses_marks):
     sysctl("net.ipv4.conf.all.src_valid_mark", filter_uses_marks)
-    site.attach({}, 8080)
+    site.attach(OPEN, 8080)
     site.attach({"clientAddress": "keep"}, 8081)
     site.attach({"allow": []}, 8082, routed=True)
     plain, linked = (site.attach(link, routed=True) for link in (None, {"allow": []}))
@@ -218,7 +218,7 @@ def test_a_client_that_came_by_another_way_gets_the_replies_that_leave_by_the_li
 @either_filter
 def test_with_keep_the_container_sees_its_real_clients(site):
     proxy = site.on_bridge()
-    site.attach({})  # So portmap's hooks come later, and stand ahead of ours.
+    site.attach(OPEN)  # So portmap's hooks come later, and stand ahead of ours.
     link = {"clientAddress": "keep", "from": BRIDGE, "allow": both(8080)}
     near, far = site.attach(link, 8080), site.attach(link, 8081, routed=True)
     far.sh("ip route del default")
@@ -257,7 +257,7 @@ def test_a_service_is_offered_at_the_fixed_address_to_its_own_links_alone(site):
         **dict.fromkeys(both(9000), f"{V4.mgmt}:9000"),
     }
     near, far = (site.attach({"services": services, "allow": []}, routed=routed) for routed in (False, True))
-    free, other = site.attach({"services": services}), site.attach({}, 8080)
+    free, other = site.attach({**OPEN, "services": services}), site.attach(OPEN, 8080)
     site.router.sh(f"ip route add {V4.fixed} via {V4.host}")
     for one in (free, other):
         sysctl("net.ipv4.conf.all.route_localnet", 1, one.netns)
@@ -289,7 +289,7 @@ def test_a_reload_opens_nothing_and_listed_ports_and_the_hosts_connections_go_on
     site.servers.listen(None, 8600, ["127.0.0.1"])
     link = {"allow": both(8500), "services": {"53/tcp": "127.0.0.1:8600"}, "from": BEHIND}
     some, keeping = site.attach(link, 8080), site.attach({**link, "clientAddress": "keep"}, routed=True)
-    free = site.attach({}, 8081)
+    free = site.attach(OPEN, 8081)
     for net in FAMILIES:
         for one in (some, keeping, free):
             batch(one.netns, f"addr add {net.spoofed} dev host0")
@@ -331,10 +331,9 @@ def test_the_rules_hold_without_the_guard_and_close_the_family_that_the_primary_
     site.servers.listen(None, 8600, ["127.0.0.1"])
     sysctl("net.ipv4.conf.all.rp_filter", 0)  # Or the kernel would refuse a false source for us.
     sysctl("net.ipv4.conf.default.rp_filter", 0)
-    victim, container = site.attach({}), site.attach({}, 8080)
+    victim, container = site.attach(OPEN), site.attach(OPEN, 8080)
     only6, only4 = (
-        site.start(wrapped(plugin, PORTMAP, hostLink={"backend": site.backend}))
-        for plugin in (macvlan(dual=True, v4=False), macvlan())
+        site.start(wrapped(plugin, PORTMAP, hostLink=OPEN)) for plugin in (macvlan(dual=True, v4=False), macvlan())
     )
     for one, net in ((only6, V4), (only4, V6)):
         mac = one.result["interfaces"][-1]["mac"]
@@ -390,11 +389,11 @@ def test_a_sidecars_redirect_works_and_a_del_interrupts_no_other_container(site)
     site.lab.check(second.conflist, second).ok()
 
 
-@pytest.mark.parametrize("backend", ["iptables-nft", "nftables", "no iptables"])
-def test_host_ports_work_beside_portmaps_nftables_back_end_and_with_no_iptables_at_all(lab, servers, backend):
+@pytest.mark.parametrize("has_iptables", [True, False])
+def test_host_ports_work_beside_portmaps_nftables_back_end_and_with_no_iptables_at_all(lab, servers, has_iptables):
     lab.plugins = fetched("containernetworking-plugins-testing/usr/lib/cni")
-    site = Site(lab, servers, backend.replace("no iptables", "auto"))
-    for name in ("nft", "legacy") if backend == "no iptables" else ():
+    site = Site(lab, servers)
+    for name in () if has_iptables else ("nft", "legacy"):
         sh(f"mount --bind /dev/null /usr/sbin/xtables-{name}-multi")
     site.servers.listen(None, 8500, ["127.0.0.1"])
     link, portmap = {"services": {"80/tcp": "127.0.0.1:8500"}, "allow": []}, {**PORTMAP, "backend": "nftables"}
@@ -410,7 +409,6 @@ def test_host_ports_work_beside_portmaps_nftables_back_end_and_with_no_iptables_
             Flow(keeping, net.host, 8080): None,
         }
     )
-    assert ("cni_order" in sh("nft list tables")) == (backend != "iptables-nft")
     for one in (hiding, keeping):
         lab.delete(one.conflist, one).ok()
     assert lab.routing() == []
@@ -427,7 +425,7 @@ def test_ipv6_works_at_once_where_duplicate_address_detection_is_on(lab, servers
         lab.lan.sh("ip link set wire down")
         plugin["ipam"] = {"type": "static", "addresses": [{"address": "fd00:50::100/64"}]}
 
-    lab.add(wrapped(plugin, hostLink={}), container).ok()
+    lab.add(wrapped(plugin, hostLink=OPEN), container).ok()
 
     assert ("tentative" in container.sh("ip address show dev eth0 scope global")) == (ipam == "static")
     assert ask(container.netns, V6.fixed, 8500, "udp") == "fd00:50::100"

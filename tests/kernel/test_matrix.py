@@ -13,7 +13,7 @@ SETUPS = {
     "iptables-nft": list(CHAINS),
     "iptables-legacy": list(CHAINS),
     "plugins-1.3.0": list(CHAINS),
-    "native-nftables": ["nomad", "ptp", "full", "macvlan", "hostlink-nftables"],
+    "native-nftables": ["nomad", "ptp", "full", "macvlan", "hostlink-full"],
 }
 
 

@@ -199,10 +199,9 @@ def test_of_two_interfaces_the_one_that_is_gone_gets_nothing_back_and_is_reporte
     ("conflist", "program"),
     [
         (wrapped(*NOMAD), "iptables-nft-save"),
-        (wrapped(macvlan(), hostLink={"backend": "iptables"}), "iptables-nft"),
         (wrapped(macvlan(), hostLink={}), "iptables-nft"),
     ],
-    ids=["plugins", "link on iptables", "link"],
+    ids=["plugins", "link"],
 )
 def test_a_del_that_ends_while_repair_is_looking_is_not_undone(lab, conflist, program):
     container = lab.attached(conflist, runtime=ports(8080))
@@ -366,7 +365,7 @@ def test_the_first_releases_records_are_enough(lab, tmp_path):
 
     repair(lab).ok()
 
-    of_the_link = re.compile("cni-order |CNI-ORDER|cnio-")  # It has been converted.
+    of_the_link = re.compile("cni-order |CNI-ORDER|cnio-")  # It has been made anew.
     assert {item for item in before if not of_the_link.search(item)} <= set(lab.state())
     assert "tcp dport @" in sh("nft list table inet cni_order") and repair(lab).ok()["changed"] == []
 

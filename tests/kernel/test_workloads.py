@@ -287,10 +287,9 @@ def test_with_dhcp_the_mac_keeps_the_servers_address(lab):
     assert lab.attached(conflist, **job("web")).addresses() != had
 
 
-@pytest.mark.parametrize("backend", ["nftables", "iptables"])
-def test_only_the_entrys_workload_gets_its_ports_whatever_a_job_says_of_itself(lab, servers, backend):
+def test_only_the_entrys_workload_gets_its_ports_whatever_a_job_says_of_itself(lab, servers):
     entry = {"match": {"namespace": "prod", "name": "db*"}, "hostLink": {"allow": ["8200/tcp", "8200/udp"]}}
-    conflist = wrapped(macvlan(), hostLink={"allow": [], "backend": backend}, workloads=[entry])
+    conflist = wrapped(macvlan(), hostLink={"allow": []}, workloads=[entry])
     servers.listen(None, 8200)
     lies = ("", "K8S_POD_NAMESPACE=prod;K8S_POD_NAME=db1;")
     guests = [lab.attached(conflist, **job("db1", more=more)) for more in lies]

@@ -35,7 +35,7 @@ def networks(on_nftables):
     )
     on_bridge["ipam"]["ranges"][0][0]["rangeEnd"] = "10.88.0.5"
     on_lan["ipam"]["ranges"][0][0]["rangeEnd"] = "192.168.50.102"
-    link = {"allow": ["53/udp"], "backend": "nftables" if on_nftables else "iptables"}
+    link = {"allow": ["53/udp"]}
     return {"net": ((on_bridge, FIREWALL, portmap), {}), "net1": ((on_lan, portmap), {"hostLink": link})}
 
 

@@ -17,7 +17,8 @@ from .conflists import PORTMAP, bridge, macvlan, ports, stock, wrapped
 from .host import sh, sysctl
 from .traffic import ask
 
-BACKENDS = ("iptables-nft", "iptables-legacy", "nftables")
+BACKENDS = ("nft", "legacy")  # Of iptables, which the stock plugins and the host's own firewall use.
+OPEN = {"allow": "any"}
 V4 = SimpleNamespace(
     index=0,
     iptables="iptables",
@@ -78,11 +79,10 @@ class Flow(NamedTuple):
 
 
 class Site:
-    def __init__(self, lab, servers, backend, strict=True):
+    def __init__(self, lab, servers, backend="nft", strict=True):
         self.lab, self.servers, self.router, self.strict = lab, servers, lab.lan, strict
-        self.backend = backend.partition("-")[0]
         self._messages = itertools.count()
-        lab.use_backend("legacy" if backend.endswith("legacy") else "nft")
+        lab.use_backend(backend)
         self.behind = lab.uplink("back0", ("10.9.0.1/24", "fd00:9::1/64"), ("10.9.0.2/24", "fd00:9::2/64"))
         batch(self.behind.netns, "route add default via 10.9.0.1", "route add default via fd00:9::1")
         batch(
@@ -109,7 +109,7 @@ class Site:
             sysctl(f"net.ipv4.conf.{scope}.rp_filter", int(self.strict), netns)
 
     def conflist(self, link, routed=False, portmap=PORTMAP, name=None):
-        keys = {} if link is None else {"hostLink": {"backend": self.backend, **link}}
+        keys = {} if link is None else {"hostLink": link}
         plugin = routed_macvlan() if routed else macvlan(dual=True)
         return wrapped(plugin, portmap, name=name or ("routed" if routed else "net"), **keys)
 

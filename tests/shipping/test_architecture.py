@@ -102,31 +102,13 @@ def test_a_key_of_host_link_is_declared_once(lab, source, tmp_path):
     assert [link["colour"] for link in links] == [None, "red"] and links[0]["group"] != links[1]["group"]
     assert "Its colour." in (source / "schema/cni-order.schema.json").read_text()
     assert "must be one of red, blue" in cli("validate", hostLink={"colour": "green"}).stdout
-    assert "colour: is ignored here" in cli("validate", hostLink={}, colour="red").stdout
+    assert "colour: stands beside hostLink" in cli("validate", hostLink={}, colour="red").stdout
     assert cli("apply", hostLink={"colour": "blue"}).ok().count("colour to blue") == 2
 
 
-@pytest.mark.parametrize("backend", ["iptables", "nftables"])
-def test_mypy_fails_if_a_back_end_lacks_a_function(source, backend, tmp_path_factory):
-    edit(source / f"cni_order/hostlink/{backend}.py", "def in_force(", "def in_power(")
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--cache-dir",
-        tmp_path_factory.getbasetemp() / "mypy",
-        "cni_order/hostlink",
-    ]
-
-    done = subprocess.run(command, cwd=source, capture_output=True, text=True)
-
-    assert done.returncode == 1 and "in_force" in done.stdout and 'expected "Backend"' in done.stdout
-
-
-@pytest.mark.parametrize("engine", ["iptables", "nftables"])
-def test_try_shows_a_links_rules_and_routing_rules_if_del_leaves_them(lab, source, tmp_path, engine):
-    edit(source / "cni_order/hostlink/__init__.py", "_prune(context, concerned, write=True)", "pass")
-    conflist = wrapped(macvlan(), PORTMAP, hostLink={"backend": engine, "allow": ["8500/tcp"]})
+def test_try_shows_a_links_rules_and_routing_rules_if_del_leaves_them(lab, source, tmp_path):
+    edit(source / "cni_order/hostlink/__init__.py", "if plans or prune(", "if False and prune(")
+    conflist = wrapped(macvlan(), PORTMAP, hostLink={"allow": ["8500/tcp"]})
     (HOME / "net.conflist").write_text(json.dumps(conflist))
     assert "nothing is left" in lab.cli("try", HOME / "net.conflist").ok()
     lab.executable = product.install(tmp_path, source)

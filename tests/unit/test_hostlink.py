@@ -29,7 +29,7 @@ def plan(**link):
     read = settings(**link)
     read.problems.check()
     of_host = [Cidr.host(ip) for ip in ("10.60.0.5", "10.61.0.5", "fd00:60::5", "a3c::")]
-    return make_plan(read.host_link, "iptables", PRIMARY, 1500, False, of_host)
+    return make_plan(read.host_link, PRIMARY, 1500, False, of_host)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,8 @@ def plan(**link):
         ({"services": {"1/tcp": "127.0.0.1:1", "01/TCP": "127.0.0.1:2"}}, "given twice"),
         ({"services": {"1/tcp": "127.0.0.1:1"}, "addresses": ["fd00::1"]}, "no such address"),
         ({"services": {f"{n + 1}/tcp": "127.0.0.1:1" for n in range(257)}}, "the limit is 256"),
+        *(({"allow": given}, 'must be a list or "any"') for given in ("all", "22/tcp", True, {})),
+        ({"allow": ["any"]}, "must be like"),
         ({"from": ["10.88.0.1"]}, "must be a CIDR"),
         ({"clientAddress": True}, "must be a string"),
         *(({"ifname": name}, "means something else to the kernel") for name in ("all", "default", "h%d")),
@@ -71,7 +73,7 @@ FULL = {
 }
 
 
-def test_a_record_keeps_the_whole_plan_and_one_of_release_0_1_stays_as_it_was():
+def test_a_record_keeps_the_whole_plan_and_one_with_only_the_first_keys_stays_as_it_was():
     written = plan(**FULL).to_json()
     released = {
         key: written[key] for key in ("ifname", "mtu", "container", "fixed", "host", "routes", "allow", "mapsPorts")
@@ -79,20 +81,20 @@ def test_a_record_keeps_the_whole_plan_and_one_of_release_0_1_stays_as_it_was():
 
     assert link_from_json(written).to_json() == written
     assert (written["host"], written["services"]) == (["10.60.0.5/32", "fd00:60::5/128"], FULL["services"])
-    assert link_from_json(released).to_json() == released and link_from_json(released).has_own_chains
+    assert link_from_json(released).to_json() == released and link_from_json(released).is_outdated
     with pytest.raises(ValueError, match="must be like"):
         link_from_json({**written, "services": {"53/udp": "1.1.1.1:1; flush ruleset"}})
 
 
 def test_the_number_of_a_plan_is_the_same_in_every_release_and_tells_settings_apart():
     full = plan(**FULL)
-    others = [plan(**{k: v for k, v in FULL.items() if k != key}) for key in FULL] + [plan(**{**FULL, "allow": []})]
-    others += [replace(full, backend="nftables"), replace(full, host=()), replace(full, fixed=full.fixed[:1])]
+    others = [plan(**{k: v for k, v in FULL.items() if k != key}) for key in FULL] + [plan(**{**FULL, "allow": "any"})]
+    others += [replace(full, host=()), replace(full, fixed=full.fixed[:1])]
     others += [replace(full, services=(full.services[0], read_service("80/tcp", "[fd00::5]:8081")))]
 
-    assert (policy.number(full), numbered(full).group) == (0x72FF1BEE, 0x6C0BA313)
-    assert policy.number(replace(full, routes=full.routes[::-1], container=(), mtu=9000)) == policy.number(full)
-    assert len({policy.number(one) for one in (full, *others)}) == 1 + len(others)
+    assert numbered(full).group == 0x77CF5317
+    assert numbered(replace(full, routes=full.routes[::-1], container=(), mtu=9000)).group == numbered(full).group
+    assert len({numbered(one).group for one in (full, *others)}) == 1 + len(others)
 
 
 def passes(program, frame, mark=0):
@@ -146,12 +148,12 @@ def test_the_guard_passes_a_syn_ack_just_from_an_allowed_port_or_with_our_mark(s
     for version in (4, 6):
         syn_ack, other = (frame(FIXED[version], OWN[version], port, flags, options) for flags in (0x52, 0x02))
         assert passes(program, syn_ack) == any(first <= port <= first + more for first, more in spans)
-        assert passes(program, syn_ack, policy.TO_LINK) and passes(program, other)
+        assert passes(program, syn_ack, policy.STAMP) and passes(program, other)
 
 
 @given(st.integers(0, 2**32 - 1))
-def test_beside_nftables_the_guard_believes_our_whole_mark_and_no_other(mark):
-    program, syn_ack = guard.egress(replace(plan(allow=[]), backend="nftables")), frame(FIXED[4], OWN[4], 22, 0x12)
+def test_the_guard_believes_our_whole_mark_and_no_other(mark):
+    program, syn_ack = guard.egress(plan(allow=[])), frame(FIXED[4], OWN[4], 22, 0x12)
 
     assert (passes(program, syn_ack, mark), passes(program, syn_ack, policy.STAMP)) == (mark == policy.STAMP, True)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
-from cni_order.config.hostlink import KEYS
+from cni_order.config.hostlink import KEYS, link_refusals
 from cni_order.config.reader import Reader
 from cni_order.config.settings import OWN_KEYS, read_settings
 from tests.lab.product import ROOT
@@ -44,7 +44,8 @@ def netconf(section="", **keys):
 
 
 def problems(config):
-    return [problem.msg for problem in read_settings(config, "net", "1.0.0", "eth0").problems]
+    settings = read_settings(config, "net", "1.0.0", "eth0")
+    return [problem.msg for problem in (*settings.problems, *link_refusals(config, settings.host_link))]
 
 
 @pytest.fixture(scope="module")

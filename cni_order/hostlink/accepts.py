@@ -1,0 +1,73 @@
+"""The iptables rules that let what a link's own rules have granted pass a DROP policy, such as Docker's or ufw's.
+
+An accept in our nftables table doesn't overrule a drop in another, so our rules mark what they grant, and these accept
+that mark. They have no comment and no other match, since only so do they come back from `nft list ruleset` as rules
+that iptables can read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+from ..config.hostlink import PREFIX
+from ..context import Context
+from ..host.firewalls import Iptables
+from ..ruleset import Change, Rule, Table
+from ..spec.errors import CniError
+from .policy import GRANTED, GRANTED_MASK
+
+_CHAINS = ("INPUT", "FORWARD")
+
+
+def _accept(chain: str, direction: str, mark: int) -> Rule:
+    return Rule(
+        chain, (direction, f"{PREFIX}+", "-m", "mark", "--mark", f"{mark:#x}/{GRANTED_MASK:#x}", "-j", "ACCEPT")
+    )
+
+
+AT_TOP = (_accept("INPUT", "-i", GRANTED), _accept("FORWARD", "-i", GRANTED), _accept("FORWARD", "-o", GRANTED))
+
+
+def sync(context: Context, versions: Iterable[int], write: bool) -> list[str]:
+    """Say how the rules differ, and put that right if told to. A link must work where iptables doesn't."""
+    found = []
+    for tool in filter(None, map(context.firewalls.default, versions)):
+        if not (write or tool.has_table("filter")):  # Without that table nothing drops, so far.
+            continue
+        try:
+            changes = tool.converge(partial(_difference, tool)) if write else _difference(tool)
+        except CniError as error:
+            say = context.log.warning if tool.has_table("filter") else context.log.info
+            say(f"a DROP policy of iptables may stop what the host link grants: {error.msg}")
+        else:
+            found += [f"{tool.name} rules differ in filter {' '.join(change.chains)}" for change in changes if change]
+    return found
+
+
+def _difference(tool: Iptables, _refused: bool = False) -> list[Change]:
+    listed = tool.read("filter", _CHAINS)
+    lacking = (rule for rule in AT_TOP if rule not in listed.rules(rule.chain))
+    return [Change("filter", insert=[rule for rule in lacking if not _is_native(tool, listed, rule.chain)])]
+
+
+def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
+    """Whether nft made the chain, so that iptables can't add to it. With another priority, it is listed as empty."""
+    empty = not listed.rules(chain) and f"-P {chain} DROP" not in listed.text
+    disguised = empty and "incompatible base-chains" in listed.text and tool.may_have(listed.name, chain)
+    return disguised or chain in listed.unreadable
+
+
+def _removal(tool: Iptables, _refused: bool = False) -> list[Change]:
+    listed = tool.read("filter", _CHAINS)
+    return [Change("filter", delete=[rule for chain in _CHAINS for rule in listed.rules(chain) if rule in AT_TOP])]
+
+
+def shared(context: Context) -> list[str]:
+    """Those that stand in any back end, in words."""
+    return [f"our rules that accept host links in {tool.name}" for tool in context.firewalls.all if any(_removal(tool))]
+
+
+def remove_shared(context: Context) -> None:
+    for tool in context.firewalls.all:
+        tool.converge(partial(_removal, tool))
