@@ -1,7 +1,7 @@
 #!/bin/sh
 # Install, upgrade or remove cni-order. This finds a Python; installer/install.py does the work.
 #
-#   install.sh [--bin-dir DIR] [--lib-dir DIR] [--python EXE] [--uninstall]
+#   install.sh [--bin-dir DIR] [--lib-dir DIR] [--python EXE] [--no-service] [--uninstall]
 set -eu
 here=$(dirname "$(readlink -f "$0")")
 

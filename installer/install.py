@@ -21,6 +21,7 @@ from pathlib import Path
 
 import dropins
 import release
+import units
 import wheels
 from source import PYTHON, InstallError
 
@@ -37,6 +38,7 @@ def main() -> int:
         "--lib-dir", metavar="DIR", type=Path, help="its private files (default: cni-order, beside that)"
     )
     parser.add_argument("--python", metavar="EXE", help="the Python to run it with, 3.10 or later")
+    parser.add_argument("--no-service", action="store_true", help="don't install or enable the systemd units")
     parser.add_argument("--uninstall", action="store_true", help="remove it; records and rules stay")
     args = parser.parse_args()
     bin_dir = Path(os.path.abspath(args.bin_dir or DEFAULT_BIN))
@@ -44,9 +46,12 @@ def main() -> int:
     if lib.resolve().is_relative_to(bin_dir.resolve()):
         parser.error("--lib-dir must not be inside the plugin folder, where runtimes run whatever they find")
     os.umask(0o022)
+    executable, system_wide = bin_dir / "cni-order", not args.bin_dir and not args.lib_dir
     try:
-        act = uninstall if args.uninstall else install
-        act(bin_dir / "cni-order", lib, system_wide=not args.bin_dir and not args.lib_dir)
+        if args.uninstall:
+            uninstall(executable, lib, system_wide=system_wide)
+        else:
+            install(executable, lib, system_wide=system_wide, with_service=system_wide and not args.no_service)
     except (InstallError, OSError) as error:
         hint = "; run it as root" if isinstance(error, PermissionError) else ""
         print(f"install.sh: {error}{hint}", file=sys.stderr)
@@ -64,7 +69,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
         os.close(fd)
 
 
-def install(executable: Path, lib: Path, *, system_wide: bool) -> None:
+def install(executable: Path, lib: Path, *, system_wide: bool, with_service: bool) -> None:
     if _is_packaged(executable):
         raise InstallError(f"{executable} belongs to the cni-order package; upgrade that, or remove it first")
     current = lib / "current-cpython-3"
@@ -84,7 +89,18 @@ def install(executable: Path, lib: Path, *, system_wide: bool) -> None:
         ON_PATH.symlink_to(executable)
     if system_wide:
         _configure_neighbours(lib)
-    print(f"{executable} is {'installed' if stale or outdated else 'up to date'}, on {PYTHON}")
+    # The plugin works without watch, so trouble with systemd doesn't fail the install.
+    try:
+        was_watching = _is_in_default_folder(executable) and units.is_watching()
+        if with_service:
+            units.install()
+        if was_watching and (stale or outdated):
+            units.restart_watch()
+    except (InstallError, OSError) as error:
+        _warn(f"check {units.WATCH}, which could not be set up: {str(error).strip()}")
+    print(f"{executable} is {'installed' if stale or outdated else 'up to date'}, on {PYTHON}", flush=True)
+    if not release.name_affected_conflists(final, executable):
+        _warn(release.CONFLISTS_UNCHECKED)
 
 
 def _configure_neighbours(lib: Path) -> None:
@@ -96,9 +112,13 @@ def _configure_neighbours(lib: Path) -> None:
         _warn(f"the files in {dropins.SHIPPED} are not all in /etc: {error}")
 
 
+def _is_in_default_folder(executable: Path) -> bool:
+    return executable.parent.resolve() == DEFAULT_BIN.resolve()
+
+
 def _is_packaged(executable: Path) -> bool:
     """A copy of the package's executable in another folder is not the package's."""
-    in_place = executable.parent.resolve() == DEFAULT_BIN.resolve() and executable.is_file()
+    in_place = _is_in_default_folder(executable) and executable.is_file()
     return in_place and release.BY_PACKAGE.encode() in executable.read_bytes()
 
 
@@ -176,6 +196,8 @@ def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
         _warn(f"{live} live attachment(s) will get no DEL until cni-order is installed again")
     if system_wide and ON_PATH.is_symlink() and ON_PATH.readlink() == executable:
         ON_PATH.unlink()
+    if system_wide:
+        units.uninstall(packaged=packaged)
     dropins.uninstall(lib)
     for path in (*(() if packaged else (executable,)), *lib.glob("current-cpython-*")):
         path.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from string import Template
 import dropins
 import manual
 import release
+import units
 import wheels
 from source import SOURCE, VERSION, InstallError, run
 
@@ -52,6 +53,9 @@ def main() -> int:
         "rpm_python": "python3 >= 3.10" if args.python == _SYSTEM_PYTHON else args.python,
         "release": release.digest(target),
         "lib": str(_LIB),
+        "executable": str(_EXECUTABLE),
+        "patience": str(release.SECONDS_FOR_CONFLISTS),
+        "unchecked": release.CONFLISTS_UNCHECKED,
         "maintainer": "The cni-order project <maintainers@cni-order.example>",
         "date": formatdate(int(os.environ.get("SOURCE_DATE_EPOCH", time.time()))),
         "reload": dropins.RELOAD.read_text().partition("\n\n")[2].rstrip(),
@@ -97,7 +101,7 @@ def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
     _write(root / "usr/share/man/man8/cni-order.8.gz", manual.page())
     _write(root / "usr/share/bash-completion/completions/cni-order", manual.completion("bash"))
     release.copy("schema/cni-order.schema.json", root / "usr/share/cni-order")
-    for name in ("README.md", "docs", "netconf-examples", "prometheus"):
+    for name in ("README.md", "CHANGELOG.md", "docs", "netconf-examples", "prometheus"):
         release.copy(name, docs)
     _write(docs / "copyright", _fill("copyright", fields))
 
@@ -124,6 +128,7 @@ def _deb(root: Path, fields: dict[str, str]) -> Path:
 
 def _rpm(root: Path, fields: dict[str, str]) -> Path:
     _add_units(root / "usr/lib/systemd/system")
+    _write(root / "usr/lib/systemd/system-preset" / units.PRESET.name, units.PRESET.read_bytes())
     _write(root / "usr/share/zsh/site-functions/_cni-order", manual.completion("zsh"))
     release.copy("LICENSE", root / "usr/share/licenses/cni-order")
     spec = root.with_name("cni-order.spec")

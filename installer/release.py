@@ -13,7 +13,10 @@ from source import LOCK, PYTHON, SOURCE, InstallError
 from wheels import Platform
 
 BY_PACKAGE = "its system package"
+SECONDS_FOR_CONFLISTS = 30
+CONFLISTS_UNCHECKED = "the conflists could not be checked for this release; run cni-order validate on them"
 _BYTECODE = SOURCE / "installer/bytecode.py"
+_AFFECTED = SOURCE / "installer/affected.py"
 _UNUSED = ("netaddr/eui/oui.", "netaddr/eui/iab.")  # The names of hardware vendors: half of all the bytes.
 _PROBE = """
 import importlib, pkgutil, sys; sys.path.append(sys.argv[1]); import cni_order
@@ -25,7 +28,8 @@ from cni_order.spec.document import on_fallback; print(on_fallback())
 def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
     """Equal digests make equal releases."""
     total = hashlib.sha256(" ".join((*target, *without_orjson)).encode())
-    for path in (LOCK, _BYTECODE, SOURCE / "installer/release.py", *sorted((SOURCE / "cni_order").rglob("*.py"))):
+    modules = sorted((SOURCE / "cni_order").rglob("*.py"))
+    for path in (LOCK, _BYTECODE, _AFFECTED, SOURCE / "installer/release.py", *modules):
         total.update(f"\0{path.relative_to(SOURCE)}\0".encode() + path.read_bytes())
     return total.hexdigest()[:16]
 
@@ -54,6 +58,7 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
             archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
     copy("cni_order", destination)
     shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
+    shutil.copyfile(_AFFECTED, destination / "cni_order_affected.py")
     (destination / "cni_order_compiled.py").write_text('"""See cni_order_bytecode.py."""\n')
     with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, whose copies stay old.
         file.write("\nimport cni_order_bytecode\n\ncni_order_bytecode.keep()\n")
@@ -70,3 +75,12 @@ def prepare(folder: Path) -> bool:
             cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
             raise InstallError(f"the new release {failure}: {cause}")
     return done.stdout.strip() == "False"
+
+
+def name_affected_conflists(folder: Path, executable: Path) -> bool:
+    """Print which of the node's conflists need a change for the release in `folder`. False if it couldn't tell."""
+    script = [PYTHON, "-ISB", str(folder / "cni_order_affected.py"), str(executable)]
+    try:  # Unlike subprocess's own limit, `timeout` also ends what the script has started.
+        return subprocess.run(["timeout", "-s", "KILL", str(SECONDS_FOR_CONFLISTS), *script]).returncode == 0
+    except OSError:
+        return False

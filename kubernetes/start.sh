@@ -17,7 +17,8 @@ done
 
 # Only this pod sees the mount, so nothing on the node has changed when install.sh looks for a Python.
 mount --bind /cni-order /host/tmp
-chroot /host /tmp/install.sh "$@"
+# This pod is the node's `watch`, so the node needs no service for it.
+chroot /host /tmp/install.sh --no-service "$@"
 
 if [ "$uninstall" ]; then set -- sleep infinity; else set -- "$bin/cni-order" watch; fi
 # `watch` must see the netns mounts that the runtime makes later. With exec, SIGTERM reaches it, and the pod's own

@@ -12,10 +12,10 @@ Summary: CNI plugin that reports one stable address and leaves nothing behind
 License: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MPL-2.0
 Packager: @@maintainer
 AutoReqProv: no
-Requires: @@rpm_python
-Requires(post): @@rpm_python
+Requires: @@rpm_python, nftables
+Requires(post): @@rpm_python, coreutils
 Requires(preun): findutils, /usr/bin/flock
-Recommends: containernetworking-plugins, (nftables or iptables)
+Recommends: containernetworking-plugins, iptables
 
 %description
 cni-order wraps other CNI plugins. A container with several interfaces always
@@ -28,10 +28,21 @@ cp -a %{_topdir}/root/. %{buildroot}
 %post
 @@hooks
 installed
+if [ "$1" = 1 ]; then preset_and_start; fi
+
+%triggerun -- cni-order < 0.4.0
+@@hooks
+# Those releases applied no preset. $2 counts the versions that stay installed.
+if [ "$2" -gt 0 ]; then preset_and_start; fi
 
 %preun
 @@hooks
-if [ "$1" = 0 ]; then removing; else replaced; fi
+if [ "$1" = 0 ]; then
+    systemctl --no-reload --quiet disable "$watch" || true
+    removing
+else
+    replaced
+fi
 
 %postun
 @@hooks
@@ -42,6 +53,7 @@ if [ "$1" = 0 ]; then removed; fi
 /usr/bin/cni-order
 /usr/lib/cni-order
 /usr/lib/systemd/system/*
+/usr/lib/systemd/system-preset/*
 @@neighbours
 /usr/share/bash-completion/completions/cni-order
 /usr/share/cni-order

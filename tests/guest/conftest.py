@@ -14,7 +14,7 @@ from tests.lab.namespaces import throwaway_host
 from tests.lab.product import ROOT
 from tests.lab.tools import TOOLS, missing, newest_plugins
 from tests.lab.traffic import Servers
-from tests.shipping.checks import succeeds
+from tests.shipping.checks import WATCH, succeeds
 
 BUILT = TOOLS / "guest"
 SUITES = {"5.10": "bullseye", "6.1": "bookworm"}
@@ -77,7 +77,10 @@ def machine(kernel, disk, second_disk):
 
 @pytest.fixture
 def suspended(kernel, common, second_disk, turn):
-    """The disk of a guest that has booted and installed the package."""
+    """The disk of a guest that has booted and installed the package, and turned `watch` off.
+
+    Most tests look at what is lost or dead, which `watch` would mend under their eyes.
+    """
     path = common / f"{SUITES[kernel]}.qcow2"
     with made_once(path) as draft:
         if draft:
@@ -86,6 +89,7 @@ def suspended(kernel, common, second_disk, turn):
                 guest.boot()
                 assert guest.sh("uname -r").startswith(f"{kernel}.")
                 guest.sh("dpkg", "--install", PACKAGE)
+                guest.sh("systemctl", "disable", "--now", WATCH)
                 guest.sh("sync")
                 guest.suspend()
     return path

@@ -73,6 +73,7 @@ def test_the_recipe_installs_repairs_upgrades_and_removes_it_and_its_pods_reach_
     operator.types(apply)
     assert not cluster.is_ready() and node.cli("--version").ok() == f"cni-order v{__version__}\n"
     assert all(Path("/etc", name).read_text() == text for name, text in NEIGHBOURS.items())
+    assert operator.types("find /etc/systemd /usr/local -name 'cni-order-*'") == ""  # The pod is the node's watch.
     (pod,) = operator.pods()
     assert (pod["spec"]["automountServiceAccountToken"], pod["spec"]["priority"] > 2 * 10**9) == (False, True)
     operator.types(configure)

@@ -39,7 +39,7 @@ def running(program):
 def test_the_readmes_commands_work_on_a_node_that_has_never_had_cni_order(node, tmp_path):
     clone = copy_source(tmp_path / "clone")
     (clone / ".cache/wheels").unlink()
-    for folder in (PLUGINS, "/usr/local/bin"):
+    for folder in (PLUGINS, "/usr/local/bin", "/usr/local/lib"):
         node.run("mount", "-t", "tmpfs", "empty", folder)
     shell = terminal(node, clone)
     # The scripts are left to .ci/run, which is running this through one of them.
@@ -48,7 +48,7 @@ def test_the_readmes_commands_work_on_a_node_that_has_never_had_cni_order(node, 
 
     reply = node.call(*shell, first)
 
-    assert reply.ok().endswith("ok: nothing is left\n") and "every port of the host" in reply.stderr
+    assert reply.ok().endswith("ok: nothing is left\n") and "no port of the host" in reply.stderr
     assert "0 live attachments" in node.run(*shell, last)
 
 

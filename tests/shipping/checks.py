@@ -1,14 +1,17 @@
 """What every way of installing is judged by."""
 
+import re
 import subprocess
 from pathlib import Path
 
 from tests.lab.conflists import bridge, macvlan, wrapped
+from tests.lab.host import sh
 from tests.lab.namespaces import tmpfs
 from tests.lab.product import ROOT, offline_pip
 
 CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
 LAYERS = Path("/run/layers")
+WATCH = "cni-order-watch.service"
 # By their paths under /etc or /usr/lib.
 NEIGHBOURS = {
     path.relative_to(ROOT / "neighbours"): path.read_text() for path in ROOT.glob("neighbours/**/*") if path.is_file()
@@ -24,6 +27,16 @@ def overlay(*names):
             (LAYERS / part / name).mkdir(parents=True)
         options = f"lowerdir=/{name},upperdir={LAYERS}/upper/{name},workdir={LAYERS}/work/{name}"
         succeeds("mount", "-t", "overlay", "overlay", "-o", options, f"/{name}")
+
+
+def watch_state():
+    """What systemd would make of the service at the next boot: enabled, disabled or masked. Empty if it is unknown."""
+    return sh("systemctl", "is-enabled", WATCH, check=False).strip().removeprefix("not-found")
+
+
+def named_conflists(stderr):
+    """The files that an installer has said need a change, each with what it last said of it."""
+    return dict(re.findall(r"^cni-order: needs a change: (/.*?): (.*)", stderr, re.M))
 
 
 def files_written():

@@ -15,9 +15,19 @@ import pytest
 from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import SYSTEM_PATH, sh, wait_until
 from tests.lab.namespaces import tmpfs
-from tests.lab.product import ROOT, WHEELS, offline_pip, run_installer
+from tests.lab.product import ROOT, WHEELS, offline_pip, released_source, run_installer
 from tests.lab.tools import missing, pythons
-from tests.shipping.checks import CONFLIST, NEIGHBOURS, does_the_main_job, overlay, succeeds, tree
+from tests.shipping.checks import (
+    CONFLIST,
+    NEIGHBOURS,
+    WATCH,
+    does_the_main_job,
+    files_written,
+    overlay,
+    succeeds,
+    tree,
+    watch_state,
+)
 
 
 def next_version(source, number):
@@ -121,7 +131,7 @@ def test_a_failed_install_leaves_the_old_version_working(lab, install, source, f
 @pytest.fixture
 def system(lab):
     """Hides all that a system-wide install writes to. The lab's own /run hides the machine's daemons."""
-    overlay("etc")
+    overlay("etc", "usr")
     for name in NEIGHBOURS:
         Path("/etc", name).unlink(missing_ok=True)
     for folder in ("/opt", "/usr/local/bin"):
@@ -143,6 +153,7 @@ def test_the_default_folders_put_it_on_path_and_uninstall_warns_of_live_attachme
     assert "1 live attachment" in run_installer("--uninstall").stderr
 
     left = [str(path) for folder in ("/opt", "/usr/local/bin") for path in Path(folder).rglob("*") if not path.is_dir()]
+    assert files_written() == []
     assert (left, len(lab.records())) == (["/opt/cni/cni-order/neighbours/not-ours"], 1)
     assert in_etc() == {}
 
@@ -164,6 +175,30 @@ def test_in_etc_it_upgrades_and_removes_only_what_it_wrote_and_nobody_has_change
     assert (upgrade.returncode, in_etc()) == (0, theirs | {ours: "# Newer.\n"})
     assert {name for name in NEIGHBOURS if f"/etc/{name} " in upgrade.stderr} == set(theirs)
     assert (run_installer("--uninstall").returncode, in_etc()) == (0, theirs)
+
+
+def test_it_enables_watch_also_on_an_upgrade_and_leaves_it_off_once_the_operator_has_turned_it_off(system, tmp_path):
+    Path("/usr/lib/systemd/system-preset/99-default.preset").write_text("disable *\n")  # As on Fedora and RHEL.
+    assert run_installer(source=released_source(tmp_path / "last", "0.3.0")).returncode == 0
+
+    assert (run_installer().stderr, watch_state()) == ("", "enabled")
+
+    for command, state in (("disable", "disabled"), ("mask", "masked")):
+        sh("systemctl", command, WATCH)
+        assert (run_installer().stderr, watch_state()) == ("", state)
+
+
+def test_watch_stays_off_after_no_service_a_mask_or_a_preset_of_the_operators(system):
+    assert (run_installer("--no-service").stderr, watch_state()) == ("", "")
+
+    sh("systemctl", "mask", WATCH)
+    assert (run_installer().stderr, watch_state()) == ("", "masked")
+    assert (run_installer("--uninstall").returncode, watch_state()) == (0, "masked")
+
+    sh("systemctl", "unmask", WATCH)
+    Path("/etc/systemd/system-preset").mkdir(exist_ok=True)
+    Path("/etc/systemd/system-preset/10-mine.preset").write_text(f"disable {WATCH}\n")
+    assert (run_installer().stderr, watch_state()) == ("", "disabled")
 
 
 def test_a_read_only_etc_is_a_warning(lab, system):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.lab.namespaces import tmpfs
+from tests.lab.product import released_source
 from tests.lab.tools import fetched, missing, pythons
-from tests.shipping.checks import CONFLIST, attach, does_the_main_job, leaves_nothing, succeeds
+from tests.shipping.checks import CONFLIST, attach, does_the_main_job, leaves_nothing, succeeds, tree
 
 
 @pytest.fixture
@@ -122,3 +123,16 @@ def test_the_executable_names_python3_unless_a_version_was_asked_for(install):
 
     assert [named(None), named(versioned)] == ["/usr/bin/python3", versioned]
     assert named(sys.executable) == str(Path(versioned).with_name("python3"))  # Not the virtual environment's.
+
+
+def test_a_copy_of_the_last_releases_executable_runs_the_new_release(lab, install, tmp_path):
+    assert install(source=released_source(tmp_path / "old", "0.3.0")).returncode == 0
+    copy = Path(shutil.copy(install.executable, tmp_path))
+    old_release = (install.folder / "lib/current-cpython-3").resolve()
+
+    assert install().returncode == 0
+
+    shutil.rmtree(old_release)
+    before = tree(install.folder)
+    assert does_the_main_job(lab, copy)
+    assert tree(install.folder) == before
