@@ -47,6 +47,7 @@ from .adoption import Cached
 from .apply import pending
 from .inventory import summaries
 from .repair import add_to_report, is_at_rest, living, mend, mend_links
+from .services import check_watch
 from .why import unserved_ports
 
 # `validate` only warns of these, since it may run on another machine. Here they fail every ADD.
@@ -89,6 +90,7 @@ class Health:
         checks: dict[str, Callable[[], Iterable[Finding]]] = {
             "plugins": lambda: _check_plugins(context, self._plugins),
             "installation": _check_python,
+            "services": lambda: check_watch(context),
             "iptables": lambda: _check_iptables(context),
             "loopback": lambda: _check_loopback(context),
             "data folder": lambda: _check_data_folder(context),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.guest.machine import EXECUTABLE, PACKAGE
+from tests.guest.machine import EXECUTABLE, PACKAGE, PATIENCE
 from tests.guest.network import eventually, macvlan, wrapped
 from tests.lab.conflists import PORTMAP, ports
 from tests.lab.product import ROOT, copy_source, released_source
@@ -60,6 +60,7 @@ def test_the_timer_cleans_up_and_repairs_and_a_new_installation_repairs_a_flush_
 
     eventually(lambda: show(guest, MAINTENANCE, "InactiveEnterTimestampMonotonic") != ["0"])
     assert (show(guest, MAINTENANCE, "Result"), lab.state()) == (["success"], well)
+    assert "watch-off" not in lab.cli("doctor", "--json", "--timeout", str(PATIENCE)).stdout
 
     guest.sh("dpkg --purge cni-order")  # That forgets that watch was turned off.
     guest.sh("dpkg", "--install", PACKAGE)
@@ -72,6 +73,7 @@ def test_the_timer_cleans_up_and_repairs_and_a_new_installation_repairs_a_flush_
     assert "verb=ADD network=net" in guest.sh("journalctl --identifier cni-order")
     guest.sh("systemctl", "stop", WATCH)
     assert show(guest, WATCH, "ActiveState", "Result") == ["inactive", "success"]
+    assert "watch-off" in lab.cli("doctor", "--json", "--timeout", str(PATIENCE)).stdout
 
 
 @pytest.mark.parametrize("kernel", ["6.1"])

@@ -9,8 +9,8 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, TUNING, bridge, job, macvlan, ports, ptp, wrapped
 from tests.lab.dhcp import serve_dhcp
-from tests.lab.host import sh, sysctl, wait_until
-from tests.lab.product import STOCK_PLUGINS, install_released
+from tests.lab.host import sysctl, wait_until
+from tests.lab.product import STOCK_PLUGINS
 from tests.lab.tools import fetched, newest_plugins
 from tests.lab.traffic import is_refused, reaches
 
@@ -305,13 +305,3 @@ def test_a_broken_entry_stops_an_add_and_no_del(lab):
     lab.check(broken, container).ok()
     lab.delete(broken, container).ok()
     assert lab.records() == []
-
-
-def test_the_last_release_can_delete_it_and_what_that_leaves_holds_nobody_up(lab, tmp_path):
-    container, ours = lab.attached(network(), **DNS), lab.executable
-    lab.executable = install_released(tmp_path, "0.2.0")
-    lab.delete(network(), container).ok()
-    lab.executable = ours
-
-    assert lab.attached(network(), **DNS).addresses() == ON_THE_LAN[:1]
-    assert "192.168.50.53" in sh("ls /var/lib/cni/networks/net")

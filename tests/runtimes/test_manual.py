@@ -14,6 +14,7 @@ from tests.lab.host import HOME, SYSTEM_PATH, sh, wait_until
 from tests.lab.manual import blocks, page, sections, shows, transcript
 from tests.lab.namespaces import inside
 from tests.lab.product import ROOT, copy_source, offline_pip
+from tests.lab.reloads import Watch
 from tests.lab.tools import fetched
 from tests.lab.traffic import is_refused
 from tests.runtimes.harness.node import CONFLISTS, PLUGINS, ROOTFS, eventually
@@ -156,6 +157,7 @@ def bridged(**keys):
 
 def well(node, servers):
     start(node, linked(allow=[]))
+    wait_until(Watch(node.lab.start([node.lab.executable, "watch"])).is_waiting, 60)
 
 
 def reloaded(node, servers):

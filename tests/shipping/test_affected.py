@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import macvlan, wrapped
+from tests.lab.conflists import macvlan, stock, wrapped
 from tests.lab.host import HOME, SYSTEM_PATH, stand_in
 from tests.lab.product import offline_pip
 from tests.shipping.checks import named_conflists, overlay
@@ -26,6 +26,25 @@ def save(lab):
         return str(path)
 
     return write
+
+
+def test_it_names_each_affected_file_with_its_remedy_and_no_other_file(install, save):
+    reserved = {"match": {"name": "dns"}, "ips": ["192.168.50.53"]}
+    affected = {
+        "allow": wrapped(macvlan(), hostLink={}),
+        "nftables": wrapped(macvlan(), hostLink=CLOSED | {"backend": "iptables"}),
+        "hostLink": wrapped(macvlan(), hostLink=CLOSED, routes=["10.96.0.0/12"]),
+        "namespace": wrapped(macvlan(), workloads=[reserved]),
+    }
+    word_for = {save(NOMADS / f"{'x' * n}.conflist", affected[word]): word for n, word in enumerate(affected, 1)}
+    save(FOLDER / "well.conflist", wrapped(macvlan(), hostLink=CLOSED))
+    save(FOLDER / "bare.conflist", stock(macvlan(), version="no version"))
+
+    done = install()
+
+    named = named_conflists(done.stderr)
+    assert (done.returncode, set(named)) == (0, set(word_for))
+    assert [path for path, word in word_for.items() if word not in named[path].partition("; ")[2]] == []
 
 
 def test_odd_files_and_plugins_neither_stop_it_nor_reach_the_terminal(install, save):
