@@ -28,7 +28,7 @@ class Ordered:
     @property
     def outranking(self) -> list[str]:
         """Addressed interfaces that a runtime which goes by name would prefer, if they were reported."""
-        addressed = {name for name, in_sandbox in (a.interface for a in self.full.addresses) if in_sandbox}
+        addressed = {name for name, place in (a.interface for a in self.full.addresses) if place is True}
         return sorted(name for name in addressed if self.primary and name < self.primary[0])
 
 
@@ -53,14 +53,15 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
     preference = _preference(wanted.subnets)
     primary, reason = _choose(interfaces, addresses, wanted, ifname, preference)
 
-    def place(key: InterfaceKey) -> tuple[bool, bool, str]:
-        return key != primary, not key[1], key[0]
+    def place(key: InterfaceKey) -> tuple[bool, tuple[bool, str], str]:
+        return key != primary, _nearness(key), key[0]
 
     addresses.sort(
         key=lambda a: (place(a.interface), preference(a), a.cidr.is_link_local, a.cidr.version != wanted.family)
     )
     own = [address for address in addresses if address.interface == primary]
-    others = [address for address in addresses if address.interface != primary]
+    reported = [address for address in addresses if address.interface == primary or address.foreign]
+    others = [address for address in addresses if address.interface != primary and not address.foreign]
     own_parts = [part for part in parts if _describes(part, primary, bool(own))]
     full = Result(
         tuple(interfaces[key] for key in sorted(interfaces, key=place)),
@@ -69,7 +70,13 @@ def order(parts: Sequence[Result], wanted: Primary, ifname: str) -> Ordered:
         _merge_fields(parts, own_parts),
     )
     routes = (r for part in own_parts for r in part.routes if not _through_secondary(r, own, others))
-    return Ordered(full, replace(full, addresses=tuple(own), routes=_sorted_routes(routes)), primary, reason)
+    return Ordered(full, replace(full, addresses=tuple(reported), routes=_sorted_routes(routes)), primary, reason)
+
+
+def _nearness(key: InterfaceKey) -> tuple[bool, str]:
+    """Sorts the container's interfaces first, then the host's, then those of each other sandbox."""
+    _, place = key
+    return place is not True, place if isinstance(place, str) else ""
 
 
 def behind_previous(result: Result, previous: Result | None) -> Result:
@@ -93,7 +100,9 @@ def _merge_interfaces(items: Iterable[Interface]) -> dict[InterfaceKey, Interfac
     merged: dict[InterfaceKey, Interface] = {}
     for item in sorted(items, key=lambda item: encode(item.fields)):
         known = merged.get(item.key, item)
-        merged[item.key] = Interface(_overlay(known.fields, item.fields), known.implied and item.implied)
+        merged[item.key] = replace(
+            item, fields=_overlay(known.fields, item.fields), implied=known.implied and item.implied
+        )
     # Nomad keys interfaces by name, so a host interface would overwrite its namesake in the sandbox.
     return {key: item for key, item in merged.items() if key[1] or (key[0], True) not in merged}
 
@@ -119,8 +128,8 @@ def _choose(
     ifname: str,
     preference: Callable[[Address], int],
 ) -> tuple[InterfaceKey | None, str]:
-    def fallback(key: InterfaceKey) -> tuple[bool, bool, bool, str]:
-        return key != (ifname, True), not key[1], key[0] == "lo", key[0]
+    def fallback(key: InterfaceKey) -> tuple[bool, tuple[bool, str], bool, str]:
+        return key != (ifname, True), _nearness(key), key[0] == "lo", key[0]
 
     best = min(addresses, key=lambda a: (preference(a), fallback(a.interface)), default=None)
     if wanted.subnets and (best is None or preference(best) == len(wanted.subnets)):

@@ -91,14 +91,14 @@ def from_json(data: Json) -> Record:
     if number > FORMAT:
         raise NewerFormatError(f"it has format {number}, from a newer release")
     origin, primary = take(data, "origin", dict), take(data, "primary", dict)
-    link = take(data, "hostLink", dict, _NONE)
+    link, netns_path = take(data, "hostLink", dict, _NONE), take(origin, "netnsPath", str)
     return Record(
         attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
         state=_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
         created=take(data, "created", float, int),
         finished=take(data, "finished", float, int, _NONE),
         origin=Origin(
-            path=take(origin, "netnsPath", str),
+            path=netns_path,
             boot_id=take(origin, "bootID", str),
             netns=_identity(origin["netns"]) if take(origin, "netns", dict, _NONE) else None,
             host_netns=_identity(take(origin, "hostNetns", dict)),
@@ -109,10 +109,10 @@ def from_json(data: Json) -> Record:
         cni_args=take(data, "cniArgs", str),
         config=take(data, "config", dict),
         timeout=take(data, "timeout", float, int),
-        chains=tuple(map(_chain, take(data, "chains", list))),
+        chains=tuple(_chain(item, netns_path) for item in take(data, "chains", list)),
         inside=_links(take(data, "containerLinks", dict)),
         outside=_links(take(data, "hostLinks", dict)),
-        result=_result(data),
+        result=_result(data, netns_path),
         primary=take(primary, "ifname", str, _NONE),
         reason=take(primary, "reason", str),
         link=None if link is None else _link(link),
@@ -135,7 +135,7 @@ def _reserved(data: Json) -> tuple[str, ...]:
     return names
 
 
-def _chain(data: Json) -> Chain:
+def _chain(data: Json, netns_path: str) -> Chain:
     return Chain(
         ifname=_ifname(data),
         network=_name(data, "network"),
@@ -143,7 +143,7 @@ def _chain(data: Json) -> Chain:
         named=take(data, "named", bool),
         inherited=take(data, "inherited", bool),
         added=take(data, "added", int),
-        result=_result(data),
+        result=_result(data, netns_path),
     )
 
 
@@ -155,10 +155,10 @@ def _delegate(data: Json) -> Delegate:
     return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool), *way)
 
 
-def _result(data: Json) -> Result | None:
+def _result(data: Json, netns_path: str) -> Result | None:
     value = take(data, "result", dict, _NONE)
     try:
-        return None if value is None else read_result(value, versions.LATEST, "", "", "its result")
+        return None if value is None else read_result(value, versions.LATEST, "", netns_path, "its result")
     except CniError as error:
         raise ValueError(error.msg) from None
 

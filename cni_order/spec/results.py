@@ -11,8 +11,9 @@ from .document import Json, describe, get, respell, without
 from .errors import DECODING_FAILURE, INCOMPATIBLE_VERSION, CniError
 from .value import replace, value
 
-# An interface's name, and whether it is in the sandbox.
-InterfaceKey = tuple[str, bool]
+# An interface's name and place. The place is True for the container and False for the host. For an interface in any
+# other sandbox, such as a microVM that runs in the container's netns, it is that sandbox's name.
+InterfaceKey = tuple[str, bool | str]
 _STRUCTURE = ("cniVersion", "interfaces", "ips", "routes", "ip4", "ip6")
 _TOP = {"cniVersion": str, "dns": dict, "interfaces": list, "ips": list, "routes": list, "ip4": dict, "ip6": dict}
 _SINCE_1_0 = ("mtu", "socketPath", "pciID")
@@ -25,6 +26,7 @@ class Interface:
 
     fields: Json
     implied: bool = False
+    foreign: bool = False  # Its sandbox is not the container's netns.
 
     @property
     def name(self) -> str:
@@ -40,7 +42,7 @@ class Interface:
 
     @property
     def key(self) -> InterfaceKey:
-        return self.name, self.in_sandbox
+        return self.name, str(self.fields["sandbox"]) if self.foreign else self.in_sandbox
 
 
 @value
@@ -51,6 +53,11 @@ class Address:
     gateway: Cidr | None
     interface: InterfaceKey
     fields: Json
+
+    @property
+    def foreign(self) -> bool:
+        """Whether it is in a sandbox other than the container's netns."""
+        return isinstance(self.interface[1], str)
 
 
 @value
@@ -151,6 +158,8 @@ def _read(document: Json, ifname: str, netns: str) -> Result:
         Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
         for i, item in enumerate(document.get("interfaces", ()))
     ]
+    if foreign := _foreign_sandboxes(interfaces, netns):
+        interfaces = [replace(item, foreign=item.fields.get("sandbox") in foreign) for item in interfaces]
     ips = [(f"ips[{i}]", item) for i, item in enumerate(document.get("ips", ()))]
     routes = [(f"routes[{i}]", item) for i, item in enumerate(document.get("routes", ()))]
     for key in ("ip4", "ip6"):
@@ -168,6 +177,20 @@ def _read(document: Json, ifname: str, netns: str) -> Result:
         tuple(_route(item, path) for path, item in routes),
         {key: document[key] for key in document if key not in _STRUCTURE},
     )
+
+
+def _foreign_sandboxes(interfaces: list[Interface], netns: str) -> set[str]:
+    """Those of a result's sandboxes that aren't the container's netns.
+
+    A sandbox is a netns's path or a VM's ID. Plugins may spell one path differently, as with /run and /var/run, so only
+    its last part is compared. If no path matches, every path counts as the container's; with no path, every ID does.
+    """
+    sandboxes = {str(item.fields["sandbox"]) for item in interfaces if item.in_sandbox}
+    if len(sandboxes) < 2:
+        return set()
+    paths = {sandbox for sandbox in sandboxes if sandbox.startswith("/")}
+    matching = {path for path in paths if path.rpartition("/")[2] == netns.rpartition("/")[2]}
+    return sandboxes - (matching or paths or sandboxes)
 
 
 def _address(value: object, path: str, interfaces: list[Interface], own: InterfaceKey) -> Address:

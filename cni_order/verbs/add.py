@@ -342,7 +342,7 @@ class _Adding:
     def _announce(self, result: Result) -> None:
         from ..host.lan import announce
 
-        for name in dict.fromkeys(name for name, in_sandbox in (a.interface for a in result.addresses) if in_sandbox):
+        for name in dict.fromkeys(name for name, place in (a.interface for a in result.addresses) if place is True):
             try:
                 if self._netns:
                     announce(self._netns, name, result.addresses_of(name))
