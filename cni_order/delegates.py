@@ -130,8 +130,10 @@ class Delegates:
         finished = self._runner.run([program], encode(request), env=env, label=label, limit=MAX_BYTES)
         if finished.status != 0:
             raise _failure(finished, label)
+        # The specification has a delegate's stderr passed on. VERSION is our own question, which a runtime didn't ask.
+        pass_on = self._log.info if env["CNI_COMMAND"] == "VERSION" else self._log.warning
         if finished.complaint:
-            self._log.info(f"{label}: {finished.complaint}")
+            pass_on(f"{label}: {finished.complaint}")
         return finished
 
 

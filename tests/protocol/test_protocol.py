@@ -148,6 +148,17 @@ def test_a_failed_del_avoids_the_words_that_go_cni_takes_for_success(lab):
     assert "pool not-found: no-such-file-or-directory" in lab.delete(conflist, lab.attached(conflist)).error(100)
 
 
+@pytest.mark.parametrize("verb", ["ADD", "CHECK", "DEL"])
+def test_what_a_delegate_says_on_stderr_is_passed_on_though_it_succeeds(lab, verb):
+    conflist, container = wrapped(scripted(**{verb: {"stderr": "this key is deprecated\n"}})), lab.container()
+
+    replies = {each: lab.call(each, conflist, container) for each in ("ADD", "CHECK", "DEL")}
+
+    said = replies.pop(verb)
+    assert said.status == 0 and said.stderr.endswith("delegates[0] (scripted on eth0): this key is deprecated\n")
+    assert [reply.stderr for reply in replies.values()] == ["", ""]
+
+
 def test_logs_go_to_stderr_and_the_file_as_plain_text(lab):
     conflist = wrapped(scripted(ADD={"stderr": "\x1b[2Jone\ntwo"}), logFile="/run/lab/log", logLevel="info")
 
