@@ -58,6 +58,10 @@ def _as_list(conflist: Conflist) -> Json:
 
 def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
     plugins = conflist.plugins[: len(entries)]
+    for plugin in plugins:
+        if plugin.type in runtimes.MULTUS_TYPES:
+            fault = "Multus calls other networks, and cni-order can't run inside itself"
+            raise ConfigError(at(plugin, "type"), fault, "wrap those networks instead")
     for plugin in (plugin for plugin in plugins if get(plugin.config, "ifname") is not None):
         raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
     wrapper: Json = {"type": OUR_TYPE}
@@ -86,8 +90,6 @@ def _advice(conflist: Conflist, manager: str | None, host_link: bool, chained: b
             f"{manager} can't see a wrapped network's subnet, so name another with --subnet for each network that you "
             f"create with {manager}"
         )
-    if not chained and any(plugin.type == runtimes.MULTUS for plugin in conflist.plugins):
-        yield "cni-order can't run inside itself, so wrap either Multus or the networks that it calls, not both"
     if conflist.drop_ins:
         names = ", ".join(plugin.path for plugin in conflist.drop_ins)
         yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"

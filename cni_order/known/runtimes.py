@@ -36,7 +36,9 @@ CACHE_FOLDER, CACHE_KIND = "/var/lib/cni/results", "cniCacheV1"  # libcni's.
 # They listen on a container's host port only so that nothing else takes it.
 PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")
 
-MULTUS = "multus"  # A plugin that acts as a runtime. It writes these keys into each plugin of a list.
+# A plugin that acts as a runtime: the thin one, and the thick one's shim, which hands each call to a daemon.
+MULTUS_TYPES = ("multus", "multus-shim")
+# Multus writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")
 
 # The CNI_ARGS that give a workload's namespace, name and group. podman sends Kubernetes' name alone.

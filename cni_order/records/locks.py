@@ -84,6 +84,11 @@ class Locks:
                     raise self._busy(f"another call that is working on {name}")
             yield
 
+    def is_name_held(self, name: str) -> bool:
+        """Whether another call holds one of the `named` locks. Asking takes no lock."""
+        with self.without_writing(), self._open() as fd:
+            return fd is not None and _is_held(fd, _offset("name", name), 1)
+
     @contextmanager
     def node_wide(self, name: str, patience: float | None = None) -> Iterator[None]:
         """On what networks share whatever their dataDir, so in the default folder unless that can't be written.

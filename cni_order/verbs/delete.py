@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..context import Context, Request
 from ..records.identity import is_later_life
-from ..records.model import Record
+from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import Failures
 from ..teardown.execute import tear_down
@@ -23,6 +23,27 @@ def delete(context: Context, request: Request) -> None:
             context.store.tidy(request.attachment.container_id)
         elif isinstance(found, UnusableRecordError) and not found.damaged and not found.newer:
             failures.append(found)  # It may name more than the config does.
+    _conclude(context, failures, chained=chained)
+
+
+def delete_nested(context: Context, request: Request) -> None:
+    """The DEL of a network that a delegate of another cni-order calls. That one holds the container's lock.
+
+    A nested ADD is refused, so as a rule there is nothing to undo. There is if the container is older than the nesting.
+    """
+    record = context.store.load(request.attachment)
+    if not isinstance(record, Record) or record.state != ATTACHED:
+        return
+    if any(chain.has_third_party for chain in record.chains):  # It may be the very record whose delegate called us.
+        context.log.warning("this call is nested in another cni-order, so the attachment is left for cleanup")
+        return
+    failures = Failures()
+    for target in _targets(context, request, record):
+        failures += tear_down(context, [target])[0].failures
+    _conclude(context, failures, chained=record.chained)
+
+
+def _conclude(context: Context, failures: Failures, *, chained: bool) -> None:
     if chained:  # The other plugins' DELs come after ours, and an error would stop them.
         for error in failures:
             context.log.failure(error)

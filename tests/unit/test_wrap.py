@@ -133,6 +133,8 @@ def test_a_host_link_on_such_a_network_takes_delegates():
     ("document", "keys", "cause"),
     [
         (stock({"type": "bond", "ifName": "bond0"}), {}, r"plugins\[0\].ifname: .*use --chained"),
+        (stock({"type": "multus"}), {}, r"plugins\[0\].type: Multus .*wrap those networks instead"),
+        ({"name": "multus-cni-network", "type": "multus-shim"}, {}, "wrap those networks instead"),
         (stock(bridge()), {"host_link": True}, "the host is already the gateway"),
         (stock(macvlan(ipam={})), {"host_link": True}, "no IPv4 or IPv6 address"),
         (stock(macvlan(args=[])), {}, "args: must be an object"),
