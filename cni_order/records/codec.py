@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ..config.chains import Chain, Delegate, is_plugin_name
 from ..spec import versions
-from ..spec.document import Json
+from ..spec.document import Json, encode, get
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import Result, read_result, write_result
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _NONE = type(None)
+_SHARED_KEYS = ("args", "runtimeConfig")
+_LARGE = 1024  # Bytes.
 
 
 class NewerFormatError(ValueError):
@@ -30,7 +32,7 @@ class NewerFormatError(ValueError):
 
 
 def to_json(record: Record) -> Json:
-    origin = record.origin
+    origin, shared = record.origin, _large_shared_objects(record.config)
     return {
         "format": FORMAT,
         "network": record.attachment.network,
@@ -51,7 +53,7 @@ def to_json(record: Record) -> Json:
         "cniArgs": record.cni_args,
         "config": record.config,
         "timeout": record.timeout,
-        "chains": [_chain_to_json(chain) for chain in record.chains],
+        "chains": [_chain_to_json(chain, shared) for chain in record.chains],
         "containerLinks": {name: {"index": i, "mac": mac} for name, (i, mac) in record.inside.items()},
         "hostLinks": {name: {"index": i, "mac": mac} for name, (i, mac) in record.outside.items()},
         "result": record.result and write_result(record.result),
@@ -63,26 +65,55 @@ def to_json(record: Record) -> Json:
     }
 
 
-def _chain_to_json(chain: Chain) -> Json:
+def _large_shared_objects(config: Json) -> Json:
+    """Those objects of the call's config that delegates are given too, and that are too large to repeat for each."""
+    objects = {key: get(config, key) for key in _SHARED_KEYS}
+    return {key: item for key, item in objects.items() if isinstance(item, dict) and len(encode(item)) > _LARGE}
+
+
+def _chain_to_json(chain: Chain, shared: Json) -> Json:
     return {
         "ifname": chain.ifname,
         "network": chain.network,
         "named": chain.named,
         "inherited": chain.inherited,
-        "delegates": [_delegate_to_json(delegate) for delegate in chain.delegates],
+        "delegates": [_delegate_to_json(delegate, shared) for delegate in chain.delegates],
         "added": chain.added,
         "result": chain.result and write_result(chain.result),
     }
 
 
-def _delegate_to_json(delegate: Delegate) -> Json:
+def _delegate_to_json(delegate: Delegate, shared: Json) -> Json:
+    config = delegate.config
+    derived = {key: _changes(base, config[key]) for key, base in shared.items() if isinstance(config.get(key), dict)}
     return {
         "path": delegate.path,
-        "config": delegate.config,
+        "config": {key: item for key, item in config.items() if key not in derived},
+        **({"derived": derived} if derived else {}),
         "cniVersion": delegate.version,
         "pinned": delegate.pinned,
         **({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {}),
     }
+
+
+def _changes(base: Json, changed: Json) -> Json:
+    """How to make one object from another. A value that was passed on is the very same object, so `is` finds it."""
+    differing = {key: item for key, item in changed.items() if key not in base or item is not base[key]}
+    nested = {key for key, item in differing.items() if isinstance(item, dict) and isinstance(base.get(key), dict)}
+    return {
+        "without": [key for key in base if key not in changed],
+        "with": {key: item for key, item in differing.items() if key not in nested},
+        "within": {key: _changes(base[key], item) for key, item in differing.items() if key in nested},
+    }
+
+
+def _with_changes(base: object, changes: Json) -> Json:
+    """The object that `_changes` describes."""
+    if not isinstance(base, dict):
+        raise ValueError('its "derived" changes what its "config" lacks')
+    dropped = set(_strings(changes, "without"))
+    nested = {key: _with_changes(base.get(key), inner) for key, inner in take(changes, "within", dict).items()}
+    return {**{key: item for key, item in base.items() if key not in dropped}, **take(changes, "with", dict), **nested}
 
 
 def from_json(data: Json) -> Record:
@@ -92,6 +123,7 @@ def from_json(data: Json) -> Record:
         raise NewerFormatError(f"it has format {number}, from a newer release")
     origin, primary = take(data, "origin", dict), take(data, "primary", dict)
     link, netns_path = take(data, "hostLink", dict, _NONE), take(origin, "netnsPath", str)
+    config = take(data, "config", dict)
     return Record(
         attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
         state=_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
@@ -107,9 +139,9 @@ def from_json(data: Json) -> Record:
         ),
         cni_path=_strings(data, "cniPath"),
         cni_args=take(data, "cniArgs", str),
-        config=take(data, "config", dict),
+        config=config,
         timeout=take(data, "timeout", float, int),
-        chains=tuple(_chain(item, netns_path) for item in take(data, "chains", list)),
+        chains=tuple(_chain(item, netns_path, config) for item in take(data, "chains", list)),
         inside=_links(take(data, "containerLinks", dict)),
         outside=_links(take(data, "hostLinks", dict)),
         result=_result(data, netns_path),
@@ -135,11 +167,11 @@ def _reserved(data: Json) -> tuple[str, ...]:
     return names
 
 
-def _chain(data: Json, netns_path: str) -> Chain:
+def _chain(data: Json, netns_path: str, call_config: Json) -> Chain:
     return Chain(
         ifname=_ifname(data),
         network=_name(data, "network"),
-        delegates=tuple(_delegate(item) for item in take(data, "delegates", list)),
+        delegates=tuple(_delegate(item, call_config) for item in take(data, "delegates", list)),
         named=take(data, "named", bool),
         inherited=take(data, "inherited", bool),
         added=take(data, "added", int),
@@ -147,8 +179,10 @@ def _chain(data: Json, netns_path: str) -> Chain:
     )
 
 
-def _delegate(data: Json) -> Delegate:
+def _delegate(data: Json, call_config: Json) -> Delegate:
     config = take(data, "config", dict)
+    if derived := take(data, "derived", dict, _NONE):
+        config = config | {key: _with_changes(get(call_config, key), changes) for key, changes in derived.items()}
     require(is_plugin_name(take(config, "type", str)), "type")
     version = _one_of(data, "cniVersion", versions.SUPPORTED)
     way = data.get("direct") is True, take(data, "reason", str, _NONE) or ""
