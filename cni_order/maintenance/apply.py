@@ -65,6 +65,10 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
     behind: dict[tuple[str, Settings, str], list[Attachment]] = defaultdict(list)
     left_open: dict[str, list[Attachment]] = defaultdict(list)
     for record in records:
+        refusals = [_refusal(record, settings) for _, settings in files[record.attachment.network]]
+        if refusals and all(refusals):
+            yield from filter(None, refusals[:1])
+            continue
         changes = [(*one, _changes(record, one[1])) for one in files[record.attachment.network]]
         if changes and all(_would_close_unasked(record, settings) for _, settings, _ in changes):
             left_open[changes[0][0]].append(record.attachment)
@@ -84,6 +88,14 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
             WARNING if settings.workloads else NOTE,
         )
         yield Finding("apply-needed", severity, message, f"Run cni-order apply {shlex.quote(file)}.")
+
+
+def _refusal(record: Record, settings: Settings) -> Finding | None:
+    """The warning for a running container whose names leave its entry in doubt, as an ADD of it would be refused."""
+    if not settings.workloads or not (error := settings.workloads.refusal(record.cni_args)):
+        return None
+    message = f"{record.attachment} keeps its settings, and would be refused if it restarted: {error.fault}"
+    return Finding("workload-refused", WARNING, message, error.remedy)
 
 
 def _would_close_unasked(record: Record, settings: Settings) -> bool:
@@ -178,6 +190,9 @@ class _Applying:
     def _save_new_plan(self, record: Record, search: NetnsSearch) -> Record | None:
         """Its record, saved with the new settings, if it has a live link that can take them."""
         if (seen := search.look(record)).state not in (State.LIVE, State.UNKNOWN):
+            return None
+        if doubt := _refusal(record, self._settings):
+            self._report.findings.append(replace(doubt, severity=ERROR))
             return None
         for key in _needing_restart(record, self._plugin, self._settings):
             self._restarts[key].append(record.attachment)

@@ -46,6 +46,7 @@ from . import cleanup, reachability
 from .adoption import Cached
 from .apply import pending
 from .inventory import summaries
+from .misdirected import close_misdirected_ports
 from .repair import add_to_report, is_at_rest, living, mend, mend_links
 from .services import check_watch
 from .why import unserved_ports
@@ -265,6 +266,7 @@ def _check_alive(context: Context, records: Sequence[Record], conflists: Sequenc
     yield from _check_wiring(context, live)
     add_to_report(report, "the host links", mend_links(context, live, dry_run=True, wait=False))
     add_to_report(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
+    close_misdirected_ports(context, [record for record, _ in live], report, dry_run=True)
     yield from report.findings
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")

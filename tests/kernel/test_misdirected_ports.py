@@ -78,8 +78,9 @@ def test_the_dead_containers_port_is_closed_and_the_live_ones_stays_open(lab, se
     lab.cli(command, "--check").ok()
 
 
-def test_cleanup_of_unrecorded_rules_takes_the_rest_afterwards(lab, servers):
+def test_doctor_reports_it_and_cleanup_of_unrecorded_rules_takes_the_rest(lab, servers):
     pass_address_on(lab, servers)
+    assert "mapping of host port 8080/tcp, which leads to net/" in lab.cli("doctor").stdout
 
     lab.cli("repair").ok()
     lab.cli("cleanup", "--network", "net", "--unrecorded").ok()

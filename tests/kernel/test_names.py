@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab.conflists import job, macvlan, wrapped
 from tests.lab.host import HOME
+from tests.lab.reloads import troubles
 from tests.lab.traffic import is_refused, reaches
 
 FIXED = "169.254.1.1"
@@ -67,8 +68,10 @@ def test_an_entry_with_no_namespace_serves_the_default_one_and_refuses_a_namesak
 def test_apply_gives_such_an_entry_to_no_running_namesake(lab, listening):
     meant, namesake = (lab.attached(network(name="other"), **job("dns", namespace)) for namespace in ("default", "dev"))
 
-    lab.cli("apply", saved(network(name="dns")))
+    reply = lab.cli("apply", "--json", saved(network(name="dns")))
 
+    assert (reply.status, troubles(reply)) == (1, {"workload-refused"})
+    assert f"dev/dns (net/{namesake.id}/eth0) keeps its settings" in lab.cli("doctor", "--conf-dir", HOME).stdout
     assert reaches(meant.netns, FIXED, 8200)
     assert reaches(namesake.netns, FIXED, 8500) and is_refused(listening, namesake.netns, FIXED, 8200)
     lab.check(network(name="dns"), namesake, **job("dns", "dev")).ok()
