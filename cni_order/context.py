@@ -9,7 +9,7 @@ from functools import cached_property
 
 from .config.chains import Chain
 from .config.settings import Settings, read_settings
-from .host.netns import Netns, boot_id, mount_namespace, namespace_of
+from .host.netns import Netns, boot_id, mount_namespace, namespace_of, uptime
 from .log import Log
 from .records.locks import Locks
 from .records.model import ADDING, Origin, Record
@@ -150,6 +150,7 @@ def new_record(context: Context, request: Request, chains: tuple[Chain, ...], ne
         attachment=request.attachment,
         state=ADDING,
         created=time.time(),
+        created_uptime=uptime(),
         origin=origin_of(context.host, request.parameters.netns, netns),
         cni_path=request.parameters.path,
         cni_args=request.parameters.args,

@@ -11,6 +11,7 @@ import errno
 import fcntl
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
@@ -181,6 +182,11 @@ def _new_socket() -> _socket.socket:
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()
+
+
+def uptime() -> float:
+    """Seconds since the boot. Unlike the time of day, nobody sets it, so it gives the age of what this boot made."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def forwarding_off(version: int) -> str | None:

@@ -14,6 +14,7 @@ from ..conflist.loading import files_in, load
 from ..context import Context, Request
 from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
 from ..host.census import sees_all_processes, settled_census
+from ..host.netns import uptime
 from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
@@ -79,7 +80,7 @@ class _Cleanup:
         self._context = context
         self._options = options
         self._progress = progress
-        self._started = time.time()
+        self._started, self._started_uptime = time.time(), uptime()
         self._valid = None if options.valid is None else LiveIds(options.valid, loose=True)
         self._report = CleanupReport()
         self._find = self._report.findings.append
@@ -133,7 +134,8 @@ class _Cleanup:
             look, unlisted = search.look(found), self._is_unlisted(found.attachment)
             if look.state in (State.DEAD, State.PARTIAL) or (unlisted and look.state != State.LIVE):
                 cause = Cause.UNLISTED if unlisted else Cause.ABANDONED
-                self._targets.append(Target(found.attachment, cause, Source.RECORD, found, since=self._started))
+                target = Target(found.attachment, cause, Source.RECORD, found)
+                self._targets.append(replace(target, since=self._started, since_uptime=self._started_uptime))
                 continue
             self._staying[found.attachment] = bool(found.link)
             if look.state == State.LIVE:

@@ -33,6 +33,7 @@ class NewerFormatError(ValueError):
 
 def to_json(record: Record) -> Json:
     origin, shared = record.origin, _large_shared_objects(record.config)
+    uptimes = {"created": record.created_uptime, "finished": record.finished_uptime}
     return {
         "format": FORMAT,
         "network": record.attachment.network,
@@ -59,6 +60,7 @@ def to_json(record: Record) -> Json:
         "result": record.result and write_result(record.result),
         "primary": {"ifname": record.primary, "reason": record.reason},
         "hostLink": record.link and record.link.to_json(),
+        **({"uptime": uptimes} if record.created_uptime is not None else {}),
         **({"failure": record.failure} if record.failure else {}),
         **({"reserved": list(record.reserved)} if record.reserved else {}),
         **({"lostLeases": list(record.lost_leases)} if record.lost_leases else {}),
@@ -123,12 +125,14 @@ def from_json(data: Json) -> Record:
         raise NewerFormatError(f"it has format {number}, from a newer release")
     origin, primary = take(data, "origin", dict), take(data, "primary", dict)
     link, netns_path = take(data, "hostLink", dict, _NONE), take(origin, "netnsPath", str)
-    config = take(data, "config", dict)
+    config, uptimes = take(data, "config", dict), take(data, "uptime", dict, _NONE) or {}
     return Record(
         attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
         state=_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
         created=take(data, "created", float, int),
         finished=take(data, "finished", float, int, _NONE),
+        created_uptime=take(uptimes, "created", float, int, _NONE),
+        finished_uptime=take(uptimes, "finished", float, int, _NONE),
         origin=Origin(
             path=netns_path,
             boot_id=take(origin, "bootID", str),

@@ -53,6 +53,9 @@ class Record:
     inside: dict[str, tuple[int, str]]
     outside: dict[str, tuple[int, str]]
     finished: float | None = None  # When the ADD ended, if it did.
+    # The host's uptime when the ADD began and ended. Records of earlier releases lack them, as do cache entries.
+    created_uptime: float | None = None
+    finished_uptime: float | None = None
     result: Result | None = None
     primary: str | None = None
     reason: str = ""
@@ -65,6 +68,11 @@ class Record:
     @property
     def chained(self) -> bool:
         return not any(chain.delegates for chain in self.chains)
+
+    @property
+    def seniority(self) -> tuple[float, float]:
+        """Sorts the records of one boot from the oldest. One that has no uptime is from before the upgrade."""
+        return self.created_uptime or 0, self.created
 
     @property
     def started_chains(self) -> tuple[Chain, ...]:

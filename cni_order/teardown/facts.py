@@ -78,6 +78,7 @@ class Target:
     netns: str = ""  # The path that the runtime gave.
     previous: Result | None = None  # Its prevResult.
     since: float = float("inf")  # What began after this moment can't have been on the caller's list.
+    since_uptime: float = float("inf")  # The same moment as the host's uptime. Records have that, and files don't.
     only_rules: bool = False  # Its host ports are wanted, and nobody can wait for its delegates. The record stays.
 
     @property

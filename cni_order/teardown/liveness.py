@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ..config.chains import Chain
 from ..context import Context, origin_of
-from ..host.netns import Netns, boot_id, mount_namespace, namespace_of
+from ..host.netns import Netns, boot_id, mount_namespace, namespace_of, uptime
 from ..known import plugins as known
 from ..records.identity import Opener, addresses_in, find_netns, is_recorded
 from ..records.model import ATTACHED, Origin, Record
@@ -157,7 +157,7 @@ class NetnsSearch:
         ]
         if is_recorded(record, netns):  # Two containers can be given one MAC in turn, or share a netns.
             rivals = (one for one in others if one.inside.keys() & record.inside.keys() - {"lo"})
-            return any(one.created > record.created or not record.ips & ips for one in rivals)
+            return any(one.seniority > record.seniority or not record.ips & ips for one in rivals)
         # A veth doesn't outlive its peer, and a netns doesn't give an index out twice.
         indexes = (record.inside[one.ifname][0] for one in record.chains if one.veths and one.ifname in record.inside)
         return bool(others) or (any(map(netns.name, indexes)) and not self._has_host_end(record))
@@ -171,7 +171,7 @@ class NetnsSearch:
         undecided = (
             any(chain.leaves_no_sign or (elsewhere and not chain.veths) for chain in record.chains)
             and record.origin.host_netns == (self._host.inode, self._host.cookie)
-            and 0 <= time.time() - record.created < time.clock_gettime(time.CLOCK_BOOTTIME)
+            and 0 <= time.time() - record.created < uptime()
         )
         return Evidence(same_boot=undecided, trace_on_host=traced)
 
@@ -198,8 +198,15 @@ class NetnsSearch:
     def _last_users(self) -> dict[str, object]:
         """For each MAC, the attachment that was given it last."""
         records = (one for one in self._store.all() if isinstance(one, Record))
-        ordered = sorted(records, key=lambda one: (one.origin.boot_id == boot_id(), one.created))
+        ordered = sorted(records, key=_order_across_boots)
         return {mac: one.attachment for one in ordered for _, mac in one.inside.values()}
+
+
+def _order_across_boots(record: Record) -> tuple[bool, tuple[float, float]]:
+    """Sorts records from the oldest. Only the time of day can compare those of earlier boots."""
+    if record.origin.boot_id == boot_id():
+        return True, record.seniority
+    return False, (0, record.created)
 
 
 def _has_own_mac(entry: Record) -> bool:

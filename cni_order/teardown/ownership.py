@@ -80,7 +80,13 @@ def _reason_to_spare(facts: Facts) -> str:
         return "its interface is still in a live netns"
     if target.cause != Cause.UNLISTED:
         return "its netns can't be seen from here" if facts.state == State.UNKNOWN else "its netns is alive"
-    return "its ADD ended after the list was made" if _is_recent(record.finished or 0, target.since) else ""
+    return "its ADD ended after the list was made" if _ended_after_the_list(facts, record) else ""
+
+
+def _ended_after_the_list(facts: Facts, record: Record) -> bool:
+    if facts.same_boot and record.finished_uptime is not None:
+        return record.finished_uptime >= facts.target.since_uptime
+    return _is_recent(record.finished or 0, facts.target.since)
 
 
 def _is_recent(moment: float, since: float) -> bool:

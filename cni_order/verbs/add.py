@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts, way
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
-from ..host.netns import Netns
+from ..host.netns import Netns, uptime
 from ..known import plugins as known
 from ..known.runtimes import PODMANS_CAPABILITIES, is_podman
 from ..ordering import Ordered, behind_previous, carried_over, order, with_bridge_first
@@ -333,6 +333,7 @@ class _Adding:
             self.record,
             state=ATTACHED,
             finished=time.time(),
+            finished_uptime=uptime(),
             result=ordered.full,
             primary=primary,
             reason=ordered.reason,

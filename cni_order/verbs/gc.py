@@ -8,6 +8,7 @@ import time
 from ..config.chains import Chain
 from ..context import Context, Request
 from ..host.census import Census
+from ..host.netns import uptime
 from ..objects import leases
 from ..objects.owner import lease_folder
 from ..records.model import Record
@@ -24,7 +25,7 @@ _LIST_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")
 
 
 def gc(context: Context, request: Request) -> None:
-    started, network = time.time(), request.attachment.network
+    started, started_uptime, network = time.time(), uptime(), request.attachment.network
     valid = _valid_attachments(request.netconf, network)
     failures, targets = Failures(), []
     for found in context.store.all(network, but=valid or ()):
@@ -36,6 +37,7 @@ def gc(context: Context, request: Request) -> None:
                     Source.RECORD,
                     found,
                     since=started,
+                    since_uptime=started_uptime,
                 )
             )
         elif valid is not None and not found.newer:

@@ -13,7 +13,7 @@ from itertools import islice
 
 from ..config.chains import Chain, Delegate, declared_pools
 from ..context import Context, Request
-from ..host.netns import Netns
+from ..host.netns import Netns, uptime
 from ..known import plugins as known
 from ..known.runtimes import identify
 from ..objects import leases
@@ -31,7 +31,8 @@ from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import Liveness, NetnsSearch
 from ..teardown.observe import from_config
 
-_TIME_TO_START = 10  # Seconds.
+_TIME_TO_START = 10  # The seconds that a reservation's holder has to start a task.
+_BETWEEN_LOOKS = 0.5  # Seconds. Each look for a task walks /proc.
 
 
 def replace_earlier(context: Context, request: Request, record: Record | None, previous: Result | None) -> None:
@@ -137,16 +138,28 @@ def cached_duplicate(context: Context, record: Record, entry: Record) -> CniErro
 
 
 def take_reservation(context: Context, request: Request, holder: Record, name: str, is_successor: bool) -> None:
-    """Tear down the holder of a reserved address or MAC, or raise why it keeps that."""
-    with context.locks.container(holder.attachment.container_id):  # Its DEL may be under way.
-        if not isinstance(record := context.store.load(holder.attachment), Record):
-            return
-        search = NetnsSearch(context)
-        look = search.look(record)
-        if (why := _reason_to_keep(record, look, search, is_successor)) is None:
-            cause = Cause.ABANDONED if look.state == State.DEAD else Cause.REPLACED
-            (outcome,) = tear_down(context, [Target(record.attachment, cause, Source.RECORD, record)])
-            why = f"its teardown failed: {outcome.failures[0].msg}" if outcome.failures else outcome.spared
+    """Tear down the holder of a reserved address or MAC, or raise why it keeps that.
+
+    A young holder with no task may be about to start one, or may have stopped already. So this waits until its time to
+    start is up, and lets go of its lock meanwhile, for its DEL.
+    """
+    due: dict[float, float] = {}  # When its time is up, by when it was created: it may be added again meanwhile.
+    while True:
+        with context.locks.container(holder.attachment.container_id):  # Its DEL may be under way.
+            if not isinstance(record := context.store.load(holder.attachment), Record):
+                return
+            search = NetnsSearch(context)
+            look = search.look(record)
+            if why := _reason_to_keep(record, look, search, is_successor):
+                raise refusal_for(request, record, name, why)
+            time_left = due.setdefault(record.created, uptime() + _time_left_to_start(record)) - uptime()
+            if look.state == State.DEAD or time_left <= 0:
+                cause = Cause.ABANDONED if look.state == State.DEAD else Cause.REPLACED
+                (outcome,) = tear_down(context, [Target(record.attachment, cause, Source.RECORD, record)])
+                break
+        del look, search  # They hold its netns open.
+        time.sleep(min(time_left, _BETWEEN_LOOKS))
+    why = f"its teardown failed: {outcome.failures[0].msg}" if outcome.failures else outcome.spared
     if why:
         raise refusal_for(request, record, name, why)
     context.log.warning(f"took {name} from {record.attachment}, which no longer runs a task")
@@ -170,9 +183,18 @@ def _reason_to_keep(holder: Record, look: Liveness, search: NetnsSearch, is_succ
         return "its tasks can't be seen from here"
     if task := census.task(look.netns.inode):
         return f"it runs {task}"
-    if holder.state == ATTACHED and 0 <= time.time() - (holder.finished or 0) < _TIME_TO_START:
-        return f"it has had less than {_TIME_TO_START} seconds to start a task"
     return f"not all processes can be seen: {census.unread[0]}" if census.unread else None
+
+
+def _time_left_to_start(holder: Record) -> float:
+    """In seconds, and never more than all of its time. A record of an earlier release has only the time of day."""
+    if holder.state != ATTACHED:
+        return 0
+    if holder.finished_uptime is not None:
+        age = uptime() - holder.finished_uptime
+    else:
+        age = time.time() - (holder.finished or 0)
+    return _TIME_TO_START - max(age, 0)
 
 
 def _can_be_put_off(holder: Record) -> bool:

@@ -92,13 +92,11 @@ def test_it_keeps_the_ipams_gateway_and_routes(lab):
 
 
 @pytest.mark.parametrize("reserved", [{"mac": None}, {"ips": None}], ids=["address", "MAC"])
-@pytest.mark.parametrize("why", ["it runs sleep, process", "less than 10 seconds", "with its path gone"])
-def test_a_second_one_is_refused_naming_a_holder_that_runs_or_may_yet(lab, reserved, why):
+@pytest.mark.parametrize("why", ["it runs sleep, process", "with its path gone"])
+def test_a_second_one_is_refused_naming_a_holder_that_runs(lab, reserved, why):
     conflist = network(**reserved)
     first, second = lab.attached(conflist, **DNS), lab.container()
-    if why != "less than 10 seconds":
-        run_task(lab, first)
-        lab.age_records()
+    run_task(lab, first)
     if why == "with its path gone":
         first.destroy(wait=False)
     before = lab.state()
@@ -113,8 +111,14 @@ def test_a_second_one_is_refused_naming_a_holder_that_runs_or_may_yet(lab, reser
 def test_of_four_that_start_together_one_gets_it(lab):
     conflist, containers = network(macvlan(ipam=STATIC), mac=None), [lab.container() for _ in range(4)]
 
+    def start(container):
+        reply = lab.add(conflist, container, **DNS)
+        if reply.status == 0:
+            run_task(lab, container)
+        return reply
+
     with ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(lambda one: lab.add(conflist, one, **DNS), containers))
+        replies = list(pool.map(start, containers))
 
     assert sorted(reply.status and reply.json["code"] for reply in replies) == [0, 7, 7, 7]
 

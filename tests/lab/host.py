@@ -285,11 +285,14 @@ class Lab:
     def records(self):
         return sorted(DATA_DIR.glob("attachments/*/*.json"))
 
-    def age_records(self):
-        """As if their ADDs had ended ten seconds earlier."""
+    def age_records(self, seconds=10):
+        """As if their ADDs had ended that much earlier."""
         for path in self.records():
             record = json.loads(path.read_text())
-            path.write_text(json.dumps(record | {"finished": record["finished"] and record["finished"] - 10}))
+            if record["finished"]:
+                record["finished"] -= seconds
+                record["uptime"]["finished"] -= seconds
+            path.write_text(json.dumps(record))
 
     def rules(self):
         """Every chain and rule of both iptables back ends, and of the other nftables tables."""
