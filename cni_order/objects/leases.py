@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ..context import Context
 from ..host.folders import list_folder, open_file, open_regular
@@ -108,6 +108,46 @@ def _locked(folder: str, timeout: float) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+@contextmanager
+def keeping_place_in_pool(folder: str, dictated: Collection[str], timeout: float) -> Iterator[None]:
+    """Around a call in which we tell host-local to give some addresses: afterwards it goes on from where it was.
+
+    It notes the last address that it gave from each range set, and gives the next after that, so that an address which
+    has just been freed rests for as long as possible. After a reserved one, which is in no other container's ranges, it
+    would start again from its lowest. Losing the place harms nothing else, so no failure here fails the ADD.
+    """
+    before = _last_given(folder)
+    try:
+        yield
+    finally:
+        if any(address in dictated for address in _last_given(folder).values()):
+            with suppress(OSError, CniError), _locked(folder, timeout):
+                _put_back_notes(folder, dictated, before)
+
+
+def _put_back_notes(folder: str, dictated: Collection[str], before: Mapping[str, str]) -> None:
+    """A note that another ADD has moved on meanwhile is left as it is."""
+    for path, address in _last_given(folder).items():
+        if address not in dictated:
+            continue
+        if path in before:
+            with open(open_regular(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
+                file.write(before[path].encode())
+        else:
+            os.unlink(path)
+
+
+def _last_given(folder: str) -> dict[str, str]:
+    """The address in each of host-local's notes, by the note's path."""
+    found: dict[str, str] = {}
+    with suppress(OSError):
+        for name in list_folder(folder):
+            if name.startswith("last_reserved_ip"):
+                with open_file(path := f"{folder}/{name}") as file:
+                    found[path] = (file.read(64) or b"").decode(errors="replace")
+    return found
 
 
 def _restore(lease: Lease, timeout: float) -> None:

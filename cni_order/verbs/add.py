@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 
 from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts, way
@@ -100,6 +100,7 @@ def _attach(
     while True:
         adding = _Adding(context, request, new_record(context, request, wishing or chains, netns), netns, previous)
         adding.objection = objection
+        adding.dictated = former if wishing else frozenset(request.reserved)
         try:
             return adding.run(), adding.record
         except DirectRulesError as error:
@@ -151,6 +152,7 @@ class _Adding:
         self._met: set[str] = set()
         self._short_way: ShortWay | None = None
         self.objection = ""  # Why the plugins must write all their rules themselves.
+        self.dictated: frozenset[str] = frozenset()  # The addresses that we, not host-local, have chosen.
         self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
         self.met_cached = False  # It was refused an unwrapped container's address.
         self.record = record
@@ -217,7 +219,8 @@ class _Adding:
         chains = list(self.record.chains)
         chain = chains[number]
         steps = list(chain.delegates)
-        steps[chain.added], result = self._by_either_way(steps[chain.added], chain)
+        with self._keeping_place_in_pool(steps[chain.added], chain):
+            steps[chain.added], result = self._by_either_way(steps[chain.added], chain)
         if (done := steps[chain.added]).reason:
             self._context.log.debug(f"{done.path} ({done.type} on {chain.ifname}): {way(done.direct, done.reason)}")
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
@@ -227,6 +230,14 @@ class _Adding:
         self.record = replace(self.record, chains=tuple(chains))
         self._refuse_cached(chains[number], result.ips - chain.ips)
         self._settle_claims(self.record.ips)
+
+    def _keeping_place_in_pool(self, delegate: Delegate, chain: Chain) -> AbstractContextManager[None]:
+        if not self.dictated or not delegate.has(known.LEASES_IN_FILES):
+            return nullcontext()
+        from ..objects.leases import keeping_place_in_pool  # Most addresses are host-local's own choice.
+        from ..objects.owner import lease_folder
+
+        return keeping_place_in_pool(lease_folder(chain), self.dictated, self._context.timeout)
 
     def _refuse_cached(self, chain: Chain, ips: frozenset[str]) -> None:
         """An unwrapped container claims no address."""

@@ -234,6 +234,28 @@ def test_inside_the_pool_others_fill_the_rest_and_fail_and_the_workload_still_st
     assert lab.attached(conflist, **DNS).addresses() == ["192.168.50.53"]
 
 
+@pytest.mark.parametrize("ips", [ON_THE_LAN, ["192.168.50.150", "fd00:50::150"]], ids=["outside the pool", "inside"])
+def test_the_pool_goes_on_where_it_was_after_a_reservation_and_so_lets_a_freed_address_rest(lab, ips):
+    conflist = network(macvlan(dual=True), ips=ips)
+    lab.delete(conflist, lab.attached(conflist, **DNS)).ok()
+    lab.delete(conflist, lab.attached(conflist, **job("web"))).ok()
+
+    assert lab.attached(conflist, **DNS).addresses() == ips
+
+    assert lab.attached(conflist, **job("web")).addresses() == ["192.168.50.101", "fd00:50::101"]
+
+
+def test_the_pool_goes_on_where_it_was_after_a_container_gets_its_old_address_back(lab):
+    conflist = wrapped(macvlan())
+    returning = lab.attached(conflist)
+    lab.delete(conflist, lab.attached(conflist)).ok()
+    returning.destroy()
+
+    assert lab.attached(conflist, returning.id).addresses() == ["192.168.50.100"]
+
+    assert lab.attached(conflist).addresses() == ["192.168.50.102"]
+
+
 def test_a_reservation_is_no_full_pool_where_doctor_cannot_see_the_conflist(lab):
     lab.attached(network(), **DNS)
 
