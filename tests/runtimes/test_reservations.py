@@ -1,6 +1,5 @@
 """`workloads` under the real runtimes, which name their containers themselves."""
 
-import time
 from functools import partial
 
 import pytest
@@ -17,7 +16,10 @@ ADDRESS, MAC, FIXED = "192.168.50.53", "02:00:5e:10:00:53", "169.254.1.1"
 def network(**match):
     reserved = {"match": match, "ips": [ADDRESS], "mac": MAC}
     database = {"match": {"namespace": "prod", "name": "db*"}, "hostLink": {"allow": ["8200/tcp", "8200/udp"]}}
-    return wrapped(macvlan(), PORTMAP, hostLink={"allow": []}, workloads=[reserved, database])
+    capabilities = {"portMappings": True, "ips": True}
+    return wrapped(
+        macvlan(), PORTMAP, capabilities=capabilities, hostLink={"allow": []}, workloads=[reserved, database]
+    )
 
 
 def has_it(node, workload):
@@ -30,7 +32,6 @@ def test_a_job_keeps_its_address_through_replacements_and_an_update_and_a_second
     nomad, lan = request.getfixturevalue(driver), node.lab.lan.netns
     node.configure(network(namespace="default", name="web"))
     workload = nomad.start("net", check="alloc")
-    time.sleep(10)  # The holders after this one are made to look as old.
 
     for number in range(13):
         earlier = workload
@@ -44,7 +45,7 @@ def test_a_job_keeps_its_address_through_replacements_and_an_update_and_a_second
         assert has_it(node, workload) and all(browse(netns, ADDRESS, timeout=1) for netns in (lan, None))
         nomad.wait_for_teardown(earlier)
         assert has_it(node, workload) and all(browse(netns, ADDRESS) for netns in (lan, None))
-        node.lab.age_records()
+        node.lab.age_records()  # The first successor has waited for its young predecessor. The others need not.
 
     nomad.submit("net", 2, "alloc", meta={"release": "2"})
     (failed,) = eventually(lambda: [one for one in nomad.api("job/web/allocations") if one["ClientStatus"] == "failed"])
