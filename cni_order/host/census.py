@@ -190,14 +190,23 @@ def settled_census(host: Netns) -> Census:
 
 
 def containers_in_calls(host: Netns, plugins: Iterable[str]) -> set[str]:
-    """The IDs that these plugins are running for on this host. No other's environment is read, since that can hang."""
-    names, found = {os.fsencode(one)[:15] + b"\n" for one in plugins}, set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, KeyError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
-            # Some of a plugin's threads may be in the container's netns.
-            threads = os.listdir(f"/proc/{pid}/task") if file.read(32) in names else ()
-            if any(namespace_of("net", f"{pid}/task/{one}") == host.inode for one in threads):
-                found.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
+    """The IDs that these plugins are running for on this host. No other's environment is read, since that can hang.
+
+    To walk thousands of processes takes as long as a plugin's DEL. So those that have started meanwhile are looked at
+    in a second, short walk, which makes the answer fresh when it is given.
+    """
+    names = {os.fsencode(plugin)[:15] + b"\n" for plugin in plugins}
+    found: set[str] = set()
+    seen: set[str] = set()
+    for _ in range(2):
+        pids = [name for name in os.listdir("/proc") if name.isdigit() and name not in seen]
+        seen.update(pids)
+        for pid in pids:
+            with suppress(OSError, KeyError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
+                # Some of a plugin's threads may be in the container's netns.
+                threads = os.listdir(f"/proc/{pid}/task") if file.read(32) in names else ()
+                if any(namespace_of("net", f"{pid}/task/{thread}") == host.inode for thread in threads):
+                    found.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
     return found
 
 

@@ -20,6 +20,8 @@ _FEW_CHAINS = {"nft": 40, "legacy": 2}
 _BUS = "/run/dbus/system_bus_socket"
 FIREWALLD_FOLDER = "/run/firewalld"
 _NO_BUS, _NOT_RUNNING = 36, 252  # Exit statuses of firewall-cmd.
+# Called when the program has started and its input is ready. If it raises, the program ends without having had any.
+LastLook = Callable[[], None] | None
 
 
 class Iptables:
@@ -92,10 +94,10 @@ class Iptables:
         # An unreadable table gives a comment, and exit 0.
         return Table(table, bytes(finished.stdout)) if b"\nCOMMIT\n" in finished.stdout else None
 
-    def apply(self, changes: list[Change]) -> None:
+    def apply(self, changes: list[Change], last_look: LastLook = None) -> None:
         """Atomic for each table. With no difference, nothing is run."""
         if any(changes):
-            self.restore(restore_input(changes))
+            self.restore(_after(last_look, restore_input(changes)))
 
     def restore(self, stdin: Input) -> None:
         finished = self._run("-restore", ["--noflush", *self._wait], stdin)
@@ -112,7 +114,7 @@ class Iptables:
             return self.drop_singly(table, chains[:half]) + self.drop_singly(table, chains[half:]) if half else chains
         return []
 
-    def converge(self, difference: Callable[[bool], list[Change]]) -> list[Change]:
+    def converge(self, difference: Callable[[bool], list[Change]], last_look: LastLook = None) -> list[Change]:
         """Apply a difference and return it, computing it anew while the rules change under us.
 
         Its argument says whether to look at whole tables, which is asked for after a refusal.
@@ -121,7 +123,7 @@ class Iptables:
         while True:
             changes = difference(bool(refused))
             try:
-                self.apply(changes)
+                self.apply(changes, last_look)
                 return changes
             except RefusedError:
                 refused.append(restore_input(changes))
@@ -156,6 +158,17 @@ class Iptables:
             return CniError(TRY_AGAIN_LATER, f"{self.name}: {what}: another program holds the xtables lock")
         reason = " ".join(finished.complaint.split("\n")[:2]) or f"exit {finished.status}"
         return CniError(IO_FAILURE, f"{self.name}: {what}: {reason}", finished.complaint)
+
+
+def _after(last_look: LastLook, data: bytes) -> Input:
+    """The input for a program, which it is given only once the look has been taken."""
+
+    def look_and_give() -> bytes:
+        if last_look:
+            last_look()
+        return data
+
+    return look_and_give
 
 
 def _command(version: int) -> str:
@@ -269,9 +282,9 @@ class Nftables:
         except (ValueError, KeyError, TypeError):
             raise CniError(IO_FAILURE, f"nft: can't read its listing of {' '.join(name)}") from None
 
-    def apply(self, commands: list[Json]) -> None:
+    def apply(self, commands: list[Json], last_look: LastLook = None) -> None:
         """One transaction. As JSON, no name can be read as a command."""
-        self._run(["-f", "-"], encode({"nftables": commands}))
+        self._run(["-f", "-"], _after(last_look, encode({"nftables": commands})))
 
     def load(self, lines: list[str], *, only_check: bool = False) -> None:
         """One transaction in nft's own language, for lines that hold only our names, numbers and addresses."""
@@ -282,7 +295,7 @@ class Nftables:
         listing = self._run(["list", kind, family, table, name], b"", json=False).decode()
         return [" ".join(line.split()) for line in listing.replace(",\n", ",").splitlines()[2:-2]]
 
-    def _run(self, words: list[str], stdin: bytes, *, json: bool = True) -> bytes:
+    def _run(self, words: list[str], stdin: Input, *, json: bool = True) -> bytes:
         if not self._program:
             raise CniError(IO_FAILURE, "nft isn't installed")
         finished = self._runner.run([self._program, *["-j"] * json, *words], stdin)

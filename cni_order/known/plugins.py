@@ -141,6 +141,10 @@ def is_stock(plugin: str | None) -> bool:
     return plugin in _STOCK
 
 
+def stock_names() -> list[str]:
+    return list(_STOCK)
+
+
 def source_of(plugin: str) -> str:
     """Its Go package, which a build of it names."""
     return (

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # The kinds of which a teardown knows more than this protocol says.
 LEASES, PORTS, FORWARDING, MASQUERADE, SPOOFCHECK = "leases", "ports", "forwarding", "masquerade", "macspoofchk"
 BANDWIDTH, TUNING, HOST_LINK = "bandwidth", "tuning", "hostLink"
+RENEWALS = "renewals"  # The one kind that is slow to write.
 LOCK = "the stock plugins' shared chains"
 _NO_KINDS = ("__init__", "state", "direct", "transaction")  # A DEL need not load those.
 
@@ -197,6 +198,8 @@ class Rules:
     # A chain that they jump to and that only its owner may make.
     foreign_chain: str = ""
     order: int = 0  # Among one owner's rules of that chain, where that isn't the order in which they are wanted.
+    # They aren't missing, but are written anew with what is, so that the kernel refuses it all if they have just gone.
+    standing: bool = False
 
 
 def rule_in(chain: str, *words: str) -> Rule:

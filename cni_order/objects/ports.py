@@ -278,6 +278,7 @@ class Ports(Kind):
             return replace(wanted, parts=parts, obstacle=Obstacle.PORT_TAKEN, detail=min(targets))
         going = {rule for one in stale for rule in one.rules}  # An earlier life's may include our masquerade marks.
         parts += [one for one in wanted.parts if isinstance(one, Rules) and not going.isdisjoint(one.rules)]
+        parts += _kept_with_jump(wanted, parts)
         found = replace(wanted, parts=(*stale, *dict.fromkeys(parts)))
         for part in (part for part in parts if isinstance(part, Rules) and part.foreign_chain):
             if part.foreign_chain not in state.default_nat(part.version):
@@ -364,6 +365,19 @@ class Ports(Kind):
         found.udp_targets |= {_native_target(rule) for rule in doomed if "udp" in native.operands(rule.get("expr"))}
         if len(doomed) < len(rules):  # portmap's DEL takes the container's mappings on every network.
             found.shared.add(PORTS)
+
+
+def _kept_with_jump(wanted: Difference, missing: list[object]) -> list[Rules]:
+    """The translation of an unwrapped container that lacks only the jump to it, marked to be written anew.
+
+    portmap's DEL empties its chain, removes the jumps that it lists, and fails if there is another when it deletes the
+    chain. So the kernel must refuse our jump once the chain has been emptied, however late our write comes.
+    """
+    rules = [part for part in wanted.parts if isinstance(part, Rules)]
+    if not (wanted.record and wanted.record.cache and wanted.port and rules):
+        return []
+    *_, jump, translation = rules
+    return [replace(translation, standing=True)] if jump in missing and translation not in missing else []
 
 
 def _native_mark(rule: Json) -> Mark | None:

@@ -8,7 +8,7 @@ from ..config.chains import Chain, Delegate
 from ..known import plugins as known
 from ..spec.errors import Failures
 from ..spec.value import replace, value
-from .kind import Difference, Kind, Obstacle
+from .kind import RENEWALS, Difference, Kind, Obstacle
 from .owner import Owner
 
 TYPE_CHECKING = False
@@ -30,7 +30,7 @@ def _lost(wanted: Difference, chain: Chain) -> Difference:
 
 
 class Renewals(Kind):
-    name, rank, has_rules = "renewals", 8, False
+    name, rank, has_rules = RENEWALS, 8, False
 
     def may_have(self, chain: Chain) -> bool:
         """The delegate's DEL ends it."""
@@ -59,7 +59,7 @@ class Renewals(Kind):
         return wanted if census.lacks_daemon(record.origin.netns[0]) else None
 
     def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
-        """A server may be silent, and the containers' DELs wait meanwhile. So one failure ends this pass."""
+        """A server may be silent, and the container's DEL waits meanwhile. So one failure ends this pass."""
         done, failed = [], ""
         for one in differences:
             if one.obstacle or not (one.parts and isinstance(part := one.parts[0], _Renewal)):

@@ -13,12 +13,12 @@ from ..host.firewalls import Iptables
 from ..host.netlink import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known
-from ..records.cache import plugins_around_us
+from ..records.cache import in_calls, is_unchanged, plugins_around_us
 from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
 from ..ruleset import Change, Rule, Table, parse_rule
 from ..spec.document import Json, encode
-from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, Failures
+from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CallUnderWayError, CniError, Failures
 from ..spec.value import replace
 from . import native
 from .kind import LOCK, Difference, Kind, Obstacle, Rules, kinds
@@ -55,6 +55,7 @@ class HostState:
         self._chains: set[tuple[str, str, int]] = set()  # What to list without `whole`: table, chain and family.
         self._unchecked: list[Difference] = []
         self._refusals = 0
+        self._unwrapped: list[Record] = []  # The cached attachments that the write under way is for.
 
     # What is wanted.
 
@@ -227,7 +228,8 @@ class HostState:
         differences = self.write_parts(differences, NativeRules, self._write_native)
         for version in (4, 6):
             write = partial(self._write_rules, version)
-            differences = self.write_parts(differences, Rules, write, partial(_is_of_family, version))
+            for tables in _tables_in_turn(differences):
+                differences = self.write_parts(differences, Rules, write, partial(_is_in, version, tables))
         for kind in chosen:
             differences = kind.write(self, differences)
         self._forget_flows([one for one in differences if not one.obstacle])
@@ -240,7 +242,10 @@ class HostState:
         write: Callable[[list[T]], object],
         only: Callable[[T], bool] = bool,
     ) -> list[Difference]:
-        """All at once. If that is refused, halve the list, so that one bad rule holds up no other attachment's."""
+        """All at once. If that is refused, halve the list, so that one bad rule holds up no other attachment's.
+
+        An unwrapped container is left out, as busy, if the runtime begins a call for it before the write does.
+        """
         parts = {one: [part for part in one.parts if isinstance(part, of_type) and only(part)] for one in differences}
         by_record: dict[Record | None, list[Difference]] = {}
         for one in (one for one in differences if parts[one] and not one.obstacle):
@@ -248,13 +253,22 @@ class HostState:
         if not by_record:
             return differences
 
+        busy: set[Difference] = set()
+
         def attempt(groups: list[list[Difference]]) -> dict[Difference, str]:
             # Those of guards come first, and so stand first where both go to the top of a chain.
             some = sorted((one for group in groups for one in group), key=lambda one: not one.guards)
             failures = Failures()
+            records = filter(None, (group[0].record for group in groups))
+            self._unwrapped = [record for record in records if record.cache]
             with failures, self.context.locks.node_wide(LOCK):
+                self._last_look()
                 write([part for one in some for part in parts[one]])
                 return {}
+            if isinstance(call := failures[0], CallUnderWayError):
+                busy.update(d for d in some if d.record and d.record.attachment.container_id in call.container_ids)
+                others = [group for group in groups if group[0] not in busy]
+                return attempt(others) if others else {}
             self._refusals += 1
             self.forget()
             if len(groups) == 1 or failures[0].code == TRY_AGAIN_LATER or self._refusals > _MOST_REFUSALS:
@@ -262,16 +276,29 @@ class HostState:
             return attempt(groups[: len(groups) // 2]) | attempt(groups[len(groups) // 2 :])
 
         failed = attempt(list(by_record.values()))
+        differences = [replace(d, obstacle=Obstacle.BUSY) if d in busy else d for d in differences]
         return withheld(
             [replace(d, obstacle=Obstacle.FAILED, detail=failed[d]) if d in failed else d for d in differences]
         )
+
+    def _last_look(self) -> None:
+        """Raise CallUnderWayError if a DEL has ended, or any call is running, for an unwrapped container of this write.
+
+        The firewall programs have it called once they have started and their input is ready. A plugin that begins
+        after that has several programs of its own to run before it changes anything, and so can't get there first.
+        """
+        if not self._unwrapped:
+            return
+        ended = {entry.attachment.container_id for entry in self._unwrapped if not is_unchanged(entry)}
+        if container_ids := ended | in_calls(self.context.host, self._unwrapped):
+            raise CallUnderWayError(container_ids)
 
     def _write_native(self, parts: list[NativeRules]) -> None:
         tables: dict[tuple[str, str], list[NativeRules]] = {}
         for part in parts:
             tables.setdefault((part.table["family"], part.table["name"]), []).append(part)
         if commands := [one for some in tables.values() for one in self.native(some[0].table).commands(some)]:
-            self.context.nft.apply(commands)
+            self.context.nft.apply(commands, self._last_look)
 
     def _write_rules(self, version: int, parts: list[Rules]) -> None:
         tool, tables = self.default_tool(version), sorted({part.table for part in parts})
@@ -281,7 +308,7 @@ class HostState:
                 self.forget()
             return [self.table(tool, name).change(part for part in parts if part.table == name) for name in tables]
 
-        tool.converge(changes)
+        tool.converge(changes, self._last_look)
 
     def _forget_flows(self, restored: list[Difference]) -> None:
         """A flow that began while the rules were gone would go on untranslated for as long as its client sends."""
@@ -307,8 +334,19 @@ def _places_of(owner: Owner) -> list[tuple[str, str, str, int]]:
     return [chain for kind in kinds().values() for chain in kind.places(owner).chains]
 
 
-def _is_of_family(version: int, part: Rules) -> bool:
-    return part.version == version
+def _tables_in_turn(differences: Sequence[Difference]) -> list[list[str]]:
+    """The iptables tables to write, in groups that each take one run of iptables-restore.
+
+    That program commits one table after another. For an unwrapped container the last look would be old by the second.
+    """
+    tables = sorted({part.table for difference in differences for part in difference.parts if isinstance(part, Rules)})
+    if any(difference.record and difference.record.cache for difference in differences):
+        return [[table] for table in tables]
+    return [tables]
+
+
+def _is_in(version: int, tables: Collection[str], part: Rules) -> bool:
+    return part.version == version and part.table in tables
 
 
 def withheld(differences: Sequence[Difference]) -> list[Difference]:
@@ -391,7 +429,7 @@ class Listed:
         """What is left of a part goes and comes back with the rest, so that its order is right."""
         change, written = Change(self.table.name), set()
         chains: dict[str, None] = {}
-        for wanted in filter(self.lacks, parts):
+        for wanted in (part for part in parts if part.standing or self.lacks(part)):
             behind = wanted.behind
             before = [behind[1]()] if behind and (behind[0] in self.table or behind[0] in chains) else []
             for part in (*before, wanted):

@@ -13,6 +13,7 @@ from functools import lru_cache
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, is_plugin_name
 from ..host.folders import list_folder, open_file
+from ..host.netns import Netns
 from ..known.runtimes import CACHE_FOLDER, CACHE_KIND
 from ..spec.addresses import Cidr
 from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, get, is_too_deep, objects, without
@@ -71,6 +72,14 @@ def is_unchanged(entry: Record) -> bool:
     with suppress(OSError):
         return os.stat(entry.cache).st_mtime == entry.created
     return False
+
+
+def in_calls(host: Netns, entries: Collection[Record]) -> set[str]:
+    """The IDs of those entries' containers for which one of their plugins is running at this moment."""
+    from ..host.census import containers_in_calls  # Every ADD loads this module, and none asks this.
+
+    plugins = {plugin.type for entry in entries for plugin in entry.chains[0].delegates}
+    return containers_in_calls(host, plugins) & {entry.attachment.container_id for entry in entries}
 
 
 def is_wrapped(entry: Record) -> bool:

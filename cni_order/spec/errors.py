@@ -69,6 +69,14 @@ class RefusedError(CniError):
     """The kernel refused a change to the firewall, most likely because the rules are no longer as listed."""
 
 
+class CallUnderWayError(CniError):
+    """Nothing was changed, because the runtime has begun a call of its own for these unwrapped containers."""
+
+    def __init__(self, container_ids: set[str]) -> None:
+        super().__init__(TRY_AGAIN_LATER, f"the runtime is calling a plugin for {min(container_ids)}")
+        self.container_ids = container_ids
+
+
 class DirectRulesError(CniError):
     """ADD couldn't write the stock plugins' rules itself. The plugins may still succeed, or say better why not."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
 from ..context import Context
 from ..host.firewalls import Iptables
@@ -14,7 +15,7 @@ from ..objects.kind import HOST_LINK, Kind, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
-from ..spec.errors import IO_FAILURE, CniError, Failures, RefusedError, as_cni_error
+from ..spec.errors import IO_FAILURE, CallUnderWayError, CniError, Failures, RefusedError, as_cni_error
 from ..spec.value import replace, value
 from .actions import (
     Attempt,
@@ -31,7 +32,7 @@ from .actions import (
     Step,
     Withdraw,
 )
-from .facts import Cause, Node, Source, Target
+from .facts import Cause, Holders, Node, Source, Target
 from .observe import Observer
 from .plan import plan
 
@@ -73,6 +74,7 @@ class _Teardown:
         self._histories: dict[Target, History] = {target: {} for target in targets}
         self._broken: dict[str, CniError] = {}
         self._namespaces: Mapping[Target, Opener] = {}
+        self._holders: Mapping[str, Holders] = {}
         self._disturbed: set[Target] = set()  # Those for which this round's plan no longer holds.
         self.outcomes: dict[Target, Outcome] = {}
 
@@ -88,6 +90,7 @@ class _Teardown:
                 self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in held}
                 return
             self._broken, self._namespaces, self._disturbed = node.listings.errors, observer.namespaces, set()
+            self._holders = node.holders
             planned = plan(observed, node, self._histories)
             first, own = _from_first_call(planned.steps)
             for step in () if dry_run else first:
@@ -141,7 +144,12 @@ class _Teardown:
                 if stale or (inside and not netns):
                     self._disturbed.update(step.targets)
                     return
-                errors = _perform(context, step, netns)
+                errors = _perform(context, step, netns, partial(_last_look, context, step.targets, self._holders))
+        except CallUnderWayError as call:
+            called = (target for target in step.targets if target.attachment.container_id in call.container_ids)
+            self.outcomes |= {target: _busy(target) for target in called}
+            self._disturbed.update(step.targets)
+            return
         except Exception as error:
             errors = dict.fromkeys(step.targets, failure := as_cni_error(error))
             context.log.trace(failure)  # Now, as the next plan may find another way.
@@ -175,7 +183,18 @@ def _has_new_holder(context: Context, target: Target, ips: frozenset[str], befor
     )
 
 
-def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[object, CniError]:
+def _last_look(context: Context, targets: Sequence[Target], holders: Mapping[str, Holders]) -> None:
+    """Raise CallUnderWayError if the runtime has begun a call that concerns a target which has no record."""
+    if any(target.leak for target in targets):
+        from .bare_calls import with_calls, with_new_leases  # A runtime's own call has no such target.
+
+        if called := with_new_leases(targets, holders) | with_calls(context, targets):
+            raise CallUnderWayError({target.attachment.container_id for target in called})
+
+
+def _perform(
+    context: Context, step: Step, netns: Netns | None, last_look: Callable[[], None]
+) -> Mapping[object, CniError]:
     """`netns` is given if the step acts in it. Returns the errors that concern only some of its targets."""
     target, action = step.targets[0], step.action
     match action:
@@ -184,11 +203,12 @@ def _perform(context: Context, step: Step, netns: Netns | None) -> Mapping[objec
         case DeleteLinks():
             delete_links(netns or context.host, action.indexes)
         case Restore():
-            context.firewalls.named(action.tool).apply(list(action.changes))
+            context.firewalls.named(action.tool).apply(list(action.changes), last_look)
         case DropChains():
+            last_look()
             return _drop_chains(context.firewalls.named(action.tool), action)
         case Commit():
-            context.nft.apply(action.commands)
+            context.nft.apply(action.commands, last_look)
         case ForgetFlows():
             forget_mapped_udp(context.host, action.ips)
         case Withdraw():
@@ -241,11 +261,21 @@ def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = Fals
             batch = group[start : start + size]
             with context.locks.without_writing() if dry_run else nullcontext(), ExitStack() as stack:
                 locks = _BatchLocks(context, stack, held)
-                idle = locks.take(batch)
+                idle = locks.take(_without_bare_calls(context, batch))
                 current = list(filter(None, (_as_it_is_now(context, one) for one in idle)))
                 outcomes = tear_down(context, current, locks.hold, dry_run=dry_run)
             yield from (one for one in outcomes if not one.busy or _as_it_is_now(context, one.target))
             yield from (_busy(one) for one in batch if one not in idle)
+
+
+def _without_bare_calls(context: Context, targets: Sequence[Target]) -> Sequence[Target]:
+    """The targets, except those for which an unwrapped plugin is running. Such a one takes no lock of ours."""
+    if not any(target.leak for target in targets):
+        return targets
+    from .bare_calls import with_calls  # A runtime's own call has no such target.
+
+    called = with_calls(context, targets)
+    return [target for target in targets if target not in called]
 
 
 class _BatchLocks:
