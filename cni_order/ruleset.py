@@ -169,17 +169,19 @@ class Change:
         self.insert = list(insert)
         self.append = list(append)
         self.drop = list(drop)  # Chains to flush and delete.
+        self.place: list[tuple[Rule, int]] = []  # Rules to insert, each at an index of its chain after the rest.
         # It is refused unless these rules stand, and these chains can be listed.
         self.if_standing: list[Rule] = []
         self.if_readable: list[str] = []
 
     def __bool__(self) -> bool:
-        return any((self.create, self.reset, self.delete, self.insert, self.append, self.drop, self.if_standing))
+        rules = (self.delete, self.insert, self.append, self.place, self.if_standing)
+        return any((self.create, self.reset, self.drop, *rules))
 
     @property
     def chains(self) -> list[str]:
         """Those that it touches or checks."""
-        rules = (*self.if_standing, *self.delete, *self.insert, *self.append)
+        rules = (*self.if_standing, *self.delete, *self.insert, *self.append, *(rule for rule, _ in self.place))
         return list(dict.fromkeys((*self.create, *self.reset, *(rule.chain for rule in rules), *self.drop)))
 
     def lines(self) -> Iterator[str]:
@@ -191,6 +193,7 @@ class Change:
         yield from (rule.line("-D") for rule in self.delete)
         yield from (rule.line("-I") for rule in reversed(self.insert))
         yield from (rule.line("-A") for rule in self.append)
+        yield from (Rule(rule.chain, (str(index + 1), *rule.words)).line("-I") for rule, index in self.place)
         yield from (f"-X {_chain(name)}" for name in self.drop)
 
 

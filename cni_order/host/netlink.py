@@ -1,4 +1,4 @@
-"""Netlink, packed by hand: links, addresses, routes, traffic control, tracked flows, and questions to nf_tables.
+"""Netlink, packed by hand: links, addresses, routes, tracked flows, and questions to nf_tables.
 
 All of it serves ADD, DEL or CHECK, and the commands reuse it where they ask the same. Loading pyroute2 takes longer
 than a whole call, and decoding thousands of messages with it longer still. What only a command needs goes through that.
@@ -102,7 +102,7 @@ class NetlinkSocket:
                 offset += (length + 3) & ~3
 
 
-# Links, addresses, routes and traffic control.
+# Links, addresses and routes.
 
 PROTOCOL_KERNEL, PROTOCOL_STATIC, PROTOCOL_ROUTER = 2, 4, 9
 FIND_SOURCE = 0x10000
@@ -113,12 +113,9 @@ IFLA_LINK, IFLA_NETNS, _GETNSID, _NETNSA_ID, _NETNSA_FD, _AF_BRIDGE, _NTF_SELF =
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PREFSRC, _RTA_TABLE = 1, 4, 5, 7, 15
 _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2, 3, 6, 10, 15, 16
 _FRA_PROTOCOL, _BY_KERNEL = 21, bytes([PROTOCOL_KERNEL])
-_NEWLINK, _DELLINK, _SETLINK, _NEWQDISC, _NEWFILTER, _GETFILTER = 16, 17, 19, 36, 44, 46
+_NEWLINK, _DELLINK, _SETLINK = 16, 17, 19
 _IFLA_MASTER, _IFLA_NET_NS_FD, _INFO_KIND, _INFO_DATA, _VETH_PEER = 10, 28, 1, 2, 1
 _THROWAWAY_GROUPS = 0x2300_0000
-_TC_KIND, _TC_OPTIONS, _BPF_OPS_LEN, _BPF_OPS, _BPF_FLAGS, _DIRECT_ACTION = 1, 2, 4, 5, 8, 1
-_TC = struct.Struct("=4xiIII")  # Index, handle, parent, and priority with protocol.
-_FIRST_FOR_ALL_PROTOCOLS = 1 << 16 | struct.unpack("=H", b"\0\3")[0]
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH, _NEWNEIGH, _NTF_USE = 0x2000, 28, 0x1
 _NOT_FROM_A_ROUTER = 0x01 | 0x08 | 0x20 | 0x40 | 0x80  # Temporary, a duplicate, deprecated, tentative or permanent.
@@ -201,21 +198,6 @@ class Rtnetlink:
 
     def set_link(self, index: int, kind: int, setting: bytes | int) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(index, 0, 0) + attribute(kind, setting))
-
-    def add_qdisc(self, index: int, kind: str) -> None:
-        qdisc = _TC.pack(index, 0xFFFF0000, 0xFFFFFFF1, 0) + attribute(_TC_KIND, kind)
-        self.socket.request(_NEWQDISC, CREATE_OR_REPLACE, qdisc)
-
-    def set_filter(self, index: int, parent: int, program: bytes) -> None:
-        """A classic BPF program, which takes the place of our earlier one at a stroke."""
-        options = attribute(_BPF_OPS_LEN, struct.pack("=H", len(program) // 8)) + attribute(_BPF_OPS, program)
-        described = attribute(_TC_KIND, "bpf") + attribute(_TC_OPTIONS, options + attribute(_BPF_FLAGS, _DIRECT_ACTION))
-        head = _TC.pack(index, 1, parent, _FIRST_FOR_ALL_PROTOCOLS)
-        self.socket.request(_NEWFILTER, CREATE_OR_REPLACE, head + described)
-
-    def has_filter(self, index: int, parent: int, program: bytes) -> bool:
-        wanted = attribute(_BPF_OPS, program)
-        return bool(self.socket.request(_GETFILTER, DUMP, _TC.pack(index, 0, parent, 0), wanted))
 
     def addresses(self, but: tuple[Cidr, ...] = ()) -> list[tuple[int, Cidr]]:
         """Each with its link's index."""

@@ -18,7 +18,7 @@ from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from . import accepts, nftables, outdated, policy
+from . import accepts, barrier, nftables, outdated, policy
 from .groups import Groups
 from .policy import Names, attachment_of
 
@@ -122,7 +122,8 @@ def marked(context: Context) -> set[Attachment]:
 
 def shared(context: Context) -> list[str]:
     """What all links share, and outlives them, in words."""
-    found = [*nftables.shared(context), *accepts.shared(context), *outdated.remains(context)]
+    found = nftables.shared(context) + accepts.shared(context) + outdated.remains(context)
+    found += barrier.shared(context.host)
     if any(policy.is_ours(rule) for rule, _ in Rtnetlink(context.host).routing_rules()):
         found.append("our routing rules")
     return found
@@ -137,6 +138,7 @@ def remove_shared(context: Context) -> None:
         nftables.remove_shared(context)
         prune(context, sweep=True, write=True)
         accepts.remove_shared(context)
+        barrier.remove_shared(context.host)
 
 
 def chains(record: Record) -> list[str]:

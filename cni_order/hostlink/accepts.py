@@ -15,7 +15,8 @@ from ..context import Context
 from ..host.firewalls import Iptables
 from ..ruleset import Change, Rule, Table
 from ..spec.errors import CniError
-from .policy import GRANTED, GRANTED_MASK
+from . import bans
+from .policy import GRANTED, GRANTED_INBOUND, GRANTED_MASK
 
 _CHAINS = ("INPUT", "FORWARD")
 
@@ -26,7 +27,10 @@ def _accept(chain: str, direction: str, mark: int) -> Rule:
     )
 
 
+# For what a container has begun, and the replies to that.
 AT_TOP = (_accept("INPUT", "-i", GRANTED), _accept("FORWARD", "-i", GRANTED), _accept("FORWARD", "-o", GRANTED))
+# For connections to a container. `bans` says where it stands.
+INBOUND = _accept(bans.ENTRY, "-o", GRANTED_INBOUND)
 
 
 def sync(context: Context, versions: Iterable[int], write: bool) -> list[str]:
@@ -48,7 +52,28 @@ def sync(context: Context, versions: Iterable[int], write: bool) -> list[str]:
 def _difference(tool: Iptables, _refused: bool = False) -> list[Change]:
     listed = tool.read("filter", _CHAINS)
     lacking = (rule for rule in AT_TOP if rule not in listed.rules(rule.chain))
-    return [Change("filter", insert=[rule for rule in lacking if not _is_native(tool, listed, rule.chain)])]
+    change = Change("filter", insert=[rule for rule in lacking if not _is_native(tool, listed, rule.chain)])
+    if _is_native(tool, listed, bans.ENTRY):
+        return [change]
+    chains = _chains_on_the_way(tool, listed)
+    if place := bans.better_place(chains, INBOUND):
+        change.delete = [rule for rules in chains.values() for rule in rules if rule.words == INBOUND.words]
+        staying = [rule for rule in chains[place.chain][: place.index] if rule.words != INBOUND.words]
+        new_at_top = [rule for rule in change.insert if rule.chain == place.chain]
+        change.place = [(Rule(place.chain, INBOUND.words), len(new_at_top) + len(staying))]
+    return [change]
+
+
+def _chains_on_the_way(tool: Iptables, listed: Table) -> dict[str, list[Rule]]:
+    """The rules of FORWARD, and of the chains that it may send a connection to a container through."""
+    chains: dict[str, list[Rule]] = {}
+    names = {bans.ENTRY}
+    while names:
+        chains |= {name: listed.rules(name) for name in names}
+        names = bans.chains_to_read(rule for name in names for rule in chains[name]) - chains.keys()
+        if not all(name in listed for name in names):
+            listed = tool.read("filter", names)
+    return chains
 
 
 def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
@@ -59,8 +84,9 @@ def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
 
 
 def _removal(tool: Iptables, _refused: bool = False) -> list[Change]:
-    listed = tool.read("filter", _CHAINS)
-    return [Change("filter", delete=[rule for chain in _CHAINS for rule in listed.rules(chain) if rule in AT_TOP])]
+    listed = tool.survey("filter", _CHAINS, whole=True)
+    rules = (rule for chain in listed.chains for rule in listed.rules(chain))
+    return [Change("filter", delete=[rule for rule in rules if rule in AT_TOP or rule.words == INBOUND.words])]
 
 
 def shared(context: Context) -> list[str]:

@@ -1,8 +1,12 @@
 """The guard: two classic BPF programs on the host end, which no firewall reload touches. Pure.
 
-A filter has no state, and on the way in it runs before any redirect, so it can't tell there whether a port is
-allowed. It stops a TCP connection on the way out instead, at the host's SYN-ACK. While the firewall rules stand
-they mark the replies to all that they passed, and the guard lets those by. When they go, it takes over.
+A filter has no state, and on the way in it runs before any redirect, so it can't tell a UDP reply from a request, nor
+whether a port that isn't listed leads to one that is. So on the way in it sorts packets three ways. It drops what no
+policy could pass. It passes what is plainly allowed. It hands the rest to the next filter, which marks it for our
+firewall rules to judge: while those are gone, `barrier` blocks it.
+
+On the way out it stops the host's SYN-ACK from a port that isn't allowed, unless our rules have stamped it. That keeps
+TCP shut even on a kernel that can't have the barrier.
 """
 
 from __future__ import annotations
@@ -20,8 +24,9 @@ Program = list[tuple[int, int, int, int | str] | str]
 _WORD, _HALF, _BYTE, _HALF_AT_X, _BYTE_AT_X, _X_IS_HEADER_LENGTH = 0x20, 0x28, 0x30, 0x48, 0x50, 0xB1
 _STORE, _FETCH, _AND, _RETURN = 0x02, 0x60, 0x54, 0x06
 _JUMP, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
-_CONTINUE, _SHOT = 0xFFFFFFFF, 2
-_PASS, _DROP = "pass", "drop"
+_SET_X = 0x01
+_CONTINUE, _OK, _SHOT = 0xFFFFFFFF, 0, 2
+_PASS, _ALLOWED, _DROP = "pass to the next filter", "skip the next filter", "drop"
 
 # Offsets in a frame, by IP version, and that of the packet's mark.
 _ETHER_TYPE, _IP, _MARK = 12, 14, 0xFFFFF000 + 20
@@ -30,13 +35,15 @@ _FRAGMENT_V4, _AFTER_V6 = 20, 54
 _ETHER_TYPES, _ARP = {4: 0x0800, 6: 0x86DD}, 0x0806
 _TCP, _FRAGMENT_V6, _OTHER_REPLIES = 6, 44, (1, 17, 58, 132)  # Those are ICMP, UDP, ICMPv6 and SCTP.
 _TCP_FLAGS, _SYN, _SYN_ACK = 13, 0x02, 0x12
+_UDP, _DESTINATION_PORT, _PLAIN_V4 = 17, 2, 0x45  # The last is the first byte of an IPv4 header with no options.
+_ICMP, _ECHO_REPLY = {4: 1, 6: 58}, {4: 0, 6: 129}
 
 
 def ingress(plan: LinkPlan) -> bytes:
     """From the container: only from its primary addresses, and only to what it may dial."""
 
     def family(version: int) -> Program:
-        own = f"own {version}"
+        own, dialled = f"own {version}", f"dialled {version}"
         return [
             *_load(_SOURCE, version),
             *_if_in(of_family(plan.container, version), own),
@@ -44,11 +51,19 @@ def ingress(plan: LinkPlan) -> bytes:
             own,
             *_load(_DESTINATION, version),
             *_if_in(of_family([LOOPBACK], version), _DROP),
-            *_if_in(reachable(plan, version), _PASS),
+            *_if_in(reachable(plan, version), _ALLOWED if plan.allow is None else dialled),
             *(_replies(version) if plan.keeps_client else [_do(_JUMP, _DROP)]),
+            dialled,
+            *_by_protocol(plan, version),
         ]
 
-    return _assemble(_by_family(plan, family))
+    program = [*_by_family(plan, family), "tcp"]
+    # Only a bare SYN can open a connection. All else belongs to one that is open, or gets a reset.
+    program += [_do(_BYTE_AT_X, _IP + _TCP_FLAGS), _do(_AND, _SYN_ACK), *_unless_equal(_SYN, _ALLOWED)]
+    for protocol in ("tcp", "udp"):
+        program += [f"{protocol} port", _do(_HALF_AT_X, _IP + _DESTINATION_PORT)]
+        program += [*_if_allowed(plan, protocol, _OK), _do(_JUMP, _PASS)]
+    return _assemble(program)
 
 
 def egress(plan: LinkPlan) -> bytes:
@@ -65,9 +80,7 @@ def egress(plan: LinkPlan) -> bytes:
         ]
 
     program = [_do(_WORD, _MARK), *_if(_IF_EQUAL, STAMP, _PASS), *_by_family(plan, family), "port"]
-    for first, last in allowed_ports(plan, "tcp"):
-        program += [(_IF_AT_LEAST, 0, 2, first), (_IF_ABOVE, 1, 0, last), _do(_RETURN, _CONTINUE)]
-    return _assemble(program)
+    return _assemble([*program, *_if_allowed(plan, "tcp", _CONTINUE)])
 
 
 def fits(plan: LinkPlan) -> bool:
@@ -82,6 +95,34 @@ def _by_family(plan: LinkPlan, family: Callable[[int], Program]) -> Program:
     program.append(_do(_JUMP, _DROP))
     for version in versions(plan):
         program += [f"IPv{version}", *family(version)]
+    return program
+
+
+def _by_protocol(plan: LinkPlan, version: int) -> Program:
+    """Go on at "tcp" or "udp port", with the IP header's length in X. Whatever is unusual is left to our rules.
+
+    The first fragment of a UDP datagram has its port, and the whole datagram gets that fragment's mark.
+    """
+    whole, first_fragment = f"whole {version}", f"first fragment {version}"
+    if version == 4:
+        program = [_do(_BYTE, _IP), *_unless_equal(_PLAIN_V4, _PASS), _do(_SET_X, 20), _do(_HALF, _FRAGMENT_V4)]
+        program += [*_if(_IF_ANY_BIT, 0x1FFF, _PASS), *_if(_IF_ANY_BIT, 0x2000, first_fragment), _do(_JUMP, whole)]
+        program += [first_fragment, _do(_BYTE, _PROTOCOL[4])]
+    else:
+        program = [_do(_SET_X, 40), _do(_BYTE, _PROTOCOL[6]), *_unless_equal(_FRAGMENT_V6, whole), _do(_SET_X, 48)]
+        program += [_do(_HALF, _AFTER_V6 + 2), *_if(_IF_ANY_BIT, 0xFFF8, _PASS), _do(_BYTE, _AFTER_V6)]
+    program += [*_if(_IF_EQUAL, _UDP, "udp port"), _do(_JUMP, _PASS), whole, _do(_BYTE, _PROTOCOL[version])]
+    program += [*_if(_IF_EQUAL, _TCP, "tcp"), *_if(_IF_EQUAL, _UDP, "udp port"), *_unless_equal(_ICMP[version], _PASS)]
+    if "icmp" in (plan.allow or ()):
+        return [*program, _do(_JUMP, _ALLOWED)]
+    return [*program, _do(_BYTE_AT_X, _IP), *_if(_IF_EQUAL, _ECHO_REPLY[version], _ALLOWED), _do(_JUMP, _PASS)]
+
+
+def _if_allowed(plan: LinkPlan, protocol: str, verdict: int) -> Program:
+    """End with the verdict if the port that has just been loaded is in `allow`."""
+    program: Program = []
+    for first, last in allowed_ports(plan, protocol):
+        program += [(_IF_AT_LEAST, 0, 2, first), (_IF_ABOVE, 1, 0, last), _do(_RETURN, verdict)]
     return program
 
 
@@ -148,7 +189,8 @@ def _assemble(program: Program) -> bytes:
     """What runs off the end is dropped."""
     places: dict[str, int] = {}
     steps: list[tuple[int, int, int, int | str]] = []
-    for item in (*program, _DROP, _do(_RETURN, _SHOT), _PASS, _do(_RETURN, _CONTINUE)):
+    endings = (_DROP, _do(_RETURN, _SHOT), _PASS, _do(_RETURN, _CONTINUE), _ALLOWED, _do(_RETURN, _OK))
+    for item in (*program, *endings):
         if isinstance(item, str):
             places[item] = len(steps)
         else:

@@ -20,7 +20,7 @@ from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.errors import CniError, Failures, LinkError, charged_to
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import LOCK, accepts, nftables, outdated, policy, prune
+from . import LOCK, accepts, barrier, nftables, outdated, policy, prune
 from .groups import Groups
 from .plan import End, make_plan, numbered, primary_addresses, refusal, with_host, with_settings
 from .wire import VethPair, View, put_right, routing_rule_differences
@@ -126,7 +126,9 @@ def _sync_rules(context: Context, host: View, wires: Sequence[VethPair], *, writ
         if not (wire.rival(address, host) or "").startswith(PREFIX)
     }
     versions = sorted({version for plan in policies.values() for version in policy.versions(plan)})
-    return found + nftables.sync(context, policies, addresses, write) + accepts.sync(context, versions, write)
+    found += barrier.sync(context.host, write)
+    found += nftables.sync(context, policies, addresses, write)
+    return found + accepts.sync(context, versions, write)
 
 
 def sync_container(context: Context, wire: VethPair, *, write: bool) -> list[str]:

@@ -28,7 +28,7 @@ from .groups import Groups
 from .policy import ADMITTED, ASIDE, DIALLED, INNER_MASK, ROUTED, SERVED, STAMP, TO_LINK, Policies, of_family
 
 TABLE = "cni_order"
-MAPS = ("to_host", "through", "to_link", "services", "masq")
+MAPS = ("to_host", "through", "to_link", "services", "masq", "admit", "wildcard")
 LINKED = {4: "linked4", 6: "linked6"}
 STEER = "steer"
 _KINDS, PROTOCOLS = (*MAPS, STEER), ("tcp", "udp")
@@ -36,9 +36,11 @@ _IP = {4: "ip", 6: "ip6"}
 _FROM_LINK = f'iifname "{PREFIX}*" iifgroup & {policy.NUMBERS_MASK:#x} == {policy.NUMBERS:#x}'
 _TRANSLATED, _UNTRANSLATED = "ct status dnat", "ct status & dnat == 0"
 _REPLIES = ("ct state established ct direction reply", "ct state related")
+_WILDCARD_SOCKET = "socket wildcard 1"
 _ANY_LINK, _OUR_BITS = f'"{PREFIX}*"', TO_LINK | ADMITTED | ROUTED | ASIDE
 # Priorities: with iptables' mangle table, around the usual DNAT, just before its filter table and SNAT, and last.
 _MANGLE, _BEFORE_DNAT, _AFTER_DNAT, _BEFORE_FILTER, _BEFORE_SNAT, _LAST = -150, -105, -94, -5, 95, 300
+_FIRST, _LAST_DNAT = -350, -90  # Before another program can see a mark, and after any has translated a port.
 _TO_LINKED = [f"{_IP[version]} daddr vmap @{name}" for version, name in LINKED.items()]
 # What differs, by name, each with the lines that put it right. In that order they are one transaction.
 Changes = dict[str, list[str]]
@@ -88,6 +90,10 @@ SHARED = {
     "granted": NftChain([f"{_GRANT} goto passed"]),
     # A linked container that came by another way, such as a router. These marks would lead its reverse path astray.
     "other_way": NftChain([f"{_TRANSLATED} {_has(TO_LINK)} {_set(ASIDE)}", _set(0, TO_LINK | ROUTED)]),
+    # Only a link whose own rules are here loses the mark that the barrier blocks.
+    "unjudged": NftChain(
+        [f"{_FROM_LINK} meta mark {policy.UNJUDGED:#x} iifgroup vmap @admit"], ("filter", "prerouting", _FIRST)
+    ),
     "source": NftChain(
         [
             # route_localnet, which host ports and services need, would otherwise open the host's loopback.
@@ -121,6 +127,7 @@ SHARED = {
     "judge_from": NftChain([f"{_FROM_LINK} iifgroup vmap @through"], ("filter", "forward", _BEFORE_FILTER)),
     "judge_to": NftChain([f"oifname {_ANY_LINK} oifgroup vmap @to_link"], ("filter", "forward", _BEFORE_FILTER + 1)),
     "prerouting": NftChain([f"{_FROM_LINK} iifgroup vmap @services"], ("nat", "prerouting", _BEFORE_DNAT)),
+    "untranslated": NftChain([f"{_FROM_LINK} iifgroup vmap @wildcard"], ("nat", "prerouting", _LAST_DNAT)),
     "postrouting": NftChain([f"oifname {_ANY_LINK} oifgroup vmap @masq"], ("nat", "postrouting", _BEFORE_SNAT)),
     "stamp": NftChain(
         [
@@ -217,14 +224,38 @@ def _masquerade(plan: LinkPlan) -> list[str]:
     return hidden + [f"meta nfproto ipv{v} snat {_IP[v]} to {_IP[v]} saddr" for v in policy.versions(plan)]
 
 
-def _policy_chains(number: int, plan: LinkPlan) -> dict[str, NftChain]:
+def _to_link(plan: LinkPlan) -> list[str]:
+    """For what the host forwards to a container. What another link's `allow` has granted keeps that mark."""
+    not_granted = f"meta mark & {policy.GRANTED_MASK:#x} != {policy.GRANTED:#x}"
+    inbound = _set(policy.GRANTED_INBOUND, policy.GRANTED_MASK)
+    return [
+        *(f"{reply} {_GRANT} accept" for reply in _REPLIES),
+        *(f"{match} {inbound}" for match in (f"iifname != {_ANY_LINK}", not_granted)),
+        f"{_TRANSLATED} accept",
+        *_from_clients(plan, f"{_set(SERVED, kind='ct')} accept"),
+        "drop",
+    ]
+
+
+def _to_wildcard_servers(plan: LinkPlan) -> list[str]:
+    """A UDP server that listens on all addresses answers from the fixed one, so send it what it must answer there."""
+    if plan.allow is not None and not policy.allowed_ports(plan, "udp"):
+        return []
+    return [
+        f"{_IP[fixed.version]} daddr != {fixed.ip} meta l4proto udp fib daddr type local {_WILDCARD_SOCKET} "
+        f"dnat {_IP[fixed.version]} to {fixed.ip}"
+        for version in policy.versions(plan)
+        for fixed in of_family(plan.fixed, version)
+    ]
+
+
+def _policy_chains(number: int, plan: LinkPlan, can_match_sockets: bool) -> dict[str, NftChain]:
     services = [
         f"{_fixed(plan, one)} {one.protocol} dport {one.port} dnat {_IP[one.target.version]} to {one.destination}"
         for one in plan.services
     ]
-    to_link = [_GRANT, *(f"{match} accept" for match in (*_REPLIES, _TRANSLATED))]
-    to_link += [*_from_clients(plan, f"{_set(SERVED, kind='ct')} accept"), "drop"]
-    lists = (*_from_link(number, plan), to_link, services, _masquerade(plan), _steering(plan))
+    admit, wildcard = ["meta mark set 0"], _to_wildcard_servers(plan) if can_match_sockets else []
+    lists = (*_from_link(number, plan), _to_link(plan), services, _masquerade(plan), admit, wildcard, _steering(plan))
     return {_own_chain(kind, number): NftChain(rules) for kind, rules in zip((*MAPS, STEER), lists, strict=True)}
 
 
@@ -327,10 +358,12 @@ def _elements(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int
             yield name, _element("add", name, f"{key} : {verdict} {chain}")
 
 
-def _differences(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int]) -> Changes:
+def _differences(
+    listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int], *, can_match_sockets: bool = True
+) -> Changes:
     wanted, changes = dict(SHARED), Changes()
     for one, plan in policies.items():
-        wanted |= _policy_chains(one, plan)
+        wanted |= _policy_chains(one, plan, can_match_sockets)
         for name, spans in _port_sets(one, plan).items():
             changes |= {} if listed.has_ports(name, spans) else {f"@{name}": _port_set_script(name, spans)}
     changes |= listed.differing(wanted)
@@ -340,13 +373,32 @@ def _differences(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, 
     return declared | changes
 
 
+def _lacks_sockets(context: Context) -> bool:
+    """Whether the kernel lacks the module nft_socket, or `nft` is too old for it. A link must work without."""
+    trial = NftChain([_WILDCARD_SOCKET], ("filter", "prerouting", 0))
+    try:
+        if context.runner.which("nft"):
+            context.nft.load([f"add table inet {TABLE}", *trial.script(TABLE, "trial")], only_check=True)
+    except RefusedError:
+        return True
+    return False
+
+
 def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
     """Say how the host's rules differ from those of these policies, and put that right if told to `write`.
 
     `addresses` are those of their links, each with its policy's number.
     """
+
+    def compare() -> Changes:
+        listed = _Listing(context.host)
+        changes = _differences(listed, policies, addresses)
+        if any(_WILDCARD_SOCKET in line for lines in changes.values() for line in lines) and _lacks_sockets(context):
+            return _differences(listed, policies, addresses, can_match_sockets=False)
+        return changes
+
     names = _wake(context, context.host, TABLE, write)
-    names += _settle(context, lambda: _differences(_Listing(context.host), policies, addresses), write)
+    names += _settle(context, compare, write)
     return [f"nft rules differ in inet {TABLE} {' '.join(names)}"] if names else []
 
 

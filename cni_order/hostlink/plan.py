@@ -111,6 +111,8 @@ def host_end(names: Names, plan: LinkPlan) -> End:
         sysctls["ipv4/route_localnet"] = "1"
     # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
     sysctls["ipv4/rp_filter"] = "2"
+    # A new interface may inherit an exemption from XFRM policies, and so from the barrier.
+    sysctls |= {"ipv4/disable_policy": "0", "ipv6/disable_policy": "0"}
     routes = [
         KernelRoute(address, fixed, table=table)
         for fixed in plan.fixed

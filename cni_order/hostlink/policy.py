@@ -31,6 +31,11 @@ ROUTED = 0x04000000  # It is from a link, perhaps for `routes`. A strict reverse
 ASIDE = 0x08000000
 # What nftables makes of ADMITTED for a packet that it grants, so that no single bit gets one past iptables' policy.
 GRANTED, GRANTED_MASK = 0x60000000 | ADMITTED, 0xF0000000 | ADMITTED
+# The same for a connection to a container. iptables accepts this one only after the operator's bans.
+GRANTED_INBOUND = 0x70000000 | ADMITTED
+# The mark of a packet that the guard has left for our rules to judge. While those are gone, other rules may still
+# change it, so the mask leaves out the bits above and those that portmap, kube-proxy and Calico set.
+UNJUDGED, UNJUDGED_MASK = 0x50001069, 0xF0001FFF
 # The whole mark of a packet that nftables lets past the guard. It has TO_LINK, which is what other links' guards ask.
 STAMP = 0x636E696F
 # Bits of a connection's mark, which keep it on its link.

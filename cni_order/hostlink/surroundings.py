@@ -18,14 +18,16 @@ from pyroute2.protocols import udpmsg
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
+from ..host import ebpf, xfrm
 from ..host.lan import forwarding_remedy
 from ..host.netlink import Link
 from ..host.netns import Netns, forwarding_off
 from ..records.identity import Live
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
+from ..spec.parameters import Attachment
 from ..spec.value import value
-from . import lifecycle, nftables, policy
+from . import barrier, lifecycle, nftables, policy
 from .policy import Names, attachment_of
 from .wire import VethPair, View
 
@@ -52,6 +54,8 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         )
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
         yield Finding("link-unguarded", WARNING, message, remedy)
+    if restricted := [wire.record.attachment for wire in links if wire.plan.allow is not None]:
+        yield from _without_barrier(context.host, restricted)
     yield from _unrecorded(context, host)
     yield from _daemons(list(links.values()))
     for version in (4, 6):
@@ -64,6 +68,21 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
         yield Finding("link-blocked", ERROR, message, BLOCKED_REMEDY)
+
+
+def _without_barrier(host: Netns, attachments: Sequence[Attachment]) -> Iterator[Finding]:
+    """Why this host can't block what the guard leaves for our rules to judge, if it can't."""
+    if ebpf.marking_program(policy.UNJUDGED) is None:
+        cause, remedy = "eBPF programs can't be loaded", "Let root use the system call bpf, and run cni-order repair."
+    elif not barrier.is_possible(host):
+        cause, remedy = "the kernel has no XFRM", "Load the module xfrm_user, and run cni-order repair."
+    elif exempt := [family for family in ("ipv4", "ipv6") if xfrm.is_exempt("all", family)]:
+        setting = f"net.{exempt[0]}.conf.all.disable_policy"
+        cause, remedy = f"{setting} is on", f"Run sysctl -w {setting}=0."
+    else:
+        return
+    message = f"a firewall reload opens the host's UDP ports to {first_of(attachments)}: {cause}"
+    yield Finding("link-unguarded", WARNING, message, remedy)
 
 
 def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
@@ -81,9 +100,7 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
         if link.group in judged:
             yield Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
         else:
-            yield Finding(
-                "link-unrecorded", ERROR, f"{message}; its rules are gone, so UDP ports are open to it", remedy
-            )
+            yield Finding("link-unrecorded", ERROR, f"{message}; its rules are gone, so only allow still works", remedy)
 
 
 def _forwards(plan: LinkPlan, version: int) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from ..config.hostlink import PREFIX
-from ..host import tc
+from ..host import ebpf, tc
 from ..host.netlink import (
     IFLA_ADDRESS,
     IFLA_ALIAS,
@@ -182,8 +182,11 @@ class VethPair:
             if not tc.attach(netlink, index, programs):
                 self.check_needs_no_guard()
                 netlink.set_link(index, IFLA_ALIAS, self.names.unguarded_mark.encode())
+            elif (marker := ebpf.marking_program(policy.UNJUDGED)) is not None:
+                tc.attach_marker(netlink, index, marker)
 
-        if not all(netlink.has_filter(index, side, program) for side, program in programs.items()):
+        has_programs = all(tc.has_program(netlink, index, side, program) for side, program in programs.items())
+        if not (has_programs and (tc.has_marker(netlink, index) or ebpf.marking_program(policy.UNJUDGED) is None)):
             yield _lack(f"{self.outer} lacks its guard", attach)
 
     def check_needs_no_guard(self) -> None:

@@ -30,13 +30,13 @@ def start(site):
     def always(net):
         return {
             Flow(container, net.fixed, 8500): container.ip[net.index],
-            Flow(container, net.fixed, 22, protocols=("tcp",)): None,
-            Flow(None, container.ip[net.index], 80): net.fixed,
+            Flow(container, net.fixed, 22): None,
+            Flow(None, container.ip[net.index], 80, protocols=("tcp",)): net.fixed,
         }
 
     def with_rules(net):
         return {
-            Flow(container, net.fixed, 22): None,
+            Flow(None, container.ip[net.index], 80): net.fixed,
             Flow(container, V4.fixed, 53): container.ip[0],
             Flow(container, net.behind, 80): container.ip[net.index],
             Flow(site.router, net.mgmt, 8080): net.fixed,

@@ -1,14 +1,13 @@
 """A host link that was damaged: what `repair` and CHECK say, and bring back."""
 
 import json
-import os
 import re
-import sys
 
 import pytest
 
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
-from tests.lab.host import HOME, sh
+from tests.lab.host import sh
+from tests.lab.kernels import NO_TC, pretend
 from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
 from tests.lab.traffic import open_socket
 
@@ -36,6 +35,8 @@ WIRING = {
     "lacks the neighbour fd63:6e69:6f72::1": "inside ip neigh del fd63:6e69:6f72::1 dev host0",
     "lacks accept_ra=0": "sysctl net.ipv6.conf.{end}.accept_ra=1",
     "lacks its guard": "tc filter del dev {end} egress",
+    "host lacks its guard": "tc filter del dev {end} ingress pref 2",
+    "XFRM policies": "ip xfrm policy flush ptype sub",
     "the host lacks the IPv6 routing rule": "ip -6 rule del priority 63",
     "the container lacks the IPv4 routing rule": "inside ip rule del priority 63",
     "host0 in the container is missing": "ip link del {end}",
@@ -146,18 +147,12 @@ def test_a_udp_client_that_began_during_a_reload_reaches_its_service_after_repai
 
 def test_on_a_kernel_without_the_guard_add_goes_on_doctor_says_so_and_loopback_services_are_refused(lab, servers):
     """The kernel is asked for a qdisc that it really lacks."""
-    (release,) = lab.executable.parent.parent.glob("lib/releases/*")
-    lacking = HOME / "plugins/lacking"
-    lacking.write_text(
-        f"#!{os.path.realpath(sys.executable)} -IS\nimport sys\nsys.path.append({str(release)!r})\n"
-        "from cni_order.host import tc\ntc.QDISC = 'absent'\nfrom cni_order.__main__ import main\nsys.exit(main())\n"
-    )
-    lacking.chmod(0o755)
+    pretend(lab, NO_TC)
     site = Site(lab, servers)
     site.listen(None, 22, 8500)
 
     def conflist(**link):
-        return wrapped(macvlan(dual=True), hostLink=link, type="lacking")
+        return wrapped(macvlan(dual=True), hostLink=link)
 
     container = site.start(conflist(allow=both(8500)))
     before = lab.state()

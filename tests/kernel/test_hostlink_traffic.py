@@ -6,6 +6,8 @@ import pytest
 
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import sh, sysctl
+from tests.lab.kernels import NO_NFT_SOCKET, pretend
+from tests.lab.reloads import flush
 from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, OPEN, V4, V6, Flow, Site, batch, both
 from tests.lab.tools import fetched
 from tests.lab.traffic import ask, open_socket, pings
@@ -276,12 +278,6 @@ def test_a_service_is_offered_at_the_fixed_address_to_its_own_links_alone(site):
     )
 
 
-def flush_everything():
-    sh("nft flush ruleset")
-    for tool in ("iptables", "ip6tables"):
-        sh(f"{tool}-legacy-restore", stdin="".join(f"*{table}\nCOMMIT\n" for table in ("filter", "mangle", "nat")))
-
-
 @either_filter
 def test_a_reload_opens_nothing_and_listed_ports_and_the_hosts_connections_go_on(site):
     site.listen(None, 22, 8500)
@@ -304,19 +300,19 @@ def test_a_reload_opens_nothing_and_listed_ports_and_the_hosts_connections_go_on
     def always(net):
         flows = {Flow(free, net.fixed, 22): free.ip[net.index]}
         for one in (some, keeping):
-            flows |= {Flow(one, net.fixed, 8500): one.ip[net.index], Flow(one, net.fixed, 22, **TCP): None}
+            flows |= {Flow(one, net.fixed, 8500): one.ip[net.index], Flow(one, net.fixed, 22): None}
         for one in (some, keeping, free):
             flows |= {
-                Flow(None, one.ip[net.index], 80): net.fixed,
+                Flow(None, one.ip[net.index], 80, **({} if one is free else TCP)): net.fixed,
                 Flow(one, net.fixed, 8500, net.spoofed): None,
-                Flow(one, net.behind, 80, **(TCP if one is keeping else {})): None,
+                Flow(one, net.behind, 80): None,
                 Flow(one, net.mgmt, 22, **TCP): None,
                 Flow(one, "127.0.0.1", 8600): None,
             }
-        return flows | {Flow(some, net.host, 8500): some.ip[net.index], Flow(some, net.host, 22, **TCP): None}
+        return flows | {Flow(some, net.host, 8500): some.ip[net.index], Flow(some, net.host, 22): None}
 
     site.expect(always)
-    flush_everything()
+    flush()
     site.expect(always)
     with held:
         held.settimeout(10)
@@ -429,3 +425,33 @@ def test_ipv6_works_at_once_where_duplicate_address_detection_is_on(lab, servers
 
     assert ("tentative" in container.sh("ip address show dev eth0 scope global")) == (ipam == "static")
     assert ask(container.netns, V6.fixed, 8500, "udp") == "fd00:50::100"
+
+
+def plain_udp_answer(container, asked, port, bound):
+    """Where the answer comes from, if the server leaves its source address to the kernel as most do."""
+    with open_socket(None, asked, "udp") as server, open_socket(container.netns, asked, "udp") as client:
+        server.bind((bound, port))
+        for one in (server, client):
+            one.settimeout(10)
+        client.sendto(b"?", (asked, port))
+        server.sendto(b"!", server.recvfrom(10)[1])
+        return client.recvfrom(10)[1][0]
+
+
+@pytest.mark.parametrize("allow", ["any", ["5000-5001/udp"]], ids=["any", "listed"])
+def test_a_udp_server_answers_from_the_address_that_was_asked(lab, servers, allow):
+    site = Site(lab, servers)
+    container = site.attach({"allow": allow, "routes": [f"{V4.mgmt}/32", f"{V6.mgmt}/128"]})
+
+    for net, anywhere in zip(FAMILIES, ("0.0.0.0", "::"), strict=True):
+        for asked in (net.fixed, net.host, net.mgmt):
+            assert plain_udp_answer(container, asked, 5000, anywhere) == asked
+            assert plain_udp_answer(container, asked, 5001, asked) == asked
+
+
+def test_a_link_works_on_a_kernel_that_cannot_match_sockets(lab, servers):
+    pretend(lab, NO_NFT_SOCKET)
+    container = Site(lab, servers).attach(OPEN)
+
+    assert plain_udp_answer(container, V4.fixed, 5000, "0.0.0.0") == V4.fixed
+    lab.cli("repair", "--check").ok()

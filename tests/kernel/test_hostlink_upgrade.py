@@ -203,6 +203,8 @@ def test_a_link_on_nftables_keeps_its_open_connections_and_gains_the_guard(lab, 
         assert connection.recv(100).decode() == first.ip[0]
     all_works()
     lab.cli("repair", "--check").ok()
+    flush()
+    site.expect(lambda net: {Flow(first, net.fixed, 22): None, Flow(first, net.fixed, 8500): first.ip[net.index]})
     assert_all_goes(lab, (first, second, new))
 
 

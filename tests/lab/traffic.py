@@ -5,9 +5,11 @@ import socket
 import threading
 from contextlib import suppress
 
+from .host import sh
 from .namespaces import inside
 
 _KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
+IPSEC_PEER = "192.168.50.66"
 
 
 def open_socket(netns, address, protocol):
@@ -106,3 +108,14 @@ def pings(netns, address):
     with client:
         client.sendto(bytes([request]) + bytes(7), (address, 0))
         return bool(select.select([client], [], [], 1)[0])
+
+
+def pass_ipsec(priority):
+    """Give the host IPsec policies: some that let everything in unencrypted, and one that wants ESP from a peer."""
+    commands = [
+        f"xfrm policy add src {anywhere} dst {anywhere} dir {direction} action allow priority {priority}"
+        for anywhere in ("0.0.0.0/0", "::/0")
+        for direction in ("in", "fwd")
+    ]
+    commands.insert(0, f"xfrm policy add src {IPSEC_PEER} dst 0.0.0.0/0 dir in tmpl proto esp mode transport")
+    sh("ip -batch -", stdin="\n".join(commands))

@@ -97,21 +97,28 @@ def test_the_number_of_a_plan_is_the_same_in_every_release_and_tells_settings_ap
     assert len({numbered(one).group for one in (full, *others)}) == 1 + len(others)
 
 
+ALLOWED, DROPPED, LEFT_TO_THE_RULES = 0, 2, 0xFFFFFFFF
+
+
 def passes(program, frame, mark=0):
+    return verdict(program, frame, mark) != DROPPED
+
+
+def verdict(program, frame, mark=0):
     """A classic BPF machine, as far as the guard uses one."""
     steps, place, a, x, memory = list(struct.iter_unpack("=HBBI", program)), 0, 0, 0, {}
     while True:
         code, yes, no, k = steps[place]
         place += 1
         if code == 0x06:
-            return k != 2
+            return k
         if code & 7 == 5:
             holds = {0x05: None, 0x15: a == k, 0x25: a > k, 0x35: a >= k, 0x45: a & k != 0}[code]
             place += k if holds is None else yes if holds else no
         elif code == 0x02:
             memory[k] = a
-        elif code == 0xB1:
-            x = 4 * (frame[k] & 15)
+        elif code in (0x01, 0xB1):
+            x = k if code == 0x01 else 4 * (frame[k] & 15)
         elif code in (0x60, 0x54):
             a = memory[k] if code == 0x60 else a & k
         else:
@@ -121,7 +128,7 @@ def passes(program, frame, mark=0):
 
 def frame(source, destination, port=1, flags=0x10, options=0, fragment=0, protocol=6):
     ends = b"".join(ipaddress.ip_address(one).packed for one in (source, destination))
-    tcp = struct.pack("!H11xB6x", port, flags)
+    tcp = struct.pack("!HH9xB6x", port, port, flags)
     if len(ends) == 8:
         return (
             struct.pack("!12xHB5xHxB2x", 0x0800, 0x45 + options, fragment, protocol) + ends + bytes(4 * options) + tcp
@@ -156,6 +163,26 @@ def test_the_guard_believes_our_whole_mark_and_no_other(mark):
     program, syn_ack = guard.egress(plan(allow=[])), frame(FIXED[4], OWN[4], 22, 0x12)
 
     assert (passes(program, syn_ack, mark), passes(program, syn_ack, policy.STAMP)) == (mark == policy.STAMP, True)
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.sampled_from(["tcp", "udp"]))), st.integers(1, 9), st.integers(0, 255))
+def test_only_an_allowed_port_is_reached_unjudged(allow, port, protocol):
+    program = guard.ingress(plan(allow=[f"{number}/{name}" for number, name in allow]))
+
+    for version in (4, 6):
+        for number, name in ((6, "tcp"), (17, "udp"), (protocol, {6: "tcp", 17: "udp"}.get(protocol))):
+            if (version, number) not in ((4, 1), (6, 58), (6, 44)):
+                found = verdict(program, frame(OWN[version], FIXED[version], port, flags=2, protocol=number))
+                assert found == (ALLOWED if (port, name) in allow else LEFT_TO_THE_RULES)
+
+
+def test_what_could_hide_its_port_or_its_flags_is_left_to_the_rules():
+    program, v4, v6 = guard.ingress(plan(allow=["1/tcp", "1/udp"])), (OWN[4], FIXED[4]), (OWN[6], FIXED[6])
+    plain = [frame(*v4, port=22), frame(*v6, port=22, flags=0x12), frame(*v4, protocol=17, fragment=0x2000)]
+    unusual = [frame(*v4, fragment=0x2000), frame(*v4, protocol=17, fragment=1), frame(*v4, options=1)]
+    unusual += [frame(*v6, protocol=60), frame(*v6, port=6 << 8, protocol=44), frame(*v6, port=17 << 8, protocol=44)]
+
+    assert [verdict(program, one) for one in plain + unusual] == [ALLOWED] * 3 + [LEFT_TO_THE_RULES] * 6
 
 
 def test_with_keep_the_guard_passes_replies_to_anybody_but_nothing_that_could_be_a_syn():
