@@ -15,7 +15,7 @@ import wheels
 from source import SOURCE, VERSION, InstallError
 
 _CONTENTS = (
-    *("install.sh", "requirements.lock", "LICENSE", "README.md", "CHANGELOG.md"),
+    *("install.sh", "requirements.lock", "LICENSE", "README.md", "CHANGELOG.md", "SECURITY.md"),
     *("cni_order", "installer", "neighbours", "systemd", "kubernetes"),
     *("prometheus", "schema", "docs", "netconf-examples"),
 )

@@ -101,7 +101,7 @@ def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
     _write(root / "usr/share/man/man8/cni-order.8.gz", manual.page())
     _write(root / "usr/share/bash-completion/completions/cni-order", manual.completion("bash"))
     release.copy("schema/cni-order.schema.json", root / "usr/share/cni-order")
-    for name in ("README.md", "CHANGELOG.md", "docs", "netconf-examples", "prometheus"):
+    for name in ("README.md", "CHANGELOG.md", "SECURITY.md", "docs", "netconf-examples", "prometheus"):
         release.copy(name, docs)
     _write(docs / "copyright", _fill("copyright", fields))
 

@@ -84,6 +84,7 @@ def run_try(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_adopt(args: Namespace, context: Context, console: Console) -> int:
+    from ..maintenance import loopback
     from ..maintenance.adoption import Cached
 
     if args.forget and not args.networks:
@@ -96,8 +97,11 @@ def run_adopt(args: Namespace, context: Context, console: Console) -> int:
     before = context.store.adopted()
     for network in args.networks:
         (context.store.forget_adopted if args.forget else context.store.adopt)(network)
-    live = Counter(record.attachment.network for record in Cached(context, None).live)
-    adopted = context.store.adopted()
+    unwrapped, adopted = Cached(context, None).live, context.store.adopted()
+    live = Counter(record.attachment.network for record in unwrapped)
+    if args.networks and not args.forget:
+        covered = [record for record in unwrapped if record.attachment.network in adopted]
+        loopback.mend(context, covered, Report(), dry_run=False)
     if args.json:
         console.json([{"network": network, "live": live[network]} for network in adopted])
     elif not args.networks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,8 @@ from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.value import value
+from . import xfrm
+from .netlink import HEADER, attribute, text
 
 _RCVBUFFORCE = 33
 # A transaction's events come all at once, and kube-proxy's has tens of thousands. Only what waits takes memory.
@@ -31,6 +33,8 @@ _NFTABLES = nfnetlink.NFNL_SUBSYS_NFTABLES << 8
 _NFTABLES_DELETIONS = [
     _NFTABLES | getattr(nftsocket, f"NFT_MSG_DEL{what}") for what in ("TABLE", "CHAIN", "RULE", "SET", "SETELEM")
 ]
+_NEW_RULE, _RULE_TABLE = _NFTABLES | nftsocket.NFT_MSG_NEWRULE, attribute(1, "filter")
+_XFRM_POLICY_GROUP = 1 << 3
 _NEW_DEVICE = 0xFFFFFFFF
 _GET_INFO, _INFO_SIZE = 64, 84
 _LOSSES = (
@@ -65,6 +69,7 @@ class Event:
     table: int = 0  # Of a route.
     rule: RoutingRule | None = None
     firewall: bytes = b""  # nftables' messages, of any kind. There are too many to decode.
+    ipsec: bytes = b""  # XFRM's messages about its policies.
     unknown: bool = False  # The kernel dropped events, and they may have been any.
 
     def deletes(self, word: bytes) -> bool:
@@ -73,6 +78,20 @@ class Event:
             return False
         gone = (one for one in _FIREWALL_PARSER.parse(self.firewall) if one["header"]["type"] in _NFTABLES_DELETIONS)
         return any(self.firewall.find(word, one.offset, one.offset + one.length) >= 0 for one in gone)
+
+    def deletes_any_of(self, policies: Iterable[xfrm.Policy]) -> bool:
+        """Whether XFRM's policies were flushed, or one of these was deleted."""
+        kind = HEADER.unpack_from(self.ipsec)[1] if self.ipsec else None
+        return kind == xfrm.FLUSH or (kind == xfrm.DELETE and any(one.selector in self.ipsec for one in policies))
+
+    def extended_filter_chains(self) -> Iterator[str]:
+        """The chains of a table named filter that have gained a rule. A rule's message starts with those two names."""
+        start = self.firewall.find(_RULE_TABLE)
+        while start >= 0:
+            header = start - HEADER.size - 4
+            if header >= 0 and HEADER.unpack_from(self.firewall, header)[1] == _NEW_RULE:
+                yield text(self.firewall[(name := start + len(_RULE_TABLE) + 4) : name + 256])
+            start = self.firewall.find(_RULE_TABLE, start + 1)
 
     @property
     def sets_filter_policy(self) -> bool:
@@ -111,6 +130,11 @@ class Events:
 
     def _read(self, data: bytes) -> Iterator[Event]:
         yield Event(firewall=data)
+
+
+class _PolicyEvents(Events):
+    def _read(self, data: bytes) -> Iterator[Event]:
+        yield Event(ipsec=data)
 
 
 class _RouteEvents(Events):
@@ -174,6 +198,8 @@ def subscribe() -> list[Events]:
     sources: list[Events] = [_RouteEvents()]
     with suppress(OSError):  # A kernel without nf_tables has only legacy rules.
         sources.append(Events(NETLINK_NETFILTER, _NFTABLES_GROUP))
+    with suppress(OSError):  # A kernel without XFRM has no policies to lose.
+        sources.append(_PolicyEvents(xfrm.PROTOCOL, _XFRM_POLICY_GROUP))
     return sources
 
 

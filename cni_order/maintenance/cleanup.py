@@ -33,6 +33,7 @@ from ..teardown.liveness import NetnsSearch
 from ..teardown.observe import from_config
 from ..teardown.ownership import LEASE_GRACE
 from ..teardown.unrecorded import LiveIds, Survey
+from . import loopback
 from .adoption import Cached, take_back
 from .misdirected import close_misdirected_ports
 
@@ -295,12 +296,16 @@ class _Cleanup:
         links = [Target(one, cause, Source.MARKS) for one in sorted(hostlink.marked(context) - recorded, key=str)]
         self._collect(links + [Target(one, cause, Source.RECORD) for one in sorted(recorded, key=str)])
         self._remove(hostlink.shared, hostlink.remove_shared)
+        if kept := loopback.reason_to_keep(context):
+            self._find(kept)
+        else:
+            self._remove(loopback.protections, loopback.remove)
         if not self._options.dry_run:
             shutil.rmtree(RUN_FOLDER, ignore_errors=True)  # It may be absent, or a mount point. A reboot empties it.
 
     def _remove(self, find: Callable[[Context], list[str]], remove: Callable[[Context], object]) -> None:
-        """What host links share, and so is no one attachment's."""
-        failures, subjects = Failures(), ["the host links' shared rules"]
+        """What attachments share, and so is no one attachment's."""
+        failures, subjects = Failures(), ["our shared rules"]
         with failures:
             if (subjects := find(self._context)) and not self._options.dry_run:
                 remove(self._context)

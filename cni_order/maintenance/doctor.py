@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +31,6 @@ from ..host.process import find_program
 from ..hostlink import surroundings
 from ..known import plugins as known
 from ..known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS
-from ..objects import localnet
 from ..objects.kind import kinds
 from ..objects.owner import lease_folder
 from ..records.identity import Live
@@ -42,7 +40,7 @@ from ..spec.document import MAX_BYTES, Json, get, on_fallback
 from ..spec.errors import CniError, Failures
 from ..spec.value import replace
 from ..teardown.liveness import NetnsSearch
-from . import cleanup, reachability
+from . import cleanup, loopback, reachability
 from .adoption import Cached
 from .apply import pending
 from .inventory import summaries
@@ -93,7 +91,6 @@ class Health:
             "installation": _check_python,
             "services": lambda: check_watch(context),
             "iptables": lambda: _check_iptables(context),
-            "loopback": lambda: _check_loopback(context),
             "data folder": lambda: _check_data_folder(context),
             "records": self._read_records,
             "conflists": self._read_conflists,
@@ -212,16 +209,6 @@ def _check_iptables(context: Context) -> Iterator[Finding]:
         yield Finding("iptables", OK, f"iptables: back end {default.backend}")
 
 
-def _check_loopback(context: Context) -> Iterator[Finding]:
-    for name in localnet.loopback_exposers(context.host):
-        message = f"route_localnet is on for {name}, so other machines can reach what listens on this host's 127.0.0.1"
-        remedy = (
-            f"Run sysctl -w {shlex.quote(f'net/ipv4/conf/{name}/route_localnet')}=0. "
-            "Containers behind it then need a host link to serve their host ports at 127.0.0.1."
-        )
-        yield Finding("loopback-exposed", WARNING, message, remedy)
-
-
 def _check_data_folder(context: Context) -> Iterator[Finding]:
     folder = existing = context.store.data_dir
     while not os.path.exists(existing):
@@ -270,6 +257,7 @@ def _check_alive(context: Context, records: Sequence[Record], conflists: Sequenc
     yield from report.findings
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
+    yield from loopback.findings(context, [record for record, _ in live])
     yield from surroundings.findings(context, live)
     yield from reachability.findings(context, live)
     yield from pending(conflists, (record for record, _ in live if not record.cache))

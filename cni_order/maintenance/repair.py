@@ -109,7 +109,7 @@ def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> li
 def repair(
     context: Context, *, dry_run: bool = False, wait: bool = True, progress: Progress = lambda *_: None
 ) -> Report:
-    from . import adoption, misdirected  # CHECK loads this module.
+    from . import adoption, loopback, misdirected  # CHECK loads this module.
 
     if refusal := exposure(context):
         return Report([refusal])
@@ -123,6 +123,7 @@ def repair(
             report.findings.append(Finding("record-unusable", ERROR, stored.msg, remedy))
     with context.locks.without_writing() if dry_run else nullcontext():
         live = living(context, records, report, progress, dry_run=dry_run)
+        loopback.mend(context, [record for record, _ in live], report, dry_run=dry_run)
         progress(0, 2, "comparing the host links")
         add_to_report(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
         progress(1, 2, "comparing the rules")

@@ -16,12 +16,12 @@ from typing import Any
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..findings import ERROR, WARNING, Finding, Report
-from ..host import events
+from ..host import events, loopback
 from ..host.firewalls import Firewalls
 from ..host.folders import last_change
 from ..host.installed import daemon_stamp
 from ..host.process import Runner
-from ..hostlink import policy
+from ..hostlink import bans, barrier, policy
 from ..known import plugins as known
 from ..known.runtimes import CACHE_FOLDER, NOMAD_ADMIN_CHAIN
 from ..records.model import Record
@@ -53,11 +53,18 @@ def concerns(
         return event.address.is_within(subnets())
     if event.device and not event.table and not known.is_stock_veth(event.device):
         return event.device in masters()
-    if event.sets_filter_policy:  # A link's grants must pass it.
-        return any(True for _ in subnets())
+    if (event.sets_filter_policy or _may_add_a_ban(event)) and any(True for _ in subnets()):
+        return True  # A link's grants must pass the one, and stand behind the other.
+    if event.ipsec:
+        return event.deletes_any_of((*loopback.POLICIES, *barrier.POLICIES))
     if event.rule:
         return policy.is_ours(event.rule)
     return event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS or any(map(event.deletes, _WORDS))
+
+
+def _may_add_a_ban(event: events.Event) -> bool:
+    chains = set(event.extended_filter_chains()) - {"INPUT", "OUTPUT"}
+    return any(map(bans.may_hold_bans, chains))
 
 
 class _Sieve:

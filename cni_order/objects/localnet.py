@@ -1,7 +1,7 @@
 """portmap's `route_localnet`, which it sets for good on whichever interface routes the container's address.
 
-That lets the host dial a host port at 127.0.0.1. On an interface that leads off the node, it also lets other machines
-dial whatever listens on the host's 127.0.0.1.
+That lets the host dial a host port at 127.0.0.1. `host.loopback` keeps everybody else out, so it is shut first. Not
+every kernel can do that, so the setting is also kept off any uplink that has no need of it.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from functools import partial
 from ..config.chains import Chain, Delegate
 from ..config.hostlink import PREFIX
 from ..context import Context
+from ..host import loopback
 from ..host.netlink import Link, Rtnetlink
 from ..host.netns import Netns, with_hidden
 from ..records.model import Record
@@ -28,14 +29,22 @@ def add_portmap(context: Context, record: Record, delegate: Delegate, chain: Cha
     link = _about_to_open(context, delegate, chain)
     if link and _must_stay_shut(context, record, chain, link):
         return with_hidden(f"{_FOLDER}/{link.name}", add)
+    if link:
+        _shut_loopback(context, link)
     return add()
 
 
 def open_localnet(context: Context, record: Record, delegate: Delegate, chain: Chain) -> None:
     """In portmap's place."""
     if (link := _about_to_open(context, delegate, chain)) and not _must_stay_shut(context, record, chain, link):
+        _shut_loopback(context, link)
         with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
             file.write(b"1")
+
+
+def _shut_loopback(context: Context, link: Link) -> None:
+    if not loopback.shut(context.host):
+        context.log.warning(f"this kernel has no XFRM, so the host's 127.0.0.1 can be reached through {link.name}")
 
 
 def _about_to_open(context: Context, delegate: Delegate, chain: Chain) -> Link | None:
@@ -47,7 +56,7 @@ def _about_to_open(context: Context, delegate: Delegate, chain: Chain) -> Link |
 
 
 def _must_stay_shut(context: Context, record: Record, chain: Chain, link: Link) -> bool:
-    """An uplink must, unless a host port would stop working. Then this warns."""
+    """Whether the interface is an uplink that no host port needs opened."""
     if not leads_off_the_node(Rtnetlink(context.host), link):
         return False
     own = (netns := Netns.open(record.origin.path)) and Rtnetlink(netns).link(chain.ifname)
@@ -55,10 +64,7 @@ def _must_stay_shut(context: Context, record: Record, chain: Chain, link: Link) 
     if own and beneath and own.kind == "veth":
         return False
     # A master can't reach its own macvlans, and a host link serves 127.0.0.1 itself.
-    if beneath or (get(record.config, "hostLink") is not None and not chain.host_is_gateway):
-        return True
-    context.log.warning(f"portmap sets route_localnet on {link.name}, so other machines can reach the host's 127.0.0.1")
-    return False
+    return bool(beneath) or (get(record.config, "hostLink") is not None and not chain.host_is_gateway)
 
 
 def _is_on(name: str) -> bool:
@@ -77,8 +83,13 @@ def leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:
     return link.name != "lo"
 
 
-def loopback_exposers(host: Netns) -> list[str]:
-    """The interfaces that have it on by themselves. For `all`, kube-proxy has a firewall rule."""
+def opened_interfaces(host: Netns) -> list[str]:
+    """The interfaces that have it on, or `all`. A host link's own guard keeps its container out."""
+    return [name for name in ("all", *host.names()) if name != "lo" and not name.startswith(PREFIX) and _is_on(name)]
+
+
+def opened_uplinks(host: Netns) -> list[str]:
+    """The uplinks that have it on by themselves. For `all`, kube-proxy has a firewall rule."""
     netlink = Rtnetlink(host)
     opened = [link for link in netlink.links("") if _is_on(link.name) and leads_off_the_node(netlink, link)]
     addressed = {index for index, address in netlink.addresses() if address.version == 4}

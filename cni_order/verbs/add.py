@@ -70,6 +70,7 @@ def add(context: Context, request: Request) -> Result:
         if request.reserved:
             workloads.take_over(context, request)
         ordered, record = _attach(context, request, chains, netns, previous, former)
+        _shut_loopback(context, record)
         if former:
             context.store.forget_former(request.attachment)
     result = ordered.full if settings.report_secondaries else ordered.primary_only
@@ -80,6 +81,21 @@ def add(context: Context, request: Request) -> Result:
     for name in ordered.outranking:
         context.log.warning(f"{name} sorts before {record.primary}, so Nomad and podman will report its address")
     return result
+
+
+def _shut_loopback(context: Context, record: Record) -> None:
+    """Every ADD does so, as a portmap may come after us in the conflist. It fails no ADD: `doctor` tells of it."""
+    from ..host import loopback  # It has loaded while the first delegate ran.
+
+    loopback.shut(context.host)
+    if any(get(mapping, "hostIP") for mapping in record.port_mappings):
+        from ..objects import loopback_ports  # Few host ports are bound to one address.
+
+        try:
+            if loopback_ports.is_lacking(context, [record]):
+                loopback_ports.write(context)
+        except CniError as error:
+            context.log.warning(f"the bridge's other ports may reach a host port on the loopback: {error.msg}")
 
 
 def _attach(
@@ -202,7 +218,9 @@ class _Adding:
             settle_claims(self._context, self.record, holders, wanted)
 
     def _run_chains(self) -> None:
-        later = ["host.lan", "records.cache", *["hostlink.lifecycle"] * bool(self._request.settings.host_link)]
+        later = ["host.lan", "host.loopback", "records.cache"]
+        if self._request.settings.host_link:
+            later.append("hostlink.lifecycle")
         # These load while the first delegate runs.
         self._context.runner.meanwhile += (partial(__import__, f"cni_order.{name}") for name in later)
         if not self.objection and any(one.rules for chain in self.record.chains for one in chain.delegates):

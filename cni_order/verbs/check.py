@@ -10,6 +10,7 @@ from ..findings import Report
 from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
 from ..known import plugins as known
+from ..maintenance import loopback
 from ..maintenance.repair import add_to_report, as_finding, compare_and_write, exposure, link_kinds
 from ..objects import ports
 from ..objects.kind import PORTS, Difference, kinds
@@ -94,6 +95,7 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     if refusal:
         context.log.warning(refusal.message)
         return Failures()
+    loopback.mend(context, [record], report, dry_run=False)
     live = [(record, lambda: netns)]
     of_link, of_plugins = list[Difference](), list[Difference]()
     for chosen, own in ((link_kinds(live), of_link), (list(kinds().values()), of_plugins)):

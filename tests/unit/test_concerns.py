@@ -27,6 +27,8 @@ OURS = {
     "an address gained in a subnet": Event("lo", Cidr.host("fd00:60::5"), gained=True),
     "dropped events": Event(unknown=True),
     "our table": nftables((TABLE, "cni_order")),
+    "a new rule in FORWARD": nftables((NEW_RULE, "nat", "OUTPUT"), (NEW_RULE, "filter", "FORWARD")),
+    "a new rule in ufw's chain": nftables((NEW_RULE, "filter", "ufw-user-forward")),
     "our set": nftables((SET, "cni_order", "groups")),
     "our element": nftables((ELEMENT, "cni_order", "groups")),
     "a plugin's chain": nftables((CHAIN, "filter", "CNI-FORWARD")),
@@ -48,6 +50,7 @@ HARMLESS = {
     "an address lost elsewhere": Event("eth0", Cidr.host("10.60.1.5")),
     "an address gained elsewhere": Event("eth0", Cidr.host("fe80::1"), gained=True),
     "kube-proxy's rule": nftables((RULE, "nat", "KUBE-SERVICES", "kube-system/multus-cni cluster IP")),
+    "new rules that ban nothing": nftables((NEW_RULE, "filter", "KUBE-SERVICES"), (NEW_RULE, "filter", "INPUT")),
     "a rule for flannel's bridge": nftables((RULE, "filter", "FORWARD", "cni0")),
     "an element of firewalld's": nftables((ELEMENT, "firewalld", "banned")),
     "a new rule of ours beside another's loss": nftables((NEW_RULE, "filter", "CNI-FORWARD"), (RULE, "nat", "DOCKER")),
@@ -59,10 +62,10 @@ def test_only_what_may_be_ours_concerns_us(name):
     assert concerns((OURS | HARMLESS)[name], lambda: SUBNETS) == (name in OURS)
 
 
-def test_the_records_are_read_only_for_an_address_on_anothers_device():
+def test_the_records_are_read_only_for_an_address_on_anothers_device_or_a_possible_ban():
     asked = []
 
     for name, event in (OURS | HARMLESS).items():
         concerns(event, lambda name=name: asked.append(name) or [])
 
-    assert asked == [name for name in (*OURS, *HARMLESS) if name.startswith("an address")]
+    assert asked == [name for name in (*OURS, *HARMLESS) if name.startswith(("an address", "a new rule in"))]

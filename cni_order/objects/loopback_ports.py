@@ -1,0 +1,54 @@
+"""The rule that keeps a bridge's other ports away from a host port that is published on the loopback.
+
+With br_netfilter, a packet that portmap translates to an address on the same bridge is bridged, not forwarded, so no
+XFRM policy sees it. A firewall rule is enough here: a reload that takes it takes the mapping too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..context import Context
+from ..host.loopback import LOOPBACK
+from ..host.netlink import nft_comments, nft_exists
+from ..known import plugins as known
+from ..records.model import Record
+from ..spec.addresses import Cidr
+from ..spec.document import get
+
+TABLE, _CHAIN = "cni_order_loopback", "prerouting"
+_LOOPBACKS = (LOOPBACK, Cidr.host("::1"))
+_RULES = [
+    f'iifname != "lo" {family} daddr {network} drop' for family, network in zip(("ip", "ip6"), _LOOPBACKS, strict=True)
+]
+
+
+def publishes_on_loopback(record: Record) -> bool:
+    for mapping in record.port_mappings:
+        with suppress(ValueError):
+            if Cidr.host(get(mapping, "hostIP")).is_within(_LOOPBACKS):
+                return True
+    return False
+
+
+def is_lacking(context: Context, records: Iterable[Record]) -> bool:
+    """Whether one of these attachments needs the rule, and it is missing and can be written."""
+    on_bridges = (record for record in records if any(chain.may_have(known.ON_A_BRIDGE) for chain in record.chains))
+    if not any(map(publishes_on_loopback, on_bridges)) or not context.runner.which("nft"):
+        return False
+    return len(nft_comments(context.host, "inet", TABLE, _CHAIN) or ()) < len(_RULES)
+
+
+def write(context: Context) -> None:
+    chain = f"inet {TABLE} {_CHAIN}"
+    declarations = [f"add table inet {TABLE}", f"add chain {chain} {{ type filter hook prerouting priority raw; }}"]
+    context.nft.load([*declarations, f"flush chain {chain}", *(f"add rule {chain} {rule}" for rule in _RULES)])
+
+
+def exists(context: Context) -> bool:
+    return nft_exists(context.host, "inet", TABLE)
+
+
+def remove(context: Context) -> None:
+    context.nft.load([f"add table inet {TABLE}", f"delete table inet {TABLE}"])
