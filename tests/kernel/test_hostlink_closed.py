@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.lab.conflists import macvlan, wrapped
-from tests.lab.host import HOME, sh
+from tests.lab.host import HOME
+from tests.lab.kernels import without_nft
 from tests.lab.site import FAMILIES, OPEN, Flow, Site
 from tests.lab.traffic import pings
 
@@ -68,12 +69,11 @@ def test_the_wrappers_own_dns_may_stand_beside_a_link(lab):
 
 def test_without_nft_add_names_it_and_changes_nothing(lab):
     conflist, container, before = wrapped(macvlan(), hostLink=OPEN, version="1.1.0"), lab.container(), lab.state()
-    sh("mount --bind /dev/null /usr/sbin/nft")
 
-    assert "install the package nftables" in lab.add(conflist, container).error(7)
+    with without_nft():
+        assert "install the package nftables" in lab.add(conflist, container).error(7)
 
-    assert validated(lab, conflist) == (0, {"link-impossible": "warning"})
-    lab.invoke("STATUS", lab.netconf(conflist)).ok()
-    lab.delete(conflist, container).ok()
-    sh("umount /usr/sbin/nft")
+        assert validated(lab, conflist) == (0, {"link-impossible": "warning"})
+        lab.invoke("STATUS", lab.netconf(conflist)).ok()
+        lab.delete(conflist, container).ok()
     assert (lab.state(), container.links()) == (before, [])

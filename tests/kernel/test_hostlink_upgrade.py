@@ -10,6 +10,7 @@ import pytest
 from tests.lab import product
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, stand_in
+from tests.lab.kernels import without_nft
 from tests.lab.namespaces import tmpfs
 from tests.lab.reloads import flush, troubles
 from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
@@ -34,13 +35,6 @@ def as_release(released, lab):
         lab.executable = current
 
     return use
-
-
-@contextmanager
-def without_nft():
-    sh("mount --bind /dev/null /usr/sbin/nft")
-    yield
-    sh("umount /usr/sbin/nft")
 
 
 def start(lab, servers, as_release, iptables, version, **link):

@@ -1,15 +1,23 @@
-"""Having cni-order meet a kernel that lacks something: it is made to ask for what no kernel has."""
+"""Hosts that lack something. For what a kernel may lack, cni-order is made to ask for what no kernel has."""
 
 import os
 import sys
+from contextlib import contextmanager
 
-from .host import HOME
+from .host import HOME, sh
 
 NO_TC = "from cni_order.host import tc; tc.QDISC = 'absent'"
 NO_XFRM = "from cni_order.host import xfrm; xfrm.PROTOCOL = 31"
 NO_SUB_POLICIES = "from cni_order.host import xfrm; xfrm.SUB_POLICY = xfrm.attribute(16, bytes([9] + [0] * 5))"
 NO_EBPF = "from cni_order.host import ebpf; ebpf._TC_CLASSIFIER = 9999"
 NO_NFT_SOCKET = "from cni_order.hostlink import nftables; nftables._WILDCARD_SOCKET = 'socket absent 1'"
+
+
+@contextmanager
+def without_nft():
+    sh("mount --bind /dev/null /usr/sbin/nft")
+    yield
+    sh("umount /usr/sbin/nft")
 
 
 def pretend(lab, lack):

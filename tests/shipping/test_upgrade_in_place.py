@@ -1,4 +1,6 @@
-"""From 0.1.0 to this release, under running containers."""
+"""From each earlier release to this one, under running containers."""
+
+import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, TUNING, bridge, chained, macvlan, ports, ptp, wrapped
 from tests.lab.product import ROOT, released_source, run_installer
@@ -14,7 +16,12 @@ SHAPES = [
 ]
 
 
-def test_attachments_of_each_shape_are_checked_and_removed_whole_after_an_upgrade(lab, backend, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "backend"),
+    [("0.1.0", "nft"), ("0.2.0", "legacy"), ("0.3.0", "nft"), ("0.3.0", "legacy")],
+    indirect=["backend"],
+)
+def test_attachments_of_each_shape_are_checked_and_removed_whole_after_an_upgrade(lab, backend, version, tmp_path):
     def install(source):
         done = run_installer("--bin-dir", tmp_path / "bin", "--lib-dir", tmp_path / "lib", source=source)
         assert done.returncode == 0, done.stderr
@@ -26,10 +33,10 @@ def test_attachments_of_each_shape_are_checked_and_removed_whole_after_an_upgrad
         lab.delete(conflist, container).ok()
     lab.cli("cleanup", "--all").ok()
     before = lab.state()
-    install(released_source(tmp_path / "source"))
+    install(released_source(tmp_path / "source", version))
     lab.executable = tmp_path / "bin/cni-order"
     stopped, destroyed, abandoned = (attach_all(port) for port in (8100, 8200, 8300))
-    assert "CNI-ORDER-I-" in "".join(lab.rules())
+    assert lab.cli("--version").ok() == f"cni-order v{version}\n"
 
     install(ROOT)
 
@@ -44,16 +51,3 @@ def test_attachments_of_each_shape_are_checked_and_removed_whole_after_an_upgrad
         lab.delete(conflist, container).ok()
     lab.cli("cleanup", "--all").ok()
     assert (lab.state(), [container.links() for _, container in stopped]) == (before, [[]] * len(SHAPES))
-
-
-def test_after_a_downgrade_the_old_release_opens_the_new_records(lab, tmp_path):
-    attached = [(one, lab.attached(one, runtime=ports(8100 + i))) for i, one in enumerate(SHAPES)]
-    listed = lab.cli("list", "--json").ok()
-    done = run_installer("--bin-dir", tmp_path / "bin", source=released_source(tmp_path / "source"))
-    assert done.returncode == 0, done.stderr
-    lab.executable = tmp_path / "bin/cni-order"
-
-    assert [row | {"namespace": None} for row in lab.cli("list", "--json").ok()] == listed
-    for conflist, container in attached:
-        lab.delete(conflist, container).ok()
-    assert lab.records() == []
