@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 from ..context import Context
 from ..host.firewalls import Iptables
 from ..host.netlink import delete_links, forget_mapped_udp
-from ..host.netns import Netns, boot_id
+from ..host.netns import Netns, boot_id, uptime
 from ..objects.kind import HOST_LINK, Kind, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
@@ -284,7 +283,7 @@ class _BatchLocks:
         self._stack = stack
         self._held = held
         self._ids: set[str] = set()
-        self._began = time.time()
+        self._began = uptime()
         self._whole = True  # No lock has been given up yet.
 
     def take(self, targets: Sequence[Target]) -> dict[Target, None]:
@@ -306,7 +305,8 @@ class _BatchLocks:
         if not now or (now.source == Source.RECORD and now.record and own and now.record.created != own.created):
             return False
         siblings = self._context.store.of_container(target.attachment.container_id, but=target.attachment)
-        return not any(isinstance(one, Record) and self._began <= one.created <= time.time() for one in siblings)
+        of_this_boot = (other for other in siblings if isinstance(other, Record) and other.origin.boot_id == boot_id())
+        return all((other.created_uptime or 0) < self._began for other in of_this_boot)
 
 
 def _as_it_is_now(context: Context, target: Target) -> Target | None:
