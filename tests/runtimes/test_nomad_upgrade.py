@@ -45,6 +45,8 @@ def test_the_allocation_and_its_link_go_on(node, nomad, servers, tmp_path, link_
         assert reaches(workload.netns, V4.fixed, 8500) == workload.reported
         assert lab.cli("repair", "--check").status == (0 if has_nft else 1)
 
+    if not has_nft and link_backend == "nftables":  # No release can remove that link's rules without it.
+        node.run("umount", "/usr/sbin/nft")
     nomad.stop(workload)
     traces = (workload.id, workload.reported, "link cnio-", "file ", "CNI-ORDER")
     assert [line for line in lab.state() if any(trace in line for trace in traces)] == []
