@@ -125,7 +125,8 @@ class Context:
 
         if not record:
             return Delegates(self.runner, self.log, self.path)
-        timeout = timeout or max(record.timeout, self._stated_timeout or 0)
+        # An entry of the runtime's cache has no timeout of its own.
+        timeout = timeout or max(record.timeout, self._stated_timeout or 0) or self.timeout
         if self.deadline:
             timeout = min(
                 timeout, max(0.1, round(self.deadline - time.monotonic(), 1)) if by_deadline else self.timeout
