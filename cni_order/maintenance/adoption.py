@@ -1,8 +1,9 @@
 """`adopt`: looking after a network that isn't wrapped, from the runtime's cache.
 
 An unwrapped DEL takes no lock of ours, and removes the rules before the interface. In between, its container looks
-live and in need of repair. So nothing is restored while one of its plugins runs, and since a DEL may begin right
-after that look, a copy of the entry is kept. Once the entry itself is gone, the copy says what to take back.
+live and in need of repair. So nothing is restored while one of its plugins runs. A DEL may still be between two
+plugins, or overtake a write that is stalled, so a copy of the entry is kept. Once the container has stopped, the copy
+says what to take back.
 """
 
 from __future__ import annotations
@@ -15,16 +16,17 @@ from contextlib import contextmanager, suppress
 
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Report
-from ..host.census import containers_in_calls
+from ..host.census import settled_census
 from ..host.folders import list_folder
+from ..host.netns import Netns
 from ..objects import leases
-from ..objects.kind import Difference, Obstacle
 from ..objects.owner import lease_folder, owner_of, whole_mark
 from ..records import cache
 from ..records.locks import wait_for
 from ..records.model import Record
 from ..records.store import RUN_FOLDER, UnusableRecordError, make_run_folder
 from ..spec.parameters import sha512
+from ..spec.value import value
 from ..teardown.execute import collect
 from ..teardown.facts import Cause, Leak, Source, Target
 from ..teardown.liveness import NetnsSearch
@@ -64,14 +66,13 @@ def adopted(context: Context) -> Cached:
     return Cached(context, context.store.adopted())
 
 
-def _in_calls(context: Context, records: Iterable[Record]) -> set[str]:
-    """The IDs of those cached attachments that a runtime is calling a plugin for."""
-    cached, found = [record for record in records if record.cache], set[str]()
-    programs = {one.type for record in cached for one in record.chains[0].delegates}
-    for number in range(_LOOKS if cached else 0):
+def in_calls(context: Context, records: Iterable[Record]) -> set[str]:
+    """The IDs of those cached attachments that a runtime is calling a plugin for, or was a moment ago."""
+    entries, found = [record for record in records if record.cache], set[str]()
+    for number in range(_LOOKS if entries else 0):
         time.sleep(_PAUSE if number else 0)
-        found |= containers_in_calls(context.host, programs)
-    return found & {record.attachment.container_id for record in cached}
+        found |= cache.in_calls(context.host, entries)
+    return found
 
 
 def _copy_name(entry: Record) -> str:
@@ -80,23 +81,17 @@ def _copy_name(entry: Record) -> str:
 
 
 @contextmanager
-def restoring(
-    context: Context, records: Collection[Record], *, dry_run: bool
-) -> Iterator[tuple[list[Record], list[Difference]]]:
-    """Gives those that may be written for in here, and why not the others. A copy has the time of that."""
-    busy, ready, copies = _in_calls(context, records), [], []
-    passed_over: list[Difference] = []
-    for record in sorted(records, key=lambda one: bool(one.cache)):
-        if record.attachment.container_id in busy:
-            passed_over.append(Difference("", record=record, obstacle=Obstacle.BUSY))
-            continue
-        if record.cache and not dry_run:
-            copies.append(_keep_copy(record))
-        ready.append(record)
-    yield ready, passed_over
+def restoring(records: Iterable[Record]) -> Iterator[None]:
+    """Keep a copy of each cached one's entry, before the block writes for it.
+
+    A copy has the time at which the block ended, so any lease that is later isn't one that was restored.
+    """
+    copies = [_keep_copy(record) for record in records if record.cache]
+    yield
+    now = time.time()
     for copy in copies:
         with suppress(OSError):
-            os.utime(copy)
+            os.utime(copy, (now, now))
 
 
 def _keep_copy(entry: Record) -> str:
@@ -115,7 +110,7 @@ def _keep_copy(entry: Record) -> str:
 
 def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -> list[Finding]:
     """A DEL may have begun as their rules were written."""
-    if wait_for(lambda: not _in_calls(context, restored), context.timeout * wait):
+    if wait_for(lambda: not in_calls(context, restored), context.timeout * wait):
         return []
     return [Finding("container-busy", NOTE, "a container is stopping as its rules are restored")]
 
@@ -123,45 +118,86 @@ def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -
 def take_back(
     context: Context, cached: Cached, report: Report, *, dry_run: bool, failure: str = "repair-failed"
 ) -> None:
-    """Remove what was restored under a DEL. A copy stays until that is done. `failure` is a finding's id."""
-    copies, search = dict(_ended(cached)), NetnsSearch(context)
-    busy = _in_calls(context, copies.values())
-    # Its netns may outlive its DEL, or somebody may have emptied the cache.
-    dead = {n: one for n, one in copies.items() if one.attachment.container_id not in busy and not search.place(one)}
-    targets = {_as_leak(copy): name for name, copy in dead.items()}
+    """Remove the rules and leases of the containers that were written for, and have stopped since.
+
+    A copy stays until that is done. `failure` is the id of the finding for what can't be removed.
+    """
+    targets = dict(_stopped(context, cached))
     outcomes = list(collect(context, list(targets), dry_run=True))
-    if any(one.steps for one in outcomes):
+    if due := [outcome.target for outcome in outcomes if outcome.steps]:
         outcomes = outcomes if dry_run else list(collect(context, list(targets)))
-        what = "what was restored for containers that have stopped since"
-        report.changed.append(("would remove" if dry_run else "removed", what))
-    for one in outcomes:
-        report.findings += (Finding(failure, ERROR, f"{one.target}: {error.msg}") for error in one.failures)
-        if not (dry_run or one.spared or one.failures):
+        if any(outcome.target in due and not outcome.spared for outcome in outcomes):
+            what = "what was restored for containers that have stopped since"
+            report.changed.append(("would remove" if dry_run else "removed", what))
+    for outcome in outcomes:
+        report.findings += (Finding(failure, ERROR, f"{outcome.target}: {error.msg}") for error in outcome.failures)
+        if outcome.busy:
+            report.findings.append(Finding("container-busy", NOTE, f"{outcome.target}: {outcome.spared}"))
+        elif not (dry_run or outcome.spared or outcome.failures):
             with suppress(FileNotFoundError):
-                os.unlink(f"{_COPIES}/{targets[one.target]}")
+                os.unlink(f"{_COPIES}/{targets[outcome.target]}")
 
 
-def _ended(cached: Cached) -> Iterator[tuple[str, Record]]:
-    """The copies whose entry is gone, or is that of a later ADD."""
+def _copy_names(cached: Cached) -> set[str]:
     listed = list_folder(_COPIES) if cached.networks and os.path.isdir(_COPIES) else []
-    names = {name for name in listed if not name.endswith(".tmp")}
-    names.difference_update(_copy_name(one) for one in (cached.live if names else ()) if cache.is_unchanged(one))
+    return {name for name in listed if not name.endswith(".tmp")}
+
+
+def _stopped(context: Context, cached: Cached) -> Iterator[tuple[Target, str]]:
+    """What to remove for each copy whose container has stopped, with the copy's name."""
+    names, search = _copy_names(cached), NetnsSearch(context)
+    if names:
+        names -= {_copy_name(entry) for entry in cached.live if cache.is_unchanged(entry)}
     for name in sorted(names):
         copy = cache.read(f"{_COPIES}/{name}")
-        if isinstance(copy, Record) and copy.attachment.network in (cached.networks or ()):
-            now = cache.load(cache.name_of(copy.attachment))
-            if not now or (isinstance(now, Record) and _copy_name(now) != name):
-                yield name, copy
+        if not isinstance(copy, Record) or copy.attachment.network not in (cached.networks or ()):
+            continue
+        entry = cache.load(cache.name_of(copy.attachment))
+        # Its netns may outlive its DEL, or somebody may have emptied the cache.
+        if isinstance(entry, UnusableRecordError) or search.place(copy):
+            continue
+        if not entry or _copy_name(entry) != name:
+            yield _as_leak(copy, later=entry), name
+        elif _has_left_the_host(context.host, copy):  # A DEL that fails leaves the entry, and isn't repeated.
+            yield _as_leak(copy, later=None), name
 
 
-def _as_leak(copy: Record) -> Target:
-    """Less what a later ADD of the same container has."""
+def _has_left_the_host(host: Netns, entry: Record) -> bool:
+    """Whether the host proves that an interface which we can't find is gone, and not just out of sight."""
+    (chain,) = entry.chains
+    if chain.veths:
+        return not any(map(host.index, chain.veths))
+    return chain.shows_on_master and not settled_census(host).interfaces.gaps
+
+
+def _as_leak(copy: Record, later: Record | None) -> Target:
+    """The entry's rules and leases, except those that a `later` ADD of the container now uses."""
     attachment, (chain,) = copy.attachment, copy.chains
     owner, folder = owner_of(attachment.container_id, chain), lease_folder(chain)
-    later = cache.load(cache.name_of(attachment))
-    ips = chain.ips - later.ips if isinstance(later, Record) else chain.ips
+    ips = chain.ips - later.ips if later else chain.ips
     found = filter(None, (leases.read(folder, ip) for ip in sorted(ips)))
     own = tuple(one for one in found if one.container_id == attachment.container_id and one.written <= copy.created)
     mark, chains = whole_mark(chain.network, attachment.container_id), (owner.masquerade_chain, owner.dnat_chain)
     leak = Leak(mark, frozenset(chains), ips, ips, (folder,), own, shared=bool(later))
     return Target(attachment, Cause.UNLISTED, Source.MARKS, leak=leak, since=copy.created)
+
+
+@value
+class SignsOfLife:
+    """What goes from the host when a container that was written for dies. After a failed DEL nothing else tells."""
+
+    veths: frozenset[str] = frozenset()
+    netns_paths: frozenset[str] = frozenset()  # Of those that have no veth.
+
+    def gone(self, host: Netns) -> set[str]:
+        veths = {name for name in self.veths if not host.index(name)}
+        return veths | {path for path in self.netns_paths if not os.path.exists(path)}
+
+
+def signs_of_life(cached: Cached) -> SignsOfLife:
+    names = _copy_names(cached)
+    entries = [entry for entry in cached.live if _copy_name(entry) in names]
+    return SignsOfLife(
+        frozenset(name for entry in entries for name in entry.chains[0].veths),
+        frozenset(entry.origin.path for entry in entries if not entry.chains[0].veths),
+    )

@@ -1,10 +1,12 @@
 """`watch`: repair when something of ours is lost, and clean up now and then.
 
-Each job runs in a child, so nothing that it reads or caches outlives it, and a slow cleanup delays no repair.
+Each job runs in a child, so nothing that it reads or caches outlives it, and neither a slow cleanup nor a slow DHCP
+server delays a repair.
 """
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import time
@@ -27,8 +29,10 @@ from ..known.runtimes import CACHE_FOLDER, NOMAD_ADMIN_CHAIN
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import as_cni_error
+from .adoption import SignsOfLife
 from .cleanup import Options, cleanup
-from .repair import is_unsettled, repair
+from .repair import RepairReport, is_unsettled, repair, resume_renewals
+from .stopping import Patience
 
 _POLL = 1.0
 # What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
@@ -151,36 +155,80 @@ class _Worker:
         return news
 
 
+class _Repairs:
+    """The repairs of one `watch`: when the next is due, and what each passes on to it."""
+
+    def __init__(self, context: Context, now: float, interval: float) -> None:
+        self.worker = _Worker("repair", lambda: repair(context, wait=False, patience=Patience(self._patience)))
+        self.schedule = Schedule(now, interval)
+        self.signs_of_life = SignsOfLife()
+        self.leaves_renewals = False  # Whether the last one found a DHCP lease that isn't being renewed.
+        self.is_unsettled = False
+        self._patience = Patience()
+
+    def finish(self, now: float) -> Iterator[Report]:
+        report, pause = self.worker.finish(), self.schedule.pause
+        restored = sum(verb == "restored" for verb, _ in report.changed)
+        # What had waited for a DEL first was at least ten seconds in coming back, and that DEL may yet undo it.
+        waited = report.restored_after_waiting if isinstance(report, RepairReport) else 0
+        self.is_unsettled = _may_succeed_later(report)
+        self.schedule.finished(now, restored=restored > waited, unsettled=self.is_unsettled)
+        if waited:
+            self.schedule.disturbed(now)
+        if isinstance(report, RepairReport):
+            self._patience, self.signs_of_life = report.patience or Patience(), report.signs_of_life or SignsOfLife()
+            self.leaves_renewals = report.leaves_renewals
+            self.schedule.no_later_than(self._patience.due)
+        yield self.worker.news(report)
+        if self.schedule.pause > pause:
+            yield _backing_off(self.schedule.pause)
+
+
+def _may_succeed_later(report: Report) -> bool:
+    return is_unsettled(report) or any(finding.id == "watch-job-failed" for finding in report.findings)
+
+
 def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
     """Never ends. It yields what was changed, and what has newly gone wrong."""
     sources, sieve = events.subscribe(), _Sieve(context)
-    repairing = _Worker("repair", lambda: repair(context, wait=False))
+    repairs = _Repairs(context, time.monotonic(), interval)
+    repairing = repairs.worker
+    renewing = _Worker("resuming the DHCP renewals", lambda: resume_renewals(context, wait=False))
     cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
-    schedule, cleanup_due = Schedule(time.monotonic(), interval), time.monotonic()
-    legacy, polled, had_daemon = _uses_legacy(context), _polled(context), False
+    renewals = Schedule(math.inf, math.inf)  # They are due only when a repair says so.
+    cleanup_due = time.monotonic()
+    legacy, polled, had_daemon = _uses_legacy(context), _polled(context, repairs.signs_of_life), False
     while True:
         now = time.monotonic()
-        if not repairing.answer and schedule.due <= now:
-            schedule.started(now)
+        if not repairing.answer and repairs.schedule.due <= now:
+            repairs.schedule.started(now)
             repairing.start()
-        elif not (cleaning.answer or repairing.answer) and cleanup_due <= now:
-            cleaning.start()
-        times = [] if repairing.answer else [schedule.due, *([] if cleaning.answer else [cleanup_due])]
+        times = []
+        if not repairing.answer:  # No other job starts while the rules are being restored.
+            if not renewing.answer and renewals.due <= now:
+                renewals.started(now)
+                renewing.start()
+            if not cleaning.answer and cleanup_due <= now:
+                cleaning.start()
+            jobs = ((repairing, repairs.schedule.due), (renewing, renewals.due), (cleaning, cleanup_due))
+            times = [due for worker, due in jobs if not worker.answer]
         had_daemon |= bool(polled[1])  # Its socket is gone while it restarts.
         times += [now + _POLL] if legacy or had_daemon or any(polled) else []
-        waiting: list[Any] = [*sources, *filter(None, (repairing.answer, cleaning.answer))]
+        waiting: list[Any] = [*sources, *filter(None, (repairing.answer, renewing.answer, cleaning.answer))]
         ready: list[Any] = wait(waiting, max(0, min(times) - now) if times else None)
-        now, before, polled = time.monotonic(), polled, _polled(context)
+        now, before, polled = time.monotonic(), polled, _polled(context, repairs.signs_of_life)
         if sieve.passes(event for one in sources if one in ready for event in one.take()) or polled != before:
-            schedule.disturbed(now)
+            repairs.schedule.disturbed(now)
         if repairing.answer in ready:
-            report, pause = repairing.finish(), schedule.pause
-            failed = any(one.id == "watch-job-failed" for one in report.findings)
-            restored = any(verb == "restored" for verb, _ in report.changed)
-            schedule.finished(now, restored=restored, unsettled=failed or is_unsettled(report))
-            yield repairing.news(report)
-            if schedule.pause > pause:
-                yield _backing_off(schedule.pause)
+            yield from repairs.finish(now)
+            if repairs.leaves_renewals:
+                renewals.no_later_than(now)
+        if renewing.answer in ready:
+            report = renewing.finish()
+            renewals.finished(now, restored=False, unsettled=_may_succeed_later(report))
+            if repairs.is_unsettled:  # It may have passed over the container that was locked for its renewal.
+                repairs.schedule.disturbed(now)
+            yield renewing.news(report)
         if cleaning.answer in ready:
             cleanup_due, legacy = now + interval, _uses_legacy(context)
             yield cleaning.news(cleaning.finish())
@@ -216,7 +264,7 @@ def _uses_legacy(context: Context) -> bool:
     return bool(tool and tool.backend == "legacy")
 
 
-def _polled(context: Context) -> tuple[object, str, object]:
+def _polled(context: Context, signs_of_life: SignsOfLife) -> tuple[object, str, object]:
     """Legacy iptables, dhcp's daemon, and adopted containers, which come and go without a word to us.
 
     An ADD and a flush may leave the sizes as they were, so records count.
@@ -224,22 +272,22 @@ def _polled(context: Context) -> tuple[object, str, object]:
     sizes, adopted = events.legacy_sizes(), []
     with suppress(OSError):  # `repair` reports it.
         adopted = context.store.adopted()
-    cached = adopted and (adopted, last_change(CACHE_FOLDER))
+    cached = adopted and (adopted, last_change(CACHE_FOLDER), signs_of_life.gone(context.host))
     return sizes and (sizes, context.store.last_change()), daemon_stamp(), cached
 
 
 class Schedule:
-    def __init__(self, now: float, interval: float) -> None:
-        self.due = now
+    def __init__(self, first: float, interval: float) -> None:
+        self.due = first
         self.pause = 0.0  # While it is backing off.
         self._interval = interval
-        self._not_before = now
+        self._not_before = -math.inf
         self._in_a_row = 0
-        self._quiet_from = now
+        self._quiet_from = -math.inf
         self._retry_in = 1.0
 
     def disturbed(self, now: float) -> None:
-        self._soon(now + SETTLE)
+        self.no_later_than(now + SETTLE)
 
     def started(self, now: float) -> None:
         """Some losses make no event, such as that of a lease."""
@@ -254,11 +302,12 @@ class Schedule:
         self._not_before = now + max(_REST, self.pause if restored else 0)
         self.due = max(self.due, self._not_before)
         if restored:  # Polling can't see a loss that leaves the tables as they were before the repair.
-            self._soon(now)
+            self.no_later_than(now)
             self._retry_in = 1
         if unsettled:
-            self._soon(now + self._retry_in)
+            self.no_later_than(now + self._retry_in)
         self._retry_in = min(self._retry_in * 2, _LONGEST_PAUSE) if unsettled else 1
 
-    def _soon(self, moment: float) -> None:
+    def no_later_than(self, moment: float) -> None:
+        """Bring the next run forward to this moment, or to the end of the pause after the last one."""
         self.due = min(self.due, max(moment, self._not_before))

@@ -53,7 +53,7 @@ class HostState:
         self._records: dict[Owner, Record] = {}
         self._wanted: dict[Kind, list[Difference]] | None = None
         self._chains: set[tuple[str, str, int]] = set()  # What to list without `whole`: table, chain and family.
-        self._unchecked: list[Difference] = []
+        self.unchecked: list[Difference] = []  # What couldn't be compared, so far.
         self._refusals = 0
         self._unwrapped: list[Record] = []  # The cached attachments that the write under way is for.
 
@@ -84,7 +84,7 @@ class HostState:
     def rules_wanted(self) -> list[Rules]:
         """Those in iptables, each once. It raises what kept any from being worked out."""
         parts = dict.fromkeys(part for kind in self._kinds for one in self.wanted(kind) for part in one.parts)
-        Failures(one.error for one in self._unchecked if one.error).check()
+        Failures(one.error for one in self.unchecked if one.error).check()
         if not all(isinstance(part, Rules) for part in parts):
             raise CniError(IO_FAILURE, "they aren't all in iptables")
         return [part for part in parts if isinstance(part, Rules)]
@@ -102,7 +102,7 @@ class HostState:
             # The DEL of a later plugin comes before ours, so what it has removed would look lost.
             unknown = [one.type for one in after if one.has(known.FORWARDS) or one.port_mappings]
             unknown += [one.type for one in whole.delegates if not one.is_stock] + [""] * owner.unseen_plugins
-            self._unchecked += [Difference(one, record=record, obstacle=Obstacle.UNKNOWN_PLUGIN) for one in unknown]
+            self.unchecked += [Difference(one, record=record, obstacle=Obstacle.UNKNOWN_PLUGIN) for one in unknown]
             for table, *chains, version in _places_of(owner) if owner.unseen_plugins else ():
                 self._chains |= {(table, name, version) for name in chains if name}
             self._records[owner] = record
@@ -194,7 +194,7 @@ class HostState:
     def differences(self, chosen: Iterable[Kind]) -> Iterator[Difference]:
         for kind in chosen:
             yield from kind.find(self)
-        yield from self._unchecked
+        yield from self.unchecked
 
     def compare_each(self, kind: Kind) -> Iterator[Difference]:
         for wanted in self.wanted(kind):
@@ -204,7 +204,7 @@ class HostState:
             yield from [found] if found else ()
 
     def _noting(self, wanted: Difference) -> AbstractContextManager[None]:
-        return noting(self._unchecked, wanted)
+        return noting(self.unchecked, wanted)
 
     def lacking(self, parts: Sequence[object]) -> list[object]:
         """The rules that are missing. None are if all stand in a back end that the host has since switched from."""

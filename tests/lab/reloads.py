@@ -40,8 +40,18 @@ class Watch:
 
     def is_waiting(self):
         """Whether it has run a job, and runs none now."""
-        reaped_faults = int(Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[8])
-        return reaped_faults > 0 and not Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
+        return self._reaped_faults() > 0 and not Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
+
+    def _reaped_faults(self):
+        """A count that grows whenever a job has ended."""
+        return int(Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[8])
+
+    @contextmanager
+    def reacting(self):
+        """After the block, wait until it has run another job."""
+        before = self._reaped_faults()
+        yield
+        wait_until(lambda: self._reaped_faults() > before and self.is_waiting(), 60)
 
 
 @contextmanager

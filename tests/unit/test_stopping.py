@@ -1,0 +1,98 @@
+"""Which losses of an unwrapped container a DEL under way could explain, and how long `watch` waits for it."""
+
+import pytest
+
+from cni_order.config.chains import Chain, Delegate
+from cni_order.maintenance.stopping import Patience, losses
+from cni_order.objects.kind import FORWARDING, LEASES, MASQUERADE, PORTS, Difference, Obstacle, Port, Rules, rule_in
+from cni_order.objects.owner import Lease, owner_of
+from cni_order.records.model import ATTACHED, Origin, Record
+from cni_order.spec.parameters import Attachment
+from cni_order.spec.results import read_bounded
+from cni_order.spec.value import replace
+
+PLUGINS = [{"type": "bridge", "ipam": {"type": "host-local"}}, {"type": "firewall"}, {"type": "portmap"}]
+RESULT = {
+    "interfaces": [{"name": "eth0", "sandbox": "/netns"}],
+    "ips": [{"address": "10.88.0.2/16", "interface": 0}],
+}
+
+
+def entry(container_id):
+    delegates = tuple(Delegate("", plugin, "1.0.0") for plugin in PLUGINS)
+    chain = Chain("eth0", "net", delegates, result=read_bounded(RESULT, "1.0.0", "eth0", "/netns", ""))
+    origin = Origin("/netns", "", None, (0, None), (0, None), None)
+    attachment = Attachment("net", container_id, "eth0")
+    return Record(attachment, ATTACHED, 1, origin, (), "", {}, 0, (chain,), {}, {}, cache="/entry")
+
+
+def things(record):
+    """What an entry can lack, by a short name. Each has its kind."""
+    own = owner_of(record.attachment.container_id, record.chains[0]).dnat_chain
+
+    def rules(chain, *words):
+        return Rules(4, "nat", (rule_in(chain, *words),))
+
+    jump, translation = rules("CNI-HOSTPORT-DNAT", "-j", own), rules(own, "-j", "DNAT")
+    parts = {
+        "mapping": (PORTS, jump, translation),
+        "translation": (PORTS, translation),
+        "jump": (PORTS, jump, replace(translation, standing=True)),
+        "hook": (PORTS, rules("PREROUTING", "-j", "CNI-HOSTPORT-DNAT"), jump, translation),
+        "obstruction": (PORTS, "a dead container's mapping"),
+        "forwarding": (FORWARDING, rules("CNI-FORWARD", "-s", "10.88.0.2/32", "-j", "ACCEPT")),
+        "lease": (LEASES, Lease("/leases", "10.88.0.2", "id")),
+        "masquerade": (MASQUERADE, rules("POSTROUTING", "-s", "10.88.0.2/32", "-j", "CNI-0")),
+    }
+    return {
+        name: (kind, Difference(name, own_parts, port=Port("tcp", 80, "") if kind == PORTS else None, record=record))
+        for name, (kind, *own_parts) in parts.items()
+    }
+
+
+def lost(record, names, obstacle=None):
+    known, found = things(record), {}
+    for kind, difference in map(known.get, names.split()):
+        found.setdefault(kind, []).append(replace(difference, obstacle=obstacle))
+    wanted = {kind: [difference] for kind, difference in known.values()}
+    return losses(found, wanted)
+
+
+FIRST, SECOND = entry("first"), entry("second")
+
+
+@pytest.mark.parametrize("names", ["translation", "mapping", "mapping forwarding", "mapping forwarding lease"])
+def test_what_a_del_has_removed_so_far_is_waited_for(names):
+    assert Patience().postponed(lost(FIRST, names), 0) == {FIRST}
+
+
+@pytest.mark.parametrize("names", ["jump", "hook", "obstruction", "forwarding", "mapping lease", "mapping masquerade"])
+def test_what_no_del_leaves_is_not_waited_for(names):
+    assert Patience().postponed(lost(FIRST, names), 0) == set()
+
+
+def test_a_reload_that_one_container_shows_ends_the_wait_for_all_but_a_lasting_fault_does_not():
+    assert Patience().postponed(lost(FIRST, "mapping") + lost(SECOND, "hook"), 0) == set()
+    assert Patience().postponed(lost(FIRST, "mapping") + lost(SECOND, "lease", Obstacle.ADDRESS_TAKEN), 0) == {FIRST}
+
+
+def waits(*looks):
+    """For each repair, given as a time and a loss: when its wait ends, or None if it doesn't wait."""
+    patience, ends = None, []
+    for now, seen in looks:
+        patience = Patience(patience)
+        ends.append(patience.due if patience.postponed(seen, now) else None)
+    return ends
+
+
+def test_the_wait_is_ten_seconds_from_the_last_progress_and_begins_anew_after_a_restore():
+    mapping, both = lost(FIRST, "mapping"), lost(FIRST, "mapping forwarding")
+
+    assert waits((0, mapping), (9, mapping), (10, mapping), (11, mapping)) == [10, 10, None, 21]
+    assert waits((0, mapping), (9, both), (10, both), (19, both)) == [10, 19, 19, None]
+
+
+def test_a_loss_that_cant_be_restored_is_waited_for_once_and_then_always_reported():
+    taken = lost(FIRST, "mapping", Obstacle.PORT_TAKEN)
+
+    assert waits((0, taken), (10, taken), (11, taken)) == [10, None, None]
