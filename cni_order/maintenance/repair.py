@@ -206,7 +206,7 @@ def repair(
         if remade := living(context, to_remake, report, progress, dry_run=dry_run):
             found += _mend_links_and_rules(context, remade, report, progress, dry_run=dry_run, wait=wait)
         live = [*live, *remade]
-        restored = {one.record for one in found if one.record and one.parts and not dry_run}
+        restored = {one.record for one in found if one.record and not one.obstacle and not dry_run}
         report.findings += adoption.await_calls(context, restored, wait=wait)
         adoption.take_back(context, cached, report, dry_run=dry_run)
         misdirected.close_misdirected_ports(context, [record for record, _ in live], report, dry_run=dry_run)

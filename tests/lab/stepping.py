@@ -69,9 +69,15 @@ class Stepped:
         """Let so many programs run, or as many as there are left."""
         for _ in range(times):
             if self.paused:
-                (self._folder / self._pid).write_text("\n")
+                self.release()
                 self._await_next()
         return self
+
+    def release(self):
+        """Let the program that waits run, without waiting for the next."""
+        if self._pid:
+            (self._folder / self._pid).write_text("\n")
+        self._pid = None
 
     def until(self, *words):
         """Go on until a program with all of these in its command line is about to run."""
