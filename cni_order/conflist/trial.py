@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pyroute2 import IPRoute, netns
+from pyroute2 import IPRoute, NetlinkError, netns
 from pyroute2 import config as pyroute2_config
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
@@ -289,10 +289,13 @@ def _furnish(conflist: Conflist) -> Iterator[str]:
     with IPRoute() as ip:
         ip.link("set", ifname="lo", state="up")
         for number, master in enumerate(wanted):
-            name, peer = master or "try-uplink", f"try-peer{number}"
-            if not is_ifname(name) or name in bridges or ip.link_lookup(ifname=name):
+            name, peer = master if is_ifname(master) else f"try-uplink{number}", f"try-peer{number}"
+            if name in bridges or ip.link_lookup(ifname=name):
                 continue
             ip.link("add", ifname=name, kind="veth", mtu=mtu, peer={"ifname": peer, "mtu": mtu})
+            if master and master != name:
+                with suppress(NetlinkError):  # It can be no name at all, and the plugin will say so.
+                    ip.link("property_add", ifname=name, altname=master)
             for end in (name, peer):
                 ip.link("set", ifname=end, state="up")
             if not master:  # The plugin will take the link that has the default route.

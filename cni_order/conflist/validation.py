@@ -19,7 +19,6 @@ from ..spec import versions
 from ..spec.addresses import MAIN_TABLE
 from ..spec.document import get, objects, without
 from ..spec.errors import CniError, MissingPluginError
-from ..spec.parameters import is_ifname
 from ..spec.value import replace, value
 from . import lint, pools
 from .links import link_findings
@@ -138,8 +137,7 @@ def _masters(conflist: Conflist, host: Netns) -> Findings:
     bridges = {member.bridge for member in conflist.members}
     for plugin in conflist.members:
         master = plugin.master
-        # The kernel also knows an interface by alternative names, which may be longer than we can ask for.
-        if master and is_ifname(master) and master not in bridges and not host.index(master):
+        if master and master not in bridges and not host.index(master):
             text = f"{at(plugin, 'master')}: this host has no interface {master}"
             yield Finding("master-missing", WARNING, text, "create it, or name one that exists")
 

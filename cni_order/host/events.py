@@ -154,6 +154,7 @@ class _RouteEvents(Events):
         for message in _ROUTE_PARSER.parse(data):
             if (kind := message["header"]["type"]) not in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
                 yield from filter(None, [_loss(kind, message)])
+                yield from _under_alternative_names(kind, message)
                 continue
             (index, address), gained = _address(message), kind == rtnl.RTM_NEWADDR
             if not (gained and (index, address) in self._addresses):
@@ -186,6 +187,13 @@ def _loss(kind: int, message: Any) -> Event | None:
             priority, table = (message.get_attr(name) or 0 for name in ("FRA_PRIORITY", "FRA_TABLE"))
             return Event(rule=RoutingRule(4 if message["family"] == socket.AF_INET else 6, priority, table))
     return None
+
+
+def _under_alternative_names(kind: int, message: Any) -> Iterator[Event]:
+    """A config may know a master by such a name. Any change counts, since the name itself may be what is new."""
+    if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK) and (names := message.get_attr("IFLA_PROP_LIST")):
+        for name in names.get_attrs("IFLA_ALT_IFNAME"):
+            yield Event(str(name), gained=kind == rtnl.RTM_NEWLINK)
 
 
 def _name(index: int) -> str:

@@ -115,6 +115,7 @@ _FRA_SRC, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_FWMARK, _FRA_TABLE, _FRA_FWMASK = 2,
 _FRA_PROTOCOL, _BY_KERNEL = 21, bytes([PROTOCOL_KERNEL])
 _NEWLINK, _DELLINK, _SETLINK = 16, 17, 19
 _IFLA_MASTER, _IFLA_NET_NS_FD, _INFO_KIND, _INFO_DATA, _VETH_PEER = 10, 28, 1, 2, 1
+_IFLA_ALT_IFNAME, _LONGEST_ALTERNATIVE_NAME = 53, 127
 _THROWAWAY_GROUPS = 0x2300_0000
 _NO_STATISTICS = attribute(_IFLA_MASK, 1 << 3)
 _FIB_MATCH, _NEWNEIGH, _NTF_USE = 0x2000, 28, 0x1
@@ -157,8 +158,11 @@ class Rtnetlink:
         self.socket = _FilteringSocket(netns)
 
     def link(self, name: str) -> Link | None:
+        """The link that has this name, as its own or as an alternative one."""
+        if "\0" in name or len(name.encode(errors="surrogateescape")) > _LONGEST_ALTERNATIVE_NAME:
+            return None
         try:
-            return _link(self.socket.request(_GETLINK, 0, bytes(16) + attribute(IFLA_IFNAME, name))[0])
+            return _link(self.socket.request(_GETLINK, 0, bytes(16) + attribute(_IFLA_ALT_IFNAME, name))[0])
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise

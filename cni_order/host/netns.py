@@ -160,8 +160,13 @@ class Netns:
 
     def _ask(self, request: int, name: str) -> bytes | None:
         raw = name.encode(errors="surrogateescape")
-        if not 0 < len(raw) <= 15 or b":" in raw or b"\0" in raw:  # The kernel would read another name.
+        if not raw or b"\0" in raw:
             return None
+        if len(raw) > 15 or b":" in raw:  # An alternative name can be like that, and an ioctl would cut it short.
+            from .netlink import Rtnetlink  # That module imports this one.
+
+            link = Rtnetlink(self).link(name)
+            return self._ask(request, link.name) if link else None
         answer = self._ioctl(request, raw)
         return answer and answer[16:]
 

@@ -79,9 +79,16 @@ def _has_passed_on(context: Context, record: Record, chain: Chain, maker: Delega
         return True
     return any(
         not isinstance(other, Record)
-        or any(one.master == maker.master for its in other.chains for one in its.delegates)
+        or any(_is_same_master(context.host, one, maker) for its in other.chains for one in its.delegates)
         for other in context.store.claimants(*chain.ips, but=record.attachment)
     )
+
+
+def _is_same_master(host: Netns, first: Delegate, second: Delegate) -> bool:
+    """Whether two delegates build on one interface, which they may know by different names."""
+    if not first.master or not second.master:
+        return False
+    return (host.index(first.master) or first.master) == (host.index(second.master) or second.master)
 
 
 def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Record:
