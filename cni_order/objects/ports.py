@@ -483,6 +483,20 @@ def _mapped_behind(tool: Iptables, nat: Table, jumps: list[Rule]) -> Iterator[tu
                 yield protocol, int(number), Mapped(host_ip, rule.dnat_ip, mark, tool.name, rules)
 
 
+def host_ports_of(owner: Owner, state: HostState) -> Iterator[tuple[str, int]]:
+    """The protocol and number of each host port that portmap's rules now map for an owner."""
+    comment = owner.container_id[: native.COMMENT_LIMIT]
+    for address in owner.chain.first_addresses:
+        if tool := state.context.firewalls.default(address.version):
+            for rule in tool.read("nat", [owner.dnat_chain]).rules(owner.dnat_chain):
+                protocol, number = _port(rule)
+                if rule.dnat_ip == address.ip and number.isdigit():
+                    yield protocol, int(number)
+        for protocol, port, mapped in _mapped_natively(state, address.version):
+            if mapped.target == address.ip and mapped.mark and mapped.mark.container_id == comment:
+                yield protocol, port
+
+
 def mappings_other_than(state: HostState, owners: Collection[str]) -> Iterator[tuple[str, int, Mapped]]:
     """All of portmap's translations, except those in the chains, or with the native comments, that `owners` names."""
     for tool in state.context.firewalls.all:

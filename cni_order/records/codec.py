@@ -64,6 +64,7 @@ def to_json(record: Record) -> Json:
         **({"failure": record.failure} if record.failure else {}),
         **({"reserved": list(record.reserved)} if record.reserved else {}),
         **({"lostLeases": list(record.lost_leases)} if record.lost_leases else {}),
+        **({"seenPorts": list(record.seen_ports)} if record.seen_ports else {}),
     }
 
 
@@ -155,6 +156,7 @@ def from_json(data: Json) -> Record:
         failure=take(data, "failure", str, _NONE) or "",
         reserved=_reserved(data) if "reserved" in data else (),
         lost_leases=_strings(data, "lostLeases") if "lostLeases" in data else (),
+        seen_ports=_seen_ports(data) if "seenPorts" in data else (),
     )
 
 
@@ -168,6 +170,13 @@ def _reserved(data: Json) -> tuple[str, ...]:
     """Each becomes part of a path."""
     names = _strings(data, "reserved")
     require(all(name and not name.strip("0123456789abcdef.:") for name in names), "reserved")
+    return names
+
+
+def _seen_ports(data: Json) -> tuple[str, ...]:
+    """Each becomes part of a path."""
+    names = _strings(data, "seenPorts")
+    require(all(map(is_name, names)), "seenPorts")
     return names
 
 

@@ -63,6 +63,7 @@ class Record:
     failure: str = ""  # Why its last teardown failed.
     reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
     lost_leases: tuple[str, ...] = ()  # The interfaces whose address the DHCP server no longer gives them.
+    seen_ports: tuple[str, ...] = ()  # The host ports that a portmap before us was found to map, each as `tcp-8080`.
     cache: str = ""  # The entry of the runtime's cache that it was read from. Such a one is never saved.
 
     @property
@@ -95,7 +96,7 @@ class Record:
     @property
     def ports(self) -> frozenset[str]:
         """Its host ports, each as `tcp-8080`."""
-        return frozenset(filter(None, map(port_name, self.port_mappings)))
+        return frozenset(filter(None, map(port_name, self.port_mappings))).union(self.seen_ports)
 
     @property
     def reservations(self) -> frozenset[str]:

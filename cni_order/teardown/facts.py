@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..config.chains import Chain
+from ..known import plugins as known
+from ..known.runtimes import LEASE_FOLDERS
 from ..objects.kind import BANDWIDTH, FORWARDING, MASQUERADE, PORTS, SPOOFCHECK, kinds
 from ..objects.owner import Lease, Mark, Owner, lease_folder
 from ..objects.sweep import Listings
@@ -118,6 +120,8 @@ class Facts:
     same_host: bool = True
     siblings: tuple[Chain, ...] = ()  # The chains of the container's other attachments, host links included.
     leases: tuple[Lease, ...] = ()  # The container's on its networks, and any that can't be read.
+    # The plugins before us, as far as the runtime's cache names them. None if there are none, or a DEL will reach them.
+    before_us: Chain | None = None
     claims: frozenset[str] = frozenset()  # The addresses and ports that are claimed for it.
     unknown: tuple[CniError, ...] = ()  # Why `siblings` or `leases` may be incomplete.
 
@@ -179,6 +183,15 @@ def chains_of(facts: Facts) -> tuple[Chain, ...]:
 
 def possible_kinds(chain: Chain) -> frozenset[str]:
     return frozenset(name for name, kind in kinds().items() if chain.inherited or kind.may_have(chain))
+
+
+def inherited_folders(facts: Facts) -> list[str]:
+    """Where the plugins before us may have left a lease: in the folder that their config names, or the usual ones."""
+    if not facts.before_us:
+        return []
+    if facts.before_us.has(known.LEASES_IN_FILES):
+        return [lease_folder(facts.before_us)]
+    return [f"{root}/{facts.before_us.network}" for root in LEASE_FOLDERS]
 
 
 def leased_ips(facts: Facts, chain: Chain) -> frozenset[str]:

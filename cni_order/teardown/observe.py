@@ -35,6 +35,7 @@ from .facts import (
     State,
     Target,
     chains_of,
+    inherited_folders,
     leak_kinds,
     leak_owner,
     own_ips,
@@ -115,6 +116,7 @@ class Observer:
             host_end=host_end,
             siblings=tuple(self._siblings(target, unknown)),
             leases=tuple(found),
+            before_us=_before_us(target),
             claims=self._claims(target),
             unknown=tuple(unknown),
         )
@@ -207,7 +209,21 @@ def _owners(facts: Facts) -> Iterator[tuple[Owner, frozenset[str]]]:
 
 
 def _folders(facts: Facts) -> Sequence[str]:
-    return facts.target.leak.folders if facts.target.leak else [lease_folder(chain) for chain in chains_of(facts)]
+    if facts.target.leak:
+        return facts.target.leak.folders
+    return [*map(lease_folder, chains_of(facts)), *inherited_folders(facts)]
+
+
+def _before_us(target: Target) -> Chain | None:
+    record = target.record
+    if not record or target.source != Source.RECORD or target.cause in RUNTIMES_OWN:
+        return None
+    if not (chain := next((chain for chain in record.chains if chain.inherited), None)):
+        return None
+    from ..records.cache import plugins_around_us  # No DEL comes here.
+
+    around = plugins_around_us(record.attachment, chain.ips)
+    return Chain(chain.ifname, record.attachment.network, tuple(around[0]) if around else ())
 
 
 def _is_as_added(facts: Facts) -> bool:

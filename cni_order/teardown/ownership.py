@@ -8,7 +8,7 @@ from ..config.chains import Chain
 from ..known import plugins as known
 from ..objects.kind import BANDWIDTH, SPOOFCHECK, TUNING, kinds, named_addresses
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
-from ..records.model import Record
+from ..records.model import ATTACHED, Record
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.value import Enum, auto, replace, value
@@ -22,6 +22,7 @@ from .facts import (
     Source,
     State,
     chains_of,
+    inherited_folders,
     leak_kinds,
     leak_owner,
     leased_ips,
@@ -454,6 +455,23 @@ def held_by_another(
             if one.container_id or not record  # A power cut can empty the one that its record's ADD wrote.
         )
     )
+
+
+def inherited_leases(facts: Facts, owned: Owned, holders: Holders) -> list[Lease]:
+    """An address's leases that a plugin before us took for the target, and that no DEL will come to release."""
+    record = facts.target.record
+    has_ended = facts.state == State.DEAD or (facts.target.cause == Cause.UNLISTED and facts.state != State.PARTIAL)
+    if not record or not has_ended or not owned.chain.inherited or owned.interface == InterfaceState.SUPERSEDED:
+        return []
+    return [
+        lease
+        for lease in holders.leases
+        if lease.folder in inherited_folders(facts)
+        and lease.container_id == record.attachment.container_id
+        and lease.ifname in (owned.chain.ifname, "")
+        # Once a DEL has begun, host-local may have released it, and leased it to the container's next ADD.
+        and (record.state == ATTACHED or lease.written <= record.created)
+    ]
 
 
 def emptied_leases(facts: Facts, holders: Holders, folder: str, going: Collection[object]) -> list[Lease]:

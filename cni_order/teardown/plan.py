@@ -48,8 +48,8 @@ from .actions import (
     TargetPlan,
     Withdraw,
 )
-from .facts import Cause, Facts, Node, Source, State, Target, leased_ips
-from .ownership import InterfaceState, Owned, decide, doubt, emptied_leases, held_by_another, lease_in
+from .facts import Cause, Facts, Node, Source, State, Target, inherited_folders, leased_ips
+from .ownership import InterfaceState, Owned, decide, doubt, emptied_leases, held_by_another, inherited_leases, lease_in
 
 _TRIES = 3
 Going = set[object]  # The attachments that go together, and the container IDs of the leaks.
@@ -87,7 +87,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
         for owned in owning[target_plan]:
             _plan_calls(target_plan, owned, sweep.found(owned.owner), node)
             _after_calls(target_plan, owned, sweep.found(owned.owner))
-            _free_emptied(target_plan, owned, node, going)
+            _free_leases(target_plan, owned, node, going)
         _conclude(target_plan)
         steps += target_plan.take()
     return Plan(tuple(steps), tuple(target_plans))
@@ -264,16 +264,24 @@ def _after_calls(target_plan: TargetPlan, owned: Owned, found: Found) -> None:
         target_plan.remove([removal])
 
 
-def _free_emptied(target_plan: TargetPlan, owned: Owned, node: Node, going: Going) -> None:
-    """host-local doesn't sync a lease, and its DEL can't free one that a power cut has emptied."""
+def _free_leases(target_plan: TargetPlan, owned: Owned, node: Node, going: Going) -> None:
+    """Remove the leases that no DEL releases: those that a power cut emptied, and those of the plugins before us."""
     stuck = target_plan.failures and owned.interface == InterfaceState.PRESENT
     if target_plan.target.source != Source.RECORD or target_plan.unfinished or target_plan.blocked or stuck:
         return
-    folder, known_ips = lease_folder(owned.chain), (ip for ip in sorted(owned.owner.ips) if not doubt(node.of(ip)))
-    if found := [
-        one for ip in known_ips for one in emptied_leases(target_plan.verdict.facts, node.of(ip), folder, going)
-    ]:
-        target_plan.remove(_as_removals(found))
+    facts = target_plan.verdict.facts
+    addresses = [node.of(ip) for ip in sorted(owned.owner.ips) if not doubt(node.of(ip))]
+    inherited = [lease for holders in addresses for lease in inherited_leases(facts, owned, holders)]
+    for folder in dict.fromkeys((lease_folder(owned.chain), *inherited_folders(facts))):
+        found = [lease for holders in addresses for lease in emptied_leases(facts, holders, folder, going)]
+        found += [lease for lease in inherited if lease.folder == folder]
+        if found:
+            target_plan.remove(_as_removals(found))
+    # Another IPAM plugin's DEL goes by the container's ID alone, and so could undo an ADD that is running just now.
+    if facts.before_us and owned.chain.inherited:
+        for plugin in facts.before_us.delegates:
+            if plugin.ipam_type and not (plugin.has(known.LEASES_IN_FILES) or plugin.has(known.FIXED_ADDRESSES)):
+                target_plan.notes.append(f"leaving {plugin.ipam_type}'s lease: only a delegate's can be released")
 
 
 def _as_removals(leases: Iterable[Lease]) -> list[Removal]:

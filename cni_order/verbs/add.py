@@ -174,6 +174,10 @@ class _Adding:
         self.record = record
 
     def run(self) -> Ordered:
+        if any(chain.inherited for chain in self.record.chains):
+            from .earlier_ports import with_earlier_ports  # As a rule no plugin stands before us.
+
+            self.record = with_earlier_ports(self._context, self.record)
         if self.record.chained:
             return self._note_previous()
         self._context.store.save(self.record)
