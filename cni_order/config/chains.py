@@ -88,6 +88,14 @@ class Delegate:
 
 
 @value
+class LentDevice:
+    """A device of the host that a delegate has moved into the container."""
+
+    name: str  # The one that it had on the host.
+    physical: bool  # When the netns ends, the kernel returns it to the host. It deletes any other.
+
+
+@value
 class Chain:
     """The delegates that act on one interface, and how far their ADD is known to have come."""
 
@@ -98,6 +106,7 @@ class Chain:
     inherited: bool = False  # A plugin before us in the conflist made its interface.
     added: int = 0
     result: Result | None = None
+    device: LentDevice | None = None
 
     @property
     def ips(self) -> frozenset[str]:

@@ -200,8 +200,13 @@ class Rtnetlink:
     def set_down(self, name: str) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(0, 0, IFF_UP) + attribute(IFLA_IFNAME, name))
 
-    def set_link(self, index: int, kind: int, setting: bytes | int) -> None:
+    def set_link(self, index: int, kind: int, setting: bytes | str | int) -> None:
         self.socket.request(_NEWLINK, 0, LINK.pack(index, 0, 0) + attribute(kind, setting))
+
+    def move_link(self, index: int, netns: Netns, name: str) -> None:
+        """Move a link to another netns, where it is down, and has this name and no alias."""
+        settings = attribute(_IFLA_NET_NS_FD, netns.fd) + attribute(IFLA_IFNAME, name) + attribute(IFLA_ALIAS, b"")
+        self.socket.request(_NEWLINK, 0, LINK.pack(index, 0, 0) + settings)
 
     def addresses(self, but: tuple[Cidr, ...] = ()) -> list[tuple[int, Cidr]]:
         """Each with its link's index."""

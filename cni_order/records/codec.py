@@ -6,7 +6,7 @@ format number and a migration.
 
 from __future__ import annotations
 
-from ..config.chains import Chain, Delegate, is_plugin_name
+from ..config.chains import Chain, Delegate, LentDevice, is_plugin_name
 from ..spec import versions
 from ..spec.document import Json, encode, get
 from ..spec.errors import CniError
@@ -83,6 +83,7 @@ def _chain_to_json(chain: Chain, shared: Json) -> Json:
         "delegates": [_delegate_to_json(delegate, shared) for delegate in chain.delegates],
         "added": chain.added,
         "result": chain.result and write_result(chain.result),
+        **({"device": {"name": chain.device.name, "physical": chain.device.physical}} if chain.device else {}),
     }
 
 
@@ -188,8 +189,14 @@ def _chain(data: Json, netns_path: str, call_config: Json) -> Chain:
         named=take(data, "named", bool),
         inherited=take(data, "inherited", bool),
         added=take(data, "added", int),
+        device=_device(take(data, "device", dict)) if "device" in data else None,
         result=_result(data, netns_path),
     )
+
+
+def _device(data: Json) -> LentDevice:
+    require(is_ifname(take(data, "name", str)), "device")
+    return LentDevice(data["name"], take(data, "physical", bool))
 
 
 def _delegate(data: Json, call_config: Json) -> Delegate:

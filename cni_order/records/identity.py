@@ -28,7 +28,8 @@ def is_recorded(record: Record, netns: Netns) -> bool:
         for item in chain.result.interfaces
         if item.in_sandbox
     }
-    if not any(netns.mac(name) == mac for name, mac in macs.items() if mac.strip("0:")):
+    renamed = {netns.name(index) or "": mac for index, mac in record.inside.values()}
+    if not any(netns.mac(name) == mac for name, mac in (*macs.items(), *renamed.items()) if mac.strip("0:")):
         return False
     shared = any(chain.has(known.HAS_MASTERS_MAC) and chain.ips for chain in record.chains)
     return not shared or bool(record.ips & addresses_in(netns))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..config.chains import Chain, Delegate
+from ..config.chains import Chain, Delegate, LentDevice
 from ..objects.kind import Removal
 from ..records.model import Record
 from ..ruleset import Change
 from ..spec.document import Json, encode
 from ..spec.errors import CniError, Failures
 from ..spec.value import Enum, auto, value
-from .facts import Target
+from .facts import IndexAndMac, Target
 from .ownership import Verdict
 
 
@@ -30,6 +30,40 @@ class DeleteLinks:
 
     def __str__(self) -> str:
         return f"delete link {', '.join(map(str, self.indexes))} {'in the netns' if self.inside else 'on the host'}"
+
+
+@value
+class PutNamesBack:
+    """Give a lent device in the target's netns the name and alias by which its plugin's DEL goes."""
+
+    index: int
+    ifname: str
+    own_name: str
+
+    def __str__(self) -> str:
+        return f"see that link {self.index} in the netns is named {self.ifname}"
+
+
+@value
+class MoveToHost:
+    """Return a lent device that its plugin can't find, as another interface has its name."""
+
+    index: int
+    own_name: str
+
+    def __str__(self) -> str:
+        return f"move link {self.index} from the netns to the host"
+
+
+@value
+class RenameReturned:
+    """Give a lent device its own name, if the kernel has returned it from a netns that has ended."""
+
+    device: LentDevice
+    identity: IndexAndMac
+
+    def __str__(self) -> str:
+        return f"give {self.device.name} its name again, if it is back under another"
 
 
 @value
@@ -115,8 +149,31 @@ class LookAgain:
 
 
 Action = (
-    Save | DeleteLinks | Restore | DropChains | Commit | ForgetFlows | Withdraw | Call | Remove | Forget | LookAgain
+    Save
+    | DeleteLinks
+    | PutNamesBack
+    | MoveToHost
+    | RenameReturned
+    | Restore
+    | DropChains
+    | Commit
+    | ForgetFlows
+    | Withdraw
+    | Call
+    | Remove
+    | Forget
+    | LookAgain
 )
+
+
+def needs_netns(action: Action) -> bool:
+    """Whether it acts in its target's netns."""
+    match action:
+        case Call():
+            return action.netns
+        case DeleteLinks():
+            return action.inside
+    return isinstance(action, PutNamesBack | MoveToHost)
 
 
 class Purpose(Enum):
@@ -127,6 +184,7 @@ class Purpose(Enum):
     DELETE_HOST_END = auto()
     DELETE_VETH = auto()
     DELETE_STUCK = auto()  # An interface that its plugin has failed to.
+    RETURN_DEVICE = auto()
     RESTORE = auto()
     DROP_CHAINS = auto()
     COMMIT = auto()

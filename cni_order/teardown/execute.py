@@ -25,11 +25,15 @@ from .actions import (
     Forget,
     ForgetFlows,
     History,
+    MoveToHost,
+    PutNamesBack,
     Remove,
+    RenameReturned,
     Restore,
     Save,
     Step,
     Withdraw,
+    needs_netns,
 )
 from .facts import Cause, Holders, Node, Source, Target
 from .observe import Observer
@@ -138,7 +142,7 @@ class _Teardown:
                 if unlocked and step.by_address and isinstance(action, Call):
                     locks.enter_context(context.locks.named(action.chain.ips))
                     stale = _has_new_holder(context, step.targets[0], action.chain.ips, unlocked)
-                inside = action.netns if isinstance(action, Call) else isinstance(action, DeleteLinks) and action.inside
+                inside = needs_netns(action)
                 netns = self._namespaces[step.targets[0]]() if inside else None
                 if stale or (inside and not netns):
                     self._disturbed.update(step.targets)
@@ -201,6 +205,8 @@ def _perform(
             context.store.save(action.record, lasting=action.record.state == ATTACHED)
         case DeleteLinks():
             delete_links(netns or context.host, action.indexes)
+        case PutNamesBack() | MoveToHost() | RenameReturned():
+            _return_device(context.host, action, netns)
         case Restore():
             context.firewalls.named(action.tool).apply(list(action.changes), last_look)
         case DropChains():
@@ -212,18 +218,36 @@ def _perform(
             forget_mapped_udp(context.host, action.ips)
         case Withdraw():
             context.store.withdraw(target.attachment, action.claims)
-        case Call() if action.ipam:
-            context.delegates(target.record).release_lease(action.delegate, action.chain)
         case Call():
-            path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
-            delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
-            delegates.call("DEL", action.delegate, action.chain, path)
+            _call(context, target, action, netns)
         case Remove():
             errors = _kind(action.kind).remove(context, action.removals)
             return {action.removals[removal]: error for removal, error in errors.items()}
         case Forget():
             _forget(context, target)
     return {}
+
+
+def _call(context: Context, target: Target, action: Call, netns: Netns | None) -> None:
+    if action.ipam:
+        context.delegates(target.record).release_lease(action.delegate, action.chain)
+        return
+    path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
+    delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
+    delegates.call("DEL", action.delegate, action.chain, path)
+
+
+def _return_device(host: Netns, action: PutNamesBack | MoveToHost | RenameReturned, netns: Netns | None) -> None:
+    from ..host import lent  # Few networks use host-device.
+
+    if isinstance(action, RenameReturned):
+        lent.rename_returned(host, action.device.name, action.identity, physical=action.device.physical)
+        return
+    assert netns
+    if isinstance(action, PutNamesBack):
+        lent.put_names_back(netns, action.index, action.ifname, action.own_name)
+    else:
+        lent.move_to_host(netns, action.index, host, action.own_name)
 
 
 def _forget(context: Context, target: Target) -> None:

@@ -266,10 +266,12 @@ def _recorded(facts: Facts, record: Record, chain: Chain) -> Owned:
         return Owned(
             chain, owned.owner, owned.kinds & {BANDWIDTH} if chain.has(known.SHAPES) else frozenset(), interface
         )
-    if not chain.inherited and (chain.has(known.MAKES_VETH) or chain.has(known.ON_A_MASTER)):
-        renamed = recorded in (facts.inside or {}).values()
-        return replace(owned, index=there[0] if there and not taken else recorded[0] if recorded and renamed else None)
-    return owned
+    if chain.inherited or not chain.has(known.MAKES_INTERFACE) or chain.has(known.TAKES_A_DEVICE):
+        return owned
+    if there and not taken:
+        return replace(owned, index=there[0]) if chain.has(known.MAKES_VETH) or chain.has(known.ON_A_MASTER) else owned
+    renamed = recorded in (facts.inside or {}).values()  # Its plugin's DEL would take it for gone.
+    return replace(owned, index=recorded[0]) if recorded and renamed else owned
 
 
 def _is_as_recorded(facts: Facts, record: Record | None, name: str, mac: str) -> bool:

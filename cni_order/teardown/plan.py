@@ -39,8 +39,11 @@ from .actions import (
     ForgetFlows,
     History,
     LookAgain,
+    MoveToHost,
     Purpose,
+    PutNamesBack,
     Remove,
+    RenameReturned,
     Restore,
     Save,
     Step,
@@ -72,6 +75,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
     owning = {one: [_with_free(one, owned, node, going) for owned in reversed(one.verdict.chains)] for one in acting}
     sweep = Sweep(node.listings)
     for target_plan in acting:
+        owning[target_plan] = [_return_device(target_plan, owned) for owned in owning[target_plan]]
         for owned in owning[target_plan]:
             _sweep(target_plan, owned, sweep)
         owning[target_plan] = _delete_links(target_plan, owning[target_plan], sweep)
@@ -126,6 +130,25 @@ def _with_free(target_plan: TargetPlan, owned: Owned, node: Node, going: Going) 
         else:
             target_plan.notes.append(f"leaving the forwarding rules for {ip}: another attachment holds it now")
     return replace(owned, owner=replace(owned.owner, free=free))
+
+
+def _return_device(target_plan: TargetPlan, owned: Owned) -> Owned:
+    """See that a device of the host gets back under its own name. Returns the chain as its delegates will find it."""
+    facts, chain, record = target_plan.verdict.facts, owned.chain, target_plan.target.record
+    identity = record.inside.get(chain.ifname) if record else None
+    if not identity or chain.inherited or not chain.has(known.TAKES_A_DEVICE) or not facts.same_boot:
+        return owned
+    step, own_name = (Purpose.RETURN_DEVICE, chain.ifname), chain.device.name if chain.device else ""
+    if facts.inside is None:
+        if chain.device:
+            target_plan.once(step, RenameReturned(chain.device, identity))
+    elif any(index == identity[0] for index, _ in facts.inside.values()):
+        if owned.interface not in (InterfaceState.PRESENT, InterfaceState.MISSING):
+            target_plan.once(step, MoveToHost(identity[0], own_name))
+        elif target_plan.try_once(step):
+            target_plan.add(step, PutNamesBack(identity[0], chain.ifname, own_name))
+            return replace(owned, interface=InterfaceState.PRESENT)
+    return owned
 
 
 def _sweep(target_plan: TargetPlan, owned: Owned, sweep: Sweep) -> None:

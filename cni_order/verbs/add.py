@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 
-from ..config.chains import Chain, Delegate, conflicts, default_route_conflicts, way
+from ..config.chains import Chain, Delegate, LentDevice, conflicts, default_route_conflicts, way
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns, uptime
@@ -28,6 +28,7 @@ from ..spec.errors import (
     Failures,
     as_cni_error,
 )
+from ..spec.parameters import is_ifname
 from ..spec.results import Address, Result
 from ..spec.value import replace
 from .admission import admit
@@ -249,6 +250,8 @@ class _Adding:
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
             result = with_bridge_first(result, _bridge_of(self._context.host, self._netns, chain.ifname, result))
         chains[number] = replace(chain, delegates=tuple(steps), added=chain.added + 1, result=result)
+        if done.has(known.TAKES_A_DEVICE) and self._netns:
+            chains[number] = replace(chains[number], device=_lent_device(self._netns, chain.ifname))
         self.record = replace(self.record, chains=tuple(chains))
         self._refuse_cached(chains[number], result.ips - chain.ips)
         self._settle_claims(self.record.ips)
@@ -431,6 +434,14 @@ def _may_lack_address(delegate: Delegate, said: str) -> bool:
     """Nobody knows how a third party's IPAM says so."""
     unknown = delegate.ipam_type and not known.is_stock(delegate.ipam_type)
     return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
+
+
+def _lent_device(netns: Netns, ifname: str) -> LentDevice | None:
+    """What host-device has just moved in, whose own name is in its alias. One with a DPDK driver has no interface."""
+    from ..host.netlink import Rtnetlink  # It is loaded while the first delegate runs.
+
+    link = Rtnetlink(netns).link(ifname)
+    return LentDevice(link.alias, physical=not link.kind) if link and is_ifname(link.alias) else None
 
 
 def _bridge_of(host: Netns, netns: Netns | None, ifname: str | None, result: Result) -> str | None:

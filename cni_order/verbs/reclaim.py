@@ -226,7 +226,11 @@ class Reclaimer:
         before, self._holders = self._holders, {one.attachment for one in holders}
         holders.sort(key=lambda one: (bool(one.failure), _can_be_put_off(one)))  # The quickest first.
         looks = ((one, search.look(one)) for one in holders if one.attachment not in self._tried)
-        dead = (one for one, look in looks if look.state == State.DEAD and (look.netns or lacks_address))
+        dead = (
+            one
+            for one, look in looks
+            if look.state == State.DEAD and (look.netns or lacks_address or _has_lent_device(one))
+        )
         leaving = {one.attachment.container_id for one in holders if one.state == DELETING}
         contested: set[str] = set()
         while self._has_time() and (batch := list(islice(dead, self._at_once))):
@@ -273,8 +277,17 @@ class Reclaimer:
 
 
 def _may_hold_device(record: Record, chain: Chain) -> bool:
-    """Its netns outlives it in dhcp's daemon, and keeps a MAC, a master or a device of the host's."""
+    """Whether a dead container may keep a MAC, a master or a device of the host's from this chain.
+
+    Its netns may outlive it in dhcp's daemon. Or the kernel may have returned its device under another name.
+    """
+    if chain.has(known.TAKES_A_DEVICE) and _has_lent_device(record):
+        return True
     return any(one.has(known.NEEDS_DAEMON) and are_neighbours(chain, one) for one in record.chains)
+
+
+def _has_lent_device(record: Record) -> bool:
+    return any(chain.device for chain in record.chains)
 
 
 def _tear_down(context: Context, own: Attachment, dead: Sequence[Target], deadline: float) -> list[Outcome]:

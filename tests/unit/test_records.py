@@ -57,7 +57,10 @@ def test_without_a_cookie_a_recorded_mac_must_be_present(inode, same_mac, expect
     record = from_json(VERSION_1)
     record = replace(record, origin=replace(record.origin, netns=(5, None), boot_id=boot_id()))
     netns = SimpleNamespace(
-        inode=inode, cookie=None, mac=lambda name: record.inside[name][1] if same_mac else "02:00:00:00:00:01"
+        inode=inode,
+        cookie=None,
+        name={index: name for name, (index, _) in record.inside.items()}.get,
+        mac=lambda name: record.inside[name][1] if same_mac else "02:00:00:00:00:01",
     )
 
     assert is_recorded(record, netns) is expected
