@@ -34,6 +34,7 @@ class Delegate:
     pinned: bool = False
     direct: bool = False  # Its ADD wrote its rules for it.
     reason: str = ""  # Why, or why not. Empty if it has no such rules.
+    backend: str = ""  # The firewall back end that the plugin used, if it wrote its masquerade or port rules itself.
 
     @property
     def type(self) -> str:

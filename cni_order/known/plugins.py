@@ -100,6 +100,7 @@ KEYS = {
     FORWARDS: ("backend", "iptablesAdminChainName", "firewalldZone", "ingressPolicy"),
     MAPS_PORTS: ("backend", "snat", "masqAll", "markMasqBit", "externalSetMarkChain", "conditionsV4", "conditionsV6"),
 }
+IPTABLES, NFTABLES = "iptables", "nftables"
 BACKEND_KEYS = {MASQUERADES: "ipMasqBackend", FORWARDS: "backend", MAPS_PORTS: "backend"}
 
 _STOCK = {

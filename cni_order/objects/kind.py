@@ -31,7 +31,7 @@ LEASES, PORTS, FORWARDING, MASQUERADE, SPOOFCHECK = "leases", "ports", "forwardi
 BANDWIDTH, TUNING, HOST_LINK = "bandwidth", "tuning", "hostLink"
 RENEWALS = "renewals"  # The one kind that is slow to write.
 LOCK = "the stock plugins' shared chains"
-_NO_KINDS = ("__init__", "state", "direct", "transaction")  # A DEL need not load those.
+_NO_KINDS = ("__init__", "state", "backends", "direct", "transaction")  # A DEL need not load those.
 
 
 class Kind:

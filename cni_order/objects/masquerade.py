@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..config.chains import Chain
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.document import Json, get
+from ..spec.document import Json
 from ..spec.parameters import is_name, sha512
 from . import native
 from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, rule_in
@@ -31,9 +31,7 @@ class Masquerade(Kind):
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         for delegate in owner.chain.delegates:
             if delegate.masquerades and delegate.has(known.MASQUERADES):
-                is_native = state.is_native(
-                    owner, delegate, get(delegate.config, "ipMasqBackend"), known.NATIVE_MASQUERADE
-                )
+                is_native = state.is_native(owner, delegate)
                 for address in owner.chain.addresses:
                     yield _wanted(owner, address, is_native=is_native)
         for address in owner.chain.first_addresses if owner.unseen_plugins and not owner.chain.masquerades else ():

@@ -107,7 +107,7 @@ class PortMapping:
 def _of_portmap(owner: Owner, state: HostState) -> Iterator[Difference]:
     for delegate in owner.chain.delegates:
         if delegate.has(known.MAPS_PORTS) and delegate.port_mappings:
-            is_native = state.is_native(owner, delegate, get(delegate.config, "backend"), known.NATIVE_PORTS)
+            is_native = state.is_native(owner, delegate)
             for target in owner.chain.first_addresses:  # portmap takes no other.
                 yield from (_InNftables if is_native else _InIptables)(owner, state, delegate, target).wanted()
 
@@ -240,7 +240,8 @@ class _InNftables(_Portmap):
         """Asked for a port of the other family alone, portmap writes all but a mapping."""
         other_family = "::" if self.target.version == 4 else "0.0.0.0"
         request = {"portMappings": [{"hostPort": 1, "containerPort": 1, "protocol": "tcp", "hostIP": other_family}]}
-        config = {**without(self.delegate.config, ("snat", "runtimeConfig")), "snat": snat, "runtimeConfig": request}
+        own = {"backend": known.NFTABLES, "snat": snat, "runtimeConfig": request}
+        config = {**without(self.delegate.config, own), **own}
         whole = self.owner.chain.result
         assert whole
         result = Result(whole.interfaces, tuple(one for one in whole.addresses if one.cidr == self.target))

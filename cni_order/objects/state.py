@@ -20,7 +20,7 @@ from ..ruleset import Change, Rule, Table, parse_rule
 from ..spec.document import Json, encode
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CallUnderWayError, CniError, Failures
 from ..spec.value import replace
-from . import native
+from . import backends, native
 from .kind import LOCK, Difference, Kind, Obstacle, Rules, kinds
 from .native import NativeRules
 from .owner import Owner, owner_of
@@ -123,9 +123,9 @@ class HostState:
         program = self.once((delegate.type, path), partial(find_program, delegate.type, path))
         return installed.supports(program, feature)
 
-    def is_native(self, owner: Owner, delegate: Delegate, backend: object, feature: str) -> bool:
-        asked = backend == "nftables" or (backend is None and not self.context.firewalls.default(4))
-        return asked and self.supports(owner, delegate, feature)
+    def is_native(self, owner: Owner, delegate: Delegate) -> bool:
+        """Whether a delegate's masquerade or port rules belong in its own nftables tables."""
+        return backends.is_native(owner, delegate, self)
 
     # What is there.
 

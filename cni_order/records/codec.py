@@ -97,6 +97,7 @@ def _delegate_to_json(delegate: Delegate, shared: Json) -> Json:
         "cniVersion": delegate.version,
         "pinned": delegate.pinned,
         **({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {}),
+        **({"backend": delegate.backend} if delegate.backend else {}),
     }
 
 
@@ -206,7 +207,8 @@ def _delegate(data: Json, call_config: Json) -> Delegate:
     require(is_plugin_name(take(config, "type", str)), "type")
     version = _one_of(data, "cniVersion", versions.SUPPORTED)
     way = data.get("direct") is True, take(data, "reason", str, _NONE) or ""
-    return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool), *way)
+    backend = take(data, "backend", str, _NONE) or ""
+    return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool), *way, backend)
 
 
 def _result(data: Json, netns_path: str) -> Result | None:

@@ -294,14 +294,26 @@ class _Adding:
         if chain.ips or any(one.added for one in self.record.chains):
             self._save()
         try:
-            if delegate.rules is not known.MAPS_PORTS:
-                return self._delegates.add(delegate, chain, self._request.parameters.netns)
-            from ..objects.localnet import add_portmap  # Many containers have no host port.
+            if delegate.rules is known.MAPS_PORTS:
+                from ..objects.localnet import add_portmap  # Many containers have no host port.
 
-            return add_portmap(self._context, self.record, delegate, chain)
+                delegate, result = add_portmap(self._context, self.record, delegate, chain)
+            else:
+                delegate, result = self._delegates.add(delegate, chain, self._request.parameters.netns)
         except DelegateError as error:
             self.shortage = chain, _may_lack_address(delegate, error.said)
             raise
+        if delegate.rules in (known.MASQUERADES, known.MAPS_PORTS):
+            delegate = replace(delegate, backend=self._backend_used(delegate, replace(chain, result=result)))
+        return delegate, result
+
+    def _backend_used(self, delegate: Delegate, chain: Chain) -> str:
+        """The firewall back end in which a delegate has just written its rules."""
+        from ..objects.backends import backend_in_use  # Most ADDs take the short way, and run no such delegate.
+        from ..objects.owner import owner_of
+
+        owner = owner_of(self.record.attachment.container_id, chain)
+        return backend_in_use(owner, delegate, self._context.host) or known.IPTABLES
 
     @cached_property
     def _delegates(self) -> Delegates:

@@ -148,6 +148,9 @@ def _as_left(chain: Chain, ours: Result | None, final: Result | None) -> Chain:
     """A chain as its delegates should find it now. `ours` is our whole result, and `final` that of the whole list."""
     delegates = list(chain.delegates)
     for number, delegate in enumerate(delegates):
+        if delegate.has(known.MAPS_PORTS) and delegate.backend == known.NFTABLES:  # Or it would choose anew.
+            config = {**without(delegate.config, ["backend"]), "backend": delegate.backend}
+            delegates[number] = replace(delegate, config=config)
         tuned = [mtu for one in delegates[number + 1 :] if one.has(known.TUNES) and (mtu := get(one.config, "mtu"))]
         if tuned and delegate.has(known.CHECKS_MTU) and get(delegate.config, "mtu"):
             delegates[number] = replace(delegate, config={**without(delegate.config, ["mtu"]), "mtu": tuned[-1]})

@@ -1,0 +1,73 @@
+"""Which firewall back end a plugin's masquerade or port rules belong in.
+
+From release 1.6, a plugin whose config names none takes nftables whenever iptables fails at that moment. So ADD notes
+what it took. Of the plugins that we don't call ourselves there is no such note.
+"""
+
+from __future__ import annotations
+
+from ..config.chains import Delegate
+from ..context import Context
+from ..host.netlink import nft_exists, nft_undecoded_rules
+from ..host.netns import Netns
+from ..known import plugins as known
+from ..known.plugins import IPTABLES, NFTABLES
+from ..spec.addresses import Cidr
+from ..spec.document import get
+from . import masquerade, native
+from .owner import Owner
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .state import HostState
+
+_CAN_LIST = (0, 1)  # iptables' exit statuses, if it finds the rule that it is asked for and if it doesn't.
+
+
+def backend_in_use(owner: Owner, delegate: Delegate, host: Netns) -> str:
+    """The back end in which the kernel shows a delegate's rules. Empty if there are none, or only legacy ones."""
+    if delegate.rules is known.MASQUERADES:
+        hashes = masquerade.native_hashes(owner.network, owner.container_id, owner.ifname)
+        has_native = bool(nft_undecoded_rules(host, *masquerade.NATIVE, holding=hashes.encode()))
+        chain = owner.masquerade_chain
+    else:
+        has_native = any(_has_native_ports(owner, address, host) for address in owner.chain.first_addresses)
+        chain = owner.dnat_chain
+    if has_native:
+        return NFTABLES
+    return IPTABLES if any(nft_exists(host, family, "nat", chain) for family in ("ip", "ip6")) else ""
+
+
+def _has_native_ports(owner: Owner, address: Cidr, host: Netns) -> bool:
+    """Such a rule names no network, so only the address tells it from those of the container's other networks."""
+    comment = owner.container_id[: native.COMMENT_LIMIT].encode()
+    rules = nft_undecoded_rules(host, native.family(address), known.NATIVE_PORTS, holding=comment)
+    return any(address.packed in rule for rule in rules)
+
+
+def is_native(owner: Owner, delegate: Delegate, state: HostState) -> bool:
+    """Whether a delegate's rules belong in its own nftables tables. Older releases have none."""
+    assert delegate.rules
+    context = state.context
+    feature = known.NATIVE_MASQUERADE if delegate.rules is known.MASQUERADES else known.NATIVE_PORTS
+    if named := get(delegate.config, known.BACKEND_KEYS[delegate.rules]):
+        return named == NFTABLES and state.supports(owner, delegate, feature)
+    # Once iptables has been uninstalled, nftables is the only place where lost rules can come back.
+    if (delegate.direct or delegate.backend == IPTABLES) and context.firewalls.default(4):
+        return False
+    if not state.supports(owner, delegate, feature):
+        return False
+    if delegate.backend == NFTABLES or not context.firewalls.default(4):
+        return True
+    if standing := backend_in_use(owner, delegate, context.host):
+        return standing == NFTABLES
+    return not state.once("iptables works", lambda: _does_iptables_work(context))
+
+
+def _does_iptables_work(context: Context) -> bool:
+    """The plugins' own test. They wait for the xtables lock, so that is no failure."""
+    program = context.runner.which("iptables") or "iptables"
+    if context.runner.run([program, "--version"]).status != 0:
+        return False
+    listed = context.runner.run([program, "-w", "1", "-t", "filter", "-S", "INPUT", "1"])
+    return listed.status in _CAN_LIST or "xtables lock" in listed.complaint
