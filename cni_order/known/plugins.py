@@ -18,6 +18,12 @@ MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", 
 PORTS_UNCHECKED = ("could not check ipv4 dnat", "could not check ipv6 dnat")
 # It didn't find a route in the main table, which is the only one that it looks in.
 ROUTE_NOT_IN_MAIN = ("failed to find gateway", "not found in routing table")
+# The interface is promiscuous, as under tcpdump, and its config doesn't ask for that.
+PROMISCUOUS = ("configured promisc is false",)
+# Its config names no master, and the host has no default route to find one by.
+NO_DEFAULT_MASTER = ("no default route interface found",)
+# It tried to run an IPAM plugin, though its config has none.
+NO_IPAM_NAMED = ("no plugin name provided",)
 # It can't do without the netns, which is gone.
 NO_NETNS = (
     "failed to open netns",
@@ -124,7 +130,7 @@ _STOCK = {
     "portmap": {MAPS_PORTS, NEEDS_PREVIOUS},
     "firewall": {FORWARDS, NEEDS_PREVIOUS},
     "bandwidth": {SHAPES, NEEDS_PREVIOUS},
-    "tuning": {TUNES, SETS_MAC, NEEDS_PREVIOUS},
+    "tuning": {TUNES, CHECKS_MTU, SETS_MAC, NEEDS_PREVIOUS},
     "sbr": {MOVES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "vrf": {MOVES_ROUTES, LOSES_ROUTES, NEEDS_PREVIOUS, NEEDS_INTERFACE},
     "host-local": {LEASES_IN_FILES},

@@ -24,6 +24,7 @@ from ..spec.results import InterfaceKey, Result
 from ..spec.value import replace
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
+from . import false_alarms
 
 
 def check(context: Context, request: Request) -> None:
@@ -117,18 +118,24 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
 
 def _check_chains(context: Context, record: Record, path: str, final: Result | None) -> Failures:
     failures = Failures()
-    chains = [_as_left(chain, record.result, final) for chain in record.chains if chain.delegates]
-    if chains:
-        delegates = context.delegates(record)
-        for chain in chains:
-            for delegate in chain.delegates:
-                with failures:
-                    try:
-                        delegates.call("CHECK", delegate, chain, path)
-                    except DelegateError as error:
-                        if not _is_false_alarm(context, record, chain, delegate, path, error.said):
-                            raise
+    for chain in (_as_left(chain, record.result, final) for chain in record.chains if chain.delegates):
+        own_interface = chain.ifname == record.attachment.ifname  # No other gets the MAC in CNI_ARGS.
+        shown = false_alarms.as_the_kernel_shows_it(chain, context.host, record.cni_args if own_interface else "")
+        for delegate in shown.delegates:
+            with failures:
+                _check_delegate(context, record, shown, delegate, path)
     return failures
+
+
+def _check_delegate(context: Context, record: Record, chain: Chain, delegate: Delegate, path: str) -> None:
+    try:
+        context.delegates(record).call("CHECK", delegate, chain, path)
+    except DelegateError as error:
+        corrected = false_alarms.corrected(delegate, chain, error.said, context.host, path)
+        if corrected and corrected.config != delegate.config:
+            _check_delegate(context, record, chain, corrected, path)
+        elif not _is_false_alarm(context, record, chain, delegate, path, error.said):
+            raise
 
 
 def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: Delegate, path: str, said: str) -> bool:
@@ -141,6 +148,8 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         state = HostState(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
         wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
         return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)
+    if false_alarms.can_never_pass(delegate, said):
+        return not delegate.bridge or false_alarms.is_plugged_in(chain, delegate.bridge, context.host)
     return False
 
 
