@@ -116,6 +116,9 @@ def _proved_dead(
 
 def _may_serve_its_owner(state: HostState, search: NetnsSearch, suspect: _Suspect, holders: list[Record]) -> bool:
     """Whether the container that the rules were written for may have their address too, as on another bridge."""
+    mark = suspect.rules.mark if isinstance(suspect.rules, Mapped) else None
+    if mark and any(mark.names(record.attachment.container_id) for record in holders):
+        return True  # They are the holder's own, from a portmap that ran under another network's name.
     for claimant in state.context.store.claimants(suspect.address):
         if not isinstance(claimant, Record):
             return True

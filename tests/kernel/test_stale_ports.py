@@ -108,3 +108,15 @@ def test_a_live_mapping_is_not_stale_because_another_containers_chain_has_the_sa
     lab.check(conflist, second).ok()
 
     assert (lab.cli("repair", "--json").ok()["changed"], lab.rules()) == ([], before)
+
+
+@pytest.mark.parametrize("command", ["repair", "cleanup"])
+def test_a_live_containers_port_from_a_list_of_another_name_is_kept(lab, servers, command):
+    """As a portmap after Multus writes it."""
+    container = lab.attached(wrapped(bridge(default=True)))
+    lab.add(stock({**PORTMAP, "prevResult": container.result}, name="outer"), container, runtime=ports(8080)).ok()
+    servers.listen(container.netns, 80)
+
+    lab.cli(command).ok()
+
+    assert is_served(lab)
