@@ -31,6 +31,7 @@ def _accept(chain: str, direction: str, mark: int) -> Rule:
 AT_TOP = (_accept("INPUT", "-i", GRANTED), _accept("FORWARD", "-i", GRANTED), _accept("FORWARD", "-o", GRANTED))
 # For connections to a container. `bans` says where it stands.
 INBOUND = _accept(bans.ENTRY, "-o", GRANTED_INBOUND)
+_DETOUR = (*INBOUND.words[:-1], "RETURN")
 
 
 def sync(context: Context, versions: Iterable[int], write: bool) -> list[str]:
@@ -56,11 +57,15 @@ def _difference(tool: Iptables, _refused: bool = False) -> list[Change]:
     if _is_native(tool, listed, bans.ENTRY):
         return [change]
     chains = _chains_on_the_way(tool, listed)
-    if place := bans.better_place(chains, INBOUND):
+    place, detours = bans.better_places(chains, INBOUND)
+    wanted = [(detour, _DETOUR) for detour in detours]
+    if place:
         change.delete = [rule for rules in chains.values() for rule in rules if rule.words == INBOUND.words]
-        staying = [rule for rule in chains[place.chain][: place.index] if rule.words != INBOUND.words]
-        new_at_top = [rule for rule in change.insert if rule.chain == place.chain]
-        change.place = [(Rule(place.chain, INBOUND.words), len(new_at_top) + len(staying))]
+        wanted.append((place, INBOUND.words))
+    for where, words in wanted:  # Each is in a chain of its own.
+        staying = [rule for rule in chains[where.chain][: where.index] if rule not in change.delete]
+        new_at_top = [rule for rule in change.insert if rule.chain == where.chain]
+        change.place.append((Rule(where.chain, words), len(new_at_top) + len(staying)))
     return [change]
 
 
@@ -86,7 +91,9 @@ def _is_native(tool: Iptables, listed: Table, chain: str) -> bool:
 def _removal(tool: Iptables, _refused: bool = False) -> list[Change]:
     listed = tool.survey("filter", _CHAINS, whole=True)
     rules = (rule for chain in listed.chains for rule in listed.rules(chain))
-    return [Change("filter", delete=[rule for rule in rules if rule in AT_TOP or rule.words == INBOUND.words])]
+    return [
+        Change("filter", delete=[rule for rule in rules if rule in AT_TOP or rule.words in (INBOUND.words, _DETOUR)])
+    ]
 
 
 def shared(context: Context) -> list[str]:

@@ -3,6 +3,9 @@
 A *ban* is a rule of the operator's that refuses some such connections, such as those from one address. A *catch-all*
 refuses whatever is left, as `-j REJECT` at the end of a chain does. Our rule belongs after every ban, so that those
 hold, and before the first catch-all, or else at the end of FORWARD, so that everybody else gets in.
+
+A ban may come after a chain that ends in a catch-all, as when it is appended to ufw's rules. Then such connections take
+a *detour*: they return from that chain just before its catch-all, and go on to meet the ban.
 """
 
 from __future__ import annotations
@@ -11,14 +14,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..config.hostlink import PREFIX
 from ..ruleset import Rule
-from ..spec.value import Enum, auto, value
+from ..spec.value import Enum, auto, comparable, replace, value
 
 ENTRY = "FORWARD"
 # Programs keep these chains for their own containers. They can be huge, and change every second.
 _PROGRAMS_CHAINS = ("CNI-", "KUBE-", "cali-", "CILIUM_", "DOCKER")
 _OPERATORS_CHAINS = ("DOCKER-USER",)
 _REFUSALS, _EXITS = ("DROP", "REJECT"), ("ACCEPT", "RETURN")
-_SOURCE_OPTIONS = frozenset(("-s", "-i", "--src-range", "--match-set", "--mac-source", "--ctorigsrc"))
 _KNOWN_OPTIONS = ("-m", "--comment", "-o", "-p", "--tcp-flags", "--ctstate", "--state")
 Chains = Mapping[str, Sequence[Rule]]
 
@@ -28,6 +30,8 @@ class _Reach(Enum):
 
     NONE = auto()
     SOME = auto()
+    TCP = auto()  # All of that protocol.
+    UDP = auto()
     ALL = auto()
 
 
@@ -37,7 +41,7 @@ class _Role(Enum):
     OURS = auto()
 
 
-@value
+@comparable
 class Place:
     """A position in a chain. The first rule has the index 0."""
 
@@ -45,15 +49,29 @@ class Place:
     index: int
 
 
-def better_place(chains: Chains, ours: Rule) -> Place | None:
-    """Where our rule should be put, or None if it stands well. `chains` are FORWARD and those that it leads to."""
-    steps = list(_walk(chains, ENTRY, ours, ()))
-    roles = [role for role, _ in steps]
-    if _Role.OURS in roles and _Role.BAN not in roles[roles.index(_Role.OURS) :]:
-        return None
-    if roles and roles[-1] is _Role.CATCH_ALL:
-        return steps[-1][1]
-    return Place(ENTRY, len(chains.get(ENTRY, ())))
+@value
+class _Step:
+    """A rule that matters. `before` is the place ahead of it, or of the jumps that lead to nothing else that does."""
+
+    role: _Role
+    place: Place
+    before: Place
+
+
+def better_places(chains: Chains, ours: Rule) -> tuple[Place | None, list[Place]]:
+    """Where our rule should be put, or None if it stands well, and where detours are missing.
+
+    `chains` are FORWARD and those that it leads to.
+    """
+    end = Place(ENTRY, len(chains.get(ENTRY, ())))
+    steps = [*_walk(chains, ENTRY, ours, ()), _Step(_Role.CATCH_ALL, end, end)]
+    after_bans = max((number + 1 for number, step in enumerate(steps) if step.role is _Role.BAN), default=0)
+    detours = dict.fromkeys(step.place for step in steps[:after_bans] if step.role is _Role.CATCH_ALL)
+    is_too_early = any(step.role is _Role.OURS for step in steps[:after_bans])
+    following = steps[after_bans]
+    if is_too_early or following.role is not _Role.OURS:
+        return next(step.before for step in steps[after_bans:] if step.role is _Role.CATCH_ALL), list(detours)
+    return None, list(detours)
 
 
 def may_hold_bans(chain: str) -> bool:
@@ -66,45 +84,56 @@ def chains_to_read(rules: Iterable[Rule]) -> set[str]:
     return set(filter(may_hold_bans, targets - {"", *_REFUSALS, *_EXITS}))
 
 
-def _walk(chains: Chains, chain: str, ours: Rule, callers: tuple[str, ...]) -> Iterator[tuple[_Role, Place]]:
-    """The rules that matter, in the order in which a connection meets them. A catch-all is the last."""
-    has_exemptions = False  # Some clients have been sent back to the caller, so refusing the rest is a ban.
-    for index, rule in enumerate(chains.get(chain, ())):
+def _walk(chains: Chains, chain: str, ours: Rule, callers: tuple[str, ...]) -> Iterator[_Step]:
+    """The rules that matter, in the order in which a connection meets them. A catch-all ends its own chain."""
+    rules = chains.get(chain, ())
+    has_exemptions = False  # Some connections have been sent back to the caller, so refusing the rest is a ban.
+    for index, rule in enumerate(rules):
         here, reach = Place(chain, index), _reach(rule)
         if rule.words == ours.words:
-            yield _Role.OURS, here
+            yield _Step(_Role.OURS, here, here)
         elif reach is _Reach.ALL and not callers and (rule.target in _EXITS or rule.value("-g")):
-            yield _Role.CATCH_ALL, here  # Nothing after it is reached.
+            yield _Step(_Role.CATCH_ALL, here, here)  # Nothing after it is reached.
             return
-        elif reach is _Reach.ALL and rule.target in _EXITS:
+        elif rule.target == "RETURN" and (reach is _Reach.ALL or rule.words[:-1] == ours.words[:-1]):
             return
-        elif reach is _Reach.SOME and rule.target == "RETURN":
-            has_exemptions |= bool(callers) and not _SOURCE_OPTIONS.isdisjoint(rule.words)
-        elif reach is not _Reach.NONE:
-            steps = _steps_of(chains, rule, here, ours, (*callers, chain))
-            if reach is _Reach.ALL and not has_exemptions:
-                yield from steps
-                if steps and steps[-1][0] is _Role.CATCH_ALL:
-                    return
-            elif any(role is not _Role.OURS for role, _ in steps):
-                yield _Role.BAN, here
+        elif reach is _Reach.NONE:
+            continue
+        elif rule.target == "RETURN":
+            has_exemptions = bool(callers)
+        elif not has_exemptions and _starts_catch_all(rules[index:]):
+            yield _Step(_Role.CATCH_ALL, here, here)
+            return
+        elif rule.target in _REFUSALS:
+            yield _Step(_Role.BAN, here, here)
+        elif rule.target not in (*callers, chain):  # Listings of a table that changed meanwhile can show a circle.
+            steps = list(_walk(chains, rule.target, ours, (*callers, chain)))
+            yield from _seen_from_jump(steps, here, is_for_all=reach is _Reach.ALL and not has_exemptions)
 
 
-def _steps_of(
-    chains: Chains, rule: Rule, here: Place, ours: Rule, callers: tuple[str, ...]
-) -> list[tuple[_Role, Place]]:
-    """What a connection meets once a rule has matched it. Ours goes into another chain only for a ban in there."""
-    if rule.target in _REFUSALS:
-        return [(_Role.CATCH_ALL, here)]
-    if rule.target in callers:  # Listings of a table that changed meanwhile can show a circle.
-        return []
-    steps = list(_walk(chains, rule.target, ours, callers))
-    return [(_Role.CATCH_ALL, here)] if [role for role, _ in steps] == [_Role.CATCH_ALL] else steps
+def _seen_from_jump(steps: list[_Step], jump: Place, *, is_for_all: bool) -> list[_Step]:
+    """A chain's steps, as its caller sees them. Our rule goes into another chain only for a ban in there."""
+    if not is_for_all:
+        refuses = any(step.role is not _Role.OURS for step in steps)
+        return [_Step(_Role.BAN, jump, jump)] if refuses else []
+    return [replace(steps[0], before=jump), *steps[1:]] if steps else []
+
+
+def _starts_catch_all(rules: Sequence[Rule]) -> bool:
+    """Whether the first rule refuses everything, or does so with the next ones, which each take one protocol."""
+    refused = set()
+    for rule in rules:
+        if rule.target not in _REFUSALS or (reach := _reach(rule)) is _Reach.SOME:
+            return False
+        refused.add(reach)
+        if _Reach.ALL in refused or {_Reach.TCP, _Reach.UDP} <= refused:
+            return True
+    return False
 
 
 def _reach(rule: Rule) -> _Reach:
     found = {_reach_of_option(*option) for option in _options(rule)}
-    return next((reach for reach in (_Reach.NONE, _Reach.SOME) if reach in found), _Reach.ALL)
+    return next((reach for reach in (_Reach.NONE, _Reach.SOME, _Reach.TCP, _Reach.UDP) if reach in found), _Reach.ALL)
 
 
 def _options(rule: Rule) -> Iterator[tuple[str, str, bool]]:
@@ -130,9 +159,8 @@ def _reach_of_option(option: str, setting: str, negated: bool) -> _Reach:
         return _Reach.ALL if negated else _Reach.NONE
     if option in ("--ctstate", "--state"):
         return _reach_of_states(set(setting.split(",")), negated)
-    # A catch-all often comes in parts, to give each protocol its own kind of refusal.
-    is_part = (option, setting) in (("-p", "tcp"), ("-p", "udp"), ("--tcp-flags", "SYN"))
-    return _Reach.ALL if is_part and not negated else _Reach.SOME
+    whole_protocols = {("-p", "tcp"): _Reach.TCP, ("--tcp-flags", "SYN"): _Reach.TCP, ("-p", "udp"): _Reach.UDP}
+    return _Reach.SOME if negated else whole_protocols.get((option, setting), _Reach.SOME)
 
 
 def _reach_of_states(states: set[str], negated: bool) -> _Reach:

@@ -14,6 +14,7 @@ FIREWALLS = {
     "a policy": ["-A FORWARD -s X -j DROP", "-P FORWARD DROP"],
     "a catch-all": ["-A FORWARD -s X -j DROP", "-A FORWARD -p tcp -j REJECT", "-A FORWARD -j REJECT"],
     "Docker's chain": ["-N DOCKER-USER", "-A DOCKER-USER -s X -j DROP", "-A FORWARD -j DOCKER-USER", "-P FORWARD DROP"],
+    "behind a chain's catch-all": ["-N OWN", "-A OWN -j REJECT", "-A FORWARD -j OWN", "-A FORWARD -s X -j DROP"],
     "both in one chain": ["-N OWN", "-A OWN -s X -j DROP", "-A OWN -j REJECT", "-A FORWARD -j OWN"],
 }
 
@@ -68,14 +69,17 @@ def test_a_ban_holds_for_from_too_but_not_for_what_a_container_dials(lab, server
     )
 
 
-@pytest.mark.parametrize("comes", ["before", "after"])
-def test_under_ufws_default_reject(lab, servers, comes):
+@pytest.mark.parametrize(("comes", "ban"), [("before", "ufw's"), ("after", "ufw's"), ("after", "appended")])
+def test_under_ufws_default_reject(lab, servers, comes, ban):
     site = Site(lab, servers)
     if comes == "after":
         site.attach({}, 8080)
     Ufw(lab)
-    for command in ("default reject", "default reject routed", *(f"route deny from {n.remote}" for n in FAMILIES)):
+    for command in ("default reject", "default reject routed"):
         sh(f"ufw {command}")
+    for net in FAMILIES if ban == "ufw's" else ():
+        sh(f"ufw route deny from {net.remote}")
+    load(FIREWALLS["a ban"] if ban == "appended" else ())
     if comes == "before":
         site.attach({}, 8080)
     else:
