@@ -11,6 +11,7 @@ from ..config.settings import Primary
 from ..context import Context
 from ..host.netlink import Flow, Rtnetlink, delete_links, forget_flows, is_unanswered
 from ..host.netns import Netns
+from ..host.sockets import end_connection
 from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order
 from ..records.identity import Live, Opener
@@ -318,6 +319,32 @@ def _is_stale(flow: Flow, old: LinkPlan, new: LinkPlan) -> bool:
     )
     # A UDP client that began while the rule was missing would never get through.
     return flow.server not in now and bool(flow.server in was or (now and flow.protocol == "udp"))
+
+
+def end_revoked_connections(host: Netns, links: Sequence[tuple[LinkPlan, Record]]) -> None:
+    """Reset the TCP connections to the host that `allow` no longer has. Each link comes with the plan that it had.
+
+    Our rules drop their packets, but the guard passes all of an open connection's, so a reload would revive them.
+    """
+    changed = (record.link for old, record in links if record.link and record.link.allow not in (None, old.allow))
+    plans = {address: plan for plan in changed for address in plan.container}
+
+    def end_if_revoked(flow: Flow) -> bool:
+        if flow.protocol == "tcp" and flow.client in plans and not _allows(plans[flow.client], flow):
+            end_connection(host, flow.server, (flow.client, flow.client_port))
+        return False  # The reset needs the flow on its way to the container.
+
+    if plans:
+        forget_flows(host, end_if_revoked, lambda entry: any(address.packed in entry for address in plans))
+
+
+def _allows(plan: LinkPlan, flow: Flow) -> bool:
+    """Whether `allow` or `services` has the port that a TCP connection dialled, or the one that it was sent to."""
+    ports = (flow.dialled[1], flow.server[1])
+    if any(first <= port <= last for first, last in policy.allowed_ports(plan, "tcp") for port in ports):
+        return True
+    offered = {(service.port, service.protocol) for service in plan.services}
+    return flow.dialled[0] in plan.fixed and (flow.dialled[1], "tcp") in offered
 
 
 def _udp_ports(record: Record) -> set[int]:

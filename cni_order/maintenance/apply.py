@@ -184,6 +184,7 @@ class _Applying:
             return []
         live = [(new, search.opener(new)) for _, new in changed]
         found = compare_and_write(HostState(context, live), link_kinds(live))
+        lifecycle.end_revoked_connections(context.host, changed)
         lifecycle.forget_stale_flows(context.host, changed)
         return found
 

@@ -1,16 +1,18 @@
 """While a link's rules are missing, nothing passes that its policy refuses."""
 
+import json
 import select
 import socket
+from contextlib import suppress
 
 import pytest
 
-from tests.lab.host import sh
+from tests.lab.host import HOME, sh
 from tests.lab.kernels import NO_EBPF, NO_SUB_POLICIES, NO_XFRM, pretend
 from tests.lab.namespaces import inside
 from tests.lab.reloads import flush, troubles
 from tests.lab.site import BEHIND, FAMILIES, OPEN, V4, Flow, Site, both
-from tests.lab.traffic import ask, open_socket, pass_ipsec, pings
+from tests.lab.traffic import ask, open_socket, pass_ipsec, pings, reaches
 
 TCP = {"protocols": ("tcp",)}
 EXPERIMENTAL = 253  # An IP protocol that nothing else uses.
@@ -60,6 +62,29 @@ def test_a_saved_firewall_from_before_the_link_opens_nothing(site):
     sh("nft -f -", stdin=f"flush ruleset\n{saved}")
 
     site.expect(lambda net: {Flow(container, net.fixed, 22): None})
+
+
+def test_a_connection_that_apply_has_cut_stays_cut(site):
+    container = site.attach({"allow": both(22, 8500)})
+    connections = {
+        (net.fixed, port): open_socket(container.netns, net.fixed, "tcp") for net in FAMILIES for port in (22, 8500)
+    }
+    for server, connection in connections.items():
+        connection.settimeout(10)
+        connection.connect(server)
+    (HOME / "net.conflist").write_text(json.dumps(site.conflist({"allow": both(8500)})))
+    site.lab.cli("apply", HOME / "net.conflist").ok()
+
+    flush()
+
+    def answers(connection):
+        with connection, suppress(ConnectionError):
+            connection.send(b"?")
+            return bool(connection.recv(100))
+        return False
+
+    assert list(map(answers, connections.values())) == [False, True] * 2
+    assert reaches(site.router.netns, V4.host, 22)
 
 
 def test_a_datagram_in_fragments_goes_by_its_port(site):
