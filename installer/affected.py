@@ -6,6 +6,7 @@ limit its time and ignore its failure.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -29,7 +30,7 @@ def main(executable: str) -> None:
     command = [executable, "validate", "--json", "--cni-path", os.devnull, *files]
     report = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
     for finding in json.loads(report)["findings"]:
-        if finding["id"] in _NEEDING_A_CHANGE:
+        if finding["id"] in _NEEDING_A_CHANGE or (finding["id"] == "podman-needs-ips" and shutil.which("podman")):
             text = "; ".join(filter(None, (finding["message"], finding["remedy"])))
             print(f"cni-order: needs a change: {printable(text)}", file=sys.stderr)
 

@@ -30,7 +30,7 @@ from ..host.netns import Netns, forwarding_off
 from ..host.process import find_program
 from ..hostlink import surroundings
 from ..known import plugins as known
-from ..known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS
+from ..known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS, is_podman
 from ..objects.kind import kinds
 from ..objects.owner import lease_folder
 from ..records.identity import Live
@@ -112,7 +112,7 @@ class Health:
         context = copy(self._context)  # The records show where the runtime keeps its plugins.
         context.path = tuple(dict.fromkeys(folder for one in self._records for folder in one.cni_path)) + context.path
         for folder in self._folders:
-            yield from _check_conflists(context, folder)
+            yield from _check_conflists(context, folder, any(is_podman(one.cni_args) for one in self._records))
             for file in files_in(folder):
                 with suppress(CniError):  # That has just been reported.
                     self._conflists.append(load(file))
@@ -350,12 +350,12 @@ def _down(record: Record, name: str) -> Finding:
     return Finding("interface-down", ERROR, f"{record.attachment}: {name} is down", f"Run ip link set {name} up.")
 
 
-def _check_conflists(context: Context, folder: str) -> Iterator[Finding]:
+def _check_conflists(context: Context, folder: str, podman_runs: bool) -> Iterator[Finding]:
     """One folder is one runtime's, so names may repeat in another. Advice doesn't make a node unwell."""
     for finding in validate(context, files_in(folder)):
         if finding.severity == WARNING and finding.id not in _OF_THIS_HOST:
             yield replace(finding, severity=NOTE)
-        elif finding.severity != NOTE:
+        elif finding.severity != NOTE or (podman_runs and finding.id == "podman-needs-ips"):
             yield finding
 
 
