@@ -38,7 +38,10 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
     if manager and not host_link:
         chained = True
     if chained:
-        document["plugins"] = [*document["plugins"], {"type": OUR_TYPE}]
+        last: Json = {"type": OUR_TYPE}
+        if any("portMappings" in plugin.capabilities for plugin in conflist.plugins):
+            last["capabilities"] = {"portMappings": True}  # So that we know the host ports too.
+        document["plugins"] = [*document["plugins"], last]
     else:
         document["plugins"] = [_wrapper(conflist, document["plugins"], host_link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)

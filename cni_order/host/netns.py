@@ -194,6 +194,13 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def is_sysctl_on(interface: str, setting: str, family: str = "ipv4") -> bool:
+    """Whether a setting of an interface, or of `all`, is on. It is off if the interface is gone."""
+    with suppress(FileNotFoundError), open(f"/proc/sys/net/{family}/conf/{interface}/{setting}", "rb") as file:
+        return file.read().strip() != b"0"
+    return False
+
+
 def forwarding_off(version: int) -> str | None:
     """The sysctl that would have this host forward that family, if it doesn't."""
     setting = "net.ipv4.ip_forward" if version == 4 else "net.ipv6.conf.all.forwarding"

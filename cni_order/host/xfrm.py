@@ -81,15 +81,6 @@ def delete(host: Netns, policies: Iterable[Policy]) -> None:
         _request(NetlinkSocket(PROTOCOL, host), DELETE, _identity(policy))
 
 
-def is_exempt(interface: str, family: str = "ipv4") -> bool:
-    """Whether a sysctl keeps policies off what arrives on an interface, or with the name `all` on any."""
-    try:
-        with open(f"/proc/sys/net/{family}/conf/{interface}/disable_policy", "rb") as file:
-            return file.read().strip() != b"0"
-    except FileNotFoundError:
-        return False
-
-
 def _identity(policy: Policy) -> bytes:
     return policy.selector + struct.pack("=4xB3x", policy.direction) + policy.mark_attribute
 

@@ -18,10 +18,10 @@ from pyroute2.protocols import udpmsg
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
-from ..host import ebpf, xfrm
+from ..host import ebpf
 from ..host.lan import forwarding_remedy
 from ..host.netlink import Link
-from ..host.netns import Netns, forwarding_off
+from ..host.netns import Netns, forwarding_off, is_sysctl_on
 from ..records.identity import Live
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
@@ -76,7 +76,7 @@ def _without_barrier(host: Netns, attachments: Sequence[Attachment]) -> Iterator
         cause, remedy = "eBPF programs can't be loaded", "Let root use the system call bpf, and run cni-order repair."
     elif not barrier.is_possible(host):
         cause, remedy = "the kernel has no XFRM", "Load the module xfrm_user, and run cni-order repair."
-    elif exempt := [family for family in ("ipv4", "ipv6") if xfrm.is_exempt("all", family)]:
+    elif exempt := [family for family in ("ipv4", "ipv6") if is_sysctl_on("all", "disable_policy", family)]:
         setting = f"net.{exempt[0]}.conf.all.disable_policy"
         cause, remedy = f"{setting} is on", f"Run sysctl -w {setting}=0."
     else:

@@ -8,11 +8,14 @@ from contextlib import suppress
 from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, Report
 from ..host import loopback, xfrm
+from ..host.netns import is_sysctl_on
 from ..objects import localnet, loopback_ports
 from ..records.model import Record
 from ..spec.errors import CniError
 
 _POLICIES = "the XFRM policies that shut the host's loopback"
+# The first exempts an interface from the policies. With the second, a datagram may claim to be from the loopback.
+_WAYS_PAST = ("disable_policy", "accept_local")
 _RULE = "the rule that shuts host ports on the loopback"
 
 
@@ -49,9 +52,9 @@ def findings(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
         is_shut, can_shut = False, False
     if is_shut:
         for name in ("all", *opened) if opened else ():
-            if xfrm.is_exempt(name):
-                cause = f"disable_policy is on for {name}"
-                yield _exposure(cause, f"Run {_turning_off(name, 'disable_policy')}.")
+            for setting in _WAYS_PAST:
+                if is_sysctl_on(name, setting):
+                    yield _exposure(f"{setting} is on for {name}", f"Run {_turning_off(name, setting)}.")
     elif _is_ours_to_shut(context, records):
         causes = [f"route_localnet is on for {name}" for name in opened[:1]]
         causes += [

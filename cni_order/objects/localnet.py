@@ -6,7 +6,6 @@ every kernel can do that, so the setting is also kept off any uplink that has no
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import partial
 
 from ..config.chains import Chain, Delegate
@@ -14,7 +13,7 @@ from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host import loopback
 from ..host.netlink import Link, Rtnetlink
-from ..host.netns import Netns, with_hidden
+from ..host.netns import Netns, is_sysctl_on, with_hidden
 from ..records.model import Record
 from ..spec.document import get
 from ..spec.results import Result
@@ -68,9 +67,7 @@ def _must_stay_shut(context: Context, record: Record, chain: Chain, link: Link) 
 
 
 def _is_on(name: str) -> bool:
-    with suppress(FileNotFoundError), open(f"{_FOLDER}/{name}/route_localnet", "rb") as file:
-        return file.read().strip() != b"0"
-    return False
+    return is_sysctl_on(name, "route_localnet")
 
 
 def leads_off_the_node(netlink: Rtnetlink, link: Link) -> bool:

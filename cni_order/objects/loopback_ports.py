@@ -13,6 +13,7 @@ from ..context import Context
 from ..host.loopback import LOOPBACK
 from ..host.netlink import nft_comments, nft_exists
 from ..known import plugins as known
+from ..records.cache import plugins_around_us
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.document import get
@@ -25,7 +26,11 @@ _RULES = [
 
 
 def publishes_on_loopback(record: Record) -> bool:
-    for mapping in record.port_mappings:
+    """Whether one of its host ports is bound there. The runtime's cache tells of those that we weren't offered."""
+    mappings = record.port_mappings
+    if not mappings and not record.cache and (around := plugins_around_us(record.attachment, record.ips)):
+        mappings = [mapping for plugins in around for plugin in plugins for mapping in plugin.port_mappings]
+    for mapping in mappings:
         with suppress(ValueError):
             if Cidr.host(get(mapping, "hostIP")).is_within(_LOOPBACKS):
                 return True

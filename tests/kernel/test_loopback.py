@@ -146,9 +146,11 @@ def test_nor_can_the_lan(lab, servers, br_netfilter, network):
     assert is_shut_to(servers, lab.lan)
 
 
-@pytest.mark.parametrize("form", ["wrapped", "chained", "adopted"])
+@pytest.mark.parametrize("form", ["wrapped", "chained", "adopted", "portmap after us"])
 def test_a_port_that_is_published_on_the_loopback_is_the_hosts_alone(lab, servers, br_netfilter, form):
     start(lab, servers, form, runtime=ON_LOOPBACK)
+    if form == "portmap after us":  # Only the runtime's cache tells of that port.
+        lab.cli("repair").ok()
     neighbour = lab.attached(stock(*NOMAD))
     aim_at_the_hosts_loopback(lab.lan.netns, V4.host)
     aim_at_the_hosts_loopback(neighbour.netns, GATEWAY)
@@ -156,7 +158,7 @@ def test_a_port_that_is_published_on_the_loopback_is_the_hosts_alone(lab, server
     for _ in ("as it was made", "as it was restored"):
         assert [is_refused(servers, one.netns, "127.0.0.1", 8080) for one in (lab.lan, neighbour)] == [True, True]
         assert (reaches(None, "127.0.0.1", 8080), exposures(lab)) == (GATEWAY, [])
-        flush()
+        sh("nft delete table inet cni_order_loopback")
         lab.cli("repair").ok()
 
 
@@ -213,11 +215,12 @@ def test_lost_policies_are_reported_and_restored(lab, servers, mender):
     assert (is_shut_to(servers, intruder), exposures(lab)) == (True, [])
 
 
-def test_doctor_reports_an_interface_that_is_exempt_from_the_policies(lab, servers):
+@pytest.mark.parametrize("setting", ["br88.disable_policy", "all.accept_local"])
+def test_doctor_reports_a_setting_that_leads_past_the_policies(lab, servers, setting):
     container = start(lab, servers)
     aim_at_the_hosts_loopback(container.netns, GATEWAY)
-    sysctl("net.ipv4.conf.br88.disable_policy", 1)
-    assert reaches(container.netns, "127.0.0.1", API)
+    sysctl(f"net.ipv4.conf.{setting}", 1)
+    assert not is_shut_to(servers, container)
 
     (finding,) = exposures(lab)
     sh(re.search(r"sysctl .*=0", finding["remedy"])[0])

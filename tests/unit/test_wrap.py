@@ -84,7 +84,9 @@ def test_a_file_without_a_name_or_a_version_stays_without(document):
 def test_chained_leaves_the_plugins_as_they_are():
     plugins = [bridge(name="own", ifname="x"), PORTMAP]
 
-    assert rewritten(stock(*plugins), chained=True) == stock(*plugins, {"type": "cni-order"})
+    assert rewritten(stock(*plugins), chained=True) == stock(
+        *plugins, {"type": "cni-order", "capabilities": PORTMAP["capabilities"]}
+    )
 
 
 def test_a_wrapped_file_comes_back_as_it_is_whatever_the_flags():
