@@ -184,4 +184,5 @@ def test_try_does_not_start_without_its_plugins(lab):
 def test_try_raises_no_alarm_on_a_config_that_works(lab, conflist):
     reply = lab.cli("try", *files(conflist))
 
-    assert (reply.status, reply.stderr) == (0, ""), reply
+    own = [line for line in reply.stderr.splitlines() if "(sbr on eth0): " not in line]  # That plugin always chatters.
+    assert (reply.status, own) == (0, []), reply
