@@ -47,7 +47,7 @@ def test_a_pod_passes_its_probe_is_reached_every_way_and_leaves_nothing(
 
 @pytest.mark.parametrize("proxy_mode", ["iptables", "nftables"])
 def test_a_linked_pod_reaches_the_service_of_another_on_its_node_and_its_own(node, kubernetes, servers, proxy_mode):
-    node.configure(wrapped(macvlan(), PORTMAP, hostLink={"routes": [CLUSTER_IPS]}))
+    node.configure(wrapped(macvlan(), PORTMAP, hostLink={"allow": "any", "routes": [CLUSTER_IPS]}))
     cluster = kubernetes(proxy_mode)
     web, client = cluster.start_many("web", "client")
     service = cluster.expose(web)
