@@ -120,8 +120,8 @@ def _in_order_of_writing(found: list[Difference]) -> list[Difference]:
     An unwrapped container whose host port a later one has too is probably stopping, and the first mapping wins. So
     such containers come last, the oldest last of all.
     """
-    mappings = [(d.record, (d.port.protocol, d.port.number)) for d in found if d.record and d.port]
-    latest: dict[tuple[str, int], float] = {}
+    mappings = [(d.record, (d.port.protocol, d.port.number, d.port.host_ip)) for d in found if d.record and d.port]
+    latest: dict[tuple[str, int, str], float] = {}
     for record, port in mappings:
         latest[port] = max(record.created, latest.get(port, 0))
     succeeded = {record for record, port in mappings if record.cache and record.created < latest[port]}

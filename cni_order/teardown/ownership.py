@@ -471,8 +471,8 @@ def inherited_leases(facts: Facts, owned: Owned, holders: Holders) -> list[Lease
         if lease.folder in inherited_folders(facts)
         and lease.container_id == record.attachment.container_id
         and lease.ifname in (owned.chain.ifname, "")
-        # Once a DEL has begun, host-local may have released it, and leased it to the container's next ADD.
-        and (record.state == ATTACHED or lease.written <= record.created)
+        # After a DEL has begun, or a reboot has emptied its folder, it may be that of the container's next ADD.
+        and ((record.state == ATTACHED and facts.same_boot) or lease.written <= (record.finished or record.created))
     ]
 
 

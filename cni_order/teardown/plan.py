@@ -142,13 +142,22 @@ def _return_device(target_plan: TargetPlan, owned: Owned) -> Owned:
     if facts.inside is None:
         if chain.device:
             target_plan.once(step, RenameReturned(chain.device, identity))
-    elif any(index == identity[0] for index, _ in facts.inside.values()):
+    elif _holds_device(facts, chain.ifname, identity):
         if owned.interface not in (InterfaceState.PRESENT, InterfaceState.MISSING):
             target_plan.once(step, MoveToHost(identity[0], own_name))
         elif target_plan.try_once(step):
             target_plan.add(step, PutNamesBack(identity[0], chain.ifname, own_name))
             return replace(owned, interface=InterfaceState.PRESENT)
     return owned
+
+
+def _holds_device(facts: Facts, ifname: str, identity: tuple[int, str]) -> bool:
+    """Whether the container still has the device on this attachment's behalf. An index alone can pass to another."""
+    of_others = {sibling.ifname for sibling in facts.siblings}
+    return any(
+        index == identity[0] and (name == ifname or mac == identity[1]) and name not in of_others
+        for name, (index, mac) in (facts.inside or {}).items()
+    )
 
 
 def _sweep(target_plan: TargetPlan, owned: Owned, sweep: Sweep) -> None:

@@ -149,6 +149,9 @@ def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: De
         wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
         return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)
     if false_alarms.can_never_pass(delegate, said):
+        netns = Netns.open(path)
+        if not netns or not netns.index(chain.ifname):
+            return False
         return not delegate.bridge or false_alarms.is_plugged_in(chain, delegate.bridge, context.host)
     return False
 

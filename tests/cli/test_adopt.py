@@ -11,6 +11,7 @@ import pytest
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, ports, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
 from tests.lab.reloads import flush, troubles, watching
+from tests.lab.traffic import reaches
 
 BARE = stock(bridge(dual=True), FIREWALL, PORTMAP)
 MAC = "02:00:5e:10:00:53"
@@ -399,3 +400,19 @@ def test_the_same_address_on_another_bridge_is_not_refused(lab):
     start(lab, conflist=stock(bridge(bridge="other", isGateway=False), name="bare"))
 
     assert lab.attached(wrapped(bridge())).addresses() == ["10.88.0.2"]
+
+
+def test_two_live_containers_with_one_port_on_different_addresses_keep_their_order(lab, servers):
+    conflist = stock(bridge(default=True), PORTMAP)
+    bound = {"portMappings": [{**mapping, "hostIP": "192.168.50.1"} for mapping in ports(8080)["portMappings"]]}
+    for runtime in (bound, ports(8080)):
+        container = lab.attached(conflist, runtime=runtime)
+        lab.cache(conflist, container, runtime)
+        if runtime is bound:
+            servers.listen(container.netns, 80)
+    lab.cli("adopt", "net").ok()
+    sh("iptables -t nat -F")
+
+    lab.cli("repair").ok()
+
+    assert reaches(lab.lan.netns, "192.168.50.1", 8080) == "192.168.50.254"

@@ -114,3 +114,15 @@ def test_cleanup_says_that_it_leaves_another_ipam_plugins_lease(lab):
     reply = lab.cli("cleanup")
 
     assert (reply.status, lab.records(), "leaving dhcp's lease" in reply.stderr) == (0, [], True)
+
+
+def test_after_a_reboot_a_lease_that_the_same_container_has_just_taken_stays(lab):
+    """As when leases are on a tmpfs, and the new ADD has come as far as host-local."""
+    reboot(lab, lab.attached(chained(bridge()), "web"))
+    lease = Path("/var/lib/cni/networks/net/10.88.0.2")
+    lease.unlink()
+    lease.write_text("web\r\neth0")
+
+    lab.cli("cleanup").ok()
+
+    assert lease.exists()

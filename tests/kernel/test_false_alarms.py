@@ -63,3 +63,11 @@ def test_check_passes_it_and_still_notices_real_damage(lab, case, release):
 
     container.sh("ip addr flush dev eth0") if container.addresses() else container.sh("ip link del eth0")
     assert check().error()
+
+
+def test_a_bridge_with_no_ipam_fails_once_the_containers_interface_is_renamed(lab):
+    container = lab.attached(conflist := wrapped({"type": "bridge", "bridge": "br88"}))
+
+    container.sh("ip -batch -", stdin="link set eth0 down\nlink set eth0 name other")
+
+    lab.check(conflist, container).error()

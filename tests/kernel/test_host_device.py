@@ -97,3 +97,25 @@ def test_a_renamed_tap_does_not_keep_its_released_address(lab):
     lab.delete(conflist, container).ok()
 
     assert container.links() == []
+
+
+def test_an_interface_that_has_got_an_unplugged_devices_index_stays(lab, wire):
+    container = lab.attached(CONFLIST)
+    index = json.loads(container.sh("ip -j link show eth0"))[0]["ifindex"]
+    container.sh("ip link del eth0")
+    container.sh(f"ip link add own index {index} type bridge")
+
+    lab.delete(CONFLIST, container)
+
+    assert container.links() == ["own"]
+
+
+def test_a_device_that_another_attachment_has_been_lent_since_stays(lab, wire):
+    container = lab.attached(CONFLIST)
+    sh(f"ip netns attach host {threading.get_native_id()}")
+    container.sh("ip link set eth0 netns host name spare0")
+    lab.add(wrapped({"type": "host-device", "device": "spare0"}, name="other"), container, ifname="net1").ok()
+
+    lab.delete(CONFLIST, container)
+
+    assert "net1" in container.links()
