@@ -85,7 +85,14 @@ class Stepped:
             assert self.step().paused, f"it ended without running {words}"
         return self
 
-    def finish(self):
+    def remaining_calls(self):
+        """Let it run to its end, and return the command lines from here on."""
+        calls = []
         while self.paused:
+            calls.append(self.paused)
             self.step()
+        return calls
+
+    def finish(self):
+        self.remaining_calls()
         return self._reply.result()
