@@ -13,7 +13,7 @@ def main() -> None:
     _occupy_standard_descriptors()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If our parent ignored it, no child's status could be read.
     if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
-        from .cli.main import run
+        from .commands.cli.main import run
 
         sys.exit(run(sys.argv[1:]))
     gc.disable()  # A call is short and makes few cycles. Collecting during its imports only costs time.

@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .config.reservations import Reservation
     from .delegates import Delegates
-    from .host.firewalls import Firewalls, Nftables
+    from .firewall.programs import Firewalls, Nftables
     from .host.process import Runner
 
 
@@ -106,13 +106,13 @@ class Context:
 
     @cached_property
     def firewalls(self) -> Firewalls:
-        from .host.firewalls import Firewalls
+        from .firewall.programs import Firewalls
 
         return Firewalls(self.runner, self.host)
 
     @cached_property
     def nft(self) -> Nftables:
-        from .host.firewalls import Nftables
+        from .firewall.programs import Nftables
 
         return Nftables(self.runner, self.host)
 

@@ -25,7 +25,7 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     from .spec.document import MAX_BYTES, decode, encode, get
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
-    from .verbs import perform
+    from .verbs.dispatch import perform
 
     netconf, line = {}, SyslogLine(env)
     try:

@@ -37,7 +37,7 @@ def main(executable: str) -> None:
 
 def _wrapped_conflists() -> list[str]:
     """The files in the runtimes' usual folders that have cni-order among their plugins."""
-    from cni_order.conflist.loading import files_in, load
+    from cni_order.commands.conflist.loading import files_in, load
     from cni_order.known.runtimes import CONFLIST_FOLDERS
     from cni_order.spec.errors import CniError
 

@@ -12,7 +12,7 @@ from source import SOURCE, VERSION
 
 sys.path.insert(0, str(SOURCE))
 
-from cni_order.cli.main import build_parser
+from cni_order.commands.cli.main import build_parser
 
 _PATHS = {"FILE": shtab.FILE, "DIR": shtab.DIRECTORY, "DIRS": shtab.DIRECTORY}
 _FILES = """.TP

@@ -12,8 +12,8 @@ from functools import partial
 
 from ..config.hostlink import PREFIX
 from ..context import Context
-from ..host.firewalls import Iptables
-from ..ruleset import Change, Rule, Table
+from ..firewall.programs import Iptables
+from ..firewall.ruleset import Change, Rule, Table
 from ..spec.errors import CniError
 from . import bans
 from .policy import GRANTED, GRANTED_INBOUND, GRANTED_MASK

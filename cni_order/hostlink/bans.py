@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..config.hostlink import PREFIX
-from ..ruleset import Rule
+from ..firewall.ruleset import Rule
 from ..spec.value import Enum, auto, comparable, replace, value
 
 ENTRY = "FORWARD"

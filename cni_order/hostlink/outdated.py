@@ -8,10 +8,10 @@ from __future__ import annotations
 from functools import partial
 
 from ..context import Context
-from ..host.firewalls import Firewalls, Iptables
+from ..firewall.programs import Firewalls, Iptables
+from ..firewall.ruleset import Change
 from ..host.netns import Netns
 from ..records.link import LinkPlan
-from ..ruleset import Change
 from . import nftables, policy
 from .groups import Groups
 

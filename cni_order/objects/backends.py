@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from ..config.chains import Delegate
 from ..context import Context
+from ..firewall import native
 from ..host.netlink import nft_exists, nft_undecoded_rules
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..known.plugins import IPTABLES, NFTABLES
 from ..spec.addresses import Cidr
 from ..spec.document import get
-from . import masquerade, native
+from . import masquerade
 from .owner import Owner
 
 TYPE_CHECKING = False

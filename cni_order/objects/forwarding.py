@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from ..config.chains import Chain, Delegate
+from ..firewall.ruleset import Rule, Table
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, NOMAD_ADMIN_CHAIN
 from ..records.model import Record
-from ..ruleset import Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import get
 from ..spec.value import value

@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cache
 
 from ..config.chains import Chain, Delegate
+from ..firewall.native import NativeChain
+from ..firewall.ruleset import Rule
 from ..records.model import Record
-from ..ruleset import Rule
 from ..spec.errors import CniError
 from ..spec.value import Enum, auto, replace, value
-from .native import NativeChain
 from .owner import Mark, Owner
 
 TYPE_CHECKING = False

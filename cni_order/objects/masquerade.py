@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..config.chains import Chain
+from ..firewall import native
+from ..firewall.native import NativeRules, base_chain, matching_address
 from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.parameters import is_name, sha512
-from . import native
 from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, rule_in
-from .native import NativeRules, base_chain, matching_address
 from .owner import Mark, Owner, iptables_mark, whole_mark
 
 TYPE_CHECKING = False

@@ -10,9 +10,9 @@ from functools import partial
 from itertools import pairwise
 
 from ..config.chains import Chain
+from ..firewall.ruleset import Change, Rule
 from ..known import plugins as known
 from ..records.model import Record, port_name
-from ..ruleset import Change, Rule
 from ..spec.document import get
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import sha512
@@ -24,7 +24,7 @@ from .sweep import Sweep
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..context import Context
-    from ..host.firewalls import Iptables
+    from ..firewall.programs import Iptables
     from .state import HostState
 
 _ENTRY, _PREFIX = "FORWARD", "CNI-OPEN-"

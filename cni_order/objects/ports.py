@@ -8,21 +8,21 @@ from functools import cached_property, partial
 
 from ..config.chains import Chain, Delegate
 from ..context import Context
-from ..host.firewalls import Iptables
+from ..firewall import native
+from ..firewall.native import NativeRules, base_chain, matching, matching_address
+from ..firewall.programs import Iptables
+from ..firewall.ruleset import Change, Rule, Table
 from ..host.netlink import forget_mapped_udp, forget_udp_to
 from ..host.netns import boot_id
 from ..known import plugins as known
 from ..records.model import Record
-from ..ruleset import Change, Rule, Table
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, objects, without
 from ..spec.parameters import is_name
 from ..spec.results import Result
 from ..spec.value import replace, value
-from . import native
 from .kind import PORTS, Difference, Kind, Obstacle, Places, Port, Rules, commented, kinds, rule_in
 from .localnet import add_portmap, open_localnet
-from .native import NativeRules, base_chain, matching, matching_address
 from .owner import Mark, Owner, iptables_mark, is_marked, rule_digest
 from .sweep import Listings, Sweep
 

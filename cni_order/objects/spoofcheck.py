@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..config.chains import Chain
+from ..firewall import native
+from ..firewall.native import NativeRules, base_chain, matching
 from ..known import plugins as known
 from ..spec.document import Json, get
-from . import native
 from .kind import SPOOFCHECK, Difference, Kind, Places
-from .native import NativeRules, base_chain, matching
 from .owner import Owner
 from .sweep import Sweep
 

@@ -8,21 +8,22 @@ from functools import cached_property, partial
 
 from ..config.chains import Delegate
 from ..context import Context
+from ..firewall import native
+from ..firewall.native import NativeRules
+from ..firewall.programs import Iptables
+from ..firewall.ruleset import Change, Rule, Table, parse_rule
 from ..host import installed
-from ..host.firewalls import Iptables
 from ..host.netlink import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known
 from ..records.cache import in_calls, is_unchanged, plugins_around_us
 from ..records.identity import Live, Opener, gone_interfaces
 from ..records.model import Record
-from ..ruleset import Change, Rule, Table, parse_rule
 from ..spec.document import Json, encode
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CallUnderWayError, CniError, Failures
 from ..spec.value import replace
-from . import backends, native
+from . import backends
 from .kind import LOCK, Difference, Kind, Obstacle, Rules, kinds
-from .native import NativeRules
 from .owner import Owner, owner_of
 
 TYPE_CHECKING = False

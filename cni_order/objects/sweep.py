@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from ..ruleset import Change, Rule, Table
+from ..firewall.native import NativeChain
+from ..firewall.ruleset import Change, Rule, Table
 from ..spec.document import Json
 from ..spec.errors import CniError
 from .kind import Removal
-from .native import NativeChain
 from .owner import Owner, is_marked
 
 Keys = Callable[[Json], Iterable[str]]

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, suppress
 
 from ..config.chains import Chain, Delegate
 from ..context import Context
-from ..host.firewalls import Iptables
+from ..firewall.programs import Iptables
+from ..firewall.ruleset import Change, Rule, Table, restore_input
 from ..known import plugins as known
 from ..records.model import Record
-from ..ruleset import Change, Rule, Table, restore_input
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, RefusedError
 from ..spec.value import replace

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..config.chains import Chain, Delegate, LentDevice
+from ..firewall.ruleset import Change
 from ..objects.kind import Removal
 from ..records.model import Record
-from ..ruleset import Change
 from ..spec.document import Json, encode
 from ..spec.errors import CniError, Failures
 from ..spec.value import Enum, auto, value

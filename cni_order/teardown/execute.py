@@ -7,7 +7,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 
 from ..context import Context
-from ..host.firewalls import Iptables
+from ..firewall.programs import Iptables
 from ..host.netlink import delete_links, forget_mapped_udp
 from ..host.netns import Netns, boot_id, uptime
 from ..objects.kind import HOST_LINK, Kind, kinds

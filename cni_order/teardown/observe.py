@@ -9,7 +9,8 @@ from functools import partial
 
 from ..config.chains import Chain
 from ..context import Context, Request, new_record
-from ..host.firewalls import FIREWALLD_FOLDER, Iptables
+from ..firewall.programs import FIREWALLD_FOLDER, Iptables
+from ..firewall.ruleset import Table
 from ..host.netlink import Rtnetlink
 from ..host.netns import Netns, boot_id
 from ..objects import leases
@@ -19,7 +20,6 @@ from ..objects.sweep import Listings
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
-from ..ruleset import Table
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
 from ..spec.results import Result

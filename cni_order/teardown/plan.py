@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ..config.chains import Chain, Delegate
+from ..firewall import native
+from ..firewall.ruleset import Change
 from ..known import plugins as known
-from ..objects import forwarding, masquerade, native
+from ..objects import forwarding, masquerade
 from ..objects.kind import BANDWIDTH, FORWARDING, HOST_LINK, LEASES, MASQUERADE, PORTS, SPOOFCHECK, Removal, kinds
 from ..objects.owner import Lease, lease_folder
 from ..objects.sweep import Found, Sweep
 from ..records.model import ATTACHED, DELETING, port_name
-from ..ruleset import Change
 from ..spec.document import get, without
 from ..spec.errors import (
     INVALID_NETNS,

@@ -10,13 +10,13 @@ from ..findings import Report
 from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..maintenance import loopback
-from ..maintenance.repair import add_to_report, as_finding, compare_and_write, exposure, link_kinds
 from ..objects import ports
 from ..objects.kind import PORTS, Difference, kinds
 from ..objects.state import HostState, noting
 from ..records.identity import gone_interfaces, is_recorded
 from ..records.model import ATTACHED, Record
+from ..repair import loopback
+from ..repair.loop import add_to_report, as_finding, compare_and_write, exposure, link_kinds
 from ..spec.addresses import Cidr
 from ..spec.document import get, without
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
@@ -85,7 +85,7 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
     """What can't be looked at is left to the delegates to judge."""
     report, refusal = Report(), exposure(context, record.attachment)
     if not refusal and gone_interfaces(record, netns):
-        from ..maintenance import masters  # As a rule they are all there.
+        from ..repair import masters  # As a rule they are all there.
 
         record, found = masters.restore(context, record, netns, dry_run=False)
         add_to_report(report, "", [one for one in found if not one.obstacle])

@@ -48,7 +48,7 @@ def test_a_chained_add_loads_nothing_that_runs_or_sweeps(lab):
     modules = loaded(lab.add(chained(), container, previous=container.result, prefix=VERBOSE))
 
     assert (heavy(modules), modules & (SLOW | {"dataclasses"})) == ({"orjson"}, set())
-    assert ours(modules).isdisjoint({"objects", "delegates", "ruleset", "hostlink", "cli"})
+    assert ours(modules).isdisjoint({"objects", "delegates", "firewall", "hostlink", "commands"})
 
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
@@ -63,14 +63,14 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
 
     for verb, modules in by_verb.items():
         assert (verb, heavy(modules), modules & SLOW) == (verb, {"orjson"}, set())
-        assert "cli" not in ours(modules)
+        assert "commands" not in ours(modules)
     assert [verb for verb, modules in by_verb.items() if "objects" not in ours(modules)] == ["STATUS"]
 
 
 def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
     modules = loaded(lab.add(wrapped(macvlan(), PORTMAP), lab.container(), prefix=VERBOSE))
 
-    assert ours(modules).isdisjoint({"objects", "ruleset"})
+    assert ours(modules).isdisjoint({"objects", "firewall"})
 
 
 def test_the_short_way_loads_only_the_kinds_that_it_writes_and_no_ctypes(lab):
@@ -93,7 +93,8 @@ def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
     assert reply.status == 0
     before, _, rest = reply.stderr.partition("ADD delegates[0]")
     during, _, after = rest.partition("cni-order: debug")
-    late = {f"cni_order.{name}" for name in ("ruleset", "objects.transaction", "objects.ports", "config.hostlink")}
+    names = ("firewall.ruleset", "objects.transaction", "objects.ports", "config.hostlink")
+    late = {f"cni_order.{name}" for name in names}
     assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 
 

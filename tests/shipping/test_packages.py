@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from cni_order import __version__
-from cni_order.cli.main import build_parser
+from cni_order.commands.cli.main import build_parser
 from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import SYSTEM_PATH, sh, wait_until
 from tests.lab.namespaces import tmpfs

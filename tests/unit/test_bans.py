@@ -2,9 +2,9 @@
 
 import pytest
 
+from cni_order.firewall.ruleset import parse_rule
 from cni_order.hostlink.accepts import INBOUND
 from cni_order.hostlink.bans import Place, better_places
-from cni_order.ruleset import parse_rule
 
 BAN = "-s 192.0.2.9/32 -j DROP"
 # Each has the rules of FORWARD, and of other chains. HERE is where ours should be put, and OURS where it stands now.

@@ -2,9 +2,9 @@
 
 import pytest
 
+from cni_order.commands.maintenance.watch import concerns
 from cni_order.host.events import Event
 from cni_order.host.netlink import HEADER, attribute
-from cni_order.maintenance.watch import concerns
 from cni_order.spec.addresses import Cidr, RoutingRule
 
 HOST_END, OUR_TABLE = "cnio-3fa9c1d07e", 0x4ABCDEF0

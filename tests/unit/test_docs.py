@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cni_order.cli.main import build_parser
+from cni_order.commands.cli.main import build_parser
 from cni_order.config.hostlink import KEY_NAMES
 from cni_order.config.settings import OWN_KEYS
 

@@ -7,10 +7,10 @@ import pytest
 from jsonschema import Draft202012Validator
 from netaddr import IPAddress, IPSet
 
+from cni_order.commands.conflist.pools import _leasable
 from cni_order.config.chains import lease_ranges
 from cni_order.config.reservations import NOTHING
 from cni_order.config.settings import read_settings
-from cni_order.conflist.pools import _leasable
 from cni_order.spec.errors import CniError
 from tests.lab.conflists import TUNING, bridge, job, macvlan, ptp
 from tests.lab.product import ROOT

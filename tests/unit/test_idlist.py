@@ -1,7 +1,7 @@
 import pytest
 
-from cni_order.cli.commands import parse_ids
-from cni_order.cli.console import UsageError
+from cni_order.commands.cli.commands import parse_ids
+from cni_order.commands.cli.console import UsageError
 from cni_order.teardown.unrecorded import LiveIds
 
 

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from cni_order.commands.conflist.pools import pools
 from cni_order.config.chains import Chain, Delegate
-from cni_order.conflist.pools import pools
+from cni_order.firewall.native import NativeRules
+from cni_order.firewall.ruleset import Table
 from cni_order.objects import ports
-from cni_order.objects.native import NativeRules
 from cni_order.objects.owner import owner_of
 from cni_order.objects.state import Listed, ListedNative
-from cni_order.ruleset import Table
 from cni_order.spec.results import read_result
 
 

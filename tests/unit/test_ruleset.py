@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cni_order.firewall.ruleset import Change, Rule, Table, parse_rule, restore_input
 from cni_order.objects.masquerade import Masquerade
 from cni_order.objects.owner import Owner, iptables_mark, rule_digest
 from cni_order.objects.ports import Ports
 from cni_order.objects.sweep import Listings, Sweep
-from cni_order.ruleset import Change, Rule, Table, parse_rule, restore_input
 from tests.lab.product import ROOT
 
 DATA = ROOT / "tests/data"

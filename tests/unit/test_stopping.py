@@ -3,10 +3,10 @@
 import pytest
 
 from cni_order.config.chains import Chain, Delegate
-from cni_order.maintenance.stopping import Patience, losses
 from cni_order.objects.kind import FORWARDING, LEASES, MASQUERADE, PORTS, Difference, Obstacle, Port, Rules, rule_in
 from cni_order.objects.owner import Lease, owner_of
 from cni_order.records.model import ATTACHED, Origin, Record
+from cni_order.repair.stopping import Patience, losses
 from cni_order.spec.parameters import Attachment
 from cni_order.spec.results import read_bounded
 from cni_order.spec.value import replace

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cni_order.conflist.loading import interpret
-from cni_order.conflist.wrapping import wrap
+from cni_order.commands.conflist.loading import interpret
+from cni_order.commands.conflist.wrapping import wrap
 from cni_order.spec.errors import CniError
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, stock, wrapped
 

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 
 from cni_order.config.chains import Chain, Delegate
+from cni_order.firewall.ruleset import Rule, Table
 from cni_order.objects import masquerade, ports
 from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
 from cni_order.objects.sweep import Listings
 from cni_order.records.codec import from_json
-from cni_order.ruleset import Rule, Table
 from cni_order.spec.parameters import Attachment
 from cni_order.spec.results import read_result
 from cni_order.spec.value import replace

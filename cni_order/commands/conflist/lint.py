@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ..config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
-from ..config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS
-from ..config.reader import probably_meant
-from ..config.settings import Settings
-from ..config.workloads import NAMESPACE_REMEDY
-from ..findings import ERROR, NOTE, WARNING, Finding
-from ..known import plugins as known
-from ..known.runtimes import (
+from ...config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
+from ...config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS
+from ...config.reader import probably_meant
+from ...config.settings import Settings
+from ...config.workloads import NAMESPACE_REMEDY
+from ...findings import ERROR, NOTE, WARNING, Finding
+from ...known import plugins as known
+from ...known.runtimes import (
     DEFAULT_NAMESPACE,
     DROP_IN_SUFFIX,
     FIRST_IFNAME,
@@ -20,14 +20,14 @@ from ..known.runtimes import (
     PLUGIN_SUFFIXES,
     reported_interfaces,
 )
-from ..ordering import Ordered, order
-from ..spec import versions
-from ..spec.addresses import Cidr
-from ..spec.document import BOM, Json, describe, get, objects
-from ..spec.errors import CniError, ConfigError
-from ..spec.parameters import IFNAME_RULE, is_ifname
-from ..spec.results import Address, Interface, Result
-from ..spec.value import replace
+from ...ordering import Ordered, order
+from ...spec import versions
+from ...spec.addresses import Cidr
+from ...spec.document import BOM, Json, describe, get, objects
+from ...spec.errors import CniError, ConfigError
+from ...spec.parameters import IFNAME_RULE, is_ifname
+from ...spec.results import Address, Interface, Result
+from ...spec.value import replace
 from . import pools
 from .loading import LIST_KEYS, Conflist, at
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..config.hostlink import ALLOW_REMEDY, NEEDS_NFT, NFT_REMEDY, link_refusals
-from ..findings import ERROR, WARNING, Finding
-from ..spec.errors import UNSUPPORTED_FIELD
+from ...config.hostlink import ALLOW_REMEDY, NEEDS_NFT, NFT_REMEDY, link_refusals
+from ...findings import ERROR, WARNING, Finding
+from ...spec.errors import UNSUPPORTED_FIELD
 from .loading import Conflist, at
 
 

@@ -6,20 +6,20 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from ..config.chains import OUR_TYPE, Delegate, default_route_conflicts
-from ..context import Context
-from ..delegates import Delegates
-from ..findings import ERROR, NOTE, OK, WARNING, Finding
-from ..host import installed
-from ..host.lan import routers_at_risk
-from ..host.netlink import Rtnetlink
-from ..host.netns import Netns, forwarding_off
-from ..known import plugins as known
-from ..spec import versions
-from ..spec.addresses import MAIN_TABLE
-from ..spec.document import get, objects, without
-from ..spec.errors import CniError, MissingPluginError
-from ..spec.value import replace, value
+from ...config.chains import OUR_TYPE, Delegate, default_route_conflicts
+from ...context import Context
+from ...delegates import Delegates
+from ...findings import ERROR, NOTE, OK, WARNING, Finding
+from ...host import installed
+from ...host.lan import routers_at_risk
+from ...host.netlink import Rtnetlink
+from ...host.netns import Netns, forwarding_off
+from ...known import plugins as known
+from ...spec import versions
+from ...spec.addresses import MAIN_TABLE
+from ...spec.document import get, objects, without
+from ...spec.errors import CniError, MissingPluginError
+from ...spec.value import replace, value
 from . import lint, pools
 from .links import link_findings
 from .lint import Findings, explained, forecast, placement, refusals

@@ -14,20 +14,20 @@ from typing import Any
 from pyroute2 import IPRoute, NetlinkError, netns
 from pyroute2 import config as pyroute2_config
 
-from ..config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
-from ..config.settings import DEFAULT_TIMEOUT
-from ..context import Context
-from ..delegates import Delegates
-from ..host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, mount, unshare
-from ..known import plugins as known
-from ..known.runtimes import FIRST_IFNAME, Workload
-from ..log import Log
-from ..spec.addresses import Cidr
-from ..spec.document import Json, decode, encode, get, objects, without
-from ..spec.errors import CniError, DelegateError, MissingPluginError, as_cni_error
-from ..spec.parameters import Attachment, is_ifname
-from ..spec.results import Result, read_result, write_result
-from ..spec.value import replace, value
+from ...config.chains import OUR_TYPE, Chain, Delegate, lease_ranges
+from ...config.settings import DEFAULT_TIMEOUT
+from ...context import Context
+from ...delegates import Delegates
+from ...host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, mount, unshare
+from ...known import plugins as known
+from ...known.runtimes import FIRST_IFNAME, Workload
+from ...log import Log
+from ...spec.addresses import Cidr
+from ...spec.document import Json, decode, encode, get, objects, without
+from ...spec.errors import CniError, DelegateError, MissingPluginError, as_cni_error
+from ...spec.parameters import Attachment, is_ifname
+from ...spec.results import Result, read_result, write_result
+from ...spec.value import replace, value
 from .loading import Conflist
 
 Write = Callable[[bytes], object]

@@ -1,21 +1,11 @@
-"""Rules about the source that no linter holds."""
+"""The stand-ins that let a library load without the standard modules that it barely uses."""
 
-import ast
 import re
 import subprocess
 import sys
-from collections import Counter
 
 from cni_order.spec.standins import MADE_FOR
 from tests.lab.product import ROOT
-
-NODES = [node for path in (ROOT / "cni_order").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-
-
-def test_no_two_classes_share_a_name():
-    names = Counter(node.name.lstrip("_") for node in NODES if isinstance(node, ast.ClassDef))
-
-    assert len(names) > 50 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_stand_ins_are_made_for_the_locked_versions():

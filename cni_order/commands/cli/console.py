@@ -8,9 +8,9 @@ import time
 import unicodedata
 from collections.abc import Sequence
 
-from ..findings import Report
-from ..log import printable
-from ..spec.document import encode
+from ...findings import Report
+from ...log import printable
+from ...spec.document import encode
 
 _GOOD, _DOUBTFUL, _BAD = "32", "33", "31"
 _COLOURS = {

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..context import Context
-from ..findings import NOTE, Finding
-from ..host.netns import namespace_of
+from ...context import Context
+from ...findings import NOTE, Finding
+from ...host.netns import namespace_of
 
 _WATCH, _TIMER = "cni-order-watch.service", "cni-order-maintenance.timer"
 

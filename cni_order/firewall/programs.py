@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
-from ..ruleset import Change, Rule, Table, listing_input, restore_input
+from ..host.netlink import nft_chains, nft_exists, nft_undecoded_rules
+from ..host.netns import Netns
+from ..host.process import Finished, Input, Runner
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, parse
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError, RefusedError
-from .netlink import nft_chains, nft_exists, nft_undecoded_rules
-from .netns import Netns
-from .process import Finished, Input, Runner
+from .ruleset import Change, Rule, Table, listing_input, restore_input
 
 # Up to this many chains are listed by name. Legacy reads its whole table for each, so one save soon wins.
 _FEW_CHAINS = {"nft": 40, "legacy": 2}

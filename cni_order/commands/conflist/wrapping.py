@@ -6,12 +6,12 @@ import json
 import os
 from collections.abc import Iterator
 
-from ..config.chains import OUR_TYPE
-from ..findings import ERROR
-from ..known import runtimes
-from ..spec.document import BOM, Json, get, respell, without
-from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
-from ..spec.value import value
+from ...config.chains import OUR_TYPE
+from ...findings import ERROR
+from ...known import runtimes
+from ...spec.document import BOM, Json, get, respell, without
+from ...spec.errors import INVALID_CONFIG, CniError, ConfigError
+from ...spec.value import value
 from .lint import forecast
 from .loading import LIST_KEYS, Conflist, at, interpret
 

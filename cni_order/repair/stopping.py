@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ..firewall.native import NativeRules
 from ..known import plugins as known
 from ..objects.kind import FORWARDING, LEASES, PORTS, Difference, Rules
-from ..objects.native import NativeRules
 from ..objects.owner import owner_of
 from ..objects.ports import PluginRun
 from ..records.model import Record

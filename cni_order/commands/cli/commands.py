@@ -11,14 +11,14 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 
-from ..config.chains import way
-from ..context import Context
-from ..findings import ERROR, Report, count
-from ..known.runtimes import LEASE_FOLDERS
-from ..records.model import Record
-from ..spec.document import Json
-from ..spec.errors import CniError, Failures
-from ..spec.parameters import NAME_RULE, is_name
+from ...config.chains import way
+from ...context import Context
+from ...findings import ERROR, Report, count
+from ...known.runtimes import LEASE_FOLDERS
+from ...records.model import Record
+from ...spec.document import Json
+from ...spec.errors import CniError, Failures
+from ...spec.parameters import NAME_RULE, is_name
 from .console import Console, UsageError
 
 TYPE_CHECKING = False
@@ -60,9 +60,9 @@ def run_validate(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_try(args: Namespace, context: Context, console: Console) -> int:
+    from ...plugin import serve
     from ..conflist.loading import load
     from ..conflist.trial import FAILED, LEFT, obstacles, trial
-    from ..plugin import serve
 
     try:
         conflist = load(args.file, args.name)
@@ -84,8 +84,8 @@ def run_try(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_adopt(args: Namespace, context: Context, console: Console) -> int:
-    from ..maintenance import loopback
-    from ..maintenance.adoption import Cached
+    from ...repair import loopback
+    from ...repair.adoption import Cached
 
     if args.forget and not args.networks:
         raise UsageError("--forget needs the networks' names")
@@ -117,7 +117,7 @@ def run_adopt(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_repair(args: Namespace, context: Context, console: Console) -> int:
-    from ..maintenance.repair import repair
+    from ...repair.loop import repair
 
     report = repair(context, dry_run=args.dry_run or args.check, progress=console.progress)
     if not args.json and (refusal := next((one for one in report.findings if one.id == "data-folder-exposed"), None)):
@@ -193,8 +193,8 @@ def run_metrics(args: Namespace, context: Context, console: Console) -> int:
 
 
 def run_list(args: Namespace, context: Context, console: Console) -> int:
+    from ...teardown.liveness import NetnsSearch
     from ..maintenance.inventory import attachments, summaries
-    from ..teardown.liveness import NetnsSearch
 
     found = attachments(context) if args.query is None else _matching(args.query, context, console)
     rows = summaries(found, NetnsSearch(context), console.complain)
@@ -249,8 +249,8 @@ def _matching(query: str, context: Context, console: Console) -> list[Record]:
 
 def _the_one(args: Namespace, context: Context, console: Console) -> Record | None:
     """The attachment that the query names. If there are none or several, it says so."""
+    from ...teardown.liveness import NetnsSearch
     from ..maintenance.inventory import summary
-    from ..teardown.liveness import NetnsSearch
 
     matches, search = _matching(args.query, context, console), NetnsSearch(context)
     if not matches:
@@ -263,8 +263,8 @@ def _the_one(args: Namespace, context: Context, console: Console) -> Record | No
 
 
 def run_show(args: Namespace, context: Context, console: Console) -> int:
+    from ...teardown.liveness import NetnsSearch
     from ..maintenance.inventory import details, rules
-    from ..teardown.liveness import NetnsSearch
 
     if not (record := _the_one(args, context, console)):
         return 1

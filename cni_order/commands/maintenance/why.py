@@ -10,21 +10,21 @@ from contextlib import suppress
 from pyroute2 import NetlinkError
 from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
 
-from ..config.hostlink import RESOLVED_REMEDY, Service, port_range
-from ..context import Context
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
-from ..host.netlink import Flow, Rtnetlink, forget_flows
-from ..host.netns import Netns
-from ..hostlink import policy
-from ..hostlink.surroundings import BLOCKED_REMEDY
-from ..records.link import LinkPlan
-from ..records.model import Record
-from ..spec.addresses import Cidr
-from ..spec.errors import INVALID_CONFIG, CniError
-from ..spec.value import Enum, auto, replace, value
-from ..teardown.facts import State
-from ..teardown.liveness import NetnsSearch
-from .repair import add_to_report, mend_links
+from ...config.hostlink import RESOLVED_REMEDY, Service, port_range
+from ...context import Context
+from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
+from ...host.netlink import Flow, Rtnetlink, forget_flows
+from ...host.netns import Netns
+from ...hostlink import policy
+from ...hostlink.surroundings import BLOCKED_REMEDY
+from ...records.link import LinkPlan
+from ...records.model import Record
+from ...repair.loop import add_to_report, mend_links
+from ...spec.addresses import Cidr
+from ...spec.errors import INVALID_CONFIG, CniError
+from ...spec.value import Enum, auto, replace, value
+from ...teardown.facts import State
+from ...teardown.liveness import NetnsSearch
 
 _PATIENCE, _LO = 1.5, 1  # Seconds: TCP sends its first packet again after one.
 LOOPBACK = (policy.LOOPBACK, Cidr.host("::1"))

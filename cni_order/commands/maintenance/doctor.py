@@ -15,37 +15,38 @@ from functools import partial
 from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_RUNNING, IFF_UP
 
-from .. import __version__
-from ..config.chains import OUR_TYPE, Chain
+from ... import __version__
+from ...config.chains import OUR_TYPE, Chain
+from ...context import Context
+from ...delegates import Delegates
+from ...findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count, first_of
+from ...host.folders import list_folder
+from ...host.installed import absent_daemon
+from ...host.lan import forwarding_remedy
+from ...host.netns import Netns, forwarding_off
+from ...host.process import find_program
+from ...hostlink import surroundings
+from ...known import plugins as known
+from ...known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS, is_podman
+from ...objects.kind import kinds
+from ...objects.owner import lease_folder
+from ...records.identity import Live
+from ...records.model import Record
+from ...records.store import UnusableRecordError
+from ...repair import loopback
+from ...repair.adoption import Cached
+from ...repair.loop import add_to_report, is_at_rest, living, mend, mend_links
+from ...repair.misdirected import close_misdirected_ports
+from ...spec.document import MAX_BYTES, Json, get, on_fallback
+from ...spec.errors import CniError, Failures
+from ...spec.value import replace
+from ...teardown.liveness import NetnsSearch
 from ..conflist.loading import Conflist, files_in, load
 from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
-from ..context import Context
-from ..delegates import Delegates
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Progress, Report, count, first_of
-from ..host.folders import list_folder
-from ..host.installed import absent_daemon
-from ..host.lan import forwarding_remedy
-from ..host.netns import Netns, forwarding_off
-from ..host.process import find_program
-from ..hostlink import surroundings
-from ..known import plugins as known
-from ..known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS, is_podman
-from ..objects.kind import kinds
-from ..objects.owner import lease_folder
-from ..records.identity import Live
-from ..records.model import Record
-from ..records.store import UnusableRecordError
-from ..spec.document import MAX_BYTES, Json, get, on_fallback
-from ..spec.errors import CniError, Failures
-from ..spec.value import replace
-from ..teardown.liveness import NetnsSearch
-from . import cleanup, loopback, reachability
-from .adoption import Cached
+from . import cleanup, reachability
 from .apply import pending
 from .inventory import summaries
-from .misdirected import close_misdirected_ports
-from .repair import add_to_report, is_at_rest, living, mend, mend_links
 from .services import check_watch
 from .why import unserved_ports
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from netaddr import IPAddress, IPNetwork, IPRange, IPSet, valid_ipv4, valid_ipv6
 
-from ..config.chains import Chain, Delegate, declared_pools, lease_ranges, range_sets
-from ..host.folders import list_folder
-from ..known import plugins as known
-from ..objects.owner import lease_folder
-from ..spec.addresses import Cidr
-from ..spec.document import Json, get, objects
-from ..spec.value import value
+from ...config.chains import Chain, Delegate, declared_pools, lease_ranges, range_sets
+from ...host.folders import list_folder
+from ...known import plugins as known
+from ...objects.owner import lease_folder
+from ...spec.addresses import Cidr
+from ...spec.document import Json, get, objects
+from ...spec.value import value
 
 
 @value

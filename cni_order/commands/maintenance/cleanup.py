@@ -8,34 +8,34 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 
-from .. import hostlink
-from ..config.chains import Chain
+from ... import hostlink
+from ...config.chains import Chain
+from ...context import Context, Request
+from ...findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
+from ...host.census import sees_all_processes, settled_census
+from ...host.netns import uptime
+from ...hostlink.policy import Names
+from ...known import plugins as known
+from ...known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
+from ...objects import leases
+from ...records import cache
+from ...records.model import Record
+from ...records.store import RUN_FOLDER, UnusableRecordError
+from ...repair import loopback
+from ...repair.adoption import Cached, take_back
+from ...repair.misdirected import close_misdirected_ports
+from ...spec import versions
+from ...spec.document import get
+from ...spec.errors import CniError, Failures
+from ...spec.parameters import Attachment
+from ...spec.value import replace, value
+from ...teardown.execute import Outcome, collect, remove_unfinished_writes
+from ...teardown.facts import Cause, Source, State, Target
+from ...teardown.liveness import NetnsSearch
+from ...teardown.observe import from_config
+from ...teardown.ownership import LEASE_GRACE
+from ...teardown.unrecorded import LiveIds, Survey
 from ..conflist.loading import files_in, load
-from ..context import Context, Request
-from ..findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
-from ..host.census import sees_all_processes, settled_census
-from ..host.netns import uptime
-from ..hostlink.policy import Names
-from ..known import plugins as known
-from ..known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
-from ..objects import leases
-from ..records import cache
-from ..records.model import Record
-from ..records.store import RUN_FOLDER, UnusableRecordError
-from ..spec import versions
-from ..spec.document import get
-from ..spec.errors import CniError, Failures
-from ..spec.parameters import Attachment
-from ..spec.value import replace, value
-from ..teardown.execute import Outcome, collect, remove_unfinished_writes
-from ..teardown.facts import Cause, Source, State, Target
-from ..teardown.liveness import NetnsSearch
-from ..teardown.observe import from_config
-from ..teardown.ownership import LEASE_GRACE
-from ..teardown.unrecorded import LiveIds, Survey
-from . import loopback
-from .adoption import Cached, take_back
-from .misdirected import close_misdirected_ports
 
 _NAMED = 20  # Of many things alike, this many are named.
 

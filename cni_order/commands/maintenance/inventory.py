@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from .. import hostlink
-from ..context import Context
-from ..findings import Report
-from ..hostlink.policy import Names
-from ..known.runtimes import Workload, identify, workload
-from ..objects.kind import kinds
-from ..objects.owner import Owner, owner_of
-from ..objects.sweep import Sweep
-from ..records.cache import load, name_of
-from ..records.model import Record
-from ..records.store import Store, UnusableRecordError
-from ..spec.addresses import Cidr
-from ..spec.document import Json, encode, get
-from ..spec.errors import Failures
-from ..spec.parameters import Attachment
-from ..spec.value import replace
-from ..teardown.liveness import NetnsSearch
-from ..teardown.observe import list_places
+from ... import hostlink
+from ...context import Context
+from ...findings import Report
+from ...hostlink.policy import Names
+from ...known.runtimes import Workload, identify, workload
+from ...objects.kind import kinds
+from ...objects.owner import Owner, owner_of
+from ...objects.sweep import Sweep
+from ...records.cache import load, name_of
+from ...records.model import Record
+from ...records.store import Store, UnusableRecordError
+from ...spec.addresses import Cidr
+from ...spec.document import Json, encode, get
+from ...spec.errors import Failures
+from ...spec.parameters import Attachment
+from ...spec.value import replace
+from ...teardown.liveness import NetnsSearch
+from ...teardown.observe import list_places
 
 _ATTACHMENT = r"(?<![\w./-])\w[\w.-]*/\w[\w.-]*/[^\s/:,;()]+(?![\w/])"
 
@@ -33,7 +33,7 @@ def attachments(context: Context) -> Iterator[Record | UnusableRecordError]:
     """The records, and what is live on the adopted networks."""
     yield from context.store.all()
     if context.store.adopted():
-        from .adoption import adopted  # It loads the teardown.
+        from ...repair.adoption import adopted  # It loads the teardown.
 
         yield from adopted(context).live
 

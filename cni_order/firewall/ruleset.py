@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from io import BytesIO
 from itertools import pairwise
 
-from .spec.value import comparable
+from ..spec.value import comparable
 
 _PLAIN = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.,:/+![]-"
 _FEW_SEARCHES, _RULES_KEPT = 16, 8192

@@ -11,21 +11,21 @@ from functools import cache
 from glob import glob
 from itertools import pairwise
 
-from ..config.chains import Chain
-from ..context import Context
-from ..findings import WARNING, Finding, first_of
-from ..host.lan import Inquiry
-from ..host.netlink import Rtnetlink
-from ..known import plugins as known
-from ..known.runtimes import PORT_HOLDERS
-from ..objects.localnet import leads_off_the_node
-from ..objects.openports import opens_ports
-from ..objects.ports import PortMapping
-from ..records.identity import Live
-from ..records.model import Record
-from ..ruleset import Rule, Table
-from ..spec.addresses import MAIN_TABLE, Cidr
-from ..spec.parameters import Attachment
+from ...config.chains import Chain
+from ...context import Context
+from ...findings import WARNING, Finding, first_of
+from ...firewall.ruleset import Rule, Table
+from ...host.lan import Inquiry
+from ...host.netlink import Rtnetlink
+from ...known import plugins as known
+from ...known.runtimes import PORT_HOLDERS
+from ...objects.localnet import leads_off_the_node
+from ...objects.openports import opens_ports
+from ...objects.ports import PortMapping
+from ...records.identity import Live
+from ...records.model import Record
+from ...spec.addresses import MAIN_TABLE, Cidr
+from ...spec.parameters import Attachment
 from .why import LOOPBACK, Listener, listeners
 
 _AT_ONCE, _PATIENCE = 128, 0.2

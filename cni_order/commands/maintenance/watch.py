@@ -15,24 +15,24 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ..config.hostlink import PREFIX
-from ..context import Context
-from ..findings import ERROR, WARNING, Finding, Report
-from ..host import events, loopback
-from ..host.firewalls import Firewalls
-from ..host.folders import last_change
-from ..host.installed import daemon_stamp
-from ..host.process import Runner
-from ..hostlink import bans, barrier, policy
-from ..known import plugins as known
-from ..known.runtimes import CACHE_FOLDER, NOMAD_ADMIN_CHAIN
-from ..records.model import Record
-from ..spec.addresses import Cidr
-from ..spec.errors import as_cni_error
-from .adoption import SignsOfLife
+from ...config.hostlink import PREFIX
+from ...context import Context
+from ...findings import ERROR, WARNING, Finding, Report
+from ...firewall.programs import Firewalls
+from ...host import events, loopback
+from ...host.folders import last_change
+from ...host.installed import daemon_stamp
+from ...host.process import Runner
+from ...hostlink import bans, barrier, policy
+from ...known import plugins as known
+from ...known.runtimes import CACHE_FOLDER, NOMAD_ADMIN_CHAIN
+from ...records.model import Record
+from ...repair.adoption import SignsOfLife
+from ...repair.loop import RepairReport, is_unsettled, repair, resume_renewals
+from ...repair.stopping import Patience
+from ...spec.addresses import Cidr
+from ...spec.errors import as_cni_error
 from .cleanup import Options, cleanup
-from .repair import RepairReport, is_unsettled, repair, resume_renewals
-from .stopping import Patience
 
 _POLL = 1.0
 # What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.

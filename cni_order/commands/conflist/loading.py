@@ -7,16 +7,16 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-from ..config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_type
-from ..config.reader import Reader
-from ..config.settings import OWN_KEYS, Settings, read_settings
-from ..known.plugins import SETS_LO
-from ..known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
-from ..spec import versions
-from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, describe, get, is_too_deep, without
-from ..spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
-from ..spec.parameters import read_network_name, read_version
-from ..spec.value import replace, value
+from ...config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_type
+from ...config.reader import Reader
+from ...config.settings import OWN_KEYS, Settings, read_settings
+from ...known.plugins import SETS_LO
+from ...known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
+from ...spec import versions
+from ...spec.document import MAX_BYTES, TOO_DEEP, Json, decode, describe, get, is_too_deep, without
+from ...spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
+from ...spec.parameters import read_network_name, read_version
+from ...spec.value import replace, value
 
 MAX_PLUGINS = 64
 LIST_KEYS = ("name", "cniVersion", "plugins")

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Report
+from ..firewall.native import COMMENT_LIMIT
 from ..host.netlink import Flow, forget_flows
 from ..objects import openports, ports
 from ..objects.kind import LOCK
-from ..objects.native import COMMENT_LIMIT
 from ..objects.openports import Opening
 from ..objects.owner import owner_of
 from ..objects.ports import Mapped

@@ -6,26 +6,26 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..config.chains import Delegate
-from ..config.hostlink import ALLOW_REMEDY, KEYS
-from ..config.settings import DEFAULT_DATA_DIR, Settings, read_settings
+from ...config.chains import Delegate
+from ...config.hostlink import ALLOW_REMEDY, KEYS
+from ...config.settings import DEFAULT_DATA_DIR, Settings, read_settings
+from ...context import Context
+from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
+from ...hostlink import lifecycle
+from ...hostlink.plan import primary_addresses, with_settings
+from ...objects.kind import Difference, Obstacle
+from ...objects.state import HostState
+from ...records.model import ADDING, ATTACHED, Record
+from ...repair.loop import compare_and_write, exposure, link_kinds, under_locks
+from ...spec.document import get
+from ...spec.errors import CniError
+from ...spec.parameters import Attachment
+from ...spec.value import replace
+from ...teardown.facts import State
+from ...teardown.liveness import NetnsSearch
 from ..conflist.links import refused_keys
 from ..conflist.lint import explained
 from ..conflist.loading import Conflist, load
-from ..context import Context
-from ..findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
-from ..hostlink import lifecycle
-from ..hostlink.plan import primary_addresses, with_settings
-from ..objects.kind import Difference, Obstacle
-from ..objects.state import HostState
-from ..records.model import ADDING, ATTACHED, Record
-from ..spec.document import get
-from ..spec.errors import CniError
-from ..spec.parameters import Attachment
-from ..spec.value import replace
-from ..teardown.facts import State
-from ..teardown.liveness import NetnsSearch
-from .repair import compare_and_write, exposure, link_kinds, under_locks
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")

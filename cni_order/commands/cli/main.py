@@ -9,15 +9,15 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from .. import __version__
-from ..config.hostlink import port_range
-from ..config.settings import DEFAULT_DATA_DIR
-from ..context import Context
-from ..known.runtimes import Workload
-from ..log import Log, printable
-from ..spec.addresses import Cidr
-from ..spec.errors import as_cni_error
-from ..spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
+from ... import __version__
+from ...config.hostlink import port_range
+from ...config.settings import DEFAULT_DATA_DIR
+from ...context import Context
+from ...known.runtimes import Workload
+from ...log import Log, printable
+from ...spec.addresses import Cidr
+from ...spec.errors import as_cni_error
+from ...spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
 from . import commands
 from .console import Console, UsageError
 

@@ -1,0 +1,1 @@
+"""What an operator runs. Nothing on the way to a runtime's call imports this."""

@@ -1,0 +1,1 @@
+"""The host's firewalls as data: listing their rules, and changing them in one transaction."""
