@@ -27,7 +27,9 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="the unit tests, and a sample of each file on the kernel")
     parser.addoption("--whole-matrix", action="store_true", help="every case of the fault matrix, not every pair")
     parser.addoption("--walk-steps", type=int, default=150, help="the length of each random walk")
-    parser.addoption("--direct-cases", type=int, default=2, help="configs for each release, short way against plugins")
+    parser.addoption(
+        "--direct-cases", type=int, default=2, help="configs for each release, direct rules against plugins"
+    )
     parser.addoption("--walk-seed", default="1", help="which random walk")
 
 

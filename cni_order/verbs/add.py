@@ -36,7 +36,7 @@ from .admission import admit
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..delegates import Delegates
-    from ..objects.direct import ShortWay
+    from .direct_rules import DirectRules
 
 _ROUTERS_TIME = 5  # Seconds.
 
@@ -167,7 +167,7 @@ class _Adding:
         self._previous = previous
         self._claimed: frozenset[str] = frozenset()
         self._met: set[str] = set()
-        self._short_way: ShortWay | None = None
+        self._direct_rules: DirectRules | None = None
         self.objection = ""  # Why the plugins must write all their rules themselves.
         self.dictated: frozenset[str] = frozenset()  # The addresses that we, not host-local, have chosen.
         self.shortage: tuple[Chain, bool] | None = None  # The chain that failed, and whether for want of an address.
@@ -229,14 +229,14 @@ class _Adding:
         # These load while the first delegate runs.
         self._context.runner.meanwhile += (partial(__import__, f"cni_order.{name}") for name in later)
         if not self.objection and any(one.rules for chain in self.record.chains for one in chain.delegates):
-            from ..objects.direct import ShortWay  # Many networks have no such rules.
+            from .direct_rules import DirectRules  # Many networks have no such rules.
 
-            self._short_way = ShortWay(self._context, self.record, self._save)
+            self._direct_rules = DirectRules(self._context, self.record, self._save)
         for number, chain in enumerate(self.record.chains):
             for _ in chain.delegates:
                 self._run_next(number)
-        if self._short_way:
-            self._short_way.write()
+        if self._direct_rules:
+            self._direct_rules.write()
 
     def _run_next(self, number: int) -> None:
         chains = list(self.record.chains)
@@ -282,12 +282,12 @@ class _Adding:
 
     def _by_either_way(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
         if not delegate.rules:
-            if self._short_way and not delegate.is_stock:
-                self._short_way.write()
+            if self._direct_rules and not delegate.is_stock:
+                self._direct_rules.write()
             return self._call(chain, delegate)
-        if not self._short_way:
+        if not self._direct_rules:
             return self._call(chain, replace(delegate, reason=self.objection))
-        return self._short_way.add(delegate, chain, partial(self._call, chain))
+        return self._direct_rules.add(delegate, chain, partial(self._call, chain))
 
     def _call(self, chain: Chain, delegate: Delegate) -> tuple[Delegate, Result]:
         # A teardown must know what may have run, and which addresses the next delegate may write rules for.
@@ -309,7 +309,7 @@ class _Adding:
 
     def _backend_used(self, delegate: Delegate, chain: Chain) -> str:
         """The firewall back end in which a delegate has just written its rules."""
-        from ..objects.backends import backend_in_use  # Most ADDs take the short way, and run no such delegate.
+        from ..objects.backends import backend_in_use  # Most ADDs write direct rules, and run no such delegate.
         from ..objects.owner import owner_of
 
         owner = owner_of(self.record.attachment.container_id, chain)

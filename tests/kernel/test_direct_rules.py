@@ -1,4 +1,4 @@
-"""ADD's short way: when it is taken, and that it leaves what the plugins would have."""
+"""Direct rules: when ADD writes them, and that they leave what the plugins would have."""
 
 import os
 import random
@@ -42,7 +42,8 @@ def ways(lab, container):
     return {one["type"]: (one["direct"], one["reason"]) for one in delegates if "direct" in one}
 
 
-def short(lab, container):
+def replaced(lab, container):
+    """The plugins whose rules cni-order wrote itself for this container."""
     return {plugin for plugin, (direct, _) in ways(lab, container).items() if direct}
 
 
@@ -132,7 +133,7 @@ def story(executable, folder, backend, conflist, runtimes, seed):
                 sh(f"{tool}-restore", stdin="*nat\n:KUBE-MARK-MASQ - [0:0]\nCOMMIT\n*filter\nCOMMIT\n")
             container = lab.attached(conflist, f"{seed}-{number}" + "x" * 40 * number, runtime=runtime)
             seen += [*in_order(), container.result.keys(), container.result["ips"]]
-            taken.append(short(lab, container))
+            taken.append(replaced(lab, container))
         bare = stock(*plugins, name=name, version=conflist["cniVersion"])
         for verb in ("CHECK", "DEL"):
             reply = lab.call(verb, bare, container, runtime=runtime, previous=container.result)
@@ -144,7 +145,7 @@ def story(executable, folder, backend, conflist, runtimes, seed):
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("backend", ["nft", "legacy"])
-def test_the_short_way_leaves_the_host_as_the_plugins_do(executable, turn, request, release, backend):
+def test_direct_rules_leave_the_host_as_the_plugins_do(executable, turn, request, release, backend):
     for case in range(request.config.getoption("direct_cases")):
         seed = f"{release}-{backend}-{case}"
         name, plugins, runtimes = draw(random.Random(seed), release)
@@ -201,11 +202,11 @@ def test_show_and_the_debug_log_say_which_way_was_taken_and_why(lab):
 
 def test_a_plugin_that_is_replaced_earns_trust_anew(lab):
     own_copy(lab, "portmap")
-    assert short(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
+    assert replaced(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
 
     own_copy(lab, "portmap")
 
-    assert [short(lab, lab.attached(NOMAD, runtime=ports(port))) for port in (1, 2)] == [
+    assert [replaced(lab, lab.attached(NOMAD, runtime=ports(port))) for port in (1, 2)] == [
         {"bridge", "firewall"},
         {"bridge", "firewall", "portmap"},
     ]
@@ -214,7 +215,7 @@ def test_a_plugin_that_is_replaced_earns_trust_anew(lab):
 @pytest.mark.parametrize("change", ["config", "back end", "host address", "reboot"])
 def test_what_the_first_add_did_not_show_earns_trust_too(lab, change):
     conflist, runtime = NOMAD, ports(8082)
-    assert "portmap" in short(lab, second(lab, NOMAD))
+    assert "portmap" in replaced(lab, second(lab, NOMAD))
     if change == "config":
         conflist = wrapped(bridge(), FIREWALL, {**PORTMAP, "snat": False})
     elif change == "back end":
@@ -224,7 +225,7 @@ def test_what_the_first_add_did_not_show_earns_trust_too(lab, change):
     else:
         shutil.rmtree(VERDICTS)
 
-    assert ["portmap" in short(lab, lab.attached(conflist, runtime=runtime)) for _ in range(2)] == [False, True]
+    assert ["portmap" in replaced(lab, lab.attached(conflist, runtime=runtime)) for _ in range(2)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -242,7 +243,7 @@ def test_a_build_that_writes_other_rules_or_is_not_the_stock_one_always_runs(lab
 
     container = second(lab, NOMAD)
 
-    assert short(lab, container) == {"bridge", "firewall", "portmap"} - {plugin}
+    assert replaced(lab, container) == {"bridge", "firewall", "portmap"} - {plugin}
     assert reason in ways(lab, container)[plugin][1]
 
 
@@ -260,7 +261,7 @@ def test_two_interfaces_shared_rules_stand_in_the_plugins_order(lab):
     for on in (True, False):
         sh("iptables-restore", stdin="*filter\nCOMMIT\n")
         container = lab.attached(wrapped(*plugins, directRules=on))
-        assert ("firewall" in short(lab, container)) == on
+        assert ("firewall" in replaced(lab, container)) == on
         seen.append([line for line in sh("iptables -S").splitlines() if "/32" not in line])
 
     assert seen[0] == seen[1]
@@ -285,7 +286,7 @@ def test_a_doubt_is_looked_at_again_later_and_a_damaged_verdict_at_once(lab):
 
     os.utime(next(VERDICTS.glob("portmap-*")), (time.time() - 601,) * 2)
 
-    assert short(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
+    assert replaced(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
 
 
 def test_without_a_place_for_verdicts_the_plugins_run(lab):
@@ -298,12 +299,12 @@ def test_without_a_place_for_verdicts_the_plugins_run(lab):
 def test_the_plugins_own_nftables_rules_are_left_to_them(lab):
     lab.plugins = newest_plugins()
 
-    assert short(lab, second(lab, wrapped(*native(*PLUGINS)))) == {"firewall"}
+    assert replaced(lab, second(lab, wrapped(*native(*PLUGINS)))) == {"firewall"}
 
 
 def test_a_firewalld_that_starts_later_gets_its_zone_entry(lab):
     conflist = wrapped(bridge(), {"type": "firewall"})
-    assert "firewall" in short(lab, second(lab, conflist))
+    assert "firewall" in replaced(lab, second(lab, conflist))
     Firewalld(lab)
 
     container = lab.attached(conflist)
@@ -331,14 +332,14 @@ def test_a_firewalld_that_starts_later_gets_its_zone_entry(lab):
 )
 def test_an_odd_port_mapping_gets_portmaps_own_answer(lab, odd):
     runtime = {"portMappings": [{"hostPort": 81, "containerPort": 80, "protocol": "tcp", **odd}]}
-    assert "portmap" in short(lab, second(lab, NOMAD))
+    assert "portmap" in replaced(lab, second(lab, NOMAD))
     before, outcomes = lab.state(), []
 
     for conflist in (NOMAD, wrapped(*PLUGINS, directRules=False)):
         Path("/var/lib/cni/networks/net/last_reserved_ip.0").write_text("10.88.0.9")
         reply = lab.add(conflist, container := lab.container("odd"), runtime=runtime)
         outcomes.append((reply.status and reply.stdout, lab.rules()))
-        assert reply.status or "portmap" not in short(lab, container)
+        assert reply.status or "portmap" not in replaced(lab, container)
         lab.delete(conflist, container, runtime=runtime).ok()
 
     assert outcomes[0] == outcomes[1]
@@ -366,7 +367,7 @@ def test_an_add_succeeds_where_only_iptables_restore_is_broken(lab, between):
 
     container = lab.attached(conflist, runtime=ports(8081))
 
-    assert short(lab, container) == set()
+    assert replaced(lab, container) == set()
     assert any("--dport 8081" in rule for rule in lab.rules())
 
 
@@ -377,7 +378,7 @@ def test_a_third_party_delegate_finds_the_rules_of_those_before_it(lab):
 
     container = second(lab, wrapped(*PLUGINS, {"type": "looker"}))
 
-    assert short(lab, container) == {"bridge", "firewall", "portmap"}
+    assert replaced(lab, container) == {"bridge", "firewall", "portmap"}
     assert all(text in (HOME / "saw").read_text() for text in ("--dport 8081", f"-s {container.addresses()[0]}/32 -j"))
 
 
@@ -389,7 +390,7 @@ def test_forwarding_rules_that_an_earlier_holder_leaked_are_not_doubled(lab, too
 
     container = lab.attached(conflist)
 
-    assert short(lab, container) == {"bridge", "firewall"} and address in container.addresses()
+    assert replaced(lab, container) == {"bridge", "firewall"} and address in container.addresses()
     assert sh(f"{tool} -S CNI-FORWARD").count(f" {address}/") == 2
 
 
@@ -405,7 +406,7 @@ def test_whichever_shared_rule_is_lost_the_next_add_brings_it_back_and_doubles_n
         container = lab.attached(conflist, runtime=ports(8081))
 
         assert sorted(set(rules := lab.rules())) == rules and set(before) < set(rules), line
-        assert short(lab, container) == {"bridge", "firewall", "portmap"}
+        assert replaced(lab, container) == {"bridge", "firewall", "portmap"}
         lab.delete(conflist, container).ok()
 
 
@@ -419,7 +420,7 @@ def test_rules_that_an_earlier_life_of_its_id_left_are_not_doubled(lab):
 
     lab.add(NOMAD, container, runtime=ports(8081)).ok()
 
-    assert (lab.rules(), short(lab, container)) == (before, {"bridge", "firewall", "portmap"})
+    assert (lab.rules(), replaced(lab, container)) == (before, {"bridge", "firewall", "portmap"})
 
 
 @pytest.mark.parametrize("chain", ["nat POSTROUTING", "nat PREROUTING", "filter FORWARD", "filter CNI-FORWARD"])
@@ -451,7 +452,7 @@ def test_it_forgets_the_udp_flows_to_its_host_ports_and_no_others(lab, host, cou
     mappings = [one for port in range(9000, 9000 + count) for one in ports(port)["portMappings"]]
     container = lab.attached(conflist, runtime={"portMappings": mappings})
 
-    assert "portmap" in short(lab, container)
+    assert "portmap" in replaced(lab, container)
     assert tracked() == [8080, *range(9000 + count, 9004)]
 
 
@@ -471,7 +472,7 @@ def test_it_opens_the_hosts_loopback_on_a_containers_veth_and_not_on_an_uplink(l
     routed, on_the_lan = second(lab, wrapped(ptp(), PORTMAP)), second(lab, wrapped(macvlan(), PORTMAP, name="lan"))
     (veth,) = (one["name"] for one in routed.result["interfaces"] if "sandbox" not in one)
 
-    assert all("portmap" in short(lab, container) for container in (routed, on_the_lan))
+    assert all("portmap" in replaced(lab, container) for container in (routed, on_the_lan))
     settings = [Path(f"/proc/sys/net/ipv4/conf/{name}/route_localnet").read_text() for name in (veth, "lan0")]
     assert settings == ["1\n", "0\n"]
 
@@ -518,7 +519,7 @@ def test_a_first_add_that_hangs_holds_up_another_for_a_moment_only(lab):
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
 @pytest.mark.parametrize("call", ["vfork,clone3,clone", "wait4", "rename,renameat,renameat2"])
-def test_a_kill_at_any_point_of_the_short_way_leaves_nothing_after_del(lab, call, netns):
+def test_a_kill_at_any_point_of_direct_rules_leaves_nothing_after_del(lab, call, netns):
     conflist = wrapped(bridge(dual=True), FIREWALL, PORTMAP)
     lab.attached(conflist, runtime=ports(8080))
     before = lab.state()
@@ -526,7 +527,7 @@ def test_a_kill_at_any_point_of_the_short_way_leaves_nothing_after_del(lab, call
         container = lab.container()
         killer = ["strace", "-o/dev/null", f"-etrace={call}", f"-einject={call}:signal=KILL:when={nth}"]
         status = lab.add(conflist, container, runtime=ports(8081), prefix=killer).status
-        assert status == -9 or (nth > 3 and short(lab, container) == {"bridge", "firewall", "portmap"})
+        assert status == -9 or (nth > 3 and replaced(lab, container) == {"bridge", "firewall", "portmap"})
         if netns == "destroyed":
             container.destroy()
 

@@ -73,7 +73,7 @@ def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
     assert ours(modules).isdisjoint({"objects", "firewall"})
 
 
-def test_the_short_way_loads_only_the_kinds_that_it_writes_and_no_ctypes(lab):
+def test_direct_rules_load_only_the_kinds_that_they_write_and_no_ctypes(lab):
     conflist = wrapped(bridge(), FIREWALL, PORTMAP)
     lab.attached(conflist, runtime=ONE_PORT)
 
@@ -93,7 +93,7 @@ def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
     assert reply.status == 0
     before, _, rest = reply.stderr.partition("ADD delegates[0]")
     during, _, after = rest.partition("cni-order: debug")
-    names = ("firewall.ruleset", "objects.transaction", "objects.ports", "config.hostlink")
+    names = ("firewall.ruleset", "verbs.transaction", "objects.ports", "config.hostlink")
     late = {f"cni_order.{name}" for name in names}
     assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 

@@ -1,4 +1,4 @@
-"""ADD's short way: deciding which plugins' rules we write ourselves, in a `Transaction`.
+"""Direct rules: deciding which plugins' rules we write ourselves, in a `Transaction`.
 
 Trust is earned. The first ADD for an executable and a config runs the plugin, and compares its rules with those that
 their kind wants. The verdict is a file under /run, so a reboot, which may bring another kernel, forgets it.
@@ -40,7 +40,7 @@ _OF_ONE_CALL = ("runtimeConfig", "args", *DEVICE_KEYS)
 Run = Callable[[Delegate], tuple[Delegate, Result]]
 
 
-class ShortWay:
+class DirectRules:
     """For one ADD. `save` puts its record on the disk, with its addresses claimed, as must be before any rule."""
 
     def __init__(self, context: Context, record: Record, save: Callable[[], None]) -> None:

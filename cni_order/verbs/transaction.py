@@ -1,4 +1,4 @@
-"""The rules that the short way stands in for: comparing them with a plugin's, and writing them for each family at once.
+"""The rules that ADD writes directly: comparing them with a plugin's, and writing them for each family at once.
 
 This loads while the first delegate runs. Each chain here has one delegate, and that one's result.
 """
@@ -13,13 +13,13 @@ from ..context import Context
 from ..firewall.programs import Iptables
 from ..firewall.ruleset import Change, Rule, Table, restore_input
 from ..known import plugins as known
+from ..objects.kind import LOCK, Kind, Rules, kinds_in
+from ..objects.owner import Owner, is_marked, owner_of
+from ..objects.state import HostState, Listed
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, RefusedError
 from ..spec.value import replace
-from .kind import LOCK, Kind, Rules, kinds_in
-from .owner import Owner, is_marked, owner_of
-from .state import HostState, Listed
 
 _PATIENCE = 5.0  # The longest wait, in seconds, for another call to make the shared chains.
 _FILES = {known.MASQUERADES: "masquerade", known.FORWARDS: "forwarding", known.MAPS_PORTS: "ports"}  # Of the kinds.
@@ -33,7 +33,7 @@ class Transaction:
         self._record = record
 
     def prepare(self) -> None:
-        """Do now what `write` would otherwise begin with. It starts no program, as the short way may yet be closed."""
+        """Do now what `write` would otherwise begin with. It starts no program, as the plugins may yet have to run."""
         for delegate in (one for chain in self._record.chains for one in chain.delegates if one.rules):
             self.kind(delegate)
         self._context.firewalls.prepare()
