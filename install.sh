@@ -1,5 +1,5 @@
 #!/bin/sh
-# Install, upgrade or remove cni-order. This finds a Python; installer/install.py does the work.
+# Install, upgrade or remove cni-order. This finds a Python; deploy/installer/install.py does the work.
 #
 #   install.sh [--bin-dir DIR] [--lib-dir DIR] [--python EXE] [--no-service] [--uninstall]
 set -eu
@@ -28,4 +28,4 @@ if [ -z "$python" ] || ! usable "$python"; then
     echo "install.sh: ${python:-python3} is missing or older than Python 3.10; name another with --python" >&2
     exit 1
 fi
-exec "$python" -EsB "$here/installer/install.py" "$@"
+exec "$python" -EsB "$here/deploy/installer/install.py" "$@"

@@ -58,7 +58,7 @@ need_venv() {
         "$1/bin/pip" install -qq -r requirements-dev.lock
         echo "$stamp" >"$1/stamp"
     fi
-    "$1/bin/python" -B installer/wheels.py
+    "$1/bin/python" -B deploy/installer/wheels.py
     set -- "$1" .cache/wheels/flit_core-*
     [ -e "$2" ] || "$1/bin/pip" download -qq -d .cache/wheels 'flit_core>=3.11,<4'
 }

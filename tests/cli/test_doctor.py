@@ -292,6 +292,7 @@ def test_each_example_alert_fires_on_its_trouble_and_not_before(tmp_path):
     ]
     case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
     path = tmp_path / "alerts.yml"
-    path.write_text(json.dumps({"rule_files": [str(ROOT / "prometheus/cni-order.rules.yml")], "tests": [case]}))
+    alerts = ROOT / "deploy/prometheus/cni-order.rules.yml"
+    path.write_text(json.dumps({"rule_files": [str(alerts)], "tests": [case]}))
 
     promtool("test", "rules", path)

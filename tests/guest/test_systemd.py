@@ -43,7 +43,7 @@ def flush_and_wait_for_repair(guest, lab):
 def later_package(tmp_path):
     source = copy_source(tmp_path / "source")
     (source / "cni_order/__init__.py").write_text('__version__ = "99.0.0"\n')
-    succeeds(sys.executable, source / "installer/package.py", "--output", tmp_path)
+    succeeds(sys.executable, source / "deploy/installer/package.py", "--output", tmp_path)
     return next(tmp_path.glob("*.deb")).read_bytes()
 
 

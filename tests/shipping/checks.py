@@ -12,10 +12,10 @@ from tests.lab.product import ROOT, offline_pip
 CONFLIST = wrapped(macvlan(), bridge(ifname="aux0"), hostLink={}, primary={"subnets": ["192.168.50.0/24"]})
 LAYERS = Path("/run/layers")
 WATCH = "cni-order-watch.service"
-# By their paths under /etc or /usr/lib.
-NEIGHBOURS = {
-    path.relative_to(ROOT / "neighbours"): path.read_text() for path in ROOT.glob("neighbours/**/*") if path.is_file()
-}
+_SHIPPED = ROOT / "deploy/neighbours"
+# The text of each file for the node's other daemons, by its path under /etc or /usr/lib.
+NEIGHBOURS = {path.relative_to(_SHIPPED): path.read_text() for path in _SHIPPED.rglob("*") if path.is_file()}
+assert NEIGHBOURS, f"{_SHIPPED} is empty, so the tests that compare its files would compare nothing"
 
 
 def overlay(*names):

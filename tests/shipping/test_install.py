@@ -168,7 +168,7 @@ def test_in_etc_it_upgrades_and_removes_only_what_it_wrote_and_nobody_has_change
     Path("/etc", edited).write_text("# Mine.\n")
     theirs = {edited: "# Mine.\n", masked: "", foreign: NEIGHBOURS[foreign]}
     for name in NEIGHBOURS:
-        (source / "neighbours" / name).write_text("# Newer.\n")
+        (source / "deploy/neighbours" / name).write_text("# Newer.\n")
 
     upgrade = run_installer(source=source)
 
@@ -234,7 +234,7 @@ def test_one_bundle_installs_on_every_python_without_pip_or_a_network(lab, insta
         assert (done.returncode, done.stderr) == (0, "")
         assert does_the_main_job(lab, install.executable)
     assert len(list(install.folder.rglob("orjson.cpython-31[0-4]-*.so"))) == 5
-    assert {name: (bundle / "neighbours" / name).read_text() for name in NEIGHBOURS} == NEIGHBOURS
+    assert {name: (bundle / "deploy/neighbours" / name).read_text() for name in NEIGHBOURS} == NEIGHBOURS
 
 
 def test_a_bundle_that_is_damaged_or_for_another_architecture_is_refused(install, bundle):
@@ -285,7 +285,7 @@ def test_the_systemd_units_are_valid_and_their_commands_run(lab):
     tmpfs("/opt")
     Path("/opt/cni").mkdir()
     Path("/opt/cni/bin").symlink_to(lab.executable.parent)
-    units = sorted((ROOT / "systemd").iterdir())
+    units = sorted((ROOT / "deploy/systemd").iterdir())
     lab.attached(CONFLIST).destroy()
 
     verdict = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)

@@ -47,7 +47,7 @@ def built(tmp_path_factory):
     succeeds(ROOT / "scripts/package", "--arch", ARCH, "--output", now)
     source = copy_source(later / "source")
     (source / "cni_order/__init__.py").write_text('__version__ = "99.0.0"\n')
-    succeeds(sys.executable, source / "installer/package.py", "--arch", ARCH, "--output", later)
+    succeeds(sys.executable, source / "deploy/installer/package.py", "--arch", ARCH, "--output", later)
     last = tmp_path_factory.mktemp("last")
     source = released_source(last / "source", "0.3.0")
     succeeds(sys.executable, source / "installer/package.py", "--arch", ARCH, "--output", last)
@@ -96,8 +96,10 @@ def test_it_installs_upgrades_and_goes_without_touching_containers_or_running_ca
     written = files_written()
     in_etc = [path.name for path in written if path.is_relative_to(LAYERS / "upper/etc")]
     assert (in_etc, watch_state()) == ([WATCH], "enabled")
-    assert {path.name for path in (ROOT / "systemd").iterdir()} < {path.name for path in written}
+    assert {path.name for path in (ROOT / "deploy/systemd").iterdir()} < {path.name for path in written}
     assert {name: Path("/usr/lib", name).read_text() for name in NEIGHBOURS} == NEIGHBOURS
+    for folder in ("prometheus", "deploy/prometheus"):
+        assert Path("/usr/share/doc/cni-order", folder, "cni-order.rules.yml").is_file()
     assert sum(path.suffix == ".pyc" for path in written) == sum(path.suffix == ".py" for path in written)
     assert does_the_main_job(lab, EXECUTABLE)
     live = attach(lab)

@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parent.parent
+INSTALLER = Path(__file__).resolve().parent
+DEPLOY = INSTALLER.parent
+SOURCE = DEPLOY.parent
 LOCK = SOURCE / "requirements.lock"
 BUNDLE = SOURCE / "BUNDLE"
 VERSION: str = runpy.run_path(str(SOURCE / "cni_order/__init__.py"))["__version__"]

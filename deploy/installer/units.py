@@ -9,14 +9,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from source import SOURCE, run
+from source import DEPLOY, INSTALLER, run
 
 WATCH, TIMER = "cni-order-watch.service", "cni-order-maintenance.timer"
 # Without it, the distributions whose default is "disable *" would leave watch off.
-PRESET = SOURCE / "installer/distro/80-cni-order.preset"
+PRESET = INSTALLER / "distro/80-cni-order.preset"
 _SYSTEMD = Path("/usr/local/lib/systemd")
 _SOURCE_OF = {
-    **{_SYSTEMD / "system" / unit.name: unit for unit in (SOURCE / "systemd").iterdir()},
+    **{_SYSTEMD / "system" / unit.name: unit for unit in (DEPLOY / "systemd").iterdir()},
     _SYSTEMD / "system-preset" / PRESET.name: PRESET,
 }
 

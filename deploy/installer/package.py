@@ -18,7 +18,7 @@ import manual
 import release
 import units
 import wheels
-from source import SOURCE, VERSION, InstallError, run
+from source import DEPLOY, INSTALLER, SOURCE, VERSION, InstallError, run
 
 # Not /usr/lib/cni-order itself, which is where install.sh goes when its plugin folder is /usr/lib/cni.
 _LIB = Path("/usr/lib/cni-order/package")
@@ -78,7 +78,7 @@ def main() -> int:
 
 
 def _fill(name: str, fields: dict[str, str]) -> str:
-    return _Text((SOURCE / "installer/distro" / name).read_text()).substitute(fields)
+    return _Text((INSTALLER / "distro" / name).read_text()).substitute(fields)
 
 
 def _write(path: Path, content: str | bytes, mode: int = 0o644) -> None:
@@ -101,13 +101,15 @@ def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
     _write(root / "usr/share/man/man8/cni-order.8.gz", manual.page())
     _write(root / "usr/share/bash-completion/completions/cni-order", manual.completion("bash"))
     release.copy("schema/cni-order.schema.json", root / "usr/share/cni-order")
-    for name in ("README.md", "CHANGELOG.md", "SECURITY.md", "docs", "netconf-examples", "prometheus"):
+    for name in ("README.md", "CHANGELOG.md", "SECURITY.md", "docs", "netconf-examples", "deploy/prometheus"):
         release.copy(name, docs)
+    (docs / "deploy").mkdir()
+    (docs / "deploy/prometheus").symlink_to("../prometheus")  # The manual links to the alerts by their path in a clone.
     _write(docs / "copyright", _fill("copyright", fields))
 
 
 def _add_units(folder: Path) -> None:
-    shutil.copytree(SOURCE / "systemd", folder, copy_function=shutil.copyfile)
+    shutil.copytree(DEPLOY / "systemd", folder, copy_function=shutil.copyfile)
     folder.chmod(0o755)
 
 

@@ -16,8 +16,7 @@ from source import SOURCE, VERSION, InstallError
 
 _CONTENTS = (
     *("install.sh", "requirements.lock", "LICENSE", "README.md", "CHANGELOG.md", "SECURITY.md"),
-    *("cni_order", "installer", "neighbours", "systemd", "kubernetes"),
-    *("prometheus", "schema", "docs", "netconf-examples"),
+    *("cni_order", "deploy", "kubernetes", "schema", "docs", "netconf-examples"),
 )
 
 

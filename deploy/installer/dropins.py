@@ -10,10 +10,10 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from source import SOURCE
+from source import DEPLOY, INSTALLER
 
-SHIPPED = SOURCE / "neighbours"
-RELOAD = SOURCE / "installer/reload.sh"
+SHIPPED = DEPLOY / "neighbours"
+RELOAD = INSTALLER / "reload.sh"
 _ETC = Path("/etc")
 
 

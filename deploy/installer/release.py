@@ -9,14 +9,14 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from source import LOCK, PYTHON, SOURCE, InstallError
+from source import INSTALLER, LOCK, PYTHON, SOURCE, InstallError
 from wheels import Platform
 
 BY_PACKAGE = "its system package"
 SECONDS_FOR_CONFLISTS = 30
 CONFLISTS_UNCHECKED = "the conflists could not be checked for this release; run cni-order validate on them"
-_BYTECODE = SOURCE / "installer/bytecode.py"
-_AFFECTED = SOURCE / "installer/affected.py"
+_BYTECODE = INSTALLER / "bytecode.py"
+_AFFECTED = INSTALLER / "affected.py"
 _UNUSED = ("netaddr/eui/oui.", "netaddr/eui/iab.")  # The names of hardware vendors: half of all the bytes.
 _PROBE = """
 import importlib, pkgutil, sys; sys.path.append(sys.argv[1]); import cni_order
@@ -29,7 +29,7 @@ def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
     """Equal digests make equal releases."""
     total = hashlib.sha256(" ".join((*target, *without_orjson)).encode())
     modules = sorted((SOURCE / "cni_order").rglob("*.py"))
-    for path in (LOCK, _BYTECODE, _AFFECTED, SOURCE / "installer/release.py", *modules):
+    for path in (LOCK, _BYTECODE, _AFFECTED, INSTALLER / "release.py", *modules):
         total.update(f"\0{path.relative_to(SOURCE)}\0".encode() + path.read_bytes())
     return total.hexdigest()[:16]
 
@@ -38,7 +38,7 @@ def launcher(python: str, current: Path, origin: str) -> bytes:
     """The executable, which starts the release that the link `current` leads to."""
     if any(char.isspace() for char in python) or len(python) > 110:
         raise InstallError(f"{python} can't stand in a #! line; name another Python with --python")
-    template = (SOURCE / "installer/launcher.txt").read_text()
+    template = (INSTALLER / "launcher.txt").read_text()
     return template.format(python=python, origin=origin, lib=str(current.parent), current=str(current)).encode()
 
 
