@@ -40,6 +40,7 @@ class Device(Kind):
 
 class Bandwidth(Device):
     name, rank = BANDWIDTH, 6
+    name_may_collide = True
 
     def name_of(self, owner: Owner) -> str:
         return owner.ifb
@@ -47,6 +48,7 @@ class Bandwidth(Device):
 
 class Tuning(Kind):
     name, rank, has_rules = TUNING, 7, False
+    named_after_ifname = True
 
     def places(self, owner: Owner | None) -> Places:
         return Places(files=[_backup(owner)] if owner and owner.ifname else [])

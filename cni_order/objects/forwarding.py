@@ -15,7 +15,7 @@ from ..spec.document import get
 from ..spec.value import value
 from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, rule_in
 from .owner import Owner
-from .sweep import Sweep
+from .sweep import Listings, Sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class _ZoneSource:
 
 class Forwarding(Kind):
     name, rank = FORWARDING, 3
+    names_address = True
+    leads_to_address = True
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         result = owner.chain.result
@@ -84,6 +86,9 @@ class Forwarding(Kind):
 
     def places(self, owner: Owner | None) -> Places:
         return Places([("filter", CHAIN, "", Cidr.host(ip).version) for ip in (owner.ips if owner else ())])
+
+    def has_unmarked_rules(self, ip: str, listings: Listings) -> bool:
+        return any(rules_in(table, [ip]) for _, table in listings.each("filter"))
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         for edit in sweep.holding(owner, "filter", CHAIN, "") if owner.free else ():

@@ -41,6 +41,17 @@ class Kind:
     rank = 9  # The lowest comes first, in listings and in dry runs: leases, rules from the outside in, then the rest.
     has_rules = True
 
+    # What a teardown asks, to decide whose these objects are and in which order they may go.
+    names_address = False  # Each rule names an address, which tells two lives of one container apart.
+    leads_to_address = False  # The rules let traffic reach an address, so its lease must stay for as long as they do.
+    translates_flows = False  # A tracked flow keeps the rules' translation after they have gone.
+    goes_with_interface = False  # The plugin that deletes the interface removes these too, and may fail without them.
+    named_after_ifname = False  # The name has an ifname and no network, so it belongs to whoever has that ifname now.
+    name_may_collide = False  # It is the device `Owner.ifb`, whose short name may be another owner's too.
+    needs_whole_id = False  # It can't be found from a container ID that a comment has cut short.
+    mark_may_lack_network = False  # Some of its rules name only a container.
+    marks_every_holder = False  # On a network that has these rules, every container has one for each of its addresses.
+
     # For a live attachment.
 
     def wanted(self, owner: Owner, state: HostState) -> Iterable[Difference]:
@@ -96,6 +107,22 @@ class Kind:
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         """Add an owner's rules, and its other things, to what is to go."""
+
+    def sweep_ahead_of_plugin(self, owner: Owner, sweep: Sweep) -> None:
+        """Like `sweep`, but leave whatever the DEL of a plugin that runs after cni-order needs to find."""
+        self.sweep(owner, sweep)
+
+    def has_unmarked_rules(self, ip: str, listings: Listings) -> bool:
+        """Whether rules of this kind stand for an address, with nothing in them that says whose they are."""
+        return False
+
+    def plugin_needs_interface(self, chain: Chain) -> bool:
+        """Whether the chain's own DEL removes objects of this kind only if it finds its interface."""
+        return False
+
+    def without_request(self, delegate: Delegate) -> Delegate:
+        """The delegate with a config that makes its DEL leave objects of this kind alone, if a config can say so."""
+        return delegate
 
     def remove(self, context: Context, removals: Collection[Removal]) -> Mapping[Removal, CniError]:
         """Remove what isn't a rule. Returns the errors that concern only some of them."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..config.chains import Chain
+from ..config.chains import Chain, Delegate
 from ..firewall import native
 from ..firewall.native import NativeRules, base_chain, matching_address
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.document import Json
+from ..spec.document import Json, without
 from ..spec.parameters import is_name, sha512
+from ..spec.value import replace
 from .kind import MASQUERADE, Difference, Kind, Places, Rules, commented, rule_in
 from .owner import Mark, Owner, iptables_mark, whole_mark
 
@@ -27,6 +28,9 @@ _NATIVE_TABLE = {"family": NATIVE[0], "name": NATIVE[1]}
 
 class Masquerade(Kind):
     name, rank = MASQUERADE, 4
+    names_address = True
+    goes_with_interface = True
+    marks_every_holder = True
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         for delegate in owner.chain.delegates:
@@ -64,6 +68,17 @@ class Masquerade(Kind):
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         sweep_rules(owner, sweep)
+
+    def sweep_ahead_of_plugin(self, owner: Owner, sweep: Sweep) -> None:
+        sweep_rules(owner, sweep, spare_default=True)
+
+    def plugin_needs_interface(self, chain: Chain) -> bool:
+        return chain.masquerades
+
+    def without_request(self, delegate: Delegate) -> Delegate:
+        if not delegate.masquerades:
+            return delegate
+        return replace(delegate, config=without(delegate.config, ["ipMasq"]))
 
 
 def sweep_rules(owner: Owner, sweep: Sweep, *, spare_default: bool = False) -> None:

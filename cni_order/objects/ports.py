@@ -263,6 +263,10 @@ class Mapped:
 
 class Ports(Kind):
     name, rank = PORTS, 2
+    names_address = True
+    leads_to_address = True
+    translates_flows = True
+    mark_may_lack_network = True
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         yield from _of_portmap(owner, state)
@@ -334,6 +338,12 @@ class Ports(Kind):
     def addresses(self, owner: Owner, listings: Listings) -> set[str]:
         """Native rules don't count: they may be those of the container's other network."""
         return {rule.dnat_ip for _, table in listings.each("nat") for rule in table.rules(owner.dnat_chain)}
+
+    def without_request(self, delegate: Delegate) -> Delegate:
+        if not delegate.port_mappings:
+            return delegate
+        runtime_config = without(get(delegate.config, "runtimeConfig"), ["portMappings"])
+        return replace(delegate, config={**delegate.config, "runtimeConfig": runtime_config})
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
         chain, found = owner.dnat_chain, sweep.found(owner)

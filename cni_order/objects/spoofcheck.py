@@ -24,6 +24,9 @@ _TABLE = {"family": ENTRY[0], "name": ENTRY[1]}
 
 class SpoofCheck(Kind):
     name, rank = SPOOFCHECK, 5
+    goes_with_interface = True
+    named_after_ifname = True
+    needs_whole_id = True
 
     def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
         result = owner.chain.result
