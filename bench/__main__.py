@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowded, mending, ratios, scale, watching, workloads
+from bench import crowded, mending, racing, ratios, scale, watching, workloads
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -20,6 +20,7 @@ PARTS = {
     "scale": scale.run,
     "mending": mending.run,
     "adopted": mending.adopted,
+    "racing": racing.run,
     "watching": watching.run,
     "workloads": workloads.run,
 }
@@ -32,6 +33,7 @@ def main():
     parser.add_argument("--leaks", type=int, default=1000, help="(default: 1000)")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)")
     parser.add_argument("--attachments", type=int, default=250, help="for mending, up to 500 (default: 250)")
+    parser.add_argument("--dels", type=int, default=400, help="for racing (default: 400)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

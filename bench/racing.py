@@ -1,0 +1,72 @@
+"""Unwrapped DELs that are timed near a restore: how many fail, and what is left."""
+
+import random
+import select
+import socket
+import time
+from statistics import median
+
+from pyroute2.netlink import NETLINK_NETFILTER, nfnetlink
+
+from bench.measure import print_table
+from bench.ratios import NOMAD
+from tests.lab.conflists import ports, stock
+from tests.lab.host import sh
+
+UNWRAPPED = stock(*NOMAD)
+# A DEL begins at a random moment from EARLIEST to LATEST seconds after the restore is expected.
+EARLIEST, LATEST = -0.06, 0.01
+BYSTANDERS = 20  # With no others to compare, a repair is too quick for a DEL to get between its looks and its write.
+DELS_FOR_ONE_TIMING = 20  # The machine's speed drifts, so the restore is timed again after so many.
+
+
+def start(lab, number):
+    runtime = ports(20000 + number)
+    container = lab.attached(UNWRAPPED, f"{number:064x}", runtime=runtime)
+    container.entry = lab.cache(UNWRAPPED, container, runtime)
+    return container
+
+
+def seconds_until_the_restore(lab, damage):
+    """From the start of a repair to the kernel's news of its first change, with no DEL under way."""
+    sh(damage)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as news:
+        news.bind((0, 1 << nfnetlink.NFNLGRP_NFTABLES - 1))
+        repairing = lab.start([lab.executable, "repair"])
+        assert select.select([news], [], [], 60)[0]
+        seconds = time.perf_counter() - repairing.began
+    lab.finish(repairing).ok()
+    return seconds
+
+
+def race(lab, damage, dels):
+    """Returns how many DELs the restore came before, how many failed, and how many things were left in the end."""
+    choose, overtaken, failed = random.Random(1), 0, 0
+    for number in range(BYSTANDERS):
+        start(lab, number)
+    lab.cli("adopt", "net").ok()
+    before = set(lab.state())
+    for number in range(dels):
+        container = start(lab, BYSTANDERS + number)
+        if number % DELS_FOR_ONE_TIMING == 0:
+            delay = median(seconds_until_the_restore(lab, damage) for _ in range(3))
+        sh(damage)
+        repairing = lab.start([lab.executable, "repair"])
+        time.sleep(max(0, repairing.began + delay + choose.uniform(EARLIEST, LATEST) - time.perf_counter()))
+        if lab.delete(UNWRAPPED, container).status:
+            failed += 1
+            before.add(f"file {container.entry}")  # The runtime keeps it.
+        else:
+            container.entry.unlink()
+        container.destroy()
+        overtaken += f"restored: net/{container.id}" in lab.finish(repairing).stdout
+    lab.cli("repair")
+    return overtaken, failed, len(set(lab.state()) - before)
+
+
+def run(new_lab, options):
+    rows = []
+    for damage in ("iptables -t nat -F CNI-HOSTPORT-DNAT", "iptables -t nat -F"):
+        with new_lab() as lab:
+            rows.append((f"`{damage}`", options.dels, *race(lab, damage, options.dels), "0 and 0"))
+    print_table(("Loss", "DELs", "The restore came first", "Failed", "Rules and leases left", "Target"), rows)
