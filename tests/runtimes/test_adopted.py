@@ -1,6 +1,5 @@
 """Networks with no file to wrap, from each runtime's own cache."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,9 +70,8 @@ def test_nomads_built_in_bridge_under_the_docker_driver(node, docker_nomad, serv
     nomad.kill_pause(web, by_docker=True)
     nomad.stop(web)
     eventually(lambda: not sh("ip -o link show master nomad"))
-    node.cli("cleanup").ok()
-    os.utime(Path("/run/cni/nomad", web.reported), (0, 0))  # It has leaked, and was too young to take.
-    node.cli("cleanup").ok()
+    # Its DEL has failed, for want of a netns. `watch` had restored its rules, so it doesn't wait for the lease to age.
+    wait_until(lambda: not Path("/run/cni/nomad", web.reported).exists(), 60)
     left = [line for line in node.lab.state() if web.id in line or f"{web.reported}/32" in line]
     assert left == [f"file /var/lib/cni/results/nomad-{web.id}-eth0"]
 
