@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from .known.runtimes import workload
+from .known.runtimes import workload_label
 from .spec.document import Json, get
 from .spec.errors import CniError
 from .spec.parameters import is_name
@@ -96,7 +96,7 @@ class SyslogLine:
             "network": network if isinstance(network, str) and is_name(network) else None,
             "container": self._env.get("CNI_CONTAINERID"),
             "ifname": self._env.get("CNI_IFNAME"),
-            "workload": workload(self.cni_args),
+            "workload": workload_label(self.cni_args),
             "address": self.address,
             "duration": f"{(time.monotonic() - self._began) * 1000:.0f}ms",
             "outcome": "failed" if error_code else "ok",

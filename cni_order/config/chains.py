@@ -1,19 +1,22 @@
-"""Delegates, grouped into one chain per interface, and what their configs say they will do."""
+"""Delegates, grouped into one chain per interface, and what their configs say they will do.
+
+A delegate is one plugin that cni-order calls. Those with the same `ifname` form a chain, which runs as a conflist of
+its own would: each gets the result of the one before. The chain of CNI_IFNAME runs first. A record holds the same
+chains, with what their ADD came to.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from ..known import plugins as known
 from ..known.runtimes import DEVICE_KEYS
 from ..spec import document, versions
-from ..spec.addresses import MAIN_TABLE, Cidr
+from ..spec.addresses import Cidr
 from ..spec.document import Json, describe, get, objects, without
-from ..spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ..spec.parameters import NAME_RULE, is_name
-from ..spec.results import Result, Route, read_result
+from ..spec.results import Result
 from ..spec.value import value
 from .reader import Reader
 
@@ -28,12 +31,12 @@ _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 class Delegate:
     """One plugin call. `config` is its stdin, less `cniVersion` and `prevResult`."""
 
-    path: str
+    path: str  # Where it stands in the config, as `delegates[0]`.
     config: Json
     version: str
-    pinned: bool = False
-    direct: bool = False  # Its ADD wrote its rules for it.
-    reason: str = ""  # Why, or why not. Empty if it has no such rules.
+    pinned: bool = False  # Its config names its `cniVersion`.
+    direct: bool = False  # cni-order wrote its rules, and didn't run its ADD.
+    reason: str = ""  # Why its rules were direct, or why not. Empty if it has none that could be.
     backend: str = ""  # The firewall back end that the plugin used, if it wrote its masquerade or port rules itself.
 
     @property
@@ -42,6 +45,7 @@ class Delegate:
 
     @property
     def ipam_type(self) -> str | None:
+        """The name of its IPAM plugin, if it has a valid one."""
         name = get(self.config, "ipam", "type")
         return name if isinstance(name, str) and is_plugin_name(name) else None
 
@@ -51,41 +55,57 @@ class Delegate:
 
     @property
     def is_stock(self) -> bool:
+        """Whether its type is that of a plugin from containernetworking/plugins."""
         return known.is_stock(self.type)
 
     @property
     def bridge(self) -> str | None:
-        """The name of the bridge that it plugs into."""
-        return str(get(self.config, "bridge") or known.DEFAULT_BRIDGE) if self.has(known.ON_A_BRIDGE) else None
+        """The name of the bridge that it plugs into, or None if it isn't the bridge plugin."""
+        if not self.has(known.ON_A_BRIDGE):
+            return None
+        return str(get(self.config, "bridge") or known.DEFAULT_BRIDGE)
 
     @property
     def master(self) -> str | None:
         """The host's interface that it builds on, if its config names one."""
-        on_host = self.has(known.ON_A_MASTER) and not get(self.config, "linkInContainer")
-        return str(name) if on_host and (name := get(self.config, "master")) else None
+        if not self.has(known.ON_A_MASTER) or get(self.config, "linkInContainer"):
+            return None
+        name = get(self.config, "master")
+        return str(name) if name else None
 
     @property
     def capabilities(self) -> list[str]:
+        """The names of the capabilities that its config turns on."""
         declared = get(self.config, "capabilities")
         return [name for name, on in declared.items() if on is True] if isinstance(declared, dict) else []
 
     @property
     def is_bridge_gateway(self) -> bool:
+        """Whether it is the bridge plugin, and gives the bridge the gateway's address."""
         return bool(self.bridge and (get(self.config, "isGateway") or get(self.config, "isDefaultGateway")))
 
     @property
     def masquerades(self) -> bool:
+        """Whether its config sets `ipMasq`."""
         return get(self.config, "ipMasq") is True
 
     @property
     def port_mappings(self) -> list[Json]:
+        """The entries of `portMappings` that it was given."""
         return objects(self.config, "runtimeConfig", "portMappings")
 
     @cached_property
     def rules(self) -> known.Trait | None:
-        """The trait by which it is about to write rules that ADD could write for it."""
-        asked = {known.MASQUERADES: self.masquerades, known.FORWARDS: True, known.MAPS_PORTS: self.port_mappings}
-        return next((trait for trait, on in asked.items() if on and known.has(self.type, trait)), None)
+        """Which sort of firewall rules its ADD writes, of the three that can be direct rules. None if
+        it writes none.
+        """
+        if known.has(self.type, known.MASQUERADES) and self.masquerades:
+            return known.MASQUERADES
+        if known.has(self.type, known.FORWARDS):
+            return known.FORWARDS
+        if known.has(self.type, known.MAPS_PORTS) and self.port_mappings:
+            return known.MAPS_PORTS
+        return None
 
 
 @value
@@ -105,23 +125,27 @@ class Chain:
     delegates: tuple[Delegate, ...] = ()
     named: bool = False  # The config gave it its network name, which other networks may share.
     inherited: bool = False  # A plugin before us in the conflist made its interface.
-    added: int = 0
+    added: int = 0  # How many of its delegates are known to have done their ADD.
     result: Result | None = None
     device: LentDevice | None = None
 
     @property
     def ips(self) -> frozenset[str]:
+        """Every address in its result, without the prefix length."""
         return self.result.ips if self.result else frozenset()
 
     @property
     def addresses(self) -> list[Cidr]:
-        """Those of its interface itself."""
+        """The addresses that its result puts on its own interface."""
         return self.result.addresses_of(self.ifname) if self.result else []
 
     @property
     def first_addresses(self) -> list[Cidr]:
-        """One of each family."""
-        return sorted({one.version: one for one in reversed(self.addresses)}.values(), key=lambda one: one.version)
+        """Its interface's first address of each family, IPv4 first."""
+        by_version: dict[int, Cidr] = {}
+        for address in self.addresses:
+            by_version.setdefault(address.version, address)
+        return [by_version[version] for version in sorted(by_version)]
 
     @property
     def masquerades(self) -> bool:
@@ -138,7 +162,7 @@ class Chain:
 
     @property
     def is_stock(self) -> bool:
-        """Whether we know all that made it."""
+        """Whether stock plugins alone made it, IPAM plugins included, so that we know all that it has on the host."""
         ipams = (known.is_stock(delegate.ipam_type) for delegate in self.delegates if delegate.ipam_type)
         return not self.inherited and all(delegate.is_stock for delegate in self.delegates) and all(ipams)
 
@@ -149,7 +173,10 @@ class Chain:
 
     @property
     def veths(self) -> dict[str, str]:
-        """The MACs of its host ends, by name. Only a name that a stock plugin drew: a result may list an uplink too."""
+        """The MACs of its veths' host ends, by name.
+
+        Only names that a stock plugin drew count, since a result may list an uplink too.
+        """
         listed = self.result.interfaces if self.result else ()
         return {item.name: item.mac for item in listed if not item.in_sandbox and known.is_stock_veth(item.name)}
 
@@ -157,78 +184,65 @@ class Chain:
     def shows_on_master(self) -> bool:
         """Whether a master on the host lists its interface's MAC while that is up."""
         return any(
-            one.has(known.SHOWS_ON_MASTER)
-            and get(one.config, "mode") != "passthru"
-            and not get(one.config, "linkInContainer")
-            for one in self.delegates
+            delegate.has(known.SHOWS_ON_MASTER)
+            and get(delegate.config, "mode") != "passthru"
+            and not get(delegate.config, "linkInContainer")
+            for delegate in self.delegates
         )
 
     @property
-    def leaves_no_sign(self) -> bool:
+    def is_invisible_to_host(self) -> bool:
         """Whether its interface is known to be one that the host can't see."""
         return self.has(known.MAKES_INTERFACE) and not (self.has(known.MAKES_VETH) or self.shows_on_master)
 
     @property
     def moves_routes(self) -> bool:
+        """Whether a delegate, such as sbr or vrf, moves its routes out of the main table."""
         return self.has(known.MOVES_ROUTES)
 
     @property
     def host_is_gateway(self) -> bool:
+        """Whether the host is its interface's gateway, as with ptp or a bridge with `isGateway`."""
         return self.has(known.HOST_IS_GATEWAY) or any(delegate.is_bridge_gateway for delegate in self.delegates)
 
     @property
     def obstacle_to_host_link(self) -> str | None:
-        """Why a host link can't serve this chain's addresses."""
+        """Why a host link can't serve this chain's addresses, or None if it can."""
         if self.host_is_gateway:
             return f"the host is already the gateway of {self.ifname}, so traffic would pass beside the link"
-        mover = next((delegate.type for delegate in self.delegates if delegate.has(known.MOVES_ROUTES)), None)
-        return mover and f"{mover} on {self.ifname} would route its replies past the link"
+        for delegate in self.delegates:
+            if delegate.has(known.MOVES_ROUTES):
+                return f"{delegate.type} on {self.ifname} would route its replies past the link"
+        return None
 
     def has(self, trait: known.Trait) -> bool:
+        """Whether one of its delegates has the trait."""
         return any(delegate.has(trait) for delegate in self.delegates)
 
     def may_have(self, trait: known.Trait) -> bool:
-        """We don't know which plugins came before us in the conflist."""
+        """Whether a delegate has the trait, or an unknown plugin before us in the conflist might have it."""
         return self.inherited or self.has(trait)
 
 
-def way(direct: bool, reason: str) -> str:
+def who_wrote_rules(direct: bool, reason: str) -> str:
     """Who wrote a delegate's rules, in words."""
     return f"{'cni-order' if direct else 'the plugin'} wrote the rules: {reason}"
 
 
-def would_share_rules(chain: Chain, other: Chain) -> bool:
-    """Of one container."""
-    return chain.network == other.network and chain.names_objects_after_network
-
-
-def sharing(chain: Chain, ifname: str) -> CniError:
-    return CniError(
-        INVALID_CONFIG,
-        f'{chain.delegates[0].path}: this container already uses the network name "{chain.network}" on {ifname}, '
-        f"so {chain.ifname} would share its masquerade, port or bandwidth rules; use another name",
-    )
-
-
-def conflicts(chains: Sequence[Chain]) -> Iterator[CniError]:
-    """What is wrong between the delegates of one config."""
-    if len(chains) > 1:
-        yield from default_route_conflicts(chains)
-    for chain in chains:
-        yield from (sharing(chain, one.ifname) for one in chains if one is not chain and would_share_rules(chain, one))
-
-
 def is_plugin_name(text: str) -> bool:
+    """Whether the text is a bare file name, which can't lead out of the folders in CNI_PATH."""
     return text not in ("", ".", "..") and {"/", "\\", "\0"}.isdisjoint(text)
 
 
 def read_type(reader: Reader) -> str | None:
+    """Read a plugin's `type`. If it is missing or invalid, report that and return None."""
     if "type" not in reader.fields:
         reader.invalid("type", "is missing", "name the plugin to run")
     return reader.string("type", is_plugin_name, "must be a plugin's file name, with no path")
 
 
 def read_capabilities(reader: Reader) -> Json:
+    """Read a plugin's `capabilities`, and report each that isn't a boolean."""
     declared = reader.object("capabilities") or {}
     for key, wanted in declared.items():
         if wanted is not None and not isinstance(wanted, bool):
@@ -237,7 +251,32 @@ def read_capabilities(reader: Reader) -> Json:
 
 
 def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[Chain, ...]:
-    """The chains in the order in which they run. There are none in chained mode."""
+    """Read `delegates` into chains, in the order in which they run. There are none in chained mode.
+
+    Only the chain of CNI_IFNAME, which is `ifname`, gets the addresses and the device that the runtime asks for.
+    """
+    readers_by_ifname = _group_delegates(top, ifname)
+    runtime = top.object("runtimeConfig") or {}
+    args = top.object("args") or {}
+    device = {key: top.fields[key] for key in DEVICE_KEYS if top.fields.get(key)}
+    chains = []
+    for chain_ifname, readers in readers_by_ifname.items():
+        if chain_ifname == ifname:
+            default_name, chain_args, chain_device = network, args, device
+        else:
+            default_name, chain_args, chain_device = f"{network}.{chain_ifname}", _without_address_requests(args), {}
+        given_name = _read_network_name(readers)
+        name = given_name or default_name
+        if not is_name(name):
+            readers[0].invalid("name", f"is needed, since the default {describe(name)} is not a network name")
+        delegates = [_read_delegate(reader, name, version, runtime, chain_args, chain_device) for reader in readers]
+        named = bool(given_name) and (given_name != network or chain_ifname != ifname)
+        chains.append(Chain(chain_ifname, name, tuple(filter(None, delegates)), named=named))
+    return tuple(chains)
+
+
+def _group_delegates(top: Reader, ifname: str) -> dict[str, list[Reader]]:
+    """A reader for each entry of `delegates`, by the interface that it acts on. CNI_IFNAME's come first."""
     items = top.items("delegates", MAX_DELEGATES)
     if items == []:
         top.invalid("delegates", "is empty", "list a plugin, or remove the key for chained mode")
@@ -248,26 +287,11 @@ def read_chains(top: Reader, network: str, version: str, ifname: str) -> tuple[C
             groups.setdefault(reader.ifname("ifname") or ifname, []).append(reader)
         else:
             top.invalid(where, f"must be a plugin's config object, not {describe(item)}")
-    runtime, args = top.object("runtimeConfig") or {}, top.object("args") or {}
-    device = {key: top.fields[key] for key in DEVICE_KEYS if top.fields.get(key)}
-    chains = []
-    for own, readers in groups.items():
-        if not readers:
-            continue
-        given = _given_name(readers)
-        name = given or (network if own == ifname else f"{network}.{own}")
-        if not is_name(name):
-            readers[0].invalid("name", f"is needed, since the default {describe(name)} is not a network name")
-        offered = args if own == ifname else _without_address_requests(args)
-        given_device = device if own == ifname else {}
-        delegates = (_delegate(reader, name, version, runtime, offered, given_device) for reader in readers)
-        chains.append(
-            Chain(own, name, tuple(filter(None, delegates)), named=bool(given) and (given != network or own != ifname))
-        )
-    return tuple(chains)
+    return {name: readers for name, readers in groups.items() if readers}
 
 
-def _given_name(readers: list[Reader]) -> str | None:
+def _read_network_name(readers: list[Reader]) -> str | None:
+    """The `name` that one chain's delegates give, if any does. Reports one that differs from the first."""
     first = None
     for reader in readers:
         name = reader.string("name", is_name, NAME_RULE)
@@ -277,7 +301,14 @@ def _given_name(readers: list[Reader]) -> str | None:
     return first
 
 
-def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: Json, device: Json) -> Delegate | None:
+def _read_delegate(
+    reader: Reader, network: str, version: str, runtime: Json, args: Json, device: Json
+) -> Delegate | None:
+    """Read one entry of `delegates`, and build the config that its plugin will get. None if it has no valid type.
+
+    `runtime`, `args` and `device` are what the runtime gave cni-order. The delegate gets the capabilities that it
+    declares.
+    """
     plugin = read_type(reader)
     pinned = reader.choice("cniVersion", versions.SUPPORTED)
     declared = read_capabilities(reader)
@@ -293,18 +324,22 @@ def _delegate(reader: Reader, network: str, version: str, runtime: Json, args: J
         config["runtimeConfig"] = merged
     if merged := _merge_args(args, reader.object("args") or {}):
         config["args"] = merged
-    return Delegate(reader.path, config, pinned or version, bool(pinned)) if plugin else None
+    if not plugin:
+        return None
+    return Delegate(reader.path, config, pinned or version, bool(pinned))
 
 
-def _merge_args(ours: Json, its_own: Json) -> Json:
-    merged = {**ours, **its_own}
-    for key in ours.keys() & its_own.keys():
-        if isinstance(ours[key], dict) and isinstance(its_own[key], dict):
-            merged[key] = {**ours[key], **its_own[key]}
+def _merge_args(wrapper_args: Json, delegate_args: Json) -> Json:
+    """The wrapper's `args` with the delegate's on top. Objects that both have are merged, one level deep."""
+    merged = {**wrapper_args, **delegate_args}
+    for key in wrapper_args.keys() & delegate_args.keys():
+        if isinstance(wrapper_args[key], dict) and isinstance(delegate_args[key], dict):
+            merged[key] = {**wrapper_args[key], **delegate_args[key]}
     return merged
 
 
 def _without_address_requests(args: Json) -> Json:
+    """A copy of `args` whose `cni` object asks for no address, gateway or MAC."""
     return {
         key: without(value, _ADDRESS_REQUESTS) if key.lower() == "cni" and isinstance(value, dict) else value
         for key, value in args.items()
@@ -312,61 +347,36 @@ def _without_address_requests(args: Json) -> Json:
 
 
 def secondary_args(cni_args: str) -> str:
-    """CNI_ARGS as a chain other than CNI_IFNAME's gets it."""
+    """CNI_ARGS without IP, GATEWAY and MAC, as a chain other than CNI_IFNAME's gets it."""
     pairs = cni_args.split(";")
     return ";".join(pair for pair in pairs if pair.partition("=")[0] not in ("IP", "GATEWAY", "MAC"))
 
 
 def range_sets(delegate: Delegate) -> list[list[Json]]:
-    """host-local's, in either of its two notations. It gives a container one address from each."""
+    """The delegate's host-local range sets, from both notations. A container gets one address from each set."""
     ipam = get(delegate.config, "ipam")
     sets = get(ipam, "ranges")
-    listed = [objects(one) for one in (sets if isinstance(sets, list) else ())]
-    own = {key: given for key in RANGE_KEYS if (given := get(ipam, key)) is not None}
-    return [[own], *listed] if "subnet" in own else listed
+    listed = [objects(range_set) for range_set in sets] if isinstance(sets, list) else []
+    top_level_range = {key: get(ipam, key) for key in RANGE_KEYS if get(ipam, key) is not None}
+    return [[top_level_range], *listed] if "subnet" in top_level_range else listed
 
 
 def lease_ranges(delegate: Delegate) -> list[Json]:
+    """The delegate's host-local ranges, from all of its range sets."""
     return [item for items in range_sets(delegate) for item in items]
 
 
 def declared_pools(delegate: Delegate) -> list[tuple[Cidr, Cidr | None, Cidr | None]]:
     """What host-local or static will take addresses from: each subnet, and its first and last address if given."""
-    found: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
+    pools: list[tuple[Cidr, Cidr | None, Cidr | None]] = []
     for item in lease_ranges(delegate):
         with suppress(ValueError):
-            first, last = (Cidr.host(end) if (end := get(item, key)) else None for key in ("rangeStart", "rangeEnd"))
-            found.append((Cidr.parse(get(item, "subnet")), first, last))
+            start, end = get(item, "rangeStart"), get(item, "rangeEnd")
+            first = Cidr.host(start) if start else None
+            last = Cidr.host(end) if end else None
+            pools.append((Cidr.parse(get(item, "subnet")), first, last))
     for item in objects(delegate.config, "ipam", "addresses"):
         with suppress(ValueError):
             address = Cidr.parse(get(item, "address"))
-            found.append((address, address.alone, address.alone))
-    return found
-
-
-def _default_routes(chain: Chain) -> set[tuple[int, int, int]]:
-    """Each as its family, table and priority."""
-    routes: list[Route] = list(chain.result.routes) if chain.result else []
-    found = set()
-    for delegate in () if chain.result else chain.delegates:
-        with suppress(CniError):  # Its IPAM plugin will say what is wrong with them.
-            declared = {"routes": get(delegate.config, "ipam", "routes")}
-            routes += read_result(declared, delegate.version, "", "", "").routes
-        if get(delegate.config, "isDefaultGateway") is True:
-            found |= {(subnet.version, MAIN_TABLE, 0) for subnet, _, _ in declared_pools(delegate)}
-    return found | {(r.destination.version, r.table, r.priority) for r in routes if r.destination.prefix == 0}
-
-
-def default_route_conflicts(chains: Iterable[Chain]) -> Iterator[ConfigError]:
-    """What a plugin before us set doesn't count, since another may have moved it."""
-    setters: dict[tuple[int, int, int], Chain] = {}
-    for chain in chains:
-        for route in sorted(_default_routes(chain)) if not chain.may_have(known.MOVES_ROUTES) else ():
-            first = setters.setdefault(route, chain)
-            if first is not chain:
-                yield ConfigError(
-                    chain.delegates[0].path,
-                    f"{first.ifname} and {chain.ifname} both set an IPv{route[0]} default route",
-                    f'remove one, or add {{"type": "{known.SOURCE_ROUTER}", "ifname": "{chain.ifname}"}} '
-                    "at the end of delegates",
-                )
+            pools.append((address, address.alone, address.alone))
+    return pools

@@ -1,4 +1,8 @@
-"""The `hostLink` section. A key is declared once, in `HostLink`."""
+"""The `hostLink` section of a netconf.
+
+Each key is declared once, as a field of `HostLink`: how it is read, what the schema says of it, and how a record holds
+it. The `_read_` functions report what is invalid to their reader, and go on with what is left.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,9 @@ from ..spec.addresses import Cidr
 from ..spec.document import Json, describe
 from ..spec.errors import UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.parameters import is_ifname
-from ..spec.value import comparable, replace, value
+from ..spec.value import replace, value
 from .reader import MAX_LIST, Reader
+from .services import Service, normal_allow_entry, read_service
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +23,8 @@ if TYPE_CHECKING:
 
 DEFAULT_ADDRESSES = (Cidr.host("169.254.1.1"), Cidr.host("fd63:6e69:6f72::1"))
 # A config or a record may name iptables, on which earlier releases made links. A new link is always on nftables.
-_BACKENDS = IPTABLES, NFTABLES = "iptables", "nftables"
+IPTABLES, NFTABLES = "iptables", "nftables"
+_BACKENDS = (IPTABLES, NFTABLES)
 NEEDS_NFT = "a host link needs the program nft, which isn't installed"
 NFT_REMEDY = "install the package nftables"
 ANY_PORT = "any"
@@ -26,11 +32,7 @@ ALLOW_REMEDY = (
     'list the ports that containers need, as in "allow": ["8500/tcp"]; or write "allow": [] for none, '
     f'or "allow": "{ANY_PORT}" for all that the host\'s firewall leaves open'
 )
-PREFIX = "cnio-"  # Of the host end's name.
-RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")  # systemd-resolved binds these to the device lo.
-RESOLVED_REMEDY = (
-    "For systemd-resolved, set DNSStubListenerExtra=127.0.0.1:5300 in resolved.conf, and use that address."
-)
+PREFIX = "cnio-"  # The name of every link's host end starts with this.
 _NOT_ROUTABLE = tuple(
     map(Cidr.parse, ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/96", "::ffff:0:0/96", "fe80::/10", "ff00::/8"))
 )
@@ -42,42 +44,22 @@ _LIST = {"type": ["array", "null"], "maxItems": MAX_LIST}
 _CIDRS = {**_LIST, "items": {"$ref": "#/$defs/cidr"}}
 
 
-@comparable
-class Service:
-    """A port at the link's fixed address, and where the host sends it."""
-
-    port: int
-    protocol: str
-    target: Cidr
-    target_port: int
-
-    @property
-    def offered(self) -> str:
-        return f"{self.port}/{self.protocol}"
-
-    @property
-    def destination(self) -> str:
-        return f"{self.target.ip if self.target.version == 4 else f'[{self.target.ip}]'}:{self.target_port}"
-
-    @property
-    def on_loopback(self) -> bool:
-        return self.target.version == 4 and self.target.packed[0] == 127
-
-
-def _ifname(reader: Reader, key: str) -> str:
+def _read_ifname(reader: Reader, key: str) -> str:
+    """Read the link's name in the container, by default host0, and report one that the kernel would misread."""
     name = reader.ifname(key) or "host0"
-    if name in ("all", "default") or "%" in name or b"\xa0" in name.encode():  # That byte is a space to it.
+    if name in ("all", "default") or "%" in name or b"\xa0" in name.encode():  # The kernel takes 0xa0 for a space.
         reader.invalid(key, f"{describe(name)} means something else to the kernel", "choose another name")
     return name
 
 
-def _addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
+def _read_addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
+    """Read the host's addresses on the link, at most one of each family."""
     items = reader.items(key)
     if items is None:
         return DEFAULT_ADDRESSES
     if not items:
         reader.invalid(key, "is empty", "give the host an address, or remove the key")
-    found: dict[int, Cidr] = {}
+    by_version: dict[int, Cidr] = {}
     for where, item in items:
         try:
             address = Cidr.host(item)
@@ -86,17 +68,21 @@ def _addresses(reader: Reader, key: str) -> tuple[Cidr, ...]:
             continue
         if address.is_within(_NOT_ROUTABLE):
             reader.invalid(where, f"{address.ip} must be unicast, and neither loopback nor IPv6 link-local")
-        elif found.setdefault(address.version, address) is not address:
+        elif address.version in by_version:
             reader.invalid(where, f"is a second IPv{address.version} address", "give one of each family")
-    return tuple(found.values())
+        else:
+            by_version[address.version] = address
+    return tuple(by_version.values())
 
 
-def _networks(reader: Reader, key: str) -> tuple[Cidr, ...]:
-    return tuple(dict.fromkeys(one.network for one in reader.cidrs(key)))
+def _read_networks(reader: Reader, key: str) -> tuple[Cidr, ...]:
+    """Read a list of CIDRs, clearing their host bits and dropping repeats."""
+    return tuple(dict.fromkeys(given.network for given in reader.cidrs(key)))
 
 
-def _routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
-    routes = _networks(reader, key)
+def _read_routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
+    """Read the networks to route over the link, and report a list that amounts to a default route."""
+    routes = _read_networks(reader, key)
     # The Internet is over half of IPv4 and an eighth of IPv6. Below that, no call need wait for netaddr to load.
     if sum(2.0**-route.prefix * (2 if route.version == 4 else 8) for route in routes) >= 1:
         from .. import cidr
@@ -106,123 +92,101 @@ def _routes(reader: Reader, key: str) -> tuple[Cidr, ...]:
     return routes
 
 
-def _allow(reader: Reader, key: str) -> tuple[str, ...] | None:
+def _read_allow(reader: Reader, key: str) -> tuple[str, ...] | None:
+    """Read the allowed ports, in their normal spelling and without repeats. Returns None for "any"."""
     given = reader.fields.get(key)
     if given == ANY_PORT:
         return None
     if not isinstance(given, list | None):
         reader.invalid(key, f'must be a list or "{ANY_PORT}", not {describe(given)}')
         return ()
-    found = []
+    entries = []
     for where, item in reader.items(key) or ():
-        if entry := isinstance(item, str) and _normal_allow_entry(item):
-            found.append(entry)
+        if isinstance(item, str) and (entry := normal_allow_entry(item)):
+            entries.append(entry)
         else:
             forms = '"8500/tcp", "53/udp", "20000-32000/tcp" or "icmp", with ports from 1 to 65535'
             reader.invalid(where, f"{describe(item)} must be like {forms}")
-    return tuple(dict.fromkeys(found))
+    return tuple(dict.fromkeys(entries))
 
 
-def _port(text: str) -> int:
-    """Zero for anything but a port."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535 else 0
-
-
-def port_range(entry: str) -> tuple[str, int, int] | None:
-    """The protocol and the first and last port of `80/tcp` or `80-90/tcp`."""
-    ports, _, protocol = entry.lower().partition("/")
-    low, dash, high = ports.partition("-")
-    first, last = _port(low), _port(high if dash else low)
-    return (protocol, first, last) if protocol in ("tcp", "udp") and 1 <= first <= last else None
-
-
-def _normal_allow_entry(text: str) -> str | None:
-    if text.lower() == "icmp":
-        return "icmp"
-    if not (found := port_range(text)):
-        return None
-    protocol, first, last = found
-    return f"{first}/{protocol}" if first == last else f"{first}-{last}/{protocol}"
-
-
-def read_service(offered: str, destination: object) -> Service:
-    """Raises ValueError, with the reason."""
-    if not (found := port_range(offered)) or "-" in offered:
-        raise ValueError(f'the key {describe(offered)} must be one port, like "8500/tcp" or "53/udp"')
-    address, _, port = destination.rpartition(":") if isinstance(destination, str) else ("", "", "")
-    bracketed = address.startswith("[") and address.endswith("]")
-    try:
-        target = Cidr.host(address[1:-1] if bracketed else address)
-    except ValueError:
-        target = None
-    if not target or not _port(port) or bracketed != (target.version == 6):
-        raise ValueError(f'{describe(destination)} must be like "127.0.0.1:8500" or "[fd00::1]:8500"')
-    return Service(found[1], found[0], target, _port(port))
-
-
-def _services(reader: Reader, key: str) -> tuple[Service, ...]:
+def _read_services(reader: Reader, key: str) -> tuple[Service, ...]:
+    """Read the ports to offer on the link, each with its destination."""
     entries = reader.object(key) or {}
     if len(entries) > MAX_LIST:
         reader.invalid(key, f"has {len(entries)} entries; the limit is {MAX_LIST}")
         return ()
-    found: dict[str, Service] = {}
+    services: dict[str, Service] = {}
     for offered, destination in entries.items():
         try:
             service = read_service(offered, destination)
         except ValueError as error:
             reader.invalid(key, str(error))
             continue
-        if found.setdefault(service.offered, service) is not service:
+        if service.offered in services:
             reader.invalid(key, f"{service.offered} is given twice", "keep one")
-    return tuple(found.values())
+        else:
+            services[service.offered] = service
+    return tuple(services.values())
 
 
-def _unusable_target(service: Service, addresses: tuple[Cidr, ...]) -> str | None:
+def _reason_target_is_unusable(service: Service, addresses: tuple[Cidr, ...]) -> str | None:
+    """Why a link with these host addresses can't send a service to its destination, or None if it can."""
     target = service.target
     if target.ip == "::1":
         return "Linux can't redirect to ::1; use 127.0.0.1 or another address of the host"
     if all(address.version != target.version for address in addresses):
         return f"{target.ip} is IPv{target.version}, and addresses has no such address to offer it at"
-    usable = service.on_loopback or not target.is_within(_NOT_ROUTABLE)
-    return None if usable else f"{target.ip} must be unicast, and not IPv6 link-local"
+    if target.is_within(_NOT_ROUTABLE) and not service.on_loopback:
+        return f"{target.ip} must be unicast, and not IPv6 link-local"
+    return None
 
 
-def _dns(reader: Reader, key: str) -> str | None:
+def _read_dns(reader: Reader, key: str) -> str | None:
+    """Read the name server's address and port, in their normal spelling. None if the key is absent or invalid."""
+    if key not in reader.fields:
+        return None
     try:
-        return read_service("53/udp", reader.fields[key]).destination if key in reader.fields else None
+        return read_service("53/udp", reader.fields[key]).destination
     except ValueError as error:
         reader.invalid(key, str(error))
         return None
 
 
-def _mtu(reader: Reader, key: str) -> int | None:
+def _read_mtu(reader: Reader, key: str) -> int | None:
     mtu = reader.number(key, lambda n: n == int(n) and 68 <= n <= 65535, "must be an integer, 68 to 65535")
     return int(mtu) if mtu else None
 
 
-def _backend(reader: Reader, key: str) -> str | None:
+def _read_backend(reader: Reader, key: str) -> str | None:
+    """Read the name of the firewall back end. Returns None for "auto", which is the default."""
     backend = reader.choice(key, ("auto", *_BACKENDS))
     return None if backend == "auto" else backend
 
 
-def _valid(stored: Any, kind: type, accept: Callable[[Any], object] = lambda _: True) -> Any:
+def _require(stored: Any, kind: type, accept: Callable[[Any], object] = lambda _: True) -> Any:
+    """Return a value from a record if it has exactly this type and `accept` takes it. Otherwise raise ValueError."""
     if type(stored) is not kind or not accept(stored):
         raise ValueError(f"not a valid {kind.__name__}")
     return stored
 
 
 def load_cidrs(stored: object) -> tuple[Cidr, ...]:
-    return tuple(map(Cidr.parse, _valid(stored, list)))
+    """Parse a record's list of CIDRs, or raise ValueError."""
+    return tuple(map(Cidr.parse, _require(stored, list)))
 
 
 def save_cidrs(cidrs: Iterable[Cidr]) -> list[str]:
+    """The CIDRs as a record holds them."""
     return list(map(str, cidrs))
 
 
 def _load_allow(stored: object) -> tuple[str, ...] | None:
-    entries = () if stored is None else _valid(stored, list)
-    normal = tuple(_valid(entry, str, lambda text: _normal_allow_entry(text) == text) for entry in entries)
-    return None if stored is None else normal
+    """Parse a record's `allow`, in which null means any port. Raises ValueError unless each entry is in normal form."""
+    if stored is None:
+        return None
+    entries = _require(stored, list)
+    return tuple(_require(entry, str, lambda text: normal_allow_entry(text) == text) for entry in entries)
 
 
 @value
@@ -235,29 +199,33 @@ class Key:
     live: bool = False  # `apply` can change it under a running container, and a workload can have its own.
     save: Callable[[Any], object] = lambda setting: setting
     load: Callable[[Any], object] = lambda stored: stored  # It raises ValueError.
-    stored_as: str = ""  # If that isn't its name.
+    stored_as: str = ""  # Its name in a record, if that differs from `name`.
     since: str = ""  # "0.1" or "0.2", if every record from that release on has it. Any other is optional there.
 
 
 def _key(name: str, read: Callable[[Reader, str], object], about: str, schema: Json, **more: Any) -> Any:
+    """Declare a field of `HostLink`. `about` is its description in the schema, and `more` are other fields of `Key`."""
     return Key(name, read, {"description": about, **schema}, **more)
 
 
 @value
 class HostLink:
-    """The reader, the record, the schema (by `scripts/schema`), `validate` and `apply` follow from these."""
+    """The settings of a host link.
+
+    The reader, the record, the schema (by `scripts/schema`), `validate` and `apply` all follow from these fields.
+    """
 
     ifname: str = _key(
         "ifname",
-        _ifname,
+        _read_ifname,
         "The link's name in the container.",
         {"default": "host0", "not": {"type": "string", "pattern": "^(all|default)$|%"}, "$ref": "#/$defs/ifname"},
-        load=lambda stored: _valid(stored, str, is_ifname),
+        load=lambda stored: _require(stored, str, is_ifname),
         since="0.1",
     )
     fixed: tuple[Cidr, ...] = _key(
         "addresses",
-        _addresses,
+        _read_addresses,
         "The host's addresses on the link, at most one of each family.",
         {
             **_LIST,
@@ -273,7 +241,7 @@ class HostLink:
     )
     allow: tuple[str, ...] | None = _key(  # In their normal spelling. None is "any".
         "allow",
-        _allow,
+        _read_allow,
         "The host's ports that the container may connect to, by default none. With any, the host's firewall decides.",
         {
             **_LIST,
@@ -293,15 +261,15 @@ class HostLink:
     )
     mtu: int | None = _key(
         "mtu",
-        _mtu,
+        _read_mtu,
         "The link's MTU.",
         {"type": ["integer", "null"], "minimum": 68, "maximum": 65535},
-        load=lambda stored: _valid(stored, int),
+        load=lambda stored: _require(stored, int),
         since="0.1",
     )
     services: tuple[Service, ...] = _key(
         "services",
-        _services,
+        _read_services,
         "Ports to offer at the host's address on the link, each with where the host sends it.",
         {
             "type": ["object", "null"],
@@ -312,12 +280,12 @@ class HostLink:
         },
         live=True,
         save=lambda services: {service.offered: service.destination for service in services},
-        load=lambda stored: tuple(read_service(*item) for item in _valid(stored, dict).items()),
+        load=lambda stored: tuple(read_service(*item) for item in _require(stored, dict).items()),
         since="0.2",
     )
     clients: tuple[Cidr, ...] = _key(
         "from",
-        _networks,
+        _read_networks,
         "Networks whose connections to the container the host forwards over the link.",
         _CIDRS,
         live=True,
@@ -327,7 +295,7 @@ class HostLink:
     )
     routes: tuple[Cidr, ...] = _key(
         "routes",
-        _routes,
+        _read_routes,
         "Networks that the container reaches through the host.",
         _CIDRS,
         live=True,
@@ -342,12 +310,12 @@ class HostLink:
         {"enum": ["masquerade", "keep", None], "default": "masquerade"},
         live=True,
         save=lambda keeps: "keep" if keeps else "masquerade",
-        load=lambda stored: _valid(stored, str, ("masquerade", "keep").__contains__) == "keep",
+        load=lambda stored: _require(stored, str, ("masquerade", "keep").__contains__) == "keep",
         since="0.2",
     )
     dns: str | None = _key(
         "dns",
-        _dns,
+        _read_dns,
         "A name server to offer as port 53, UDP and TCP, at the host's address on the link, and to name in the result.",
         {"type": ["string", "null"], "pattern": rf"^({_IPV4}|\[{_IPV6}\]):{_PORT}$", "examples": ["127.0.0.1:8600"]},
         live=True,
@@ -355,18 +323,20 @@ class HostLink:
     )
     backend: str | None = _key(  # None is `auto`.
         "backend",
-        _backend,
+        _read_backend,
         "The firewall that holds the link's rules, which is always nftables.",
         {"enum": ["auto", NFTABLES, None], "default": "auto"},
-        load=lambda stored: _valid(stored, str, _BACKENDS.__contains__),
+        load=lambda stored: _require(stored, str, _BACKENDS.__contains__),
         since="0.2",
     )
     allow_is_stated: bool = True  # False if the config leaves `allow` to its default.
 
     @property
     def dns_services(self) -> tuple[Service, ...]:
-        """A link's plan has these among its `services`."""
-        return tuple(read_service(f"53/{protocol}", self.dns) for protocol in ("udp", "tcp") if self.dns)
+        """Port 53 for UDP and TCP, if `dns` is set. A link's plan has these among its `services`."""
+        if not self.dns:
+            return ()
+        return read_service("53/udp", self.dns), read_service("53/tcp", self.dns)
 
 
 KEYS = {field: key for field, key in vars(HostLink).items() if isinstance(key, Key)}
@@ -375,41 +345,49 @@ LIVE_KEY_NAMES = tuple(key.name for key in KEYS.values() if key.live)
 
 
 def read_host_link(reader: Reader) -> HostLink:
+    """Read a network's `hostLink` object, reporting what is invalid to the reader."""
     settings: Json = {field: key.read(reader, key.name) for field, key in KEYS.items()}
-    return _checked(HostLink(**settings, allow_is_stated="allow" in reader.fields), reader)
-
-
-def overridden(link: HostLink, reader: Reader) -> HostLink:
-    """A workload's own: each key that it has replaces the network's."""
-    given = ((field, key) for field, key in KEYS.items() if key.live and key.name in reader.fields)
-    settings: Json = {field: key.read(reader, key.name) for field, key in given}
-    settings["allow_is_stated"] = link.allow_is_stated or "allow" in settings
-    return (
-        _checked(replace(link, **settings), reader)
-        if settings.keys() & {"services", "dns"}
-        else replace(link, **settings)
-    )
-
-
-def _checked(link: HostLink, reader: Reader) -> HostLink:
-    for service in link.services:
-        if why := _unusable_target(service, link.fixed):
-            reader.invalid("services", f"{service.offered}: {why}")
-    for service in link.dns_services[:1]:
-        if why := _unusable_target(service, link.fixed):
-            reader.invalid("dns", why)
-        elif any(one.port == service.port for one in link.services):
-            reader.invalid("dns", "services offers port 53 too", "keep one")
+    link = HostLink(**settings, allow_is_stated="allow" in reader.fields)
+    _check_services(link, reader)
     return link
+
+
+def with_workload_keys(link: HostLink, reader: Reader) -> HostLink:
+    """The network's link settings, with each key that a workload's own `hostLink` gives in place of the network's."""
+    changes: Json = {}
+    for field, key in KEYS.items():
+        if key.live and key.name in reader.fields:
+            changes[field] = key.read(reader, key.name)
+    workload_link = replace(link, **changes, allow_is_stated=link.allow_is_stated or "allow" in changes)
+    if "services" in changes or "dns" in changes:
+        _check_services(workload_link, reader)
+    return workload_link
+
+
+def _check_services(link: HostLink, reader: Reader) -> None:
+    """Report each destination in `services` or `dns` that can't work, and a port 53 that both offer."""
+    for service in link.services:
+        if why := _reason_target_is_unusable(service, link.fixed):
+            reader.invalid("services", f"{service.offered}: {why}")
+    if link.dns:
+        name_server = link.dns_services[0]
+        if why := _reason_target_is_unusable(name_server, link.fixed):
+            reader.invalid("dns", why)
+        elif any(service.port == name_server.port for service in link.services):
+            reader.invalid("dns", "services offers port 53 too", "keep one")
 
 
 @cache
 def default_host_link() -> HostLink:
+    """The settings that `"hostLink": {}` gives."""
     return read_host_link(Reader({}, "", (), Failures()))
 
 
 def link_refusals(netconf: Json, link: HostLink | None) -> list[ConfigError]:
-    """Why no ADD may make this link. They aren't among a config's problems, since no other verb may fail for them."""
+    """The errors for which ADD refuses this link: one of its keys stands outside it, or it asks for iptables.
+
+    They aren't among a config's problems, since no other verb may fail for them.
+    """
     if not link:
         return []
     beside = {key.lower() for key, content in netconf.items() if content is not None}

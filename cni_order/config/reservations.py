@@ -1,4 +1,11 @@
-"""The addresses and MACs that `workloads` reserves, and the delegates' configs that give them to nobody else. Pure."""
+"""The addresses and MACs that `workloads` reserves, and the delegates' configs that give them to nobody else. Pure.
+
+No IPAM plugin knows of reservations, so each ADD rewrites the plugin's config. For the workload with a reservation,
+host-local's range shrinks to that one address. For every other container, the reserved addresses are cut out of it.
+
+An IPAM config has places, each of which gives a container one address: host-local's range sets, or static's
+`addresses`. A reserved address takes one of them.
+"""
 
 from __future__ import annotations
 
@@ -17,72 +24,83 @@ from .reader import Reader
 
 @value
 class Reservation:
-    """Each address has its subnet's prefix length, and stands under its place in the IPAM's config."""
+    """What one entry reserves. Each address has its subnet's prefix length, and stands under its place."""
 
     addresses: Mapping[object, Cidr] = {}
     mac: str = ""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(filter(None, (*(one.ip for one in self.addresses.values()), self.mac)))
+        """Its addresses and its MAC, as text."""
+        ips = tuple(address.ip for address in self.addresses.values())
+        return (*ips, self.mac) if self.mac else ips
 
 
-NOTHING = Reservation()
+NO_RESERVATION = Reservation()
 
 
 def normal_mac(text: object) -> str:
-    """Empty if it is in none of the spellings that Go reads."""
+    """The MAC in lower case with colons, or an empty string if it is in none of the spellings that Go reads."""
     digits = str(text).lower().replace(":", "").replace("-", "").replace(".", "")
-    return bytes.fromhex(digits).hex(":") if len(digits) == 12 and not digits.strip("0123456789abcdef") else ""
+    if len(digits) != 12 or digits.strip("0123456789abcdef"):
+        return ""
+    return bytes.fromhex(digits).hex(":")
 
 
 def primary_chain(chains: Sequence[Chain], ifname: str | None, subnets: Sequence[Cidr]) -> Chain | None:
-    """The one that will have the primary address, by `primary.ifname` and `.subnets`, as far as configs can tell."""
+    """The chain that will have the primary address, by `primary.ifname` and `.subnets`, as far as configs can tell."""
     if ifname:
         return next((chain for chain in chains if chain.ifname == ifname), None)
-    leasing = [chain for chain in chains if _leaser(chain)]
+    leasing = [chain for chain in chains if _ipam_delegate(chain)]
     for wanted in subnets:
         for chain in leasing:
             pools = (pool[0] for delegate in chain.delegates for pool in declared_pools(delegate))
             if any(pool.is_within([wanted]) or wanted.is_within([pool]) for pool in pools):
                 return chain
     first = chains[0] if chains else None
-    return first if first in leasing or not leasing else min(leasing, key=lambda chain: chain.ifname)
+    if first in leasing or not leasing:
+        return first
+    return min(leasing, key=lambda chain: chain.ifname)
 
 
-def _leaser(chain: Chain) -> Delegate | None:
+def _ipam_delegate(chain: Chain) -> Delegate | None:
+    """The chain's first delegate that has an IPAM plugin."""
     return next((delegate for delegate in chain.delegates if delegate.ipam_type), None)
 
 
 def _takes_mac(delegate: Delegate) -> bool:
+    """Whether the delegate gives its interface the MAC in its `runtimeConfig`."""
     return delegate.has(known.SETS_MAC) or "mac" in delegate.capabilities
 
 
 @value
 class _Subnet:
+    """A subnet in an IPAM plugin's config."""
+
     cidr: Cidr
     gateway: Cidr | None
     place: int  # Its range set, or its entry in `addresses`. Each gives a container one address.
 
 
 class Reservations:
-    """All of one network's. They are for the primary interface, which is that of `chain`."""
+    """All that one network's entries reserve. Reservations are for the primary interface, which is that of `chain`."""
 
     def __init__(self, chain: Chain | None) -> None:
         self.chain = chain
         self.paths: dict[str, str] = {}  # The entry that reserves each address and MAC.
         self._addresses: list[Cidr] = []
-        self._leaser = chain and _leaser(chain)
+        self._leaser = _ipam_delegate(chain) if chain else None
 
     # Reading.
 
     def read(self, entry: Reader) -> Reservation:
+        """Read one entry's `ips` and `mac`, note them as reserved, and report those that can't be."""
         if "ips" not in entry.fields and "mac" not in entry.fields:
-            return NOTHING
+            return NO_RESERVATION
         placed: dict[object, Cidr] = {}
         for where, item in entry.items("ips") or ():
             try:
-                place, address = self._placed(item, placed)
+                place, address = self._find_place(item, placed)
                 if place in placed:
                     raise ValueError(f"{address.ip} and {placed[place].ip} are alternatives, so only one can be had")
                 self._reserve(address.ip, entry)
@@ -93,11 +111,13 @@ class Reservations:
         return Reservation(placed, self._read_mac(entry))
 
     def _reserve(self, name: str, entry: Reader) -> None:
+        """Note that the entry reserves this address or MAC. Raises ValueError if another does."""
         if name in self.paths:
             raise ValueError(f"{name} is reserved twice, here and in {self.paths[name]}")
         self.paths[name] = entry.path
 
     def _read_mac(self, entry: Reader) -> str:
+        """Read and reserve the entry's `mac`, reporting one that can't be used. Empty if it has none that parses."""
         rule = 'must be a MAC, like "02:00:5e:10:00:53"'
         if not (mac := normal_mac(entry.string("mac", lambda text: bool(normal_mac(text)), rule))):
             return ""
@@ -111,143 +131,188 @@ class Reservations:
             entry.invalid("mac", str(error))
         return mac
 
-    def _placed(self, item: object, taken: Collection[object]) -> tuple[object, Cidr]:
-        """Raises ValueError, with the reason."""
-        leaser, stated = self._leaser, "/" in str(item)
+    def _find_place(self, item: object, taken: Collection[object]) -> tuple[object, Cidr]:
+        """The place that an item of `ips` takes in the IPAM config, and its address with the subnet's prefix length.
+
+        A place that isn't `taken` is preferred. Raises ValueError, with the reason, if the plugin couldn't give the
+        address.
+        """
+        leaser = self._leaser
+        has_prefix = "/" in str(item)
         try:
-            address = Cidr.parse(item) if stated else Cidr.host(item)
+            address = Cidr.parse(item) if has_prefix else Cidr.host(item)
         except ValueError:
             raise ValueError(f'{describe(item)} must be an address, such as "192.0.2.53"') from None
         if not leaser or not (leaser.has(known.LEASES_IN_FILES) or leaser.has(known.FIXED_ADDRESSES)):
             advice = "; reserve the mac alone" if leaser and leaser.has(known.NEEDS_DAEMON) else ""
             raise ValueError(f"the primary interface's IPAM plugin is neither host-local nor static{advice}")
-        around = (one for one in self._subnets if address.is_within([one.cidr]))
-        subnet = min(around, key=lambda one: one.place in taken, default=None)
+        containing = [candidate for candidate in self._subnets if address.is_within([candidate.cidr])]
+        subnet = min(containing, key=lambda candidate: candidate.place in taken, default=None)
         if not subnet and leaser.has(known.FIXED_ADDRESSES) and not self._subnets:
-            if not stated:
+            if not has_prefix:
                 raise ValueError(f"static has no subnet, so write {address.ip} with its prefix length")
             return address.network, address
-        if not subnet or (stated and address.prefix != subnet.cidr.prefix):
-            listed = ", ".join(dict.fromkeys(str(one.cidr) for one in self._subnets)) or "none"
+        if not subnet or (has_prefix and address.prefix != subnet.cidr.prefix):
+            listed = ", ".join(dict.fromkeys(str(candidate.cidr) for candidate in self._subnets)) or "none"
             raise ValueError(f"{item} is outside the primary interface's subnets: {listed}")
-        first, last = _usable(subnet.cidr)
-        if first < last and not first <= _number(address) <= last:
+        first, last = _usable_bounds(subnet.cidr)
+        if first < last and not first <= _to_number(address) <= last:
             raise ValueError(f"{address.ip} is the network or broadcast address of {subnet.cidr}")
-        if any(one.gateway and one.gateway.packed == address.packed for one in self._subnets):
+        if any(each.gateway and each.gateway.packed == address.packed for each in self._subnets):
             raise ValueError(f"{address.ip} is the gateway's address")
         return subnet.place, Cidr(address.packed, subnet.cidr.prefix)
 
     @cached_property
     def _subnets(self) -> list[_Subnet]:
+        """The subnets that the primary interface's IPAM plugin gives addresses in, leaving out any that is invalid."""
         assert self._leaser
-        leases, found = self._leaser.has(known.LEASES_IN_FILES), []
-        sets = range_sets(self._leaser) if leases else [[one] for one in _static(self._leaser)]
-        for place, item in ((place, item) for place, items in enumerate(sets) for item in items):
-            with suppress(ValueError):  # Its IPAM plugin will say what is wrong with it.
-                cidr = Cidr.parse(get(item, "subnet" if leases else "address")).network
-                usual = _address(_usable(cidr)[0], cidr) if leases else None
-                found.append(_Subnet(cidr, Cidr.host(given) if (given := get(item, "gateway")) else usual, place))
-        return found
+        is_host_local = self._leaser.has(known.LEASES_IN_FILES)
+        places = range_sets(self._leaser) if is_host_local else [[item] for item in _static_addresses(self._leaser)]
+        subnets = []
+        for place, items in enumerate(places):
+            for item in items:
+                with suppress(ValueError):  # Its IPAM plugin will say what is wrong with it.
+                    cidr = Cidr.parse(get(item, "subnet" if is_host_local else "address")).network
+                    gateway = None
+                    if given := get(item, "gateway"):
+                        gateway = Cidr.host(given)
+                    elif is_host_local:
+                        gateway = _to_address(_usable_bounds(cidr)[0], cidr)
+                    subnets.append(_Subnet(cidr, gateway, place))
+        return subnets
 
     # For one ADD.
 
-    def refuse_others(self, own: Reservation, wanted: Iterable[str]) -> None:
-        """`wanted` are the addresses and MACs that a container asks for, or has been given."""
+    def refuse_others(self, reservation: Reservation, wanted: Iterable[str]) -> None:
+        """Raise CniError if a container asks for, or was given, an address or MAC that is reserved for another
+        workload.
+
+        `reservation` is the container's own.
+        """
         for name in wanted:
-            if name in self.paths and name not in own.names:
+            if name in self.paths and name not in reservation.names:
                 raise CniError(INVALID_CONFIG, f"{self.paths[name]}: {name} is reserved for another workload")
 
-    def refuse_rivals(self, own: Reservation, ips: Collection[str], macs: Collection[str]) -> None:
-        """The operator's file decides, so a runtime may ask for nothing else in a reservation's place."""
-        families = {address.version for address in own.addresses.values()}
-        rivals = [ip for ip in ips if Cidr.host(ip).version in families] + list(macs if own.mac else ())
-        if other := next((name for name in rivals if name not in own.names), None):
-            message = f"reserves {', '.join(own.names)} for this workload, and the runtime asks for {other}"
-            raise CniError(INVALID_CONFIG, f"{self.paths[own.names[0]]}: {message}")
+    def refuse_rivals(self, reservation: Reservation, ips: Collection[str], macs: Collection[str]) -> None:
+        """Raise CniError if the runtime asks for another address or MAC in the place of one that the workload reserves.
 
-    def applied(self, chains: Iterable[Chain], own: Reservation) -> tuple[Chain, ...]:
-        """The chains, with configs that give `own` and no other reserved address."""
-        return tuple(
-            replace(chain, delegates=tuple(self._applied(one, own) for one in chain.delegates))
-            if self.chain and chain.ifname == self.chain.ifname
-            else chain
-            for chain in chains
-        )
+        The operator's file decides, and not the runtime.
+        """
+        families = {address.version for address in reservation.addresses.values()}
+        requested = [ip for ip in ips if Cidr.host(ip).version in families]
+        if reservation.mac:
+            requested += macs
+        if rival := next((name for name in requested if name not in reservation.names), None):
+            message = f"reserves {', '.join(reservation.names)} for this workload, and the runtime asks for {rival}"
+            raise CniError(INVALID_CONFIG, f"{self.paths[reservation.names[0]]}: {message}")
 
-    def _applied(self, delegate: Delegate, own: Reservation) -> Delegate:
+    def applied(self, chains: Iterable[Chain], reservation: Reservation) -> tuple[Chain, ...]:
+        """The chains, with configs that give the container this reservation and no other reserved address."""
+        rewritten = []
+        for chain in chains:
+            if self.chain and chain.ifname == self.chain.ifname:
+                delegates = tuple(self._with_reservation(delegate, reservation) for delegate in chain.delegates)
+                rewritten.append(replace(chain, delegates=delegates))
+            else:
+                rewritten.append(chain)
+        return tuple(rewritten)
+
+    def _with_reservation(self, delegate: Delegate, reservation: Reservation) -> Delegate:
+        """The delegate, with a config that gives this reservation's addresses and MAC, and no other
+        reserved address.
+        """
         config = delegate.config
-        if own.mac and _takes_mac(delegate):
-            config = _with(config, "runtimeConfig", _with(get(config, "runtimeConfig") or {}, "mac", own.mac))
+        if reservation.mac and _takes_mac(delegate):
+            config = _with_key(
+                config, "runtimeConfig", _with_key(get(config, "runtimeConfig") or {}, "mac", reservation.mac)
+            )
         if self._addresses and self._leaser and delegate.path == self._leaser.path:
             ipam = get(config, "ipam")
             if delegate.has(known.LEASES_IN_FILES):
-                sets = [self._narrowed(one, own.addresses.get(n)) for n, one in enumerate(range_sets(delegate))]
-                config = _with(config, "ipam", _with(without(ipam, RANGE_KEYS), "ranges", sets))
+                sets = [
+                    self._narrowed_range_set(ranges, reservation.addresses.get(place))
+                    for place, ranges in enumerate(range_sets(delegate))
+                ]
+                config = _with_key(config, "ipam", _with_key(without(ipam, RANGE_KEYS), "ranges", sets))
             else:
-                config = _with(config, "ipam", _with(ipam, "addresses", self._substituted(_static(delegate), own)))
+                addresses = self._substituted_addresses(_static_addresses(delegate), reservation)
+                config = _with_key(config, "ipam", _with_key(ipam, "addresses", addresses))
         return replace(delegate, config=config)
 
-    def _narrowed(self, ranges: list[Json], address: Cidr | None) -> list[Json]:
-        """One of host-local's range sets, as the workload's address alone, or else as all that isn't reserved."""
+    def _narrowed_range_set(self, ranges: list[Json], address: Cidr | None) -> list[Json]:
+        """One of host-local's range sets, narrowed to `address` if that is in it, or else to all that
+        isn't reserved.
+        """
         try:
             for item in ranges:
                 if address and address.network == Cidr.parse(get(item, "subnet")).network:
-                    return [_range(item, address, address)]
-            free = [part for item in ranges for part in self._unreserved(item)]
+                    return [_with_bounds(item, address, address)]
+            free = [part for item in ranges for part in self._unreserved_parts(item)]
         except ValueError:  # host-local will say what is wrong with it.
             return ranges
         if ranges and not free:
             raise CniError(INVALID_CONFIG, f"workloads: all of the pool in {get(ranges[0], 'subnet')} is reserved")
         return free
 
-    def _unreserved(self, item: Json) -> Iterator[Json]:
+    def _unreserved_parts(self, item: Json) -> Iterator[Json]:
+        """The ranges that are left of one host-local range when the reserved addresses are cut out."""
         subnet = Cidr.parse(get(item, "subnet")).network
-        given = (get(item, "rangeStart"), get(item, "rangeEnd"))
-        start, last = (_number(Cidr.host(end)) if end else n for end, n in zip(given, _usable(subnet), strict=True))
-        numbers = (_number(one) for one in self._addresses if one.version == subnet.version)
+        start, last = _usable_bounds(subnet)
+        if range_start := get(item, "rangeStart"):
+            start = _to_number(Cidr.host(range_start))
+        if range_end := get(item, "rangeEnd"):
+            last = _to_number(Cidr.host(range_end))
+        numbers = (_to_number(address) for address in self._addresses if address.version == subnet.version)
         if not (taken := sorted(number for number in numbers if start <= number <= last)):
             yield item
             return
         for stop in (*taken, last + 1):
             if start < stop:
-                yield _range(item, _address(start, subnet), _address(stop - 1, subnet))
+                yield _with_bounds(item, _to_address(start, subnet), _to_address(stop - 1, subnet))
             start = stop + 1
 
-    def _substituted(self, listed: list[Json], own: Reservation) -> list[Json]:
-        """static's `addresses`."""
-        unplaced, found = dict(own.addresses), []
+    def _substituted_addresses(self, listed: list[Json], reservation: Reservation) -> list[Json]:
+        """static's `addresses`, with the reservation's in their places. Raises CniError if one left is another's."""
+        unplaced = dict(reservation.addresses)
+        entries = []
         for place, item in enumerate(listed):
-            found.append(item)
+            entries.append(item)
             with suppress(ValueError):  # static will say what is wrong with it.
                 address = unplaced.pop(place, Cidr.parse(get(item, "address")))
-                self.refuse_others(own, [address.ip])
-                found[-1] = _with(item, "address", str(address))
-        return found + [{"address": str(address)} for address in unplaced.values()]
+                self.refuse_others(reservation, [address.ip])
+                entries[-1] = _with_key(item, "address", str(address))
+        return entries + [{"address": str(address)} for address in unplaced.values()]
 
 
-def _static(delegate: Delegate) -> list[Json]:
+def _static_addresses(delegate: Delegate) -> list[Json]:
+    """The entries of `addresses` in the config of the delegate's static IPAM plugin."""
     return objects(delegate.config, "ipam", "addresses")
 
 
-def _with(source: Json, key: str, content: object) -> Json:
+def _with_key(source: Json, key: str, content: object) -> Json:
+    """A copy of the object with the key set, and without its other spellings."""
     return {**without(source, [key]), key: content}
 
 
-def _range(item: Json, first: Cidr, last: Cidr) -> Json:
-    return _with(_with(item, "rangeStart", first.ip), "rangeEnd", last.ip)
+def _with_bounds(item: Json, first: Cidr, last: Cidr) -> Json:
+    """A copy of a host-local range that runs from `first` to `last`."""
+    return _with_key(_with_key(item, "rangeStart", first.ip), "rangeEnd", last.ip)
 
 
-def _number(address: Cidr) -> int:
-    """netaddr would take a third of an ADD to load."""
+def _to_number(address: Cidr) -> int:
+    """The address as an integer. netaddr could do this arithmetic, but takes a third of an ADD to load."""
     return int.from_bytes(address.packed, "big")
 
 
-def _address(number: int, like: Cidr) -> Cidr:
+def _to_address(number: int, like: Cidr) -> Cidr:
+    """The integer as a host address of the same family as `like`, wrapping round if it is too large."""
     return Cidr((number % (1 << like.alone.prefix)).to_bytes(len(like.packed), "big"), like.alone.prefix)
 
 
-def _usable(subnet: Cidr) -> tuple[int, int]:
-    """The first and the last that host-local would give."""
-    return _number(subnet) + 1, _number(subnet) + (1 << len(subnet.packed) * 8 - subnet.prefix) - 1 - (
-        subnet.version == 4
-    )
+def _usable_bounds(subnet: Cidr) -> tuple[int, int]:
+    """The first and the last address that host-local would give in the subnet, as integers."""
+    network = _to_number(subnet)
+    last = network + (1 << (subnet.alone.prefix - subnet.prefix)) - 1
+    if subnet.version == 4:
+        last -= 1  # The broadcast address.
+    return network + 1, last

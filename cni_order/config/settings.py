@@ -56,7 +56,7 @@ class Settings:
     tell which delegates to call if there are `delegate_problems`, which are among the `problems`.
     """
 
-    chained: bool
+    chained: bool  # It has no `delegates`, and works on the result of the plugins before it.
     chains: tuple[Chain, ...]
     primary: Primary
     report_secondaries: bool
@@ -74,44 +74,56 @@ class Settings:
     delegate_problems: Failures
 
     def link_of(self, cni_args: str) -> HostLink | None:
-        """A container's own settings of its host link. One that `workloads` would refuse has none."""
-        if self.workloads and self.workloads.refusal(cni_args):
+        """The host link's settings for the container with these CNI_ARGS: its workload's, or else the network's.
+
+        None if the network has no link, or if `workloads` would refuse the container.
+        """
+        if not self.workloads:
+            return self.host_link
+        if self.workloads.refusal(cni_args):
             return None
-        entry = self.workloads and self.workloads.entry_for(cni_args)
+        entry = self.workloads.entry_for(cni_args)
         return entry.host_link if entry else self.host_link
 
     @property
     def default_timeout(self) -> float:
-        """portmap starts iptables several times for each mapping, and each start is slower the more there are."""
+        """The seconds that a delegate gets if the config sets no `timeout`. They grow with the port mappings.
+
+        portmap starts iptables several times for each mapping, and each start is slower the more there are.
+        """
         mappings = sum(len(chain.port_mappings) for chain in self.chains)
         return min(DEFAULT_TIMEOUT + mappings * max(1, mappings / 1000), MAX_TIMEOUT)
 
 
 def read_settings(netconf: Json, network: str, version: str, ifname: str, path: str = "") -> Settings:
-    """`path` is where the netconf stands in its file, for the messages."""
+    """Read a netconf into settings, gathering its problems instead of raising them.
+
+    `path` is where the netconf stands in its file, for the messages.
+    """
     top = Reader(netconf, path, _KEYS, Failures())
     misspelled = _refuse_near_misses(top)
     if document.is_too_deep(list(top.fields.values())):
-        for key in (key for key in top.fields if key != "prevResult" and document.is_too_deep(top.fields[key])):
-            top.invalid(key, document.TOO_DEEP, code=DECODING_FAILURE)
+        for key, content in top.fields.items():
+            if key != "prevResult" and document.is_too_deep(content):
+                top.invalid(key, document.TOO_DEEP, code=DECODING_FAILURE)
     chained = "delegates" not in top.fields
     chains = read_chains(top, network, version, ifname)
     timeout = top.number("timeout", lambda n: 0 < n <= MAX_TIMEOUT, "must be a number of seconds, over 0, to 86400")
-    top.flag("syslog")
-    primary = _primary(top)
+    top.flag("syslog")  # Only checked here: the log reads it for itself.
+    primary = _read_primary(top)
     report_secondaries = top.choice("secondaryAddresses", ("omit", "report")) == "report"
-    host_link = _host_link(top, chained, chains, ifname)
+    host_link = _read_host_link(top, chained, chains, ifname)
     return Settings(
         chained=chained,
         chains=chains,
         primary=primary,
         report_secondaries=report_secondaries,
         host_link=host_link,
-        workloads=_workloads(top, chains, primary, host_link) if top.fields.get("workloads", []) != [] else None,
+        workloads=_read_workloads(top, chains, primary, host_link),
         direct_rules=top.flag("directRules") is not False,
         slaac=top.flag("slaac") is True,
-        open_ports=_open_ports(top, chained),
-        dns=_dns(top),
+        open_ports=_read_open_ports(top, chained),
+        dns=_read_dns(top),
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
         timeout=timeout,
         log_file=top.absolute_path("logFile"),
@@ -126,7 +138,9 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
 
 
 def _refuse_near_misses(top: Reader) -> list[str]:
-    """Returns the paths of those that were meant to be `delegates`."""
+    """Report each unknown key that looks like a misspelling of ours. Returns the paths of those meant
+    as `delegates`.
+    """
     misspelled = []
     for key in top.unknown_keys():
         if key.lower() in _STANDARD_KEYS:
@@ -136,24 +150,29 @@ def _refuse_near_misses(top: Reader) -> list[str]:
         if meant and (len(meant) > 4 or key.strip().lower() == meant):
             meant = "delegates" if meant == "plugins" else meant
             top.invalid(key, "unknown key", f'did you mean "{meant}"?', code=UNSUPPORTED_FIELD)
-            misspelled += [top.where(key)] if meant == "delegates" else []
+            if meant == "delegates":
+                misspelled.append(top.where(key))
     return misspelled
 
 
-def _primary(top: Reader) -> Primary:
+def _read_primary(top: Reader) -> Primary:
+    """Read the `primary` section, or return its defaults."""
     if not (reader := top.section("primary", ("ifname", "subnets", "family"))):
         return Primary()
     family = 6 if reader.choice("family", ("ipv4", "ipv6")) == "ipv6" else 4
     return Primary(reader.ifname("ifname"), reader.cidrs("subnets"), family)
 
 
-def _open_ports(top: Reader, chained: bool) -> bool:
-    if (wanted := top.flag("openPorts") is True) and chained:
+def _read_open_ports(top: Reader, chained: bool) -> bool:
+    """Whether `openPorts` is on. Reports it in chained mode, where it can't work."""
+    wanted = top.flag("openPorts") is True
+    if wanted and chained:
         top.invalid("openPorts", 'needs "delegates"', "move the other plugins of the conflist there")
     return wanted
 
 
-def _dns(top: Reader) -> Json:
+def _read_dns(top: Reader) -> Json:
+    """Check the wrapper's `dns` section, and return its keys that aren't empty."""
     if not (source := top.object("dns")):
         return {}
     reader = Reader(source, top.where("dns"), ("nameservers", "domain", "search", "options"), top.problems)
@@ -168,13 +187,20 @@ def _dns(top: Reader) -> Json:
 
 
 def _is_address(text: str) -> bool:
+    """Whether the text is an IP address, with or without a zone such as `%eth0`."""
     try:
-        return bool(Cidr.host(text.partition("%")[0]))
+        Cidr.host(text.partition("%")[0])
     except ValueError:
         return False
+    return True
 
 
-def _workloads(top: Reader, chains: tuple[Chain, ...], primary: Primary, link: HostLink | None) -> Workloads | None:
+def _read_workloads(
+    top: Reader, chains: tuple[Chain, ...], primary: Primary, link: HostLink | None
+) -> Workloads | None:
+    """Read the `workloads` section. None if it is absent or empty, or if the config has a problem already."""
+    if top.fields.get("workloads", []) == []:
+        return None
     from .reservations import Reservations, primary_chain  # Most networks have none.
     from .workloads import read_workloads
 
@@ -185,7 +211,8 @@ def _workloads(top: Reader, chains: tuple[Chain, ...], primary: Primary, link: H
     return read_workloads(top, Reservations(primary_chain(chains, primary.ifname, primary.subnets)), link)
 
 
-def _host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:
+def _read_host_link(top: Reader, chained: bool, chains: tuple[Chain, ...], ifname: str) -> HostLink | None:
+    """Read the `hostLink` section, if there is one, and report chained mode or an interface name that is taken."""
     if "hostLink" not in top.fields:
         return None
     from .hostlink import KEY_NAMES, read_host_link  # Most networks have none.

@@ -9,18 +9,21 @@ from ..known.runtimes import DEFAULT_NAMESPACE, Workload, contradicted_arg, iden
 from ..spec.document import describe, encode
 from ..spec.errors import ConfigError
 from ..spec.value import value
-from .hostlink import LIVE_KEY_NAMES, HostLink, overridden
+from .hostlink import LIVE_KEY_NAMES, HostLink, with_workload_keys
 from .reader import Reader
 from .reservations import Reservation, Reservations
 
 MAX_ENTRIES = 1024
-_KEYS, _MATCH_KEYS = ("match", "ips", "mac", "hostLink"), ("namespace", "name", "group")
+_KEYS = ("match", "ips", "mac", "hostLink")
+_MATCH_KEYS = ("namespace", "name", "group")
 _LONGEST_GLOB = 256
 NAMESPACE_REMEDY = 'add the "namespace" that is meant, or "namespace": "*" for every one'
 
 
 @value
 class Entry:
+    """One entry of `workloads`: which containers it is for, and what they get."""
+
     path: str
     match: dict[str, str]
     reservation: Reservation
@@ -32,25 +35,38 @@ class Entry:
         return bool(self.match) and "namespace" not in self.match
 
     def matches(self, workload: Workload) -> bool:
-        """A key for which the runtime has no name matches nothing."""
-        return all((name := getattr(workload, key)) and _fits(name, glob) for key, glob in self.match.items())
+        """Whether each glob of its `match` fits the workload. A key for which the runtime has no name
+        matches nothing.
+        """
+        for key, glob in self.match.items():
+            name = getattr(workload, key)
+            if not name or not _matches_glob(name, glob):
+                return False
+        return True
 
     def hides(self, later: Entry) -> bool:
-        """Whether it provably matches all that the other does."""
+        """Whether it provably matches every workload that the later entry does."""
         return all(key in later.match and _covers(glob, later.match[key]) for key, glob in self.match.items())
 
 
 @value
 class Workloads:
+    """A network's entries, in the order in which they are tried, and all that they reserve."""
+
     entries: Sequence[Entry]
     reservations: Reservations
 
     def entry_for(self, cni_args: str) -> Entry | None:
-        workload = identify(cni_args)
-        return next((entry for entry in self.entries if entry.matches(workload)), None) if workload else None
+        """The first entry that matches the container with these CNI_ARGS, if any does."""
+        if not (workload := identify(cni_args)):
+            return None
+        return next((entry for entry in self.entries if entry.matches(workload)), None)
 
     def refusal(self, cni_args: str) -> ConfigError | None:
-        """Why it isn't clear which entry is meant for a container, if it isn't."""
+        """The error that refuses a container whose entry is in doubt, or None if there is no doubt.
+
+        Its CNI_ARGS may contradict each other, or it may match an entry with no namespace from outside the default one.
+        """
         if not (workload := identify(cni_args)):
             fault = f"no entry can be chosen, as CNI_ARGS gives {contradicted_arg(cni_args)} different values"
             return ConfigError("workloads", fault, "remove it from the job's own arguments")
@@ -64,67 +80,93 @@ class Workloads:
     def hidden(self) -> Iterator[tuple[Entry, Entry]]:
         """Each entry that can never apply, with the one that hides it."""
         for number, entry in enumerate(self.entries):
-            if earlier := next((one for one in self.entries[:number] if one.hides(entry)), None):
-                yield entry, earlier
+            for earlier in self.entries[:number]:
+                if earlier.hides(entry):
+                    yield entry, earlier
+                    break
 
 
 @cache
 def _literal_start(glob: str) -> str:
+    """The part of the glob before its first wildcard."""
     return glob.partition("*")[0].partition("?")[0].partition("[")[0]
 
 
-def _fits(name: str, glob: str) -> bool:
+def _matches_glob(name: str, glob: str) -> bool:
     start = _literal_start(glob)
-    if start == glob or not name.startswith(start) or glob == start + "*":
-        return name == glob if start == glob else name.startswith(start)
+    if start == glob:
+        return name == glob
+    if not name.startswith(start):
+        return False
+    if glob == start + "*":
+        return True
     from fnmatch import fnmatchcase  # It loads `re`, and compiles each glob. Most are a name, or the start of one.
 
     return fnmatchcase(name, glob)
 
 
-def _covers(glob: str, other: str) -> bool:
-    """A star stands for the other's wildcards as it does for letters. No other wildcard need do so."""
-    if (start := _literal_start(other)) == other or glob == other:
-        return glob == other or _fits(other, glob)
-    return not {"?", "["} & set(glob) and _fits(start + "*" if "[" in other else other, glob)
+def _covers(glob: str, narrower: str) -> bool:
+    """Whether `glob` provably matches every name that the glob `narrower` does."""
+    if glob == narrower:
+        return True
+    start = _literal_start(narrower)
+    if start == narrower:
+        return _matches_glob(narrower, glob)
+    # A star stands for the other glob's wildcards as it does for letters. No other wildcard need do so.
+    if "?" in glob or "[" in glob:
+        return False
+    return _matches_glob(start + "*" if "[" in narrower else narrower, glob)
 
 
 def read_workloads(top: Reader, reservations: Reservations, link: HostLink | None) -> Workloads:
+    """Read the entries of `workloads`, leaving out each that has a problem. Adds what they reserve to
+    `reservations`.
+    """
     links: dict[bytes, HostLink] = {}  # Many entries have the same policy.
     entries = []
     for where, item in top.items("workloads", MAX_ENTRIES) or ():
         if not isinstance(item, dict):
             top.invalid(where, f"must be an object, not {describe(item)}")
             continue
-        before, reader = len(top.problems), Reader(item, top.where(where), _KEYS, top.problems)
+        problems_before = len(top.problems)
+        reader = Reader(item, top.where(where), _KEYS, top.problems)
         reader.refuse_unknown_keys()
-        entry = Entry(reader.path, _match(reader), reservations.read(reader), _host_link(reader, link, links))
-        entries += [entry] if len(top.problems) == before else []
+        entry = Entry(
+            reader.path, _read_match(reader), reservations.read(reader), _read_workload_link(reader, link, links)
+        )
+        if len(top.problems) == problems_before:
+            entries.append(entry)
     return Workloads(entries, reservations)
 
 
-def _match(entry: Reader) -> dict[str, str]:
+def _read_match(entry: Reader) -> dict[str, str]:
+    """Read an entry's `match`, as a glob for each of the keys that it gives."""
     if "match" not in entry.fields:
         entry.invalid("match", "is missing", "name the workload, or write {} for every one")
     if not (reader := entry.section("match", _MATCH_KEYS)):
         return {}
     rule = f"must be a name or a glob, of 1 to {_LONGEST_GLOB} characters"
-    given = (key for key in _MATCH_KEYS if key in reader.fields)
-    return {key: glob for key in given if (glob := reader.string(key, _is_glob, rule))}
+    return {key: glob for key in _MATCH_KEYS if (glob := reader.string(key, _is_glob, rule))}
 
 
 def _is_glob(text: str) -> bool:
+    """Whether the text has a length that a glob may have."""
     return 0 < len(text) <= _LONGEST_GLOB
 
 
-def _host_link(entry: Reader, link: HostLink | None, known: dict[bytes, HostLink]) -> HostLink | None:
+def _read_workload_link(entry: Reader, link: HostLink | None, already_read: dict[bytes, HostLink]) -> HostLink | None:
+    """The link settings of one entry: the network's `link`, with the entry's own `hostLink` keys on top.
+
+    `already_read` keeps each result by the JSON that it came from, since many entries have the same.
+    """
     if "hostLink" not in entry.fields:
         return link
     if not link:
         entry.invalid("hostLink", "the network has no hostLink", 'add one beside "workloads"')
         return None
-    if (text := encode(entry.fields["hostLink"])) not in known:
+    text = encode(entry.fields["hostLink"])
+    if text not in already_read:
         if not (reader := entry.section("hostLink", LIVE_KEY_NAMES)):
             return link
-        known[text] = overridden(link, reader)
-    return known[text]
+        already_read[text] = with_workload_keys(link, reader)
+    return already_read[text]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from ..known.plugins import is_daemon
+from ..known.plugins import is_dhcp_daemon
 from ..known.runtimes import is_pause
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, as_cni_error
@@ -145,7 +145,7 @@ class Census:
 
     def _is_daemon(self, pid: str) -> bool:
         """Unlike a container's own, the host's has a thread on the host."""
-        return pid in self._inhabitants.get(self._host.inode, ()) and is_daemon(_arguments(pid))
+        return pid in self._inhabitants.get(self._host.inode, ()) and is_dhcp_daemon(_arguments(pid))
 
     def open(self, inode: int) -> Netns | None:
         for path in self._paths.get(inode, ()):

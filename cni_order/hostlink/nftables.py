@@ -14,7 +14,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from ..config.hostlink import PREFIX, Service
+from ..config.hostlink import PREFIX
+from ..config.services import Service
 from ..context import Context
 from ..host.netlink import nft_chains, nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..host.netns import Netns

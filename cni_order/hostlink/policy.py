@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
-from ..config.hostlink import KEYS, PREFIX, default_host_link, port_range
+from ..config.hostlink import KEYS, PREFIX, default_host_link
+from ..config.services import port_range
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512

@@ -39,7 +39,7 @@ NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find h
 
 
 class Trait:
-    """It equals only itself."""
+    """Something that a stock plugin does or needs. A trait equals only itself."""
 
     def __init__(self, meaning: str) -> None:
         self.meaning = meaning
@@ -139,34 +139,37 @@ _STOCK = {
 }
 
 
-def means(said: str, phrases: tuple[str, ...]) -> bool:
-    """Whether a delegate's own words have one of the meanings above."""
+def error_says(said: str, phrases: tuple[str, ...]) -> bool:
+    """Whether a delegate's error text contains one of the phrases, in any case."""
     return any(phrase in said.lower() for phrase in phrases)
 
 
 def is_stock(plugin: str | None) -> bool:
+    """Whether this is the name of a plugin from containernetworking/plugins."""
     return plugin in _STOCK
 
 
 def stock_names() -> list[str]:
+    """The names of all the stock plugins."""
     return list(_STOCK)
 
 
-def source_of(plugin: str) -> str:
-    """Its Go package, which a build of it names."""
-    return (
-        f"github.com/containernetworking/plugins/plugins/{'main' if has(plugin, MAKES_INTERFACE) else 'meta'}/{plugin}"
-    )
+def go_package_of(plugin: str) -> str:
+    """The import path of a stock plugin's Go package, which every build of it contains."""
+    folder = "main" if has(plugin, MAKES_INTERFACE) else "meta"
+    return f"github.com/containernetworking/plugins/plugins/{folder}/{plugin}"
 
 
 def has(plugin: str | None, trait: Trait) -> bool:
+    """Whether `plugin` is the name of a stock plugin with this trait."""
     return trait in _STOCK.get(plugin or "", ())
 
 
-def is_daemon(argv: list[str]) -> bool:
+def is_dhcp_daemon(argv: list[str]) -> bool:
     """Whether a process is the dhcp plugin's daemon, which keeps each container's netns open until its DEL."""
     return argv[0].endswith("dhcp") and "daemon" in argv[1:2]
 
 
 def is_stock_veth(name: str) -> bool:
+    """Whether the name is like those that the stock plugins draw for a host end: `veth` and eight hex digits."""
     return len(name) == 12 and name.startswith("veth") and not name[4:].strip("0123456789abcdef")

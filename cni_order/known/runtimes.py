@@ -10,7 +10,7 @@ from ..spec.value import value
 
 FIRST_IFNAME = "eth0"  # What every runtime calls a container's first interface.
 
-# Where they look for conflists unless told otherwise.
+# Where runtimes look for conflists unless told otherwise.
 CONFLIST_FOLDERS = (
     "/etc/cni/net.d",  # containerd, CRI-O, nerdctl, podman, cnitool
     "/opt/cni/config",  # Nomad
@@ -31,9 +31,11 @@ LEASE_FOLDERS = (
 BUILT_IN_BRIDGES = ("nomad",)
 # The firewall plugin's admin chain on Nomad's. Nomad itself appends a rule to it that accepts all for the bridge.
 NOMAD_ADMIN_CHAIN = "NOMAD-ADMIN"
-CACHE_FOLDER, CACHE_KIND = "/var/lib/cni/results", "cniCacheV1"  # libcni's.
+# Where libcni caches each ADD's config and result, and the `kind` of those files.
+CACHE_FOLDER = "/var/lib/cni/results"
+CACHE_KIND = "cniCacheV1"
 
-# They listen on a container's host port only so that nothing else takes it.
+# These programs listen on a container's host port only so that nothing else takes it.
 PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")
 
 # A plugin that acts as a runtime: the thin one, and the thick one's shim, which hands each call to a daemon.
@@ -42,7 +44,8 @@ MULTUS_TYPES = ("multus", "multus-shim")
 DEVICE_KEYS = ("deviceID", "pciBusID")
 
 # The CNI_ARGS that give a workload's namespace, name and group. podman sends Kubernetes' name alone.
-_NOMADS, _KUBERNETES = ("NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME"), ("K8S_POD_NAMESPACE", "K8S_POD_NAME")
+_NOMAD_ARGS = ("NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME")
+_KUBERNETES_ARGS = ("K8S_POD_NAMESPACE", "K8S_POD_NAME")
 DEFAULT_NAMESPACE = "default"  # Where Nomad and Kubernetes put a workload that names no namespace.
 # go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
 _SWALLOWED_IN_DEL = ("not found", "no such file or directory")
@@ -55,7 +58,7 @@ PODMANS_CAPABILITIES = ("portMappings", "aliases")
 
 
 def is_podman(cni_args: str) -> bool:
-    """Kubernetes runtimes send a pod's name with its namespace. podman sends a name alone."""
+    """Whether these CNI_ARGS come from podman, which sends a pod's name without the namespace that Kubernetes adds."""
     args = split_args(cni_args)
     return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
 
@@ -79,14 +82,19 @@ class Workload:
 
     @property
     def cni_args(self) -> str:
-        """As a runtime that has these parts would send them."""
-        keys, names = _NOMADS if self.group else _KUBERNETES, (self.namespace, self.name, self.group)
-        return ";".join(("IgnoreUnknown=1", *(f"{k}={v}" for k, v in zip(keys, names, strict=False) if v)))
+        """The CNI_ARGS that name this workload: Nomad's if it has a group, and otherwise Kubernetes'."""
+        keys = _NOMAD_ARGS if self.group else _KUBERNETES_ARGS
+        names = (self.namespace, self.name, self.group)
+        pairs = [f"{key}={name}" for key, name in zip(keys, names, strict=False) if name]
+        return ";".join(["IgnoreUnknown=1", *pairs])
 
 
 def _naming_args(args: Collection[str]) -> tuple[str, ...]:
-    """A Nomad job can add any argument, so beside Nomad's own, Kubernetes' count for nothing."""
-    return _NOMADS if any(key in args for key in _NOMADS) else _KUBERNETES
+    """The keys of CNI_ARGS that name the workload: Nomad's if any of those is there, and otherwise Kubernetes'.
+
+    A Nomad job can add any argument, so beside Nomad's own, Kubernetes' count for nothing.
+    """
+    return _NOMAD_ARGS if any(key in args for key in _NOMAD_ARGS) else _KUBERNETES_ARGS
 
 
 def contradicted_arg(cni_args: str) -> str | None:
@@ -111,14 +119,17 @@ def identify(cni_args: str) -> Workload | None:
     return Workload(*(args.get(key, "") for key in _naming_args(args)))
 
 
-def workload(cni_args: str) -> str | None:
-    """As `list` and syslog give it: Nomad's job and group, or a pod's namespace and name."""
+def workload_label(cni_args: str) -> str | None:
+    """The workload's name as `list` and syslog give it: Nomad's `job/group`, or a pod's `namespace/name`."""
     args = split_args(cni_args)
     return "/".join(args[key] for key in _naming_args(args)[-2:] if args.get(key)) or None
 
 
 def reported_interfaces(addresses: list[tuple[str, int]]) -> dict[str, str | None]:
-    """Whose address each runtime takes from a result. `addresses` has each one's interface and IP version."""
+    """For each runtime, the interface whose address it reports as the container's.
+
+    `addresses` has the interface and IP version of each address, in the result's order.
+    """
     names = [name for name, _ in addresses]
     return {
         "Nomad": min(names, default=None),
@@ -129,13 +140,21 @@ def reported_interfaces(addresses: list[tuple[str, int]]) -> dict[str, str | Non
 
 
 def manager_of(file: str, data: bytes, document: Json) -> str | None:
-    """The runtime that seems to have written a conflist, and reads subnet and bridge back from its first plugin."""
+    """The runtime, podman or nerdctl, that seems to have written a conflist. None if neither does.
+
+    Such a runtime reads the subnet and the bridge back from the file's first plugin.
+    """
     if data.startswith(_START_OF_PODMANS_FILE):
         return "podman"
     args = get(document, "args")
-    signs = [file.rpartition("/")[2], get(document, "name"), *document, *(args if isinstance(args, dict) else ())]
+    signs = [file.rpartition("/")[2], get(document, "name"), *document]
+    if isinstance(args, dict):
+        signs += args
     signs += [get(plugin, key) for plugin in objects(document, "plugins") for key in ("type", "bridge")]
-    return next((name for name, words in _MANAGERS.items() if any(w in str(s) for w in words for s in signs)), None)
+    for runtime, words in _MANAGERS.items():
+        if any(word in str(sign) for word in words for sign in signs):
+            return runtime
+    return None
 
 
 def as_del_error(text: str) -> str:

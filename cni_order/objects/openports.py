@@ -10,9 +10,10 @@ from functools import partial
 from itertools import pairwise
 
 from ..config.chains import Chain
+from ..config.portmappings import port_name
 from ..firewall.ruleset import Change, Rule
 from ..known import plugins as known
-from ..records.model import Record, port_name
+from ..records.model import Record
 from ..spec.document import get
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.parameters import sha512

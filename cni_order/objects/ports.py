@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from ..config.chains import Chain, Delegate
+from ..config.portmappings import is_plain_mapping
 from ..context import Context
 from ..firewall import native
 from ..firewall.native import NativeRules, base_chain, matching, matching_address
@@ -33,8 +34,7 @@ if TYPE_CHECKING:
 ENTRY = "CNI-HOSTPORT-DNAT"
 _SET_MARK, _MASQUERADE = "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"
 _PORTS_IN_A_JUMP = 15
-_LOCALHOST, _IPV4_IN_IPV6 = Cidr.host("127.0.0.1"), Cidr.parse("::ffff:0:0/96")
-_ENTRY_KEYS = frozenset(("hostport", "containerport", "protocol", "hostip"))
+_LOCALHOST = Cidr.host("127.0.0.1")
 NATIVE = [
     (family, known.NATIVE_PORTS, chain)
     for family in ("ip", "ip6")
@@ -69,22 +69,6 @@ class PortMapping:
         host_ip = get(entry, "hostIP")
         protocol, numbers = str(get(entry, "protocol")), (get(entry, "hostPort"), get(entry, "containerPort"))
         return cls(protocol, *numbers, Cidr.host(host_ip) if host_ip else None)
-
-    @classmethod
-    def is_plain(cls, entry: object) -> bool:
-        """Whether portmap will read it as we do, and iptables take it."""
-        if not isinstance(entry, dict) or len(_ENTRY_KEYS.intersection(map(str.lower, entry))) < len(entry):
-            return False
-        try:
-            mapping = cls.read(entry)
-        except ValueError:
-            return False
-        return (
-            mapping.protocol in ("tcp", "udp", "sctp")
-            and all(type(port) is int and 0 < port < 65536 for port in (mapping.host_port, mapping.container_port))
-            and isinstance(get(entry, "hostIP"), str | None)
-            and not (mapping.host_ip and mapping.host_ip.is_within([_IPV4_IN_IPV6]))
-        )
 
     @property
     def protocol(self) -> str:
@@ -300,7 +284,7 @@ class Ports(Kind):
 
     def objection(self, delegate: Delegate, context: Context) -> str:
         for number, entry in enumerate(get(delegate.config, "runtimeConfig", "portMappings")):
-            if not PortMapping.is_plain(entry):
+            if not is_plain_mapping(entry):
                 return f"portMappings[{number}] has a key or a value that cni-order doesn't know"
         return ""
 

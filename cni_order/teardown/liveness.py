@@ -169,7 +169,7 @@ class NetnsSearch:
         # Only a stock veth is a sure sign. For want of one, the clock may make us wait.
         elsewhere = record.origin.pid_ns != namespace_of("pid") and not users
         undecided = (
-            any(chain.leaves_no_sign or (elsewhere and not chain.veths) for chain in record.chains)
+            any(chain.is_invisible_to_host or (elsewhere and not chain.veths) for chain in record.chains)
             and record.origin.host_netns == (self._host.inode, self._host.cookie)
             and 0 <= time.time() - record.created < uptime()
         )

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ..config.chains import Chain, Delegate
+from ..config.portmappings import port_name
 from ..firewall import native
 from ..firewall.ruleset import Change
 from ..known import plugins as known
@@ -17,7 +18,7 @@ from ..objects import forwarding, masquerade
 from ..objects.kind import BANDWIDTH, FORWARDING, HOST_LINK, LEASES, MASQUERADE, PORTS, SPOOFCHECK, Removal, kinds
 from ..objects.owner import Lease, lease_folder
 from ..objects.sweep import Found, Sweep
-from ..records.model import ATTACHED, DELETING, port_name
+from ..records.model import ATTACHED, DELETING
 from ..spec.document import get, without
 from ..spec.errors import (
     INVALID_NETNS,
@@ -492,7 +493,7 @@ def _lacks_its_interface(owned: Owned, delegate: Delegate, error: CniError) -> b
         return False
     if known.has(delegate.type, known.NEEDS_INTERFACE):
         return True
-    return not owned.has_netns and (error.code in _NO_NETNS or known.means(error.said, known.NO_NETNS))
+    return not owned.has_netns and (error.code in _NO_NETNS or known.error_says(error.said, known.NO_NETNS))
 
 
 def _report(target_plan: TargetPlan, error: CniError, *, excused: bool) -> None:

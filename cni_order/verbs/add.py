@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 
-from ..config.chains import Chain, Delegate, LentDevice, conflicts, default_route_conflicts, way
+from ..config.chains import Chain, Delegate, LentDevice, who_wrote_rules
+from ..config.conflicts import conflicts, default_route_conflicts
 from ..config.settings import Primary
 from ..context import Context, Request, new_record
 from ..host.netns import Netns, uptime
@@ -245,7 +246,9 @@ class _Adding:
         with self._keeping_place_in_pool(steps[chain.added], chain):
             steps[chain.added], result = self._by_either_way(steps[chain.added], chain)
         if (done := steps[chain.added]).reason:
-            self._context.log.debug(f"{done.path} ({done.type} on {chain.ifname}): {way(done.direct, done.reason)}")
+            self._context.log.debug(
+                f"{done.path} ({done.type} on {chain.ifname}): {who_wrote_rules(done.direct, done.reason)}"
+            )
         if chain.result and not versions.at_least(steps[chain.added].version, "0.3.0"):  # It can't pass all on.
             result = order([result, carried_over(chain.result, result)], Primary(), chain.ifname).full
             result = with_bridge_first(result, _bridge_of(self._context.host, self._netns, chain.ifname, result))
@@ -445,7 +448,7 @@ class _Adding:
 def _may_lack_address(delegate: Delegate, said: str) -> bool:
     """Nobody knows how a third party's IPAM says so."""
     unknown = delegate.ipam_type and not known.is_stock(delegate.ipam_type)
-    return known.means(said, known.NO_ADDRESS) or bool(unknown and not known.means(said, known.NO_INTERFACE))
+    return known.error_says(said, known.NO_ADDRESS) or bool(unknown and not known.error_says(said, known.NO_INTERFACE))
 
 
 def _lent_device(netns: Netns, ifname: str) -> LentDevice | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..config.chains import Chain, sharing, would_share_rules
+from ..config.chains import Chain
+from ..config.conflicts import shared_rules_error, would_share_rules
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -75,7 +76,7 @@ def _conflict(request: Request, chains: tuple[Chain, ...], ifnames: list[str], o
     for chain in chains:
         for theirs in other.chains:
             if would_share_rules(chain, theirs):
-                return sharing(chain, theirs.ifname)
+                return shared_rules_error(chain, theirs.ifname)
     link = request.settings.host_link
     if link and other.link and (taken := set(link.fixed) & set(other.link.fixed)):
         return CniError(
@@ -101,7 +102,7 @@ def _refuse_existing(request: Request, chains: tuple[Chain, ...], ifnames: list[
 
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id == request.attachment.container_id and lease.ifname in others:
-                raise sharing(chain, lease.ifname)
+                raise shared_rules_error(chain, lease.ifname)
 
 
 def _refuse_existing_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:

@@ -141,10 +141,10 @@ def _check_delegate(context: Context, record: Record, chain: Chain, delegate: De
 def _is_false_alarm(context: Context, record: Record, chain: Chain, delegate: Delegate, path: str, said: str) -> bool:
     """Where a stock plugin is known to look in the wrong place, we look for ourselves."""
     # Other plugins share the stock ones' code for routes, but may also check routes that we know nothing of.
-    if known.means(said, known.ROUTE_NOT_IN_MAIN) and (delegate.is_stock or chain.moves_routes):
+    if known.error_says(said, known.ROUTE_NOT_IN_MAIN) and (delegate.is_stock or chain.moves_routes):
         netns = Netns.open(path)
         return netns is not None and _has_only_moved_routes(netns, chain)
-    if known.means(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
+    if known.error_says(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
         state = HostState(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
         wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
         return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)

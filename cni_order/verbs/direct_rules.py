@@ -67,7 +67,7 @@ class DirectRules:
         if objection := self._objection(delegate, chain):
             verdict: Json = {"objection": objection}
         elif not (verdict := _recall(path := self._verdict_path(program, delegate, chain))):
-            if installed.is_stock_build(program, known.source_of(delegate.type)):
+            if installed.is_stock_build(program, known.go_package_of(delegate.type)):
                 self.write()
                 # A plugin that makes the interface has no shared chain, and its IPAM plugin may take any time.
                 alone = delegate.has(known.MAKES_INTERFACE)

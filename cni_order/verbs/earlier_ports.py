@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 
+from ..config.portmappings import port_name
 from ..context import Context
 from ..host.netlink import nft_exists
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..records.model import Record, port_name
+from ..records.model import Record
 from ..spec.document import get
 from ..spec.errors import Failures
 from ..spec.value import replace

@@ -78,9 +78,9 @@ def _with_cni_args(delegate: Delegate, settings: Json) -> Delegate:
 
 def corrected(delegate: Delegate, chain: Chain, said: str, host: Netns, path: str) -> Delegate | None:
     """The delegate with a config that gets past its complaint, if that is about nothing that harms the container."""
-    if delegate.has(known.TUNES) and known.means(said, known.PROMISCUOUS):
+    if delegate.has(known.TUNES) and known.error_says(said, known.PROMISCUOUS):
         return _with_cni_args(delegate, {"promisc": True})
-    if delegate.has(known.ON_A_MASTER) and known.means(said, known.NO_DEFAULT_MASTER):
+    if delegate.has(known.ON_A_MASTER) and known.error_says(said, known.NO_DEFAULT_MASTER):
         netns = Netns.open(path)
         link = Rtnetlink(netns).link(chain.ifname) if netns else None
         if link and link.leads_to and (master := host.name(link.leads_to[1])):
@@ -93,7 +93,7 @@ def can_never_pass(delegate: Delegate, said: str) -> bool:
     if delegate.has(known.SHAPES):  # Older releases crash if they have no limits, as for a pod that asks for none.
         places = delegate.config, get(delegate.config, "runtimeConfig", "bandwidth")
         return not said and not any(get(place, key) for place in places for key in ("ingressRate", "egressRate"))
-    return delegate.has(known.ON_A_BRIDGE) and not delegate.ipam_type and known.means(said, known.NO_IPAM_NAMED)
+    return delegate.has(known.ON_A_BRIDGE) and not delegate.ipam_type and known.error_says(said, known.NO_IPAM_NAMED)
 
 
 def is_plugged_in(chain: Chain, bridge: str, host: Netns) -> bool:

@@ -12,6 +12,7 @@ from copy import copy
 from itertools import islice
 
 from ..config.chains import Chain, Delegate, declared_pools
+from ..config.portmappings import port_name
 from ..context import Context, Request
 from ..host.netns import Netns, uptime
 from ..known import plugins as known
@@ -19,7 +20,7 @@ from ..known.runtimes import identify
 from ..objects import leases
 from ..objects.owner import lease_folder
 from ..records.locks import wait_for
-from ..records.model import ATTACHED, DELETING, Record, port_name
+from ..records.model import ATTACHED, DELETING, Record
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, without
 from ..spec.errors import INVALID_CONFIG, CniError, Failures

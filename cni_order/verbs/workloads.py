@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..config.reservations import NOTHING, normal_mac
+from ..config.reservations import NO_RESERVATION, normal_mac
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..ordering import Ordered
@@ -18,7 +18,7 @@ def tailored(request: Request) -> Request:
     if refusal := settings.workloads.refusal(request.parameters.args):
         raise refusal
     entry, reservations = settings.workloads.entry_for(request.parameters.args), settings.workloads.reservations
-    own = entry.reservation if entry else NOTHING
+    own = entry.reservation if entry else NO_RESERVATION
     macs = list(filter(None, map(normal_mac, request.requested("MAC", "mac"))))
     reservations.refuse_others(own, (*request.requested_ips, *macs))
     if reservations.chain and reservations.chain.ifname == request.attachment.ifname:

@@ -9,7 +9,7 @@ from netaddr import IPAddress, IPSet
 
 from cni_order.commands.conflist.pools import _leasable
 from cni_order.config.chains import lease_ranges
-from cni_order.config.reservations import NOTHING
+from cni_order.config.reservations import NO_RESERVATION
 from cni_order.config.settings import read_settings
 from cni_order.spec.errors import CniError
 from tests.lab.conflists import TUNING, bridge, job, macvlan, ptp
@@ -195,7 +195,7 @@ def test_others_get_the_pool_less_what_is_reserved_and_the_workload_its_address_
 
         assert list(given(settings.workloads.entries[0].reservation)) == [IPAddress(reserved[0])]
         try:
-            assert given(NOTHING) == _leasable(pool) - IPSet(reserved), (pool, reserved)
+            assert given(NO_RESERVATION) == _leasable(pool) - IPSet(reserved), (pool, reserved)
         except CniError as error:
             assert "is reserved" in error.msg and not _leasable(pool) - IPSet(reserved)
 
@@ -224,4 +224,4 @@ def test_statics_own_address_goes_to_nobody_else_once_it_is_reserved():
     settings = read({"ips": ["192.168.50.9"]}, delegates=[macvlan(ipam=STATIC)])
 
     with pytest.raises(CniError, match=r"workloads\[0\]: 192.168.50.9 is reserved for another"):
-        settings.workloads.reservations.applied(settings.chains, NOTHING)
+        settings.workloads.reservations.applied(settings.chains, NO_RESERVATION)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cni_order.config.hostlink import read_service
+from cni_order.config.services import read_service
 from cni_order.config.settings import read_settings
 from cni_order.hostlink import guard, policy
 from cni_order.hostlink.plan import make_plan, numbered

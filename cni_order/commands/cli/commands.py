@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 
-from ...config.chains import way
+from ...config.chains import who_wrote_rules
 from ...context import Context
 from ...findings import ERROR, Report, count
 from ...known.runtimes import LEASE_FOLDERS
@@ -306,7 +306,9 @@ def _print(console: Console, details: Json) -> None:
             (d["ifname"], d["type"], f"network {d['network']}, spec {d['cniVersion']}") for d in details["delegates"]
         ],
         "Who wrote the rules": [
-            (d["ifname"], d["type"], way(d["direct"], d["reason"])) for d in details["delegates"] if "reason" in d
+            (d["ifname"], d["type"], who_wrote_rules(d["direct"], d["reason"]))
+            for d in details["delegates"]
+            if "reason" in d
         ],
         "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
         "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ... import __version__
-from ...config.hostlink import port_range
+from ...config.services import port_range
 from ...config.settings import DEFAULT_DATA_DIR
 from ...context import Context
 from ...known.runtimes import Workload

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ...config.chains import Chain, Delegate, conflicts, declared_pools, lease_ranges
-from ...config.hostlink import RESOLVED_REMEDY, RESOLVED_STUBS
+from ...config.chains import Chain, Delegate, declared_pools, lease_ranges
+from ...config.conflicts import conflicts
 from ...config.reader import probably_meant
+from ...config.services import RESOLVED_REMEDY, RESOLVED_STUBS
 from ...config.settings import Settings
 from ...config.workloads import NAMESPACE_REMEDY
 from ...findings import ERROR, NOTE, WARNING, Finding

@@ -153,7 +153,7 @@ class _Runtime:
                 self._call(verb, plugin)
             except Exception as error:
                 said = error.said if isinstance(error, DelegateError) and plugin.has(known.MAPS_PORTS) else ""
-                if not known.means(said, known.PORTS_UNCHECKED):
+                if not known.error_says(said, known.PORTS_UNCHECKED):
                     yield TrialStep(FAILED, f"{verb}: {as_cni_error(error).msg}")
                     return
                 yield TrialStep("note", f"this old {plugin.type} fails every CHECK, unless it is one of the delegates")

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from ...config.chains import OUR_TYPE, Delegate, default_route_conflicts
+from ...config.chains import OUR_TYPE, Delegate
+from ...config.conflicts import default_route_conflicts
 from ...context import Context
 from ...delegates import Delegates
 from ...findings import ERROR, NOTE, OK, WARNING, Finding

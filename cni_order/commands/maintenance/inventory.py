@@ -11,7 +11,7 @@ from ... import hostlink
 from ...context import Context
 from ...findings import Report
 from ...hostlink.policy import Names
-from ...known.runtimes import Workload, identify, workload
+from ...known.runtimes import Workload, identify, workload_label
 from ...objects.kind import kinds
 from ...objects.owner import Owner, owner_of
 from ...objects.sweep import Sweep
@@ -72,7 +72,7 @@ def summary(record: Record, search: NetnsSearch) -> Json:
         "primary": record.primary_ip,
         "state": look.word(record),
         "verified": look.visible,
-        "workload": workload(record.cni_args),
+        "workload": workload_label(record.cni_args),
         "namespace": ((named := identify(record.cni_args)) and named.namespace) or None,
         "created": int(record.created),
         **({"adopted": True} if record.cache else {}),
@@ -94,7 +94,7 @@ def matching(records: list[Record], query: str) -> list[Record]:
 
 def _workload_names(record: Record) -> set[str | None]:
     named = identify(record.cni_args) or Workload()
-    return {workload(record.cni_args), named.name, str(named), f"{named}/{named.group}"} - {"", f"{named}/"}
+    return {workload_label(record.cni_args), named.name, str(named), f"{named}/{named.group}"} - {"", f"{named}/"}
 
 
 def name_workloads(store: Store, report: Report) -> None:

@@ -12,6 +12,7 @@ from glob import glob
 from itertools import pairwise
 
 from ...config.chains import Chain
+from ...config.portmappings import is_plain_mapping
 from ...context import Context
 from ...findings import WARNING, Finding, first_of
 from ...firewall.ruleset import Rule, Table
@@ -41,7 +42,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
 def _mappings(record: Record, chain: Chain) -> list[PortMapping]:
     """The plugins before us were offered what we were."""
     entries = chain.port_mappings or (record.port_mappings if chain.inherited else ())
-    return [PortMapping.read(entry) for entry in entries if PortMapping.is_plain(entry)]
+    return [PortMapping.read(entry) for entry in entries if is_plain_mapping(entry)]
 
 
 def _blocked_ports(context: Context, records: Sequence[Record]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pyroute2 import NetlinkError
 from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
 
-from ...config.hostlink import RESOLVED_REMEDY, Service, port_range
+from ...config.services import RESOLVED_REMEDY, Service, port_range
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ...host.netlink import Flow, Rtnetlink, forget_flows
