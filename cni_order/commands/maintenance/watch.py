@@ -196,6 +196,7 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
     renewing = _Worker("resuming the DHCP renewals", lambda: resume_renewals(context, wait=False))
     cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
     renewals = Schedule(math.inf, math.inf)  # They are due only when a repair says so.
+    met_renewal = False  # Whether a repair may have passed over a container that the running renewal had locked.
     cleanup_due = time.monotonic()
     legacy, polled, had_daemon = _uses_legacy(context), _polled(context, repairs.signs_of_life), False
     while True:
@@ -221,13 +222,15 @@ def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Itera
             repairs.schedule.disturbed(now)
         if repairing.answer in ready:
             yield from repairs.finish(now)
+            met_renewal |= bool(renewing.answer) and repairs.is_unsettled
             if repairs.leaves_renewals:
                 renewals.no_later_than(now)
         if renewing.answer in ready:
             report = renewing.finish()
             renewals.finished(now, restored=False, unsettled=_may_succeed_later(report))
-            if repairs.is_unsettled:  # It may have passed over the container that was locked for its renewal.
+            if met_renewal:
                 repairs.schedule.disturbed(now)
+            met_renewal = False
             yield renewing.news(report)
         if cleaning.answer in ready:
             cleanup_due, legacy = now + interval, _uses_legacy(context)
