@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bench.measure import Cost, print_table
 from bench.ratios import NOMAD
-from cni_order.host.netlink import nft_exists
 from cni_order.host.netns import Netns
+from cni_order.host.nf_tables import nft_exists
 from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock, wrapped
 from tests.lab.host import sh, wait_until
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
-from ..host.netlink import nft_chains, nft_exists, nft_undecoded_rules
 from ..host.netns import Netns
+from ..host.nf_tables import nft_chains, nft_exists, nft_undecoded_rules
 from ..host.process import Finished, Input, Runner
 from ..spec.addresses import Cidr
 from ..spec.document import Json, encode, parse

@@ -13,9 +13,9 @@ from ..known.plugins import is_dhcp_daemon
 from ..known.runtimes import is_pause
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, as_cni_error
-from .netlink import Rtnetlink
 from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
 from .process import environment_of
+from .rtnetlink import Rtnetlink
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _FIRST_NAMESPACE_INODE = 0xE0000000

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from ..spec.addresses import MAIN_TABLE, Cidr
-from .netlink import IFF_UP, PROTOCOL_ROUTER, Rtnetlink, packed_mac
 from .netns import Netns
+from .rtmessages import IFF_UP, RTPROT_RA, packed_mac
+from .rtnetlink import Rtnetlink
 
 _HAS_NO_NEIGHBOURS = 0x8 | 0x10 | 0x80  # Loopback, point-to-point, or no ARP.
 _SOLICITATION, _ADVERTISEMENT, _OVERRIDE, _SOURCE_MAC, _TARGET_MAC = 135, 136, 0x20, 1, 2
@@ -71,7 +72,7 @@ def routers_at_risk(host: Netns) -> list[str]:
     """The interfaces whose default route is from a router's advertisement, and would go if the host forwarded IPv6."""
     found = []
     for index, routes in Rtnetlink(host).routes(6, MAIN_TABLE).items():
-        if any(by == PROTOCOL_ROUTER and not route.destination.prefix for route, by in routes.items()):
+        if any(by == RTPROT_RA and not route.destination.prefix for route, by in routes.items()):
             # With 0, a daemon listens to the routers in the kernel's place.
             with suppress(OSError), open(f"/proc/sys/net/ipv6/conf/{(name := host.name(index))}/accept_ra") as file:
                 found += [name] if name and file.read().strip() == "1" else []

@@ -9,8 +9,9 @@ from __future__ import annotations
 import errno
 import time
 
-from .netlink import IFLA_ALIAS, IFLA_IFNAME, Link, Rtnetlink
 from .netns import Netns
+from .rtmessages import IFLA_IFALIAS, IFLA_IFNAME, Link
+from .rtnetlink import Rtnetlink
 
 _RETURN_SECONDS, _PAUSE = 2, 0.02  # The kernel dismantles a netns in its own time.
 
@@ -22,7 +23,7 @@ def put_names_back(netns: Netns, index: int, ifname: str, own_name: str) -> None
         netlink.set_down(name)  # Before Linux 6.2, a device that is up can't be renamed.
         netlink.set_link(index, IFLA_IFNAME, ifname)
     if own_name:
-        netlink.set_link(index, IFLA_ALIAS, own_name)
+        netlink.set_link(index, IFLA_IFALIAS, own_name)
 
 
 def move_to_host(netns: Netns, index: int, host: Netns, own_name: str) -> None:
@@ -46,7 +47,7 @@ def rename_returned(host: Netns, own_name: str, identity: tuple[int, str], *, ph
         if link := _returned(netlink.links(""), own_name, identity):
             if not link.up:
                 netlink.set_link(link.index, IFLA_IFNAME, own_name)
-                netlink.set_link(link.index, IFLA_ALIAS, b"")
+                netlink.set_link(link.index, IFLA_IFALIAS, b"")
             return
         if time.monotonic() >= deadline:
             return

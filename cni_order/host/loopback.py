@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from ..spec.addresses import Cidr
 from . import xfrm
-from .netlink import CREATE_NEW, ROUTE, NetlinkSocket, attribute
+from .netlink import CREATE_NEW, NETLINK_ROUTE, NetlinkSocket, attribute
 from .netns import Netns
 
 LOOPBACK, _ANYWHERE = Cidr.parse("127.0.0.0/8"), Cidr(bytes(4), 0)
@@ -48,7 +48,7 @@ def _refuse_forged_sources(host: Netns) -> None:
     It does so only once the host has had a routing rule of its own, however briefly. Until then it compares a source
     with the interfaces' addresses alone.
     """
-    socket = NetlinkSocket(ROUTE, host)
+    socket = NetlinkSocket(NETLINK_ROUTE, host)
     rule = struct.pack("=B6xB4x", AF_INET, _DO_NOTHING) + attribute(_PRIORITY, 0x636E69)
     with suppress(FileExistsError):  # Another call is doing the same.
         socket.request(_NEW_RULE, CREATE_NEW, rule)

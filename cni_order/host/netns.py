@@ -163,7 +163,7 @@ class Netns:
         if not raw or b"\0" in raw:
             return None
         if len(raw) > 15 or b":" in raw:  # An alternative name can be like that, and an ioctl would cut it short.
-            from .netlink import Rtnetlink  # That module imports this one.
+            from .rtnetlink import Rtnetlink  # That module imports this one.
 
             link = Rtnetlink(self).link(name)
             return self._ask(request, link.name) if link else None
@@ -226,23 +226,18 @@ def mount_namespace(process: str = "self") -> tuple[int, int | None]:
 
 
 @cache
-def _function(name: str) -> Callable[..., int]:
-    if name == "setns":  # Only for Python 3.10 and 3.11, whose insides won't change. `ctypes` would cost 2 ms more.
-        import _ctypes
-
-        class Function(_ctypes.CFuncPtr):
-            _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
-
-        return Function(_ctypes.dlsym(_ctypes.dlopen(None), name))  # type: ignore[arg-type]
-    import ctypes
+def _libc_function(name: str) -> Callable[..., int]:
+    """The C library's function of this name, for a system call that Python has no wrapper for."""
+    import ctypes  # It takes 2 ms to load, and from Python 3.12 a call does without.
 
     function: Callable[..., int] = getattr(ctypes.CDLL(None, use_errno=True), name)
     return function
 
 
 def _libc(name: str, *args: object) -> None:
-    if _function(name)(*args) != 0:
-        from _ctypes import get_errno
+    """Call a function of the C library that returns zero for success. A failure raises OSError."""
+    if _libc_function(name)(*args) != 0:
+        from ctypes import get_errno
 
         raise OSError(get_errno(), f"{name}: {os.strerror(get_errno())}")
 
@@ -250,7 +245,7 @@ def _libc(name: str, *args: object) -> None:
 def _prepare_to_enter() -> None:
     """Loading it takes long, and a file that is open meanwhile keeps `umount` from working."""
     if not hasattr(os, "setns"):
-        _function("setns")
+        _libc_function("setns")
 
 
 def _enter_netns(fd: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import struct
 
-from .netlink import CREATE_OR_REPLACE, DUMP, Rtnetlink, attribute
+from .netlink import CREATE_OR_REPLACE, NLM_F_DUMP, attribute
+from .rtnetlink import Rtnetlink
 
 INGRESS, EGRESS = 0xFFFFFFF2, 0xFFFFFFF3
 QDISC = "clsact"
@@ -53,4 +54,4 @@ def _set_filter(netlink: Rtnetlink, index: int, side: int, priority: int, progra
 
 
 def _has_filter(netlink: Rtnetlink, index: int, side: int, holding: bytes) -> bool:
-    return bool(netlink.socket.request(_GET_FILTER, DUMP, _HEAD.pack(index, 0, side, 0), holding))
+    return bool(netlink.socket.request(_GET_FILTER, NLM_F_DUMP, _HEAD.pack(index, 0, side, 0), holding))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ..config.hostlink import PREFIX
 from ..context import Context
-from ..host.netlink import Rtnetlink
+from ..host.rtnetlink import Rtnetlink
 from ..objects.kind import HOST_LINK, Difference, Kind, Removal
 from ..records.identity import find_netns
 from ..records.link import LinkPlan

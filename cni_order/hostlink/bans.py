@@ -11,10 +11,11 @@ a *detour*: they return from that chain just before its catch-all, and go on to 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 
 from ..config.hostlink import PREFIX
 from ..firewall.ruleset import Rule
-from ..spec.value import Enum, auto, comparable, replace, value
+from ..spec.value import comparable, replace, value
 
 ENTRY = "FORWARD"
 # Programs keep these chains for their own containers. They can be huge, and change every second.

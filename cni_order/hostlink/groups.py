@@ -8,7 +8,8 @@ from itertools import islice
 
 from ..config.hostlink import PREFIX
 from ..context import Context
-from ..host.netlink import Link, Rtnetlink
+from ..host.rtmessages import Link
+from ..host.rtnetlink import Rtnetlink
 from ..records.link import LinkPlan
 from ..records.model import Record
 from ..spec.addresses import Cidr, RoutingRule

@@ -9,8 +9,9 @@ from functools import cache
 from ..config.hostlink import ANY_PORT, IPTABLES, KEYS, NEEDS_NFT, NFTABLES, PREFIX, HostLink
 from ..config.settings import Primary
 from ..context import Context
-from ..host.netlink import Flow, Rtnetlink, delete_links, forget_flows, is_unanswered
+from ..host.conntrack import Flow, forget_flows, is_unanswered
 from ..host.netns import Netns
+from ..host.rtnetlink import Rtnetlink, delete_links
 from ..host.sockets import end_connection
 from ..objects.kind import Difference, Obstacle
 from ..ordering import Ordered, order

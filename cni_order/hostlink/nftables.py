@@ -17,8 +17,8 @@ from functools import cached_property
 from ..config.hostlink import PREFIX
 from ..config.services import Service
 from ..context import Context
-from ..host.netlink import nft_chains, nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..host.netns import Netns
+from ..host.nf_tables import nft_chains, nft_comments, nft_elements, nft_exists, nft_is_dormant, nft_sets
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.errors import RefusedError

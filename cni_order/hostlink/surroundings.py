@@ -20,8 +20,8 @@ from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, first_of
 from ..host import ebpf
 from ..host.lan import forwarding_remedy
-from ..host.netlink import Link
 from ..host.netns import Netns, forwarding_off, is_sysctl_on
+from ..host.rtmessages import Link
 from ..records.identity import Live
 from ..records.link import LinkPlan
 from ..spec.addresses import Cidr

@@ -8,18 +8,18 @@ from functools import cached_property, partial
 
 from ..config.hostlink import PREFIX
 from ..host import ebpf, tc
-from ..host.netlink import (
+from ..host.netns import Netns
+from ..host.rtmessages import (
     IFLA_ADDRESS,
-    IFLA_ALIAS,
     IFLA_GROUP,
+    IFLA_IFALIAS,
     IFLA_MTU,
-    PROTOCOL_KERNEL,
-    PROTOCOL_STATIC,
+    RTPROT_KERNEL,
+    RTPROT_STATIC,
     Link,
     packed_mac,
 )
-from ..host.netns import Netns
-from ..host.pyroute import RtnetlinkWriter
+from ..host.rtnetlink import Rtnetlink
 from ..objects.kind import Difference, Obstacle
 from ..records.identity import Opener
 from ..records.model import Record
@@ -51,7 +51,7 @@ class View:
     """What a namespace has. Each list is read once, however many links ask. A `blank` one is for a new link."""
 
     def __init__(self, netns: Netns, *, blank: bool = False) -> None:
-        self.netlink = RtnetlinkWriter(netns)
+        self.netlink = Rtnetlink(netns)
         self.blank = blank
         self._routes: dict[tuple[int, int], dict[int, dict[KernelRoute, int]]] = {}
 
@@ -76,7 +76,7 @@ class View:
 
 
 def routing_rule_differences(
-    netlink: RtnetlinkWriter, wanted: list[RoutingRule], where: str, owned_table: int | None = None
+    netlink: Rtnetlink, wanted: list[RoutingRule], where: str, owned_table: int | None = None
 ) -> Iterator[Difference]:
     """Any other rule of ours that leads to `owned_table` is one too many."""
     present = {rule: description for rule, description in netlink.routing_rules() if policy.is_ours(rule)}
@@ -164,7 +164,9 @@ class VethPair:
             yield _lack(f"{end} is in group {link.group}, not {end.group}", partial(change, IFLA_GROUP, end.group))
         if end.on_host and link.alias != self.names.unguarded_mark:
             if link.alias != (mark := self.names.mark):
-                yield _lack(f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_ALIAS, mark.encode()))
+                yield _lack(
+                    f"{end} has alias {link.alias!r}, not {mark!r}", partial(change, IFLA_IFALIAS, mark.encode())
+                )
             yield from self._guard(view.netlink, link.index)
         if link.mac != end.mac:
             yield _lack(f"{end} has MAC {link.mac}, not {end.mac}", partial(change, IFLA_ADDRESS, packed_mac(end.mac)))
@@ -175,13 +177,13 @@ class VethPair:
         elif end.on_host:  # Those in the container are its own to change.
             yield from _sysctl_differences(end, view.netlink.netns)
 
-    def _guard(self, netlink: RtnetlinkWriter, index: int) -> Iterator[Difference]:
+    def _guard(self, netlink: Rtnetlink, index: int) -> Iterator[Difference]:
         programs = {tc.EGRESS: guard.egress(self.plan), tc.INGRESS: guard.ingress(self.plan)}
 
         def attach() -> None:
             if not tc.attach(netlink, index, programs):
                 self.check_needs_no_guard()
-                netlink.set_link(index, IFLA_ALIAS, self.names.unguarded_mark.encode())
+                netlink.set_link(index, IFLA_IFALIAS, self.names.unguarded_mark.encode())
             elif (marker := ebpf.marking_program(policy.UNJUDGED)) is not None:
                 tc.attach_marker(netlink, index, marker)
 
@@ -233,7 +235,7 @@ class VethPair:
             yield _lack(f"{end} lacks the route to {route.destination}", remedy)
         for route, by in unwanted.items():
             ours = route.destination in self.plan.container if end.on_host else route.gateway in self.plan.fixed
-            if ours and by in (PROTOCOL_KERNEL, PROTOCOL_STATIC) and (route.destination, route.table) not in places:
+            if ours and by in (RTPROT_KERNEL, RTPROT_STATIC) and (route.destination, route.table) not in places:
                 yield stray(route)
 
     def _gives_way(self, route: KernelRoute, view: View) -> bool:
@@ -247,7 +249,7 @@ class VethPair:
         if end.on_host and (self.rival(route.destination, view) or "").startswith(PREFIX):
             raise _overlap(route.destination)
         try:
-            view.netlink.add_route(index, route.destination, route.source, route.gateway, route.table)
+            view.netlink.add_route(index, route)
         except FileExistsError:
             raise refusal(f"the {end.side} already has a route to {route.destination}") from None
 
@@ -257,12 +259,12 @@ def _overlap(address: Cidr) -> CniError:
     return refusal(f"the host already routes {address.ip} to another attachment's link; {rule}")
 
 
-def _regroup(end: End, netlink: RtnetlinkWriter, index: int) -> None:
+def _regroup(end: End, netlink: Rtnetlink, index: int) -> None:
     _write_sysctls(end, netlink.netns)
     netlink.set_link(index, IFLA_GROUP, end.group)
 
 
-def _set_up(end: End, netlink: RtnetlinkWriter) -> None:
+def _set_up(end: End, netlink: Rtnetlink) -> None:
     _write_sysctls(end, netlink.netns)
     netlink.set_up(end.name)
 

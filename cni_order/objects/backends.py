@@ -9,8 +9,8 @@ from __future__ import annotations
 from ..config.chains import Delegate
 from ..context import Context
 from ..firewall import native
-from ..host.netlink import nft_exists, nft_undecoded_rules
 from ..host.netns import Netns
+from ..host.nf_tables import nft_exists, nft_undecoded_rules
 from ..known import plugins as known
 from ..known.plugins import IPTABLES, NFTABLES
 from ..spec.addresses import Cidr

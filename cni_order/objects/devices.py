@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from ..context import Context
-from ..host.netlink import delete_links
+from ..host.rtnetlink import delete_links
 from ..known import plugins as known
 from ..spec.document import get
 from ..spec.errors import CniError

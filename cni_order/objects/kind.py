@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from functools import cache
 
 from ..config.chains import Chain, Delegate
@@ -15,7 +16,7 @@ from ..firewall.native import NativeChain
 from ..firewall.ruleset import Rule
 from ..records.model import Record
 from ..spec.errors import CniError
-from ..spec.value import Enum, auto, replace, value
+from ..spec.value import replace, value
 from .owner import Mark, Owner
 
 TYPE_CHECKING = False

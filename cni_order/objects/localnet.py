@@ -12,8 +12,9 @@ from ..config.chains import Chain, Delegate
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host import loopback
-from ..host.netlink import Link, Rtnetlink
 from ..host.netns import Netns, is_sysctl_on, with_hidden
+from ..host.rtmessages import Link
+from ..host.rtnetlink import Rtnetlink
 from ..records.model import Record
 from ..spec.document import get
 from ..spec.results import Result

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ..context import Context
 from ..host.loopback import LOOPBACK
-from ..host.netlink import nft_comments, nft_exists
+from ..host.nf_tables import nft_comments, nft_exists
 from ..known import plugins as known
 from ..records.cache import plugins_around_us
 from ..records.model import Record

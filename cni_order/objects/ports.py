@@ -13,7 +13,7 @@ from ..firewall import native
 from ..firewall.native import NativeRules, base_chain, matching, matching_address
 from ..firewall.programs import Iptables
 from ..firewall.ruleset import Change, Rule, Table
-from ..host.netlink import forget_mapped_udp, forget_udp_to
+from ..host.conntrack import forget_mapped_udp, forget_udp_to
 from ..host.netns import boot_id
 from ..known import plugins as known
 from ..records.model import Record

@@ -13,7 +13,7 @@ from ..firewall.native import NativeRules
 from ..firewall.programs import Iptables
 from ..firewall.ruleset import Change, Rule, Table, parse_rule
 from ..host import installed
-from ..host.netlink import forget_unanswered
+from ..host.conntrack import forget_unanswered
 from ..host.process import find_program
 from ..known import plugins as known
 from ..records.cache import in_calls, is_unchanged, plugins_around_us

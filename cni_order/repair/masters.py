@@ -8,8 +8,9 @@ from contextlib import suppress
 from ..config.chains import Chain, Delegate, secondary_args
 from ..context import Context
 from ..host import lan
-from ..host.netlink import IFF_UP, IFLA_ADDRESS, Rtnetlink, packed_mac
 from ..host.netns import Netns
+from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, packed_mac
+from ..host.rtnetlink import Rtnetlink
 from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..objects import leases

@@ -13,7 +13,7 @@ from contextlib import suppress
 from ..context import Context
 from ..findings import ERROR, NOTE, Finding, Report
 from ..firewall.native import COMMENT_LIMIT
-from ..host.netlink import Flow, forget_flows
+from ..host.conntrack import Flow, forget_flows
 from ..objects import openports, ports
 from ..objects.kind import LOCK
 from ..objects.openports import Opening

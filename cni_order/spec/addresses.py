@@ -25,7 +25,8 @@ class Cidr:
     @classmethod
     def parse(cls, text: object) -> Cidr:
         """Read `ADDRESS/PREFIX`, or raise ValueError."""
-        address, _, prefix = text.partition("/") if isinstance(text, str) else ("", "", "")
+        written = text if isinstance(text, str) else ""
+        address, _, prefix = written.partition("/")
         host = cls.host(address)
         if not (prefix.isascii() and prefix.isdigit() and len(prefix) <= 3 and int(prefix) <= host.prefix):
             raise ValueError(f"not a CIDR: {text!r}")
@@ -35,45 +36,68 @@ class Cidr:
     def host(cls, text: object) -> Cidr:
         """Read a bare address as a /32 or /128, or raise ValueError."""
         try:
-            packed = inet_pton(AF_INET6 if ":" in str(text) else AF_INET, str(text))
+            return cls.from_packed(inet_pton(AF_INET6 if ":" in str(text) else AF_INET, str(text)))
         except OSError:
             raise ValueError(f"not an IP address: {text!r}") from None
+
+    @classmethod
+    def from_packed(cls, packed: bytes) -> Cidr:
+        """The /32 or /128 of an address that is given as its 4 or 16 bytes."""
         return cls(packed, len(packed) * 8)
+
+    @classmethod
+    def everything(cls, version: int) -> Cidr:
+        """The network of all addresses of an IP version: 0.0.0.0/0 or ::/0."""
+        return cls(bytes(4 if version == 4 else 16), 0)
 
     @property
     def version(self) -> int:
+        """The IP version: 4 or 6."""
         return 4 if len(self.packed) == 4 else 6
 
     @property
     def family(self) -> int:
+        """The socket family: AF_INET or AF_INET6."""
         return AF_INET if self.version == 4 else AF_INET6
 
     @property
     def ip(self) -> str:
+        """The address as text, without the prefix length."""
         return inet_ntop(self.family, self.packed)
 
     @property
     def alone(self) -> Cidr:
-        return Cidr(self.packed, len(self.packed) * 8)
+        """The same address as a /32 or /128."""
+        return Cidr.from_packed(self.packed)
 
     @property
     def network(self) -> Cidr:
         """The same prefix with its host bits cleared."""
-        size, spare = len(self.packed), len(self.packed) * 8 - self.prefix
-        return Cidr((int.from_bytes(self.packed, "big") >> spare << spare).to_bytes(size, "big"), self.prefix)
+        host_bits = len(self.packed) * 8 - self.prefix
+        first = int.from_bytes(self.packed, "big") >> host_bits << host_bits
+        return Cidr(first.to_bytes(len(self.packed), "big"), self.prefix)
 
     def is_within(self, networks: Iterable[Cidr]) -> bool:
-        own, bits = int.from_bytes(self.packed, "big"), len(self.packed) * 8
-        ours = (one for one in networks if len(one.packed) == len(self.packed))
-        return any(not (own ^ int.from_bytes(one.packed, "big")) >> bits - one.prefix for one in ours)
+        """Whether this address lies in any of the networks. Its own prefix length is ignored."""
+        address = int.from_bytes(self.packed, "big")
+        for network in networks:
+            if len(network.packed) == len(self.packed):
+                host_bits = len(network.packed) * 8 - network.prefix
+                if address >> host_bits == int.from_bytes(network.packed, "big") >> host_bits:
+                    return True
+        return False
 
     @property
     def is_link_local(self) -> bool:
+        """Whether the address is in 169.254.0.0/16 or fe80::/10."""
         first, second = self.packed[:2]
-        return (first, second) == (169, 254) if self.version == 4 else (first, second >> 6) == (0xFE, 2)
+        if self.version == 4:
+            return first == 169 and second == 254
+        return first == 0xFE and second & 0xC0 == 0x80
 
     @property
     def sort_key(self) -> tuple[int, bytes, int]:
+        """A key that sorts IPv4 before IPv6, then by address, then by prefix length."""
         return self.version, self.packed, self.prefix
 
     def __repr__(self) -> str:
@@ -82,6 +106,8 @@ class Cidr:
 
 @comparable
 class KernelRoute:
+    """A route in one of the kernel's tables, without its link. `source` is the address that it prefers to send from."""
+
     destination: Cidr
     source: Cidr | None
     gateway: Cidr | None = None
@@ -90,17 +116,22 @@ class KernelRoute:
 
 @comparable
 class RoutingRule:
-    """`local` is `iif lo`: packets of this namespace's own, and the reverse path of packets for it."""
+    """A rule as `ip rule` lists it, which has the packets that it matches looked up in a routing table."""
 
     version: int
     priority: int
     table: int
     source: Cidr | None = None
-    local: bool = False
+    local: bool = False  # `iif lo`: this namespace's own packets, and the reverse path of packets for it.
     mark: tuple[int, int] = (0, 0)  # Value and mask.
     finds_source: bool = False  # IPv6: match too if no source is chosen yet and the route would give this one.
-    by_kernel: bool = True  # Its protocol, which those that we add claim too.
+    by_kernel: bool = True  # Whether its protocol is `kernel`, which the rules that we add claim too.
 
     def __str__(self) -> str:
-        mark = " fwmark {:#x}/{:#x}".format(*self.mark) if self.mark[1] else ""
-        return f"from {self.source or 'all'}{mark}{' iif lo' * self.local} lookup {self.table}"
+        words = [f"from {self.source or 'all'}"]
+        mark, mask = self.mark
+        if mask:
+            words.append(f"fwmark {mark:#x}/{mask:#x}")
+        if self.local:
+            words.append("iif lo")
+        return " ".join([*words, f"lookup {self.table}"])

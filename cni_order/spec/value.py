@@ -1,7 +1,7 @@
-"""Immutable values and enumerations. To a type checker they are frozen dataclasses, and those of `enum`.
+"""Decorators that make a class an immutable value. To a type checker it is then a frozen dataclass.
 
-Defining one real dataclass compiles several functions, which takes half a millisecond, and a call defines twenty.
-`enum` takes two milliseconds to load and use.
+Real dataclasses would slow every call: defining one compiles several functions, which takes half a millisecond, and a
+call defines twenty.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dataclasses import replace
-    from enum import Enum, auto
     from typing import TypeVar
 
     from typing_extensions import dataclass_transform
@@ -25,56 +24,47 @@ if TYPE_CHECKING:
 else:
     from operator import attrgetter
 
-    auto = object
-
-    class Enum:
-        """Each `auto()` of a subclass becomes its one instance of that name."""
-
-        def __init_subclass__(cls):
-            for name in [name for name, member in vars(cls).items() if type(member) is auto]:
-                setattr(cls, name, cls(name))
-
-        def __init__(self, name):
-            self.name = name
-
-        def __repr__(self):
-            return f"{type(self).__name__}.{self.name}"
-
     def value(cls):
-        """A class whose annotations are its fields, after those of its base. An instance equals only itself."""
-        names = cls._field_names = tuple(dict.fromkeys((*getattr(cls, "_field_names", ()), *cls.__annotations__)))
-        allowed, defaults = frozenset(names), {name: getattr(cls, name) for name in names if hasattr(cls, name)}
+        """Make a class immutable, with its annotations as fields after its base's. An instance equals only itself."""
+        inherited = getattr(cls, "_field_names", ())
+        names = cls._field_names = tuple(dict.fromkeys((*inherited, *cls.__annotations__)))
+        allowed = frozenset(names)
+        defaults = {name: getattr(cls, name) for name in names if hasattr(cls, name)}
         count = len(names)
 
         def __init__(self, *args, **named):
             fields = self.__dict__
             fields |= defaults
-            for number, one in enumerate(args):
-                fields[names[number]] = one
+            for position, argument in enumerate(args):
+                fields[names[position]] = argument
             fields |= named
             if len(fields) != count or (named and not allowed.issuperset(named)):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
-        cls.__init__, cls.__setattr__ = __init__, _refuse
+        cls.__init__ = __init__
+        cls.__setattr__ = _refuse_assignment
         if "__repr__" not in vars(cls):
-            cls.__repr__ = lambda self: f"{cls.__name__}{tuple(_contents(self))}"
+            cls.__repr__ = lambda self: f"{cls.__name__}{tuple(_field_values(self))}"
         return cls
 
     def comparable(cls):
-        """A value that equals, and hashes like, any other with the same fields."""
+        """Make a class a `value` whose instances equal, and hash like, any other with the same fields."""
         fields = attrgetter(*value(cls)._field_names)
         cls.__eq__ = lambda self, other: type(other) is cls and fields(self) == fields(other)
         cls.__hash__ = lambda self: hash(fields(self))
         return cls
 
-    def replace(one, /, **changes):
-        return type(one)(*_contents(one), **changes)
+    def replace(instance, /, **changes):
+        """A copy of a value with some fields changed, like `dataclasses.replace`."""
+        return type(instance)(*_field_values(instance), **changes)
 
-    def _contents(one):
-        return [*map(vars(one).__getitem__, one._field_names)]
+    def _field_values(instance):
+        """The values of an instance's fields, in the order in which they are declared."""
+        return list(map(vars(instance).__getitem__, instance._field_names))
 
-    def _refuse(one, name, _):
-        raise AttributeError(f"{type(one).__name__}.{name} can't be changed")
+    def _refuse_assignment(instance, name, _):
+        """The `__setattr__` of a value, which always raises AttributeError."""
+        raise AttributeError(f"{type(instance).__name__}.{name} can't be changed")
 
 
-__all__ = ["Enum", "auto", "comparable", "replace", "value"]
+__all__ = ["comparable", "replace", "value"]

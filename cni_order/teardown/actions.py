@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 from ..config.chains import Chain, Delegate, LentDevice
 from ..firewall.ruleset import Change
@@ -10,7 +11,7 @@ from ..objects.kind import Removal
 from ..records.model import Record
 from ..spec.document import Json, encode
 from ..spec.errors import CniError, Failures
-from ..spec.value import Enum, auto, value
+from ..spec.value import value
 from .facts import IndexAndMac, Target
 from .ownership import Verdict
 

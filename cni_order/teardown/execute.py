@@ -8,8 +8,9 @@ from functools import partial
 
 from ..context import Context
 from ..firewall.programs import Iptables
-from ..host.netlink import delete_links, forget_mapped_udp
+from ..host.conntrack import forget_mapped_udp
 from ..host.netns import Netns, boot_id, uptime
+from ..host.rtnetlink import delete_links
 from ..objects.kind import HOST_LINK, Kind, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record

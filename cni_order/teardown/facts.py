@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 
 from ..config.chains import Chain
 from ..known import plugins as known
@@ -15,7 +16,7 @@ from ..spec.addresses import Use
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment
 from ..spec.results import Result
-from ..spec.value import Enum, auto, value
+from ..spec.value import value
 
 IndexAndMac = tuple[int, str]  # Index and MAC.
 

@@ -11,8 +11,8 @@ from ..config.chains import Chain
 from ..context import Context, Request, new_record
 from ..firewall.programs import FIREWALLD_FOLDER, Iptables
 from ..firewall.ruleset import Table
-from ..host.netlink import Rtnetlink
 from ..host.netns import Netns, boot_id
+from ..host.rtnetlink import Rtnetlink
 from ..objects import leases
 from ..objects.kind import Places, kinds, named_addresses
 from ..objects.owner import Lease, Owner, lease_folder, owner_of

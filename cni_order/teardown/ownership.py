@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from enum import Enum, auto
 
 from ..config.chains import Chain
 from ..known import plugins as known
@@ -11,7 +12,7 @@ from ..objects.owner import Lease, Owner, lease_folder, owner_of
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError
-from ..spec.value import Enum, auto, replace, value
+from ..spec.value import replace, value
 from .facts import (
     RUNTIMES_OWN,
     Cause,

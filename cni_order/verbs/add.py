@@ -453,7 +453,7 @@ def _may_lack_address(delegate: Delegate, said: str) -> bool:
 
 def _lent_device(netns: Netns, ifname: str) -> LentDevice | None:
     """What host-device has just moved in, whose own name is in its alias. One with a DPDK driver has no interface."""
-    from ..host.netlink import Rtnetlink  # It is loaded while the first delegate runs.
+    from ..host.rtnetlink import Rtnetlink  # It is loaded while the first delegate runs.
 
     link = Rtnetlink(netns).link(ifname)
     return LentDevice(link.alias, physical=not link.kind) if link and is_ifname(link.alias) else None
@@ -464,7 +464,7 @@ def _bridge_of(host: Netns, netns: Netns | None, ifname: str | None, result: Res
     on_host = (item.name for item in result.interfaces if not item.in_sandbox)
     if not netns or not ifname or not netns.index(ifname) or all(map(known.is_stock_veth, on_host)):
         return None
-    from ..host.netlink import Rtnetlink  # It is loaded while the first delegate runs.
+    from ..host.rtnetlink import Rtnetlink  # It is loaded while the first delegate runs.
 
     inside = Rtnetlink(netns).link(ifname)
     if not inside or not inside.leads_to or not (peer := host.name(inside.leads_to[1])):

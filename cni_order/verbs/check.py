@@ -7,8 +7,8 @@ from contextlib import suppress
 from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
 from ..findings import Report
-from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
+from ..host.rtnetlink import Rtnetlink
 from ..known import plugins as known
 from ..objects import ports
 from ..objects.kind import PORTS, Difference, kinds

@@ -10,8 +10,8 @@ import os
 
 from ..config.portmappings import port_name
 from ..context import Context
-from ..host.netlink import nft_exists
 from ..host.netns import Netns
+from ..host.nf_tables import nft_exists
 from ..known import plugins as known
 from ..records.model import Record
 from ..spec.document import get

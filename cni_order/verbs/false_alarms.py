@@ -6,8 +6,8 @@ Where we can, the plugin is told of things as the kernel would show them, so tha
 from __future__ import annotations
 
 from ..config.chains import Chain, Delegate
-from ..host.netlink import Rtnetlink
 from ..host.netns import Netns
+from ..host.rtnetlink import Rtnetlink
 from ..known import plugins as known
 from ..spec.document import Json, get, without
 from ..spec.parameters import split_args

@@ -73,14 +73,14 @@ def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
     assert ours(modules).isdisjoint({"objects", "firewall"})
 
 
-def test_direct_rules_load_only_the_kinds_that_they_write_and_no_ctypes(lab):
+def test_direct_rules_load_only_the_kinds_that_they_write(lab):
     conflist = wrapped(bridge(), FIREWALL, PORTMAP)
     lab.attached(conflist, runtime=ONE_PORT)
 
     modules = loaded(lab.add(conflist, lab.container(), runtime={"portMappings": []}, prefix=VERBOSE))
 
     assert {"cni_order.objects.masquerade", "cni_order.objects.forwarding"} <= modules
-    assert modules.isdisjoint({"cni_order.objects.leases", "cni_order.objects.spoofcheck", "ctypes", "importlib"})
+    assert modules.isdisjoint({"cni_order.objects.leases", "cni_order.objects.spoofcheck", "importlib"})
 
 
 @pytest.mark.parametrize("first", [bridge(), macvlan()], ids=["bridge", "macvlan"])
@@ -104,14 +104,12 @@ def test_netaddr_is_loaded_to_match_subnets(lab):
     assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson", "netaddr"}
 
 
-def test_a_host_link_loads_only_pyroute2s_message_classes_and_only_on_add(lab):
+def test_a_host_link_does_not_load_pyroute2(lab):
     container = lab.container()
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    assert (heavy(modules), modules & (SLOW | {"re", "enum", "threading"})) == ({"orjson", "pyroute2"}, set())
-    parts = {".".join(name.split(".")[1:3]) for name in modules if name.startswith("pyroute2.")}
-    assert parts == {"common", "netlink", "netlink.exceptions", "netlink.rtnl"}
+    assert (heavy(modules), modules & (SLOW | {"re", "threading"})) == ({"orjson"}, set())
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
 
 

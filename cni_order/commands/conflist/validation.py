@@ -13,8 +13,8 @@ from ...delegates import Delegates
 from ...findings import ERROR, NOTE, OK, WARNING, Finding
 from ...host import installed
 from ...host.lan import routers_at_risk
-from ...host.netlink import Rtnetlink
 from ...host.netns import Netns, forwarding_off
+from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...spec import versions
 from ...spec.addresses import MAIN_TABLE

@@ -17,7 +17,7 @@ from ...context import Context
 from ...findings import WARNING, Finding, first_of
 from ...firewall.ruleset import Rule, Table
 from ...host.lan import Inquiry
-from ...host.netlink import Rtnetlink
+from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...known.runtimes import PORT_HOLDERS
 from ...objects.localnet import leads_off_the_node

@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 
 from pyroute2 import NetlinkError
 from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
@@ -13,8 +14,9 @@ from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
 from ...config.services import RESOLVED_REMEDY, Service, port_range
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
-from ...host.netlink import Flow, Rtnetlink, forget_flows
+from ...host.conntrack import Flow, forget_flows
 from ...host.netns import Netns
+from ...host.rtnetlink import Rtnetlink
 from ...hostlink import policy
 from ...hostlink.surroundings import BLOCKED_REMEDY
 from ...records.link import LinkPlan
@@ -22,7 +24,7 @@ from ...records.model import Record
 from ...repair.loop import add_to_report, mend_links
 from ...spec.addresses import Cidr
 from ...spec.errors import INVALID_CONFIG, CniError
-from ...spec.value import Enum, auto, replace, value
+from ...spec.value import replace, value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 
