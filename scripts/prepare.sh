@@ -45,6 +45,24 @@ need_from() {
     (cd "$folder" && apt-get $apt download "$2" && dpkg-deb -x ./*.deb . && rm ./*.deb && touch fetched)
 }
 
+# need_from_conda NAME=VERSION...: install each of these conda-forge packages into .cache/tools/NAME-VERSION.
+need_from_conda() {
+    for wanted in "$@"; do
+        folder=$PWD/.cache/tools/$(echo "$wanted" | tr '=' -)
+        [ -e "$folder/fetched" ] && continue
+        need_micromamba
+        rm -rf "$folder"
+        micromamba create -q -y -p "$folder" --override-channels -c conda-forge "$wanted"
+        touch "$folder/fetched"
+    done
+}
+
+need_micromamba() {
+    command -v micromamba >/dev/null && return 0
+    echo "$0 needs micromamba: https://mamba.readthedocs.io" >&2
+    exit 1
+}
+
 need_plugins() {
     need_packages containernetworking-plugins iptables nftables iproute2 python3 python3-venv "$@"
 }
