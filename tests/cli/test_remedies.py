@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_validate import AUX, FAULTS, ISOLATING, ONE, alarms, leasing, two, validated, wrapper
+from tests.cli.test_validate import FAULTS, validated
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, scripted, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, sysctl
 from tests.lab.reloads import flush, troubles
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import is_refused, reaches
+from tests.lab.validation import AUX, FAULTS_IN_THE_TEXT, ISOLATING, ONE, alarms, leasing, two, wrapper
 
 PLAIN, NOMAD, HOST = wrapped(macvlan()), (bridge(default=True), FIREWALL, PORTMAP), "192.168.50.1"
 WIDE, NARROW = ({"match": {"namespace": "*", "name": name}} for name in ("db*", "db1"))
@@ -77,7 +78,10 @@ MENDED = {
 @pytest.mark.parametrize("fault", MENDED)
 def test_a_conflist_that_is_mended_as_validate_says_runs(lab, fault):
     words, files = MENDED[fault]
-    assert any(words in one["remedy"] for one in validated(lab, MORE_FAULTS.get(fault) or FAULTS[fault][0]))
+    assert any(
+        words in one["remedy"]
+        for one in validated(lab, MORE_FAULTS.get(fault) or (FAULTS | FAULTS_IN_THE_TEXT)[fault][0])
+    )
     (HOME / "net/a.conf").unlink(missing_ok=True)
 
     assert set(alarms(validated(lab, files))) <= ({"warning leases-renamed"} if fault == "one subnet" else set())

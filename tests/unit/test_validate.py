@@ -1,0 +1,57 @@
+"""What `validate` finds in the text of conflists. tests/cli/test_validate.py has what takes a host and its plugins."""
+
+import pytest
+
+from cni_order.commands.conflist import lint
+from cni_order.commands.conflist.links import link_findings
+from cni_order.commands.conflist.loading import load
+from cni_order.commands.conflist.validation import overlaps
+from tests.lab.conflists import PORTMAP, macvlan, scripted, stock, wrapped
+from tests.lab.validation import AUX, FAULTS_IN_THE_TEXT, SOUND_IN_THE_TEXT, alarms, wrapper, write_case
+
+
+def validated(folder, case):
+    """The findings of all the checks that read only the files, each once, as `--json` has them."""
+    conflists = [load(str(path)) for path in write_case(case, folder)]
+    findings = [finding for _, finding in overlaps(conflists)]
+    for conflist in conflists:
+        findings += [*lint.form(conflist), *lint.our_entry(conflist), *lint.pitfalls(conflist)]
+        findings += link_findings(conflist, has_nft=True)
+        if conflist.is_whole:
+            findings += [*lint.placement(conflist), *lint.refusals(conflist), *lint.forecast(conflist)]
+    keys = ("id", "severity", "message", "remedy")
+    return [{key: getattr(finding, key) for key in keys} for finding in dict.fromkeys(findings)]
+
+
+@pytest.mark.parametrize("fault", FAULTS_IN_THE_TEXT)
+def test_a_fault_gives_its_one_finding(tmp_path, fault):
+    case, expected = FAULTS_IN_THE_TEXT[fault]
+
+    assert alarms(validated(tmp_path, case)) == [expected]
+
+
+@pytest.mark.parametrize("case", SOUND_IN_THE_TEXT)
+def test_a_config_that_works_raises_no_alarm(tmp_path, case):
+    assert alarms(validated(tmp_path, SOUND_IN_THE_TEXT[case])) == []
+
+
+def test_a_plugin_after_the_wrapper_must_be_told_its_interfaces_address(tmp_path):
+    conflist = stock(wrapper(macvlan(), AUX, primary={"ifname": "aux0"}), PORTMAP)
+
+    assert "error outside-wrapper" in alarms(validated(tmp_path, conflist))
+
+
+@pytest.mark.parametrize(
+    ("conflist", "forecast"),
+    [
+        (wrapped(scripted(), PORTMAP), "Nomad unknown, podman unknown, containerd unknown, CRI-O unknown"),
+        (wrapped(macvlan(ipam={"type": "dhcp"})), "Nomad eth0, podman eth0, containerd eth0, CRI-O eth0"),
+        (wrapped(macvlan(), scripted()), "Nomad eth0, podman eth0, containerd eth0, CRI-O eth0"),
+        (wrapped(macvlan(ipam={})), "Nomad none, podman none, containerd none, CRI-O none"),
+        (wrapped(scripted(), primary={"subnets": ["10.0.0.0/8"]}), "is unknown: it depends on what ADD leases"),
+    ],
+)
+def test_an_address_that_cannot_be_foreseen_is_unknown(tmp_path, conflist, forecast):
+    (finding,) = (finding for finding in validated(tmp_path, conflist) if finding["id"] == "reported-address")
+
+    assert finding["message"].endswith(forecast)
