@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import HOME, sh, wait_until
+from tests.lab.processes import KILLED, killing_at, refused_locks
 from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, Flow, Site, both
 from tests.lab.traffic import open_socket
 
@@ -148,12 +149,18 @@ def test_a_file_that_is_refused_changes_nothing(lab):
 
 
 def test_an_add_under_way_is_waited_for_and_gets_the_new_settings(lab):
-    lab.script(ADD={"sleep": 1.5})
+    lab.script(ADD={"wait_for": str(HOME / "go")})
     old, container = wrapped(macvlan(), scripted(), hostLink={"allow": "any"}), lab.container()
     adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(old))
     wait_until(lab.calls)
 
-    assert len(apply(lab, wrapped(macvlan(), scripted(), hostLink={"allow": []})).ok()["changed"]) == 1
+    FILE.write_text(json.dumps(wrapped(macvlan(), scripted(), hostLink={"allow": []})))
+    refusals = refused_locks()
+    applying = lab.start([*refusals.prefix, lab.executable, "apply", "--json", FILE])
+    wait_until(lambda: refusals.count() >= 10)
+    (HOME / "go").touch()
+
+    assert len(lab.finish(applying).ok()["changed"]) == 1
     lab.finish(adding).ok()
 
 
@@ -166,8 +173,8 @@ def test_after_a_kill_at_any_point_del_leaves_nothing(lab):
     )
     for count in range(5, 1000, 17):
         container = lab.attached(old)
-        kill = ["strace", "-o/dev/null", "-etrace=sendto", f"-einject=sendto:signal=KILL:when={count}"]
-        finished = apply(lab, new, prefix=kill).status == 0
+        status = apply(lab, new, prefix=killing_at("sendto", count)).status
+        assert status in (0, KILLED)
         if count % 2:
             lab.cli("repair").ok()
             lab.check(old, container).ok()
@@ -175,6 +182,6 @@ def test_after_a_kill_at_any_point_del_leaves_nothing(lab):
         lab.delete(old, container).ok()
 
         assert lab.state() == before
-        if finished:
+        if status == 0:
             break
-    assert finished and count > 30
+    assert status == 0 and count > 30

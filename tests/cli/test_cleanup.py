@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
-from tests.lab.host import DATA_DIR, sh, wait_until
+from tests.lab.host import DATA_DIR, HOME, sh, wait_until
 from tests.lab.reloads import flush
 from tests.lab.traffic import is_refused, reaches
 
@@ -197,6 +197,17 @@ def test_all_refuses_for_a_link_that_may_be_live_whatever_became_of_its_record(l
         os.kill(sleeper, 9)
 
 
+def wait_for_the_next_file_time():
+    """Wait until a new file would be dated after this moment. A file's time is only as fine as the kernel's tick."""
+    now, probe = time.time(), HOME / "probe"
+
+    def is_dated_later():
+        probe.touch()
+        return probe.stat().st_mtime > now
+
+    wait_until(is_dated_later)
+
+
 @pytest.mark.parametrize("address", ["10.88.0.2", "10.88.0.9"], ids=["same address", "another address"])
 @pytest.mark.parametrize("first", [wrapped, chained])
 def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, first, address):
@@ -204,9 +215,10 @@ def test_a_dead_record_spares_a_later_unrecorded_life_of_its_container(lab, firs
     old = lab.attached(first(*plugins), runtime=ports(8080))
     old.destroy()
     Path("/var/lib/cni/networks/net/10.88.0.2").unlink()
-    time.sleep(0.02)  # A file's time is only as fine as the kernel's tick.
+    wait_for_the_next_file_time()
     lab.attached(stock(*plugins), old.id, runtime=ports(8080), CNI_ARGS=f"IgnoreUnknown=1;IP={address}")
     theirs = [item for item in lab.state() if address in item and "/cni-order/" not in item]
+    assert theirs
 
     lab.cli("cleanup").ok()
 

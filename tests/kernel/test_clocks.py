@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel.test_workloads import DNS, ON_THE_LAN, network, run_task
+from tests.kernel.test_workloads import DNS, ON_THE_LAN, network
 from tests.lab.conflists import bridge, wrapped
 from tests.lab.host import wait_until
+from tests.lab.processes import run_task
 from tests.lab.traffic import reaches
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -27,6 +28,7 @@ from tests.lab.conflists import (
 )
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
 from tests.lab.namespaces import tmpfs
+from tests.lab.processes import KILLED, is_running, kill, killing_at, refused_locks
 
 NOMAD = wrapped(bridge(), FIREWALL, PORTMAP)
 EVERYTHING = wrapped(
@@ -40,15 +42,8 @@ EVERYTHING = wrapped(
 )
 
 
-def start(lab, verb, conflist, container):
-    return lab.start([lab.executable], lab.environment(verb, container), lab.netconf(conflist, runtime=ports(8081)))
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+def start(lab, verb, conflist, container, prefix=()):
+    return lab.start_call(verb, conflist, container, ports(8081), prefix)
 
 
 @pytest.mark.parametrize("netns", ["alive", "destroyed"])
@@ -69,8 +64,7 @@ def test_sigkill_before_any_step_and_then_del_leaves_nothing(lab, call, verb, ne
         container = lab.container()
         if verb == "DEL":
             lab.add(EVERYTHING, container, runtime=ports(8081)).ok()
-        killer = ["strace", "-o/dev/null", f"-etrace={call}", f"-einject={call}:signal=KILL:when={nth}"]
-        status = lab.call(verb, EVERYTHING, container, runtime=ports(8081), prefix=killer).status
+        status = lab.call(verb, EVERYTHING, container, runtime=ports(8081), prefix=killing_at(call, nth)).status
         if netns == "destroyed":
             container.destroy()
 
@@ -81,25 +75,39 @@ def test_sigkill_before_any_step_and_then_del_leaves_nothing(lab, call, verb, ne
         if status == 0:
             assert nth > 1, "it makes no such call"
             return
-        assert status == -9
+        assert status == KILLED
     pytest.fail("it never ran to its end")
 
 
 @pytest.mark.parametrize("verb", ["ADD", "DEL"])
 def test_sigkill_at_a_random_moment_with_delegates_running_leaves_nothing(lab, backend, verb):
+    """Ten kills must land. One that comes after the call has ended doesn't count, and later ones come sooner."""
     began = time.monotonic()
     lab.attached(EVERYTHING, runtime=ports(8080))
-    span, before, moments = time.monotonic() - began, lab.state(), random.Random(1)
-    for _ in range(10):
+    latest = time.monotonic() - began
+    before, moments, landed = lab.state(), random.Random(1), 0
+    for _ in range(40):
         container = lab.attached(EVERYTHING, runtime=ports(8081)) if verb == "DEL" else lab.container()
+        moment = moments.uniform(0, latest)
+        began = time.monotonic()
         victim = start(lab, verb, EVERYTHING, container)
-        time.sleep(moments.uniform(0, span))
-        victim.kill()
-        lab.finish(victim)
+        try:
+            victim.wait(moment)
+        except subprocess.TimeoutExpired:
+            victim.kill()
+        reply = lab.finish(victim)
+        if reply.status == KILLED:
+            landed += 1
+        else:
+            reply.ok()
+            latest = min(moment, time.monotonic() - began)
 
         lab.delete(EVERYTHING, container, runtime=ports(8081), previous=None).ok()
 
         assert (lab.state(), container.links()) == (before, [])
+        if landed == 10:
+            return
+    pytest.fail(f"only {landed} kills landed")
 
 
 def test_del_waits_for_the_delegate_that_outlived_its_caller(lab):
@@ -109,11 +117,12 @@ def test_del_waits_for_the_delegate_that_outlived_its_caller(lab):
     before, container = lab.state(), lab.container()
     victim = start(lab, "ADD", conflist, container)
     wait_until(lambda: lab.calls("ADD"))
-    victim.kill()
+    kill(victim)
     lab.finish(victim, timeout=10)  # A runtime waits for our pipes to close, so the delegate must not hold them.
 
-    deleting = start(lab, "DEL", conflist, container)
-    time.sleep(1)
+    refusals = refused_locks()
+    deleting = start(lab, "DEL", conflist, container, refusals.prefix)
+    wait_until(lambda: refusals.count() >= 30)  # That takes it a second.
     assert lab.calls("DEL") == []
     Path("/run/lab/go").touch()
 
@@ -128,7 +137,7 @@ def test_a_chain_that_a_killed_add_never_reached_is_left_alone(lab):
     )
     victim = start(lab, "ADD", conflist, container)
     wait_until(lambda: len(lab.calls("ADD")) == 2)
-    victim.kill()
+    kill(victim)
     Path("/run/lab/go").touch()
     lab.add(stock(bridge(), name="other"), container, ifname="net1").ok()
     lab.script(DEL={"exit": 1, "stdout": {"code": 11}})
@@ -168,7 +177,7 @@ def test_an_orphaned_delegate_that_hangs_is_ended_when_its_time_is_up(lab):
     )
     victim = start(lab, "ADD", conflist, container)
     orphan = wait_until(lambda: lab.calls("ADD"))[0]["pid"]
-    victim.kill()
+    kill(victim)
 
     lab.delete(conflist, container).ok()
 

@@ -4,13 +4,13 @@ import fcntl
 import json
 import os
 import re
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, native, ports, scripted, wrapped
 from tests.lab.host import HOME, sh, sysctl, wait_until
+from tests.lab.processes import is_running, kill
 from tests.lab.reloads import flush
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import reaches
@@ -18,15 +18,6 @@ from tests.lab.traffic import reaches
 GO = Path("/run/lab/go")
 HANGS = scripted(DEL={"wait_for": str(GO)})
 ONE_ADDRESS = bridge(ipam={"type": "host-local", "subnet": "10.88.0.0/30"})
-
-
-def start(lab, verb, conflist, container, runtime=None):
-    return lab.start([lab.executable], lab.environment(verb, container), lab.netconf(conflist, runtime=runtime))
-
-
-def is_running(pid):
-    path = Path(f"/proc/{pid}/stat")
-    return path.exists() and ") Z " not in path.read_text()
 
 
 @pytest.mark.parametrize("collector", ["cleanup", "GC"])
@@ -72,7 +63,7 @@ def test_a_dead_strangers_delegate_does_not_hold_up_its_host_port(lab, servers, 
     dead.destroy()
     sh("iptables -F CNI-FORWARD")
     if meanwhile != "nothing":
-        start(lab, "DEL", theirs, dead) if meanwhile == "its DEL" else lab.start([lab.executable, "cleanup"])
+        lab.start_call("DEL", theirs, dead) if meanwhile == "its DEL" else lab.start([lab.executable, "cleanup"])
         wait_until(lambda: lab.calls("DEL"))
 
     new = lab.attached(wrapped(bridge(default=True), PORTMAP, timeout=10), runtime=ports(8080))
@@ -145,12 +136,12 @@ def test_an_add_waits_for_a_del_that_is_freeing_its_address_but_only_until_its_t
     old = lab.attached(wrapped(ONE_ADDRESS, HANGS))
     if holder == "dead":
         old.destroy()
-    deleting = start(lab, "DEL", wrapped(ONE_ADDRESS, HANGS), old)
+    deleting = lab.start_call("DEL", wrapped(ONE_ADDRESS, HANGS), old)
     wait_until(lambda: lab.calls("DEL"))
     assert "no IP addresses available" in lab.add(wrapped(ONE_ADDRESS, timeout=3), lab.container()).error()
 
     log = HOME / "log"
-    adding = start(lab, "ADD", wrapped(ONE_ADDRESS, logFile=str(log)), lab.container())
+    adding = lab.start_call("ADD", wrapped(ONE_ADDRESS, logFile=str(log)), lab.container())
     wait_until(lambda: adding.poll() is not None or (log.exists() and "waiting" in log.read_text()))
     GO.touch()
 
@@ -174,9 +165,9 @@ def test_an_orphaned_delegate_is_ended_by_whoever_meets_its_lock_when_its_time_i
     conflist = hanging_firewall(lab)
     dead = lab.attached(conflist)
     dead.destroy()
-    victim = start(lab, "DEL", conflist, dead)
+    victim = lab.start_call("DEL", conflist, dead)
     orphan = wait_until(lambda: lab.calls("DEL"))[0]["pid"]
-    victim.kill()
+    kill(victim)
     lab.script(DEL={})
 
     if comes_next == "cleanup":
@@ -190,9 +181,9 @@ def test_an_orphaned_delegate_is_ended_by_whoever_meets_its_lock_when_its_time_i
 def test_neither_cleanup_nor_doctor_ends_an_orphan_that_still_has_time(lab):
     conflist = wrapped(macvlan(), HANGS)
     dead = lab.attached(conflist)
-    victim = start(lab, "DEL", conflist, dead)
+    victim = lab.start_call("DEL", conflist, dead)
     orphan = wait_until(lambda: lab.calls("DEL"))[0]["pid"]
-    victim.kill()
+    kill(victim)
 
     assert "a call is working on it" in lab.cli("cleanup", "--timeout", "1").ok()
     lab.cli("doctor")
@@ -208,6 +199,13 @@ def holds(child, inode):
         return holds(child, inode)
 
 
+def is_waited_for(lock):
+    """Whether some process is blocked on the flock of this open file."""
+    status = os.fstat(lock.fileno())
+    name = f" {os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino} "
+    return any("-> FLOCK" in line and name in line for line in Path("/proc/locks").read_text().splitlines())
+
+
 @pytest.mark.parametrize("command", ["repair", "apply"])
 def test_a_command_that_waits_holds_no_netns(lab, command):
     lab.use_backend("legacy")
@@ -220,8 +218,7 @@ def test_a_command_that_waits_holds_no_netns(lab, command):
     with open("/run/xtables.lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         child = lab.start([lab.executable, command, *[HOME / "net.conflist"] * (command == "apply")])
-        children = Path(f"/proc/{child.pid}/task/{child.pid}/children")
-        wait_until(lambda: (one := children.read_text()) and not time.sleep(0.3) and one == children.read_text())
+        wait_until(lambda: is_waited_for(lock))
 
         assert not holds(child, inode)
         sh("umount", stopped.netns)
@@ -230,7 +227,7 @@ def test_a_command_that_waits_holds_no_netns(lab, command):
 def test_a_netns_that_a_call_has_open_can_be_unmounted(lab):
     conflist = wrapped(macvlan(), scripted(CHECK={"wait_for": str(GO)}))
     container = lab.attached(conflist)
-    checking = start(lab, "CHECK", conflist, container)
+    checking = lab.start_call("CHECK", conflist, container)
     wait_until(lambda: lab.calls("CHECK"))
 
     sh("umount", container.netns)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab.conflists import macvlan, ptp, scripted, wrapped
 from tests.lab.host import HOME, sh, stand_in, wait_until
+from tests.lab.processes import refused_locks
 from tests.lab.traffic import reaches
 
 CONFLIST = wrapped(
@@ -156,12 +157,18 @@ def test_a_del_in_another_data_folder_never_takes_the_rules_of_an_add_under_way(
     leaving = wrapped(macvlan(start=7), hostLink={"allow": "any"}, name="other", dataDir="/run/elsewhere")
     conflist, container = wrapped(macvlan(), hostLink={"allow": []}), lab.container()
     other = lab.attached(leaving)
-    stand_in("nft", '/usr/sbin/nft "$@" || exit\nif mkdir /run/lab/held 2>/dev/null; then sleep 2; fi')
-    adding = lab.start([lab.executable], lab.environment("ADD", container), lab.netconf(conflist))
+    hold = "for _ in $(seq 1200); do [ -e /run/lab/go ] && break; sleep 0.05; done"
+    stand_in("nft", f'/usr/sbin/nft "$@" || exit\nif mkdir /run/lab/held 2>/dev/null; then {hold}; fi')
+    adding = lab.start_call("ADD", conflist, container)
     wait_until((HOME / "held").exists)
 
-    lab.delete(leaving, other).ok()
+    refusals = refused_locks()
+    deleting = lab.start_call("DEL", leaving, other, prefix=refusals.prefix)
+    wait_until(lambda: deleting.poll() is not None or refusals.count() >= 30)
+    assert adding.poll() is None
+    (HOME / "go").touch()
 
+    lab.finish(deleting).ok()
     lab.finish(adding).ok()
     lab.check(conflist, container).ok()
 

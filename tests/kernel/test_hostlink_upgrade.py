@@ -12,6 +12,7 @@ from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, stand_in
 from tests.lab.kernels import without_nft
 from tests.lab.namespaces import tmpfs
+from tests.lab.processes import KILLED, killing_at
 from tests.lab.reloads import flush, troubles
 from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
 from tests.lab.traffic import open_socket
@@ -231,9 +232,10 @@ def test_a_kill_at_any_point_of_making_a_link_anew_is_finished_by_the_next_repai
     for count in range(10, 1000, 23):
         with as_release("0.3.0"):
             container = site.attach({**OLD, "backend": "iptables"})
-        kill = ["strace", "-o/dev/null", "-etrace=sendto", f"-einject=sendto:signal=KILL:when={count}"]
-        if lab.cli("repair", prefix=kill).status == 0:
+        status = lab.cli("repair", prefix=killing_at("sendto", count)).status
+        if status == 0:
             break
+        assert status == KILLED
         killed += 1
 
         lab.cli("repair").ok()
@@ -243,4 +245,4 @@ def test_a_kill_at_any_point_of_making_a_link_anew_is_finished_by_the_next_repai
         site.expect(lambda _, c=container, own=own: {Flow(c, V4.fixed, 8500): own, Flow(c, V4.fixed, 22): None})
         assert old_rules(lab) == []
         lab.delete(container.conflist, container).ok()
-    assert killed > 5
+    assert status == 0 and killed > 5

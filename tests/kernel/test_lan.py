@@ -1,8 +1,8 @@
 """An address works on the LAN from its first second, and goes on working."""
 
 import json
+import os
 import socket
-import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ from tests.lab.conflists import FIREWALL, PORTMAP, TUNING, bridge, chained, macv
 from tests.lab.dhcp import advertise, start_daemon, start_server, stop
 from tests.lab.host import sh, sysctl, wait_until
 from tests.lab.namespaces import inside
+from tests.lab.processes import KILLED, killing_at
 from tests.lab.product import ROOT, STOCK_PLUGINS
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.tools import newest_plugins
@@ -56,7 +57,7 @@ def test_the_next_holder_of_an_address_is_reached_at_once(lab, servers, release,
     addresses, clients = first.addresses(), (neighbour.netns, lab.lan.netns if name == "macvlan" else None)
     clients = clients[:1] if name == "two in a subnet" else clients
     servers.listen(first.netns, 80)
-    assert all(reaches(client, address, 80) for client in clients for address in addresses)
+    assert addresses and all(reaches(client, address, 80) for client in clients for address in addresses)
     lab.delete(conflist, first).ok()
 
     second = lab.attached(conflist)
@@ -135,8 +136,14 @@ def test_repair_has_a_restarted_daemon_renew_the_lease_again(lab, release):
     assert "the renewal of" in lab.cli("repair").ok()
 
     assert (troubles(lab.cli("doctor", "--json")), lab.cli("repair", "--check").status) == (set(), 0)
-    time.sleep(6)
-    assert stop(lab, server).count(f"ACK to {container.addresses()[0]}") >= 3
+    os.set_blocking(server.stderr.fileno(), False)
+    logged = bytearray()
+
+    def has_renewed():
+        logged.extend(server.stderr.read() or b"")
+        return logged.decode().count(f"ACK to {container.addresses()[0]}") >= 3
+
+    wait_until(has_renewed, seconds=6)
 
 
 @pytest.mark.parametrize("mender", ["watch", "CHECK"])
@@ -288,7 +295,7 @@ def test_a_container_fails_its_checks_while_its_master_is_gone_and_then_comes_ba
     lab.cli("repair").ok()
 
     assert inside_of(container) == was
-    assert all(reaches(netns, ip, 80) for netns in (lab.lan.netns, *[None] * len(link)) for ip in was[1])
+    assert was[1] and all(reaches(netns, ip, 80) for netns in (lab.lan.netns, *[None] * len(link)) for ip in was[1])
     lab.check(conflist, container).ok(), lab.cli("repair", "--check").ok()
     lab.delete(conflist, container).ok()
     assert (container.links(), [line for line in lab.state() if line.startswith("file")]) == ([], [])
@@ -329,8 +336,8 @@ def test_a_repair_that_is_killed_while_it_makes_it_is_finished_by_the_next(lab, 
     was = inside_of(container)
     for nth in range(1, 30):
         container.sh("ip link del eth0")
-        killer = ["strace", "-o/dev/null", f"-etrace={call}", f"-einject={call}:signal=KILL:when={nth}"]
-        status = lab.cli("repair", prefix=killer).status
+        status = lab.cli("repair", prefix=killing_at(call, nth)).status
+        assert status in (0, KILLED)
 
         wait_until(lambda: "another call" not in lab.cli("repair").ok())
 

@@ -24,6 +24,7 @@ from tests.lab.conflists import (
     wrapped,
 )
 from tests.lab.host import sh, sysctl
+from tests.lab.processes import kill, wait_for_name
 from tests.lab.product import ROOT
 from tests.lab.traffic import ask, open_socket, reaches
 
@@ -323,8 +324,7 @@ def test_a_reused_pid_costs_nobody_an_interface(lab, heir):
     def sleeper(*prefix):
         child = lab.start([*prefix, "sleep", "60"])
         path = Path("/run/lab/proc-ns-net")  # PIDs can't be chosen, so a link stands for /proc/PID/ns/net.
-        while Path(f"/proc/{child.pid}/comm").read_text() != "sleep\n":
-            pass
+        wait_for_name(child)
         path.unlink(missing_ok=True)
         path.symlink_to(f"/proc/{child.pid}/ns/net")
         return child, str(path)
@@ -332,8 +332,7 @@ def test_a_reused_pid_costs_nobody_an_interface(lab, heir):
     old, new = lab.container(), lab.container()
     child, path = sleeper("unshare", "--net")
     lab.add(wrapped(*NOMAD), old, CNI_NETNS=path).ok()
-    child.kill()
-    child.wait()
+    kill(child)
     sleeper(*(["unshare", "--net"] if heir == "another container" else []))
     sh("ip link add eth0 type veth peer name peer0", netns=path)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, stock, wrapped
-from tests.lab.host import HOME, sh, wait_until
+from tests.lab.host import HOME, sh, stand_in, wait_until
 from tests.lab.product import STOCK_PLUGINS, released_source, run_installer
 from tests.lab.reloads import flush, troubles
 from tests.lab.tools import fetched
@@ -109,8 +109,10 @@ def test_any_one_rule_comes_back_alone_and_in_its_place(lab):
         wrapped(bridge(), {**FIREWALL, "ingressPolicy": "same-bridge"}, PORTMAP), runtime=mappings((80, 80, "tcp"))
     )
     before, table = (lab.state(), order_that_matters()), ""
+    saved = sh("iptables-save")
+    assert saved.count("\n-A ") > 12
 
-    for line in sh("iptables-save").splitlines():
+    for line in saved.splitlines():
         table = line if line.startswith("*") else table
         if line.startswith("-A"):
             sh("iptables-restore --noflush", stdin=f"{table}\n-D{line[2:]}\nCOMMIT\n")
@@ -126,6 +128,7 @@ def test_any_one_native_chain_comes_back_and_the_plugins_own_check_and_del_find_
     container = lab.attached(conflist, runtime=ports(8080))
     before = lab.state()
     rules = [item["rule"] for item in json.loads(sh("nft -j list ruleset"))["nftables"] if "rule" in item]
+    assert {rule["family"] for rule in rules} >= {"bridge", "inet", "ip"}
 
     for chain in dict.fromkeys((rule["family"], rule["table"], rule["chain"]) for rule in rules):
         sh("nft", "flush", "chain", *chain)
@@ -210,8 +213,7 @@ def test_a_del_that_ends_while_repair_is_looking_is_not_undone(lab, conflist, pr
         sh(f"iptables {words}")
     slow, looking = HOME / "path" / program, HOME / "looking"
     pause = f"touch {looking}; for _ in $(seq 600); do [ -e {looking} ] || break; sleep 0.1; done"
-    slow.write_text(f'#!/bin/sh\nrm {slow}; {pause}\nexec /usr/sbin/{program} "$@"\n')
-    slow.chmod(0o755)
+    stand_in(program, f'rm {slow}; {pause}\nexec /usr/sbin/{program} "$@"')
     repairing = lab.start([lab.executable, "repair", "--json", "--timeout", "90"])
     wait_until(looking.exists)
 
@@ -263,8 +265,7 @@ def test_nothing_is_granted_while_what_refuses_cant_be_restored(lab):
     guarded, plain = lab.attached(wrapped(*NOMAD), runtime=ports(8080)), lab.attached(wrapped(bridge(), FIREWALL))
     flush()
     sh("nft add table bridge nat ; add chain bridge nat PREROUTING")
-    (HOME / "path/nft").write_text('#!/bin/sh\n[ "$2" = -f ] && exit 1\nexec /usr/sbin/nft "$@"\n')
-    (HOME / "path/nft").chmod(0o755)
+    stand_in("nft", '[ "$2" = -f ] && exit 1\nexec /usr/sbin/nft "$@"')
 
     reply = repair(lab)
 

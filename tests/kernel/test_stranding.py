@@ -1,12 +1,12 @@
 """A runtime answers a failed CHECK by adding the container again in a new netns, and leaves its tasks in the old."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, native, ports, stock, wrapped
-from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
+from tests.lab.host import DATA_DIR, HOME, sh, stand_in, sysctl, wait_until
+from tests.lab.processes import wait_for_name
 from tests.lab.reloads import flush
 from tests.lab.site import BACKENDS, Flow, Site
 from tests.lab.tools import newest_plugins
@@ -49,8 +49,7 @@ def test_check_fails_for_a_guard_that_it_cannot_restore(lab):
     conflist = wrapped(bridge(macspoofchk=True))
     container = lab.attached(conflist)
     flush()
-    (HOME / "path/nft").write_text('#!/bin/sh\n[ "$2" = -f ] && exit 1\nexec /usr/sbin/nft "$@"\n')
-    (HOME / "path/nft").chmod(0o755)
+    stand_in("nft", '[ "$2" = -f ] && exit 1\nexec /usr/sbin/nft "$@"')
 
     assert "can't restore the macspoofchk rules" in lab.check(conflist, container).error()
 
@@ -59,8 +58,7 @@ def test_check_passes_as_the_bare_plugin_does_when_it_only_cannot_look(lab):
     conflist = wrapped(bridge())
     container = lab.attached(conflist)
     for name in ("iptables-nft", "iptables-nft-save", "iptables-nft-restore"):
-        (HOME / "path" / name).write_text("#!/bin/sh\necho out of order >&2; exit 1\n")
-        (HOME / "path" / name).chmod(0o755)
+        stand_in(name, "echo out of order >&2; exit 1")
 
     reply = lab.check(conflist, container)
 
@@ -92,7 +90,7 @@ def run_in(lab, container, name="sleep"):
     program = HOME / name
     shutil.copy("/bin/sleep", program)
     child = lab.start(["nsenter", f"--net={container.netns}", program, "600"])
-    wait_until(lambda: Path(f"/proc/{child.pid}/comm").read_text() == f"{name}\n")
+    wait_for_name(child, name)
     container.destroy(wait=False)
     return child
 

@@ -13,6 +13,7 @@ import pytest
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, native, ports, scripted, stock, wrapped
 from tests.lab.host import sh, wait_until
 from tests.lab.namespaces import inside
+from tests.lab.processes import KILLED, kill, killing_at, wait_for_name
 from tests.lab.tools import newest_plugins
 
 NOMAD = (bridge(), FIREWALL, PORTMAP)
@@ -155,7 +156,7 @@ def held_by(lab, holder, container):
         ),
     }[holder]
     child = lab.start([*command, "sleep", "600"])
-    wait_until(lambda: Path(f"/proc/{child.pid}/comm").read_text() == "sleep\n")
+    wait_for_name(child)
     container.destroy(wait=False)
     yield f"/proc/{child.pid}/{path}"
     child.kill()
@@ -232,7 +233,7 @@ def test_a_del_that_is_killed_halfway_is_partial_and_cleanup_finishes_it(lab):
     lab.script(DEL={"wait_for": "/run/lab/go"})
     victim = lab.start([lab.executable], lab.environment("DEL", container), lab.netconf(conflist))
     wait_until(lambda: lab.calls("DEL"))
-    victim.kill()
+    kill(victim)
     Path("/run/lab/go").touch()
     lab.check(conflist, container).error(3)  # It waits for the delegate to end.
 
@@ -296,7 +297,7 @@ def test_with_no_record_and_no_prev_result_a_lease_shows_whose_the_interface_is(
 
 def cut_short(lab, conflist, container, calls="vfork,clone,clone3", nth=1):
     """By default it is killed as it starts its first delegate. Its record has no interface yet."""
-    lab.add(conflist, container, prefix=["strace", "-o/dev/null", f"-einject={calls}:signal=KILL:when={nth}"])
+    assert lab.add(conflist, container, prefix=killing_at(calls, nth)).status == KILLED
     lab.check(conflist, container).error(3)  # It waits for a delegate that runs on.
     (record,) = (json.loads(path.read_text()) for path in lab.records())
     assert record["state"] == "adding"

@@ -10,6 +10,7 @@ import pytest
 from tests.lab.conflists import FIREWALL, PORTMAP, TUNING, bridge, job, macvlan, ports, ptp, wrapped
 from tests.lab.dhcp import serve_dhcp
 from tests.lab.host import sysctl, wait_until
+from tests.lab.processes import KILLED, killing_at, run_task
 from tests.lab.product import STOCK_PLUGINS
 from tests.lab.tools import fetched, newest_plugins
 from tests.lab.traffic import is_refused, reaches
@@ -42,12 +43,6 @@ NETWORKS = {
 
 def mac_of(container):
     return json.loads(container.sh("ip -j link show eth0"))[0]["address"]
-
-
-def run_task(lab, container):
-    child = lab.start(["nsenter", f"--net={container.netns}", "sleep", "600"])
-    wait_until(lambda: Path(f"/proc/{child.pid}/comm").read_text() == "sleep\n")
-    return child
 
 
 @pytest.mark.parametrize("release", ["1.1", "newest"])
@@ -199,8 +194,8 @@ def test_after_a_kill_at_any_point_of_a_takeover_the_next_one_starts(lab, call):
     for nth in range(1, 50):
         first, second = lab.attached(conflist, **DNS), lab.container()
         lab.age_records()
-        killer = ["strace", "-o/dev/null", f"-etrace={call}", f"-einject={call}:signal=KILL:when={nth}"]
-        status = lab.add(conflist, second, prefix=killer, **DNS).status
+        status = lab.add(conflist, second, prefix=killing_at(call, nth), **DNS).status
+        assert status in (0, KILLED)
         lab.age_records()
 
         third = lab.attached(conflist, **DNS)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, stock, wrapped
 from tests.lab.host import Container
+from tests.lab.processes import KILLED
 
 # "net" + "12" and "net1" + "2" give the stock plugins' chains the same names.
 IDS = ("2", "12", "web", "web1", "web10")
@@ -64,6 +65,7 @@ class Walk:
         self.lab, self.seed, self.random = lab, seed, random.Random(seed)
         self.networks = networks(on_nftables)
         self.containers, self.live, self.past, self.log = {}, {}, [], []
+        self.kills_landed = []  # For each kill, whether the call was still running.
 
     def conflist(self, network, wrap=True):
         plugins, keys = self.networks[network]
@@ -153,6 +155,7 @@ class Walk:
         for _ in range(steps):
             self.random.choices(list(STEPS), list(STEPS.values()))[0](self)
             self.check()
+        assert len(self.kills_landed) < 5 or any(self.kills_landed), "every kill came after its call had ended"
         for container in self.containers.values():
             container.destroy()
         self.lab.cli("cleanup").ok()
@@ -225,7 +228,7 @@ def kill(walk):
         victim = lab.start([lab.executable], lab.environment(verb, life.container, CNI_IFNAME=life.ifname), netconf)
         time.sleep(delay)
         victim.kill()
-        lab.finish(victim)
+        walk.kills_landed.append(lab.finish(victim).status == KILLED)
         lab.invoke("CHECK", netconf, life.container, CNI_IFNAME=life.ifname)  # It waits for an orphaned delegate.
 
 

@@ -37,10 +37,10 @@ def sysctl(key, value, netns=None):
         Path("/proc/sys", key.replace(".", "/")).write_text(str(value))
 
 
-def stand_in(name, script):
+def stand_in(name, script, shell="/bin/sh"):
     """Put a shell script on the lab's PATH in a program's place."""
     (HOME / "path" / name).unlink(missing_ok=True)
-    (HOME / "path" / name).write_text(f"#!/bin/sh\n{script}\n")
+    (HOME / "path" / name).write_text(f"#!{shell}\n{script}\n")
     (HOME / "path" / name).chmod(0o755)
 
 
@@ -177,6 +177,11 @@ class Lab:
             child = subprocess.Popen(command, env=env or self.environment(), stdin=source, stdout=pipe, stderr=pipe)
         self._children.append(child)
         return child
+
+    def start_call(self, verb, conflist, container, runtime=None, prefix=()):
+        """Start a call of cni-order with the config of the conflist's first plugin, and return its process."""
+        netconf = self.netconf(conflist, runtime=runtime)
+        return self.start([*prefix, self.executable], self.environment(verb, container), netconf)
 
     def finish(self, child, timeout=300):
         stdout, stderr = child.communicate(timeout=timeout)

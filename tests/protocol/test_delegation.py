@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab.conflists import macvlan, scripted, wrapped
 from tests.lab.host import HOME, wait_until
+from tests.lab.processes import Failures
 
 
 def making(ifname, address, **keys):
@@ -172,12 +172,10 @@ def test_a_large_config_reaches_a_delegate_whole(lab):
 
 def test_a_delegate_that_is_being_overwritten_is_tried_again(lab):
     shutil.copy(f"{lab.plugins}/loopback", HOME / "plugins/busy")
+    refusals = Failures("execve", "ETXTBSY")
     with open(HOME / "plugins/busy", "ab"):
-        adding = lab.start(
-            [lab.executable], lab.environment("ADD", lab.container()), lab.netconf(wrapped({"type": "busy"}))
-        )
-        wait_until(lab.records)
-        time.sleep(0.5)
+        adding = lab.start_call("ADD", wrapped({"type": "busy"}), lab.container(), prefix=refusals.prefix)
+        wait_until(lambda: refusals.count() >= 3)
 
     assert lab.finish(adding).ok()["interfaces"][0]["name"] == "lo"
 
