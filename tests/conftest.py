@@ -28,7 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="every case of the fault matrix, not every pair")
     parser.addoption("--walk-steps", type=int, default=150, help="the length of each random walk")
     parser.addoption(
-        "--direct-cases", type=int, default=2, help="configs for each release, direct rules against plugins"
+        "--direct-cases", type=int, default=10, help="configs for each release, direct rules against plugins"
     )
     parser.addoption("--walk-seed", default="1", help="which random walk")
 

@@ -1,5 +1,6 @@
 """Direct rules: when ADD writes them, and that they leave what the plugins would have."""
 
+import json
 import os
 import random
 import shutil
@@ -15,8 +16,9 @@ from cni_order.host import netlink
 from cni_order.host.netns import Netns
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, ptp, stock, wrapped
 from tests.lab.firewalls import Firewalld
-from tests.lab.host import HOME, Lab, sh, wait_until
+from tests.lab.host import DATA_DIR, HOME, Lab, sh, stand_in, wait_until
 from tests.lab.namespaces import inside, throwaway_host
+from tests.lab.processes import KILLED, killing_at
 from tests.lab.product import STOCK_PLUGINS
 from tests.lab.tools import fetched, newest_plugins
 
@@ -29,14 +31,15 @@ RELEASES = {
     "1.3": lambda: fetched("cni-plugins-1.3.0/lib/cni"),
     "newest": newest_plugins,
 }
+CASES_WITH_CHECK_AND_DEL = 2
 # In 1.8.9, -C ignores a rule's ports, so portmap leaves mappings out. This one tries -D on a copy of the rules.
-TRUTHFUL_IP6TABLES = """#!/bin/bash
+TRUTHFUL_IP6TABLES = """
 [[ " $* " == *" -C "* ]] || exec ip6tables-legacy "$@"
 ip6tables-legacy-save | unshare --net sh -c 'ip6tables-legacy-restore && ip6tables-legacy "$@"' - "${@/#-C/-D}"
 """
 
 
-def ways(lab, container):
+def writers(lab, container):
     """Of each delegate that has rules: whether cni-order wrote them, and why."""
     delegates = lab.cli("show", container.id, "--json").ok()["delegates"]
     return {one["type"]: (one["direct"], one["reason"]) for one in delegates if "direct" in one}
@@ -44,15 +47,16 @@ def ways(lab, container):
 
 def replaced(lab, container):
     """The plugins whose rules cni-order wrote itself for this container."""
-    return {plugin for plugin, (direct, _) in ways(lab, container).items() if direct}
+    return {plugin for plugin, (direct, _) in writers(lab, container).items() if direct}
 
 
-def second(lab, conflist, runtime=None):
+def second_container(lab, conflist, runtime=None):
+    """Attach two containers and return the second, which is the first that can get direct rules."""
     lab.attached(conflist, runtime=ports(8080))
     return lab.attached(conflist, runtime=runtime or ports(8081))
 
 
-def in_order():
+def rules_in_order():
     """Every iptables rule in its place, and where the host's loopback is open."""
     saved = (sh(f"{tool}-save -t {table}") for tool in ("iptables", "ip6tables") for table in ("nat", "filter"))
     lines = [line.partition(" [")[0] for text in saved for line in text.splitlines() if line.startswith(("-A", ":"))]
@@ -61,7 +65,7 @@ def in_order():
     return [line for line in lines if line[0] == "-" or line.endswith(" -")] + opened
 
 
-def own_copy(lab, plugin, old=b"", new=b""):
+def edited_copy(lab, plugin, old=b"", new=b""):
     """The lab's plugin folder becomes one in which that plugin is a copy, with some text replaced."""
     folder, original = HOME / "copies", Path(STOCK_PLUGINS, plugin).read_bytes()
     assert old in original and len(old) == len(new)
@@ -118,29 +122,41 @@ def draw(rng, release):
     )
 
 
-def story(executable, folder, backend, conflist, runtimes, seed):
-    """What is on a host after an ADD, a second, a flush and a third, and what the plugins say to CHECK and DEL."""
+def recorded_as_direct(container):
+    """The plugins whose rules cni-order wrote, by the record. Asking `show` costs as much as an ADD."""
+    (path,) = (DATA_DIR / "attachments" / container.id).glob("*.json")
+    (chain,) = json.loads(path.read_text())["chains"]
+    return {delegate["config"]["type"] for delegate in chain["delegates"] if delegate.get("direct")}
+
+
+def story(executable, folder, backend, conflist, runtimes, case):
+    """On a new host, make an ADD, a second, and after a flush a third.
+
+    Returns all that was seen on the way, and for each ADD the plugins whose rules cni-order wrote. In the first cases
+    the bare plugins then CHECK and DEL the last container. Equal rules get equal answers, so later ones save the time.
+    """
     name, plugins = conflist["name"], conflist["plugins"][0]["delegates"]
     with throwaway_host():
-        lab, seen, taken = Lab(executable, folder), [], []
+        lab, seen, direct = Lab(executable, folder), [], []
         lab.use_backend(backend)
         if backend == "legacy":
-            (HOME / "path/ip6tables").unlink()
-            (HOME / "path/ip6tables").write_text(TRUTHFUL_IP6TABLES)
-            (HOME / "path/ip6tables").chmod(0o755)
+            stand_in("ip6tables", TRUTHFUL_IP6TABLES, shell="/bin/bash")
         for number, runtime in enumerate(runtimes):
-            for tool in ("iptables", "ip6tables") if number != 1 else ():
-                sh(f"{tool}-restore", stdin="*nat\n:KUBE-MARK-MASQ - [0:0]\nCOMMIT\n*filter\nCOMMIT\n")
-            container = lab.attached(conflist, f"{seed}-{number}" + "x" * 40 * number, runtime=runtime)
-            seen += [*in_order(), container.result.keys(), container.result["ips"]]
-            taken.append(replaced(lab, container))
+            if number != 1:
+                for tool in ("iptables", "ip6tables"):
+                    sh(f"{tool}-restore", stdin="*nat\n:KUBE-MARK-MASQ - [0:0]\nCOMMIT\n*filter\nCOMMIT\n")
+            container = lab.attached(conflist, f"{case}-{number}" + "x" * 40 * number, runtime=runtime)
+            seen += [*rules_in_order(), container.result.keys(), container.result["ips"]]
+            direct.append(recorded_as_direct(container))
+        if case >= CASES_WITH_CHECK_AND_DEL:
+            return seen, direct
         bare = stock(*plugins, name=name, version=conflist["cniVersion"])
         for verb in ("CHECK", "DEL"):
             reply = lab.call(verb, bare, container, runtime=runtime, previous=container.result)
-            seen += [(verb, reply.status, reply.stdout), *in_order()]
+            seen += [(verb, reply.status, reply.stdout), *rules_in_order()]
         if len(container.result["ips"]) < 3:  # The stock DEL trips over a second address of one family.
-            assert reply.status == 0 and not any(container.id[:8] in line for line in in_order())
-        return seen, taken
+            assert reply.status == 0 and not any(container.id[:8] in line for line in rules_in_order())
+        return seen, direct
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -149,15 +165,15 @@ def test_direct_rules_leave_the_host_as_the_plugins_do(executable, turn, request
     for case in range(request.config.getoption("direct_cases")):
         seed = f"{release}-{backend}-{case}"
         name, plugins, runtimes = draw(random.Random(seed), release)
-        tell = partial(story, executable, RELEASES[release](), backend, runtimes=runtimes, seed=case)
+        tell = partial(story, executable, RELEASES[release](), backend, runtimes=runtimes, case=case)
 
-        (ours, taken), (theirs, never) = (
+        (ours, direct), (theirs, never) = (
             tell(wrapped(*plugins, name=name, version="0.4.0", directRules=on)) for on in (True, False)
         )
 
         assert ours == theirs, (seed, plugins)
-        expected = {one["type"] for one in plugins if one.get("ipMasq") is not False}
-        assert (taken, never) == ([set(), expected, expected], [set()] * 3), (seed, plugins)
+        expected = {plugin["type"] for plugin in plugins if plugin.get("ipMasq") is not False}
+        assert (direct, never) == ([set(), expected, expected], [set()] * 3), (seed, plugins)
 
 
 def test_a_later_add_starts_neither_firewall_nor_portmap_and_changes_each_family_once(lab, backend):
@@ -201,10 +217,10 @@ def test_show_and_the_debug_log_say_which_way_was_taken_and_why(lab):
 
 
 def test_a_plugin_that_is_replaced_earns_trust_anew(lab):
-    own_copy(lab, "portmap")
-    assert replaced(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
+    edited_copy(lab, "portmap")
+    assert replaced(lab, second_container(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
 
-    own_copy(lab, "portmap")
+    edited_copy(lab, "portmap")
 
     assert [replaced(lab, lab.attached(NOMAD, runtime=ports(port))) for port in (1, 2)] == [
         {"bridge", "firewall"},
@@ -215,7 +231,7 @@ def test_a_plugin_that_is_replaced_earns_trust_anew(lab):
 @pytest.mark.parametrize("change", ["config", "back end", "host address", "reboot"])
 def test_what_the_first_add_did_not_show_earns_trust_too(lab, change):
     conflist, runtime = NOMAD, ports(8082)
-    assert "portmap" in replaced(lab, second(lab, NOMAD))
+    assert "portmap" in replaced(lab, second_container(lab, NOMAD))
     if change == "config":
         conflist = wrapped(bridge(), FIREWALL, {**PORTMAP, "snat": False})
     elif change == "back end":
@@ -239,19 +255,22 @@ def test_what_the_first_add_did_not_show_earns_trust_too(lab, change):
     ],
 )
 def test_a_build_that_writes_other_rules_or_is_not_the_stock_one_always_runs(lab, plugin, old, new, reason):
-    own_copy(lab, plugin, old, new)
+    edited_copy(lab, plugin, old, new)
 
-    container = second(lab, NOMAD)
+    container = second_container(lab, NOMAD)
 
     assert replaced(lab, container) == {"bridge", "firewall", "portmap"} - {plugin}
-    assert reason in ways(lab, container)[plugin][1]
+    assert reason in writers(lab, container)[plugin][1]
 
 
 def test_a_build_that_adds_a_shared_rule_beside_its_predecessors_always_runs(lab):
-    second(lab, NOMAD)
-    own_copy(lab, "portmap", b"portfwd masquerade mark", b"PORTFWD masquerade mark")
+    second_container(lab, NOMAD)
+    edited_copy(lab, "portmap", b"portfwd masquerade mark", b"PORTFWD masquerade mark")
 
-    assert "differ from cni-order's in nat CNI-HOSTPORT-SETMARK" in ways(lab, second(lab, NOMAD))["portmap"][1]
+    assert (
+        "differ from cni-order's in nat CNI-HOSTPORT-SETMARK"
+        in writers(lab, second_container(lab, NOMAD))["portmap"][1]
+    )
 
 
 def test_two_interfaces_shared_rules_stand_in_the_plugins_order(lab):
@@ -268,12 +287,12 @@ def test_two_interfaces_shared_rules_stand_in_the_plugins_order(lab):
 
 
 def test_a_script_in_a_stock_plugins_place_always_runs(lab):
-    own_copy(lab, "portmap").write_text(
+    edited_copy(lab, "portmap").write_text(
         f"#!/bin/sh\n# github.com/containernetworking/plugins/plugins/meta/portmap\n"
         f"echo $CNI_COMMAND >>{HOME}/ran\nexec {STOCK_PLUGINS}/portmap\n"
     )
 
-    lab.delete(NOMAD, second(lab, NOMAD)).ok()
+    lab.delete(NOMAD, second_container(lab, NOMAD)).ok()
 
     assert (HOME / "ran").read_text().split() == ["ADD", "ADD", "DEL"]
 
@@ -282,29 +301,29 @@ def test_a_doubt_is_looked_at_again_later_and_a_damaged_verdict_at_once(lab):
     lab.attached(NOMAD, runtime=ports(8080))
     for plugin, text in (("portmap", '{"objection": "a reload"}'), ("firewall", '{"objection": ""'), ("bridge", "[]")):
         next(VERDICTS.glob(f"{plugin}-*")).write_text(text)
-    assert ways(lab, second(lab, NOMAD)).pop("portmap") == (False, "a reload")
+    assert writers(lab, second_container(lab, NOMAD)).pop("portmap") == (False, "a reload")
 
     os.utime(next(VERDICTS.glob("portmap-*")), (time.time() - 601,) * 2)
 
-    assert replaced(lab, second(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
+    assert replaced(lab, second_container(lab, NOMAD)) == {"bridge", "firewall", "portmap"}
 
 
 def test_without_a_place_for_verdicts_the_plugins_run(lab):
     VERDICTS.mkdir(parents=True)
     sh(f"mount -t tmpfs -o ro tmpfs {VERDICTS}")
 
-    assert set(ways(lab, second(lab, NOMAD)).values()) == {(False, f"{VERDICTS} can't be written")}
+    assert set(writers(lab, second_container(lab, NOMAD)).values()) == {(False, f"{VERDICTS} can't be written")}
 
 
 def test_the_plugins_own_nftables_rules_are_left_to_them(lab):
     lab.plugins = newest_plugins()
 
-    assert replaced(lab, second(lab, wrapped(*native(*PLUGINS)))) == {"firewall"}
+    assert replaced(lab, second_container(lab, wrapped(*native(*PLUGINS)))) == {"firewall"}
 
 
 def test_a_firewalld_that_starts_later_gets_its_zone_entry(lab):
     conflist = wrapped(bridge(), {"type": "firewall"})
-    assert "firewall" in replaced(lab, second(lab, conflist))
+    assert "firewall" in replaced(lab, second_container(lab, conflist))
     Firewalld(lab)
 
     container = lab.attached(conflist)
@@ -332,7 +351,7 @@ def test_a_firewalld_that_starts_later_gets_its_zone_entry(lab):
 )
 def test_an_odd_port_mapping_gets_portmaps_own_answer(lab, odd):
     runtime = {"portMappings": [{"hostPort": 81, "containerPort": 80, "protocol": "tcp", **odd}]}
-    assert "portmap" in replaced(lab, second(lab, NOMAD))
+    assert "portmap" in replaced(lab, second_container(lab, NOMAD))
     before, outcomes = lab.state(), []
 
     for conflist in (NOMAD, wrapped(*PLUGINS, directRules=False)):
@@ -376,7 +395,7 @@ def test_a_third_party_delegate_finds_the_rules_of_those_before_it(lab):
     program.write_text(f"#!/bin/sh\niptables-save >{HOME}/saw\nexec {STOCK_PLUGINS}/tuning\n")
     program.chmod(0o755)
 
-    container = second(lab, wrapped(*PLUGINS, {"type": "looker"}))
+    container = second_container(lab, wrapped(*PLUGINS, {"type": "looker"}))
 
     assert replaced(lab, container) == {"bridge", "firewall", "portmap"}
     assert all(text in (HOME / "saw").read_text() for text in ("--dport 8081", f"-s {container.addresses()[0]}/32 -j"))
@@ -469,7 +488,10 @@ def test_flows_are_forgotten_where_the_kernel_refuses_the_filter(lab):
 
 
 def test_it_opens_the_hosts_loopback_on_a_containers_veth_and_not_on_an_uplink(lab):
-    routed, on_the_lan = second(lab, wrapped(ptp(), PORTMAP)), second(lab, wrapped(macvlan(), PORTMAP, name="lan"))
+    routed, on_the_lan = (
+        second_container(lab, wrapped(ptp(), PORTMAP)),
+        second_container(lab, wrapped(macvlan(), PORTMAP, name="lan")),
+    )
     (veth,) = (one["name"] for one in routed.result["interfaces"] if "sandbox" not in one)
 
     assert all("portmap" in replaced(lab, container) for container in (routed, on_the_lan))
@@ -499,13 +521,11 @@ def test_six_adds_together_all_succeed_and_double_no_shared_rule(lab, backend, n
 
 
 def test_a_first_add_that_hangs_holds_up_another_for_a_moment_only(lab):
-    stalling = HOME / "path/iptables"
-    stalling.unlink()
-    stalling.write_text(
-        f'#!/bin/sh\nif [ "$CNI_CONTAINERID" = stuck ]; then touch {HOME}/stuck; '
-        f'until [ -e {HOME}/go ]; do sleep 0.1; done; fi\nexec iptables-nft "$@"\n'
+    stand_in(
+        "iptables",
+        f'if [ "$CNI_CONTAINERID" = stuck ]; then touch {HOME}/stuck; '
+        f'until [ -e {HOME}/go ]; do sleep 0.1; done; fi\nexec iptables-nft "$@"',
     )
-    stalling.chmod(0o755)
     conflist = wrapped(bridge(ipMasq=False), FIREWALL)
     stuck = lab.start([lab.executable], lab.environment("ADD", lab.container("stuck")), lab.netconf(conflist))
     wait_until((HOME / "stuck").exists)
@@ -525,9 +545,8 @@ def test_a_kill_at_any_point_of_direct_rules_leaves_nothing_after_del(lab, call,
     before = lab.state()
     for nth in range(1, 100):
         container = lab.container()
-        killer = ["strace", "-o/dev/null", f"-etrace={call}", f"-einject={call}:signal=KILL:when={nth}"]
-        status = lab.add(conflist, container, runtime=ports(8081), prefix=killer).status
-        assert status == -9 or (nth > 3 and replaced(lab, container) == {"bridge", "firewall", "portmap"})
+        status = lab.add(conflist, container, runtime=ports(8081), prefix=killing_at(call, nth)).status
+        assert status == KILLED or (nth > 3 and replaced(lab, container) == {"bridge", "firewall", "portmap"})
         if netns == "destroyed":
             container.destroy()
 
