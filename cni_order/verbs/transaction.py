@@ -5,7 +5,7 @@ This loads while the first delegate runs. Each chain here has one delegate, and 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from ..config.chains import Chain, Delegate
@@ -46,12 +46,12 @@ class Transaction:
     def shared_lock(self) -> AbstractContextManager[None]:
         return self._context.locks.node_wide(LOCK, _PATIENCE)
 
-    def listed(self, chain: Chain) -> Tables:
+    def list_tables(self, chain: Chain) -> Tables:
         """What stands now where its rules would go."""
         state, wanted = self._wanted([chain])
         return {(tool, name): state.table(tool, name).table for tool in wanted for name in wanted[tool]}
 
-    def differences(self, chain: Chain, listed: Tables) -> Iterator[str]:
+    def first_difference(self, chain: Chain, listed: Tables) -> str | None:
         """Between the rules that its delegate has just written, and ours. `listed` is from before."""
         owner = owner_of(self._record.attachment.container_id, chain)
         state, wanted = self._wanted([chain])
@@ -64,7 +64,8 @@ class Transaction:
                 # A listing doesn't spell these as they were written, so only iptables can compare them.
                 loose = (rule for part in parts if part.identity for rule in part.rules)
                 if found := found or next((rule for rule in loose if not tool.has_rule(name, rule)), None):
-                    yield f"its rules differ from cni-order's in {name} {found.chain}"
+                    return f"its rules differ from cni-order's in {name} {found.chain}"
+        return None
 
     def write(self, chains: Sequence[Chain]) -> None:
         state, wanted = self._wanted(chains)

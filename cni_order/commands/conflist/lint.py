@@ -290,7 +290,7 @@ def _unmatched(conflist: Conflist, plugin: Delegate, error: ConfigError) -> Find
 
 
 def _hazards(plugin: Delegate, settings: Settings, ordered: Ordered) -> Findings:
-    for name in ordered.outranking if settings.report_secondaries else ():
+    for name in ordered.sorting_before_primary if settings.report_secondaries else ():
         text = f"{at(plugin, 'secondaryAddresses')}: {name} sorts first, so Nomad and podman report it"
         yield Finding("primary-unreported", WARNING, text, 'rename it, or use "omit"')
     addresses = (ordered.full if settings.report_secondaries else ordered.primary_only).addresses
