@@ -34,12 +34,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    """With --quick, have hypothesis draw few examples."""
     if config.getoption("quick"):
         settings.load_profile("few")
 
 
 def pytest_collection_modifyitems(config, items):
-    """scripts/test has xdist deal the tests out one by one, in this order."""
+    """Take --quick's sample, and order the tests so that the workers end together.
+
+    scripts/test has xdist deal the tests out one by one, in this order.
+    """
     if config.getoption("quick"):
         chosen = [item for _, group in groupby(items, lambda item: item.path) for item in sample(list(group))]
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
@@ -76,7 +80,7 @@ def sample(items):
 
 @pytest.fixture(scope="session")
 def executable():
-    """Installed where a user without root can run it too."""
+    """The path of cni-order, installed once for each worker, where a user without root can run it too."""
     if os.geteuid() != 0:
         missing("root", "run scripts/test")
     needed = (f"{product.STOCK_PLUGINS}/bridge", "ip", "iptables-legacy", "nft", "conntrack", "strace")
@@ -90,7 +94,10 @@ def executable():
 
 @pytest.fixture
 def turn(request, tmp_path_factory):
-    """A test marked `alone` has the machine to itself, so that its load can't run out another's `timeout`."""
+    """Wait for the test's turn on the machine, and hold it.
+
+    A test marked `alone` has the machine to itself, so that its load can't run out another's `timeout`.
+    """
     shared = tmp_path_factory.getbasetemp().parent
     with open(shared / "gate", "w") as gate, open(shared / "machine", "w") as machine:
         fcntl.flock(gate, fcntl.LOCK_EX)
@@ -101,6 +108,7 @@ def turn(request, tmp_path_factory):
 
 @pytest.fixture
 def lab(executable, turn):
+    """A Lab in network and mount namespaces of the test's own."""
     with throwaway_host():
         host = Lab(executable)
         yield host
@@ -109,12 +117,14 @@ def lab(executable, turn):
 
 @pytest.fixture(params=["nft", "legacy"])
 def backend(request, lab):
+    """Run the test once with each iptables back end, "nft" and "legacy", and give its name."""
     lab.use_backend(request.param)
     return request.param
 
 
 @pytest.fixture
 def servers(lab):
+    """Servers that the test can have listen anywhere in the lab."""
     running = Servers()
     yield running
     running.close()

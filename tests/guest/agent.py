@@ -14,9 +14,11 @@ STAYING = (Lab, Container, Servers, Popen, MethodType)
 
 
 def serve():
+    """Run each function that arrives on the serial port, and send back its result or its traceback, for ever."""
     kept = {}
 
     def number_of(value):
+        """The number that stands for an object that must stay in the guest. None for one that can be copied."""
         if not isinstance(value, STAYING):
             return None
         kept[id(value)] = value

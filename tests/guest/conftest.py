@@ -22,7 +22,10 @@ SUITES = {"5.10": "bullseye", "6.1": "bookworm"}
 
 @contextmanager
 def made_once(path):
-    """Gives the place to make it in, or None if it is there. Other workers wait."""
+    """Have one worker make the file `path`, while the others wait.
+
+    The block gets the place to make it in, or None if it is there already.
+    """
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         draft = None if path.exists() else path.with_suffix(".draft")
@@ -39,13 +42,13 @@ def common(tmp_path_factory):
     tools = ("qemu-system-x86_64", "qemu-img", "mke2fs")
     if not (BUILT / "stamp").exists() or not all(shutil.which(tool, path=SYSTEM_PATH) for tool in tools):
         missing("the guest", "run scripts/build-guest")
-    own = tmp_path_factory.getbasetemp()
-    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
 
 @pytest.fixture(scope="session")
 def second_disk(common, tmp_path_factory):
-    """The tests, the .deb and the newest plugins."""
+    """The path of a disk image for the guests, with the tests, the .deb and the newest plugins."""
     with made_once(common / "second-disk") as draft:
         if draft:
             files, packages = tmp_path_factory.mktemp("files"), tmp_path_factory.mktemp("packages")
@@ -61,12 +64,13 @@ def second_disk(common, tmp_path_factory):
 
 @pytest.fixture(params=SUITES)
 def kernel(request):
-    """For one alone: `@pytest.mark.parametrize("kernel", ["6.1"])`."""
+    """Run the test on each version of Linux. For one alone: `@pytest.mark.parametrize("kernel", ["6.1"])`."""
     return request.param
 
 
 @contextmanager
 def machine(kernel, disk, second_disk):
+    """Give the block a Guest that is not started yet, and cut its power afterwards. qemu runs in a throwaway host."""
     guest = Guest(BUILT / SUITES[kernel], disk, second_disk)
     with throwaway_host():
         try:
@@ -97,6 +101,7 @@ def suspended(kernel, common, second_disk, turn):
 
 @pytest.fixture
 def guest(kernel, suspended, second_disk, tmp_path):
+    """A running Guest of the test's own, with the package installed and `watch` off."""
     disk = shutil.copyfile(suspended, tmp_path / "disk.qcow2")
     with machine(kernel, disk, second_disk) as guest:
         guest.resume()
@@ -106,10 +111,11 @@ def guest(kernel, suspended, second_disk, tmp_path):
 
 @pytest.fixture
 def lab(guest):
-    """In this folder, the lab is in the guest."""
+    """A Lab in the guest, which takes the place of the usual one for the tests in this folder."""
     return guest.call(lab_on_a_vlan)
 
 
 @pytest.fixture
 def servers(guest):
+    """Servers that run in the guest."""
     return guest.call(Servers)

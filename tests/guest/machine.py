@@ -44,7 +44,10 @@ class Remote:
 
 
 class Guest:
-    """`kernel` is a folder that scripts/build-guest made, and `disk` a qcow2 file of this guest's own."""
+    """One emulated machine.
+
+    `kernel` is a folder that scripts/build-guest made, and `disk` a qcow2 file of this guest's own.
+    """
 
     def __init__(self, kernel, disk, second_disk):
         self._console = disk.with_suffix(".console")
@@ -59,25 +62,30 @@ class Guest:
         ]
 
     def call(self, function, /, *args, **keys):
+        """Run a function in the guest, and return its result."""
         self._wire.send((function, args, keys))
         return self._answer()
 
     def sh(self, *command, **keys):
+        """Run a command in the guest, and return its output."""
         return self.call(sh, *command, **keys)
 
     def read(self, path):
+        """The text of a file in the guest."""
         return self.sh("cat", path)
 
     def write(self, path, content):
-        """Text or bytes."""
+        """Write text or bytes to a file in the guest, making its folders."""
         data = content.encode() if isinstance(content, str) else content
         self.call(subprocess.run, ["install", "-Dm644", "/dev/stdin", path], input=data, check=True)
 
     def boot(self):
+        """Start the guest from its disk, and wait until its agent is ready."""
         self._start()
         assert self._answer() == "ready"
 
     def reboot(self):
+        """Have systemd shut the guest down in order, and boot it again."""
         self._wire.send((sh, ["systemctl reboot"], {}))  # The agent may be stopped before it can answer.
         assert self._qemu.wait(PATIENCE) == 0
         assert "reboot: Restarting system" in self.console()
@@ -85,7 +93,7 @@ class Guest:
         self.boot()
 
     def cut_power(self):
-        """What the guest hasn't written to its disk is lost."""
+        """Kill qemu. What the guest hasn't written to its disk is lost."""
         if self._qemu:
             self._qemu.kill()
             self._qemu.communicate()
@@ -93,20 +101,22 @@ class Guest:
             self._qemu = None
 
     def suspend(self):
-        """Save the memory in the disk's file, so that any copy of that can `resume`."""
+        """Stop the guest, and save its memory in the disk's file, so that any copy of that can `resume`."""
         said, _ = self._qemu.communicate("stop\nsavevm saved\nquit\n", PATIENCE)
         assert self._qemu.returncode == 0 and "Error" not in said, said
         self._port.close()
         self._qemu = None
 
     def resume(self):
+        """Start the guest from the memory that `suspend` saved."""
         self._start("-loadvm", "saved")
 
     def console(self):
-        """Of the latest boot."""
+        """What the guest has printed on its console since qemu last started."""
         return self._console.read_text(errors="replace")
 
     def _start(self, *options):
+        """Start qemu with these further options, and connect to the agent's serial port."""
         self._port, theirs = socket.socketpair()
         self._port.settimeout(PATIENCE)
         with theirs:
@@ -126,6 +136,7 @@ class Guest:
         )
 
     def _answer(self):
+        """Wait for the agent's next answer and return it. Fails if the call raised or the guest is silent."""
         try:
             trouble, value = self._wire.receive()
         except (EOFError, OSError) as error:

@@ -9,7 +9,7 @@ VLAN = "lan0.60"
 
 
 def lab_on_a_vlan():
-    """Run it in the guest, once in each boot. The addresses are those of any lab."""
+    """Make a Lab whose LAN is on VLAN 60, with the addresses of any lab. Run it in the guest, once in each boot."""
     lab = Lab(EXECUTABLE)
     for netns, trunk, host in ((None, "lan0", 1), (lab.lan.netns, "wire", 254)):
         batch(
@@ -23,22 +23,28 @@ def lab_on_a_vlan():
 
 
 def macvlan(**keys):
+    """The lab's macvlan config, with the VLAN as its master."""
     return conflists.macvlan(**{"master": VLAN, **keys})
 
 
 def wrapped(*delegates, **keys):
+    """The lab's wrapped conflist, with a timeout that is long enough for an emulated machine."""
     return conflists.wrapped(*delegates, timeout=PATIENCE, **keys)
 
 
 def cli(lab, *args):
-    """The output of a command that must succeed."""
+    """Run a command of cni-order that must succeed, with a long timeout, and return its output."""
     return lab.cli(*args, "--timeout", str(PATIENCE)).ok()
 
 
 def states(lab):
+    """The state that `list` gives for each container, by ID."""
     return {row["containerID"]: row["state"] for row in cli(lab, "list", "--json")}
 
 
 def eventually(condition):
-    """Asks seldom, since each question takes the guest's one core from what is waited for."""
+    """Wait until the condition returns something true, and return that.
+
+    It asks seldom, since each question takes the guest's one core from what is waited for.
+    """
     return wait_until(condition, PATIENCE, pause=0.5)

@@ -42,6 +42,7 @@ SITUATIONS = {}
 
 
 def situation(function):
+    """Register a function as a situation of the matrix, under its name."""
     SITUATIONS[function.__name__] = function
     return function
 
@@ -60,30 +61,34 @@ class Cell:
             self.conflist, self.of_others = (wrapped(*plugins, hostLink=link) for link in LINKS[chain])
         self.bystanders = [lab.attached(self.of_others, runtime=ports(8080))]
         self.before = self.view()
+        self.after = None  # The view to judge, if the situation must take it before it ends.
         self.container = lab.container()
 
     def view(self):
+        """The host's state, the bystanders' interfaces, and the UDP flows to the container's host port, as lines."""
         flows = [
             line
             for family in ("ipv4", "ipv6")
             for line in sh(f"conntrack -L -p udp --dport 8081 -f {family}").splitlines()
         ]
-        inside = [f"{one.name} {one.links()} {one.links() and one.addresses()}" for one in self.bystanders]
+        inside = [f"{peer.name} {peer.links()} {peer.links() and peer.addresses()}" for peer in self.bystanders]
         return sorted(
             self.lab.state() + inside + [f"flow {line.split()[3:7]}" for line in flows if "sport=80 " in line]
         )
 
     def add(self):
+        """ADD the container, start UDP flows to its host port, and return it."""
         self.lab.add(self.conflist, self.container, runtime=ports(8081)).ok()
         for address in ("192.168.50.1", "fd00:50::1"):
             ask(self.lab.lan.netns, address, 8081, "udp", timeout=0.05)
         return self.container
 
     def delete(self, **keys):
+        """Send the container's DEL, and return the Reply."""
         return self.lab.delete(self.conflist, self.container, **keys)
 
     def admit(self, newcomer, **keys):
-        """Another container arrives, and from then on must be unharmed too."""
+        """ADD another container, which from then on is a bystander and must be unharmed too."""
         earlier = self.view()
         self.lab.add(self.of_others, newcomer, runtime=ports(8082), **keys).ok()
         self.bystanders.append(newcomer)
@@ -96,24 +101,28 @@ class Cell:
 
 @situation
 def clean(cell):
+    """An ordinary DEL, of a container that nothing has happened to."""
     cell.add()
     return [cell.delete()]
 
 
 @situation
 def netns_gone(cell):
+    """Two DELs after the netns was destroyed, the second without a prevResult."""
     cell.add().destroy()
     return [cell.delete(), cell.delete(previous=None)]
 
 
 @situation
 def netns_variable_empty(cell):
+    """A DEL with an empty CNI_NETNS, after the netns was destroyed."""
     cell.add().destroy()
     return [cell.delete(CNI_NETNS="")]
 
 
 @situation
 def netns_variable_empty_but_netns_alive(cell):
+    """A DEL with an empty CNI_NETNS, which must still delete the container's interfaces."""
     cell.add()
     reply = cell.delete(CNI_NETNS="")
     assert cell.container.links() == []
@@ -122,6 +131,7 @@ def netns_variable_empty_but_netns_alive(cell):
 
 @situation
 def empty_file_at_the_path(cell):
+    """A DEL after the netns was destroyed, with a plain file left at its path."""
     cell.add().destroy()
     Path(cell.container.netns).touch()
     return [cell.delete()]
@@ -129,12 +139,14 @@ def empty_file_at_the_path(cell):
 
 @situation
 def no_prev_result(cell):
+    """A DEL without a prevResult."""
     cell.add()
     return [cell.delete(previous=None)]
 
 
 @situation
 def failed_add(cell):
+    """A DEL after an ADD whose last plugin failed."""
     cell.lab.script(ADD={"exit": 1})
     assert cell.lab.add(cell.conflist, cell.container, runtime=ports(8081)).status == 1
     return [cell.delete(runtime=ports(8081))]
@@ -142,18 +154,21 @@ def failed_add(cell):
 
 @situation
 def no_runtime_config(cell):
+    """A DEL without the port mappings that the ADD had."""
     cell.add()
     return [cell.delete(runtime=None)]
 
 
 @situation
 def interface_deleted(cell):
+    """A DEL after something else has deleted the container's eth0."""
     cell.add().sh("ip link del eth0")
     return [cell.delete()]
 
 
 @situation
 def path_reused(cell):
+    """A DEL after the netns was destroyed and another container's has taken its path."""
     cell.add().destroy()
     cell.admit(cell.lab.container(name=cell.container.name))
     return [cell.delete()]
@@ -161,6 +176,7 @@ def path_reused(cell):
 
 @situation
 def one_plugin_fails(cell):
+    """A DEL in which one plugin fails, and then a DEL that works."""
     cell.add()
     cell.lab.script(DEL={"exit": 1, "stdout": {"code": 100, "msg": "not today"}})
     assert cell.delete().json["code"] == 100
@@ -172,12 +188,14 @@ def one_plugin_fails(cell):
 
 @situation
 def gc_only(cell):
+    """A GC instead of a DEL, after the netns was destroyed."""
     cell.add().destroy()
     return [cell.lab.gc(cell.conflist, cell.bystanders)]
 
 
 @situation
 def path_gone_but_netns_held_open(cell):
+    """A DEL after the netns has lost its path, while an open file keeps it alive."""
     with open(cell.add().netns) as held:
         cell.container.destroy(wait=False)
         reply = cell.delete()
@@ -193,6 +211,7 @@ def path_gone_but_netns_held_open(cell):
 
 @situation
 def back_end_switched(cell):
+    """A DEL after `iptables` has come to mean the other back end."""
     cell.add()
     cell.lab.use_backend({"nft": "legacy", "legacy": "nft"}[cell.backend])
     return [cell.delete()]
@@ -200,6 +219,7 @@ def back_end_switched(cell):
 
 @situation
 def late_del_after_the_address_was_leased_again(cell):
+    """A DEL, and a second one after another container has got the same address."""
     address = cell.add().addresses()[0]
     first = cell.delete()
     cell.container.destroy()
@@ -208,10 +228,17 @@ def late_del_after_the_address_was_leased_again(cell):
 
 
 def run(lab, chain, name, backend="nft", wrap=True, on_nftables=False):
-    """The replies, what is there and shouldn't be, and what should be and isn't."""
+    """Play the situation `name` on one chain of plugins.
+
+    Returns the replies, what is there and shouldn't be, and what should be there and isn't.
+    """
     cell = Cell(lab, backend, chain, wrap, on_nftables)
     replies = SITUATIONS[name](cell)
-    left, lost = list(getattr(cell, "after", None) or cell.view()), []
+    left = list(cell.after or cell.view())
+    lost = []
     for item in cell.before:
-        left.remove(item) if item in left else lost.append(item)
+        if item in left:
+            left.remove(item)
+        else:
+            lost.append(item)
     return replies, left, lost

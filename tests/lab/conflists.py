@@ -10,28 +10,46 @@ BANDWIDTH = {"type": "bandwidth", **LIMITS}
 
 
 def ports(host_port):
+    """Capability arguments that map `host_port` to the container's port 80, for TCP and UDP."""
     return {"portMappings": [{**mapping, "hostPort": host_port} for mapping in TCP_AND_UDP]}
 
 
 def ipam(number, dual, default=False, **first):
-    ranges = [[{"subnet": f"10.{number}.0.0/16", **first}]] + [[{"subnet": f"fd00:{number}::/64"}]] * dual
-    routes = [{"dst": "0.0.0.0/0"}] + [{"dst": "::/0"}] * dual
+    """A host-local config for 10.NUMBER.0.0/16, and with `dual` for fd00:NUMBER::/64 too.
+
+    `default` adds default routes. `first` are further keys of the IPv4 range.
+    """
+    ranges = [[{"subnet": f"10.{number}.0.0/16", **first}]]
+    routes = [{"dst": "0.0.0.0/0"}]
+    if dual:
+        ranges.append([{"subnet": f"fd00:{number}::/64"}])
+        routes.append({"dst": "::/0"})
     return {"type": "host-local", "ranges": ranges, **({"routes": routes} if default else {})}
 
 
 def bridge(number=88, dual=False, default=False, **keys):
+    """A config of the bridge plugin for brNUMBER, which is the gateway and masquerades. See `ipam` for the rest."""
     base = {"type": "bridge", "bridge": f"br{number}", "isGateway": True, "ipMasq": True}
     return {**base, "ipam": ipam(number, dual, default), **keys}
 
 
 def ptp(number=89, dual=False, **keys):
+    """A config of the ptp plugin that masquerades. See `ipam` for `number` and `dual`."""
     return {"type": "ptp", "ipMasq": True, "ipam": ipam(number, dual), **keys}
 
 
 def macvlan(dual=False, v4=True, start=100, **keys):
-    ranges = [[{"subnet": "192.168.50.0/24", "rangeStart": f"192.168.50.{start}", "gateway": "192.168.50.254"}]] * v4
-    ranges += [[{"subnet": "fd00:50::/64", "rangeStart": f"fd00:50::{start}", "gateway": "fd00:50::254"}]] * dual
-    routes = [{"dst": "0.0.0.0/0"}] * v4 + [{"dst": "::/0"}] * dual
+    """A config of the macvlan plugin on the LAN, with default routes. Its leases begin at host number `start`.
+
+    `v4` gives it an IPv4 address, and `dual` an IPv6 one.
+    """
+    ranges, routes = [], []
+    if v4:
+        ranges.append([{"subnet": "192.168.50.0/24", "rangeStart": f"192.168.50.{start}", "gateway": "192.168.50.254"}])
+        routes.append({"dst": "0.0.0.0/0"})
+    if dual:
+        ranges.append([{"subnet": "fd00:50::/64", "rangeStart": f"fd00:50::{start}", "gateway": "fd00:50::254"}])
+        routes.append({"dst": "::/0"})
     return {
         "type": "macvlan",
         "master": "lan0",
@@ -43,30 +61,38 @@ def macvlan(dual=False, v4=True, start=100, **keys):
 def native(*plugins):
     """The same plugins on their own nftables back ends, which need release 1.6."""
     keys = {"bridge": "ipMasqBackend", "ptp": "ipMasqBackend", "portmap": "backend"}
-    return tuple({**one, keys[one["type"]]: "nftables"} if one["type"] in keys else one for one in plugins)
+    return tuple(
+        {**plugin, keys[plugin["type"]]: "nftables"} if plugin["type"] in keys else plugin for plugin in plugins
+    )
 
 
 def stock(*plugins, name="net", version="1.0.0"):
+    """A conflist of these plugins, as they are."""
     return {"cniVersion": version, "name": name, "plugins": list(plugins)}
 
 
 def wrapped(*delegates, name="net", version="1.0.0", **keys):
+    """A conflist whose only plugin is cni-order, with these delegates and their capabilities. `keys` are its own."""
     capabilities = {key: True for delegate in delegates for key in delegate.get("capabilities", {})}
     wrapper = {"type": "cni-order", "delegates": list(delegates), "capabilities": capabilities, **keys}
     return stock(wrapper, name=name, version=version)
 
 
 def chained(*plugins, name="net", version="1.0.0", **keys):
+    """A conflist of these plugins, followed by cni-order with no delegates. `keys` are cni-order's own."""
     return stock(*plugins, {"type": "cni-order", **keys}, name=name, version=version)
 
 
 def scripted(type="scripted", **keys):
-    """See scripted.py for what it can be told to do."""
+    """A config of the scripted delegate. See scripted.py for what it can be told to do."""
     return {"type": type, **keys}
 
 
 def job(name, namespace="default", group="group", more=""):
-    """The environment in which Nomad adds it."""
+    """The CNI_ARGS variable with which Nomad adds a job of this name.
+
+    `more` are further arguments, each ending in ";".
+    """
     return {
         "CNI_ARGS": f"IgnoreUnknown=1;{more}NOMAD_NAMESPACE={namespace};NOMAD_JOB_ID={name};NOMAD_GROUP_NAME={group}"
     }

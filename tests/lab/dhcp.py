@@ -10,11 +10,12 @@ SOCKET = Path("/run/cni/dhcp.sock")
 
 
 def serve_dhcp(lab, plugins, last=60):
-    """It hands out 192.168.50.60 and on. Returns the server and the daemon."""
+    """Start a DHCP server for 192.168.50.60 to `last`, and the dhcp plugin's daemon. Returns both processes."""
     return start_server(lab, 60, last), start_daemon(lab, plugins)
 
 
 def start_server(lab, first, last, seconds=86400):
+    """Start a DHCP server on the LAN that leases host numbers `first` to `last`, and return its process."""
     (HOME / "leases").write_text("")
     (HOME / "udhcpd.conf").write_text(
         f"interface wire\nstart 192.168.50.{first}\nend 192.168.50.{last}\nlease_file {HOME}/leases\nmin_lease 1\n"
@@ -27,6 +28,7 @@ def start_server(lab, first, last, seconds=86400):
 
 
 def start_daemon(lab, plugins):
+    """Start the daemon of the dhcp plugin in the folder `plugins`, and return its process once it listens."""
     SOCKET.unlink(missing_ok=True)
     daemon = lab.start([f"{plugins}/dhcp", "daemon"])
     wait_until(SOCKET.exists)
@@ -34,13 +36,13 @@ def start_daemon(lab, plugins):
 
 
 def stop(lab, child):
-    """Returns what it has logged."""
+    """Kill a server or a daemon, and return what it has logged."""
     child.kill()
     return lab.finish(child).stderr
 
 
 def advertise(lab, prefix="fd00:50::/64"):
-    """The LAN's far end becomes a router."""
+    """Make the LAN's far end an IPv6 router that advertises `prefix`."""
     config = HOME / "radvd.conf"
     config.write_text(f"interface wire {{ AdvSendAdvert on; MinDelayBetweenRAs 3; prefix {prefix} {{}}; }};\n")
     config.chmod(0o644)

@@ -14,7 +14,10 @@ _BUS = """<busconfig>
 
 
 def _unpack(name, *packages):
-    """What the firewall writes under /etc goes with the lab."""
+    """Lay the fetched packages over the lab's /usr and /etc, and return the folder of the first.
+
+    What the firewall writes under /etc goes with the lab.
+    """
     roots = [fetched(f"{package}-bookworm/fetched").parent.resolve() for package in packages]
     for folder in ("usr", "etc"):
         upper, work = (HOME / name / f"{kind}-{folder}" for kind in ("upper", "work"))
@@ -26,6 +29,8 @@ def _unpack(name, *packages):
 
 
 class Firewalld:
+    """A firewalld that runs in the lab, with a D-Bus of its own."""
+
     def __init__(self, lab):
         _unpack("firewalld", "firewalld", "python3-firewall")
         Path("/run/dbus").mkdir()
@@ -40,6 +45,8 @@ class Firewalld:
 
 
 class Ufw:
+    """A ufw that is enabled in the lab, with its default rules."""
+
     def __init__(self, lab):
         root = _unpack("ufw", "ufw")
         shutil.copytree(root / "lib/ufw", "/usr/lib/ufw", dirs_exist_ok=True)

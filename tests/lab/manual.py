@@ -6,17 +6,18 @@ from .product import ROOT
 
 
 def page(path):
+    """The text of a page of the manual, given its path in the checkout."""
     return (ROOT / path).read_text()
 
 
 def sections(text):
-    """The text under each second-level heading."""
+    """The text under each second-level heading, by heading."""
     _, *parts = re.split(r"^## (.*)\n", text, flags=re.M)
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 def blocks(text):
-    """Each fenced block, as its language and text."""
+    """Each fenced block of a Markdown text, as its language and its content."""
     return re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
 
 

@@ -9,20 +9,23 @@ _FS, _MOUNT, _NET = 0x200, 0x20000, 0x40000000
 
 
 def _call(name, *args):
+    """Call the libc function `name`, and raise OSError if it fails."""
     if getattr(_libc, name)(*args):
         raise OSError(ctypes.get_errno(), f"{name}{args}: {os.strerror(ctypes.get_errno())}")
 
 
 def tmpfs(path, options=""):
+    """Mount an empty tmpfs at `path`."""
     _call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", ctypes.c_ulong(0), f"mode=755,{options}".encode())
 
 
 def this_host():
-    """The open network and mount namespaces of the calling thread."""
+    """Open the network and mount namespaces of the calling thread, and return their descriptors, for `go_to`."""
     return [os.open(path, os.O_RDONLY) for path in ("/proc/thread-self/ns/net", "/proc/thread-self/ns/mnt")]
 
 
 def go_to(host):
+    """Move the calling thread into the namespaces that `this_host` opened, keeping its working folder."""
     cwd = os.getcwd()
     _call("unshare", _FS)
     for fd in host:
@@ -32,7 +35,7 @@ def go_to(host):
 
 @contextmanager
 def throwaway_host():
-    """New network and mount namespaces, in which the machine's CNI state is hidden."""
+    """Run the block in new network and mount namespaces, in which the machine's CNI state is hidden."""
     homes, cwd = this_host(), os.getcwd()
     _call("unshare", _MOUNT | _NET)
     try:
@@ -52,7 +55,7 @@ def throwaway_host():
 
 @contextmanager
 def inside(netns):
-    """None is the host."""
+    """Run the block in the network namespace at the path `netns`. None is the host."""
     with open("/proc/thread-self/ns/net") as home, open(netns or "/proc/thread-self/ns/net") as there:
         _call("setns", there.fileno(), _NET)
         try:

@@ -19,22 +19,25 @@ def offline_pip():
 
 
 def run_installer(*args, source=ROOT, python=sys.executable, env=None):
+    """Run the install.sh of `source` with these arguments, and return the finished process."""
     command = [source / "install.sh", *(["--python", python] if python else []), *args]
     return subprocess.run(command, env=env or offline_pip(), capture_output=True, text=True, cwd="/")
 
 
 def install(folder, source=ROOT):
+    """Install cni-order under `folder`, and return the path of its executable."""
     done = run_installer("--bin-dir", folder / "bin", "--lib-dir", folder / "lib", source=source)
     assert done.returncode == 0, done.stderr
     return folder / "bin/cni-order"
 
 
 def install_released(folder, version):
+    """Install an earlier release under `folder`, and return the path of its executable."""
     return install(folder, released_source(folder / "source", version))
 
 
 def copy_source(folder):
-    """A copy of the checkout, to edit or to commit."""
+    """Copy the checkout to `folder`, without its tests, so that a test can edit or commit it. Returns `folder`."""
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests"))
     (folder / ".cache").mkdir()
     (folder / ".cache/wheels").symlink_to(WHEELS)
@@ -42,7 +45,7 @@ def copy_source(folder):
 
 
 def released_source(folder, version="0.1.0"):
-    """From the history."""
+    """Unpack an earlier release's source from git's history into `folder`, and return that."""
     folder.mkdir()
     git = ["git", "-c", "safe.directory=*", "-C", ROOT, "archive", RELEASED[version]]
     subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)

@@ -10,7 +10,7 @@ from .host import sh, wait_until
 
 
 def flush():
-    """Every rule and chain of both back ends."""
+    """Delete every firewall rule and chain of the host, in both back ends."""
     sh("nft flush ruleset")
     for tool, family in (("iptables", "ip"), ("ip6tables", "ip6")):
         listed = Path(f"/proc/thread-self/net/{family}_tables_names")
@@ -20,10 +20,14 @@ def flush():
 
 def troubles(reply):
     """The ids of the errors and warnings of a command that was given --json."""
-    return {one["id"] for one in json.loads(reply.stdout)["findings"] if one["severity"] in ("error", "warning")}
+    return {
+        finding["id"] for finding in json.loads(reply.stdout)["findings"] if finding["severity"] in ("error", "warning")
+    }
 
 
 class Watch:
+    """A running `cni-order watch`, as seen from outside."""
+
     def __init__(self, child):
         self.pid = child.pid
         self._child = child
@@ -32,10 +36,12 @@ class Watch:
 
     @property
     def printed(self):
+        """All that it has written to stdout so far."""
         self._printed += (self._child.stdout.read() or b"").decode()
         return self._printed
 
     def status(self, key):
+        """A number from its /proc/PID/status, such as VmRSS."""
         return int(Path(f"/proc/{self.pid}/status").read_text().partition(f"\n{key}:")[2].split()[0])
 
     def is_waiting(self):
@@ -43,7 +49,7 @@ class Watch:
         return self._reaped_faults() > 0 and not Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
 
     def _reaped_faults(self):
-        """A count that grows whenever a job has ended."""
+        """The page faults of its children that have ended: a count that grows whenever a job has ended."""
         return int(Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[8])
 
     @contextmanager
@@ -56,6 +62,7 @@ class Watch:
 
 @contextmanager
 def watching(lab, *args):
+    """Run `cni-order watch` during the block, which gets a Watch once the first job is done. It must end cleanly."""
     child = lab.start([lab.executable, "watch", *args])
     watch = Watch(child)
     wait_until(watch.is_waiting, 60)

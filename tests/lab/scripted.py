@@ -15,6 +15,7 @@ VERSIONS = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]
 
 
 def misbehave(action):
+    """Do the part of an action that comes before the answer: wait, start a daemon, sleep, write or die."""
     deadline = time.monotonic() + 60
     while not os.path.exists(action.get("wait_for", "/")) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -31,6 +32,7 @@ def misbehave(action):
 
 
 def main():
+    """Answer one CNI call as the script says, and return the exit status."""
     name, verb = os.path.basename(sys.argv[0]), os.environ.get("CNI_COMMAND")
     if not verb:
         return print("scripted v0.0.1", file=sys.stderr)

@@ -51,15 +51,17 @@ ct state invalid drop; ct state new meta l4proto tcp tcp flags != syn drop; th d
 
 
 def both(*numbers):
+    """Each of these ports for both protocols, in the form "80/tcp" and "80/udp"."""
     return [f"{number}/{protocol}" for number in numbers for protocol in ("tcp", "udp")]
 
 
 def batch(netns, *commands):
+    """Run several `ip` commands, given without the word `ip`, in a netns. None is the host."""
     sh("ip -batch -", netns=netns, stdin="\n".join(commands))
 
 
 def routed_macvlan():
-    """On the VLAN where the host has no address."""
+    """A dual-stack macvlan config for lan1, the VLAN where the host has no address."""
     ranges = [
         [{"subnet": "10.61.0.0/24", "gateway": "10.61.0.254"}],
         [{"subnet": "fd00:61::/64", "gateway": "fd00:61::254"}],
@@ -69,7 +71,7 @@ def routed_macvlan():
 
 
 class Flow(NamedTuple):
-    """From a container, or from the host if `client` is None."""
+    """Traffic to try, from a container, or from the host if `client` is None."""
 
     client: object
     address: str
@@ -79,6 +81,8 @@ class Flow(NamedTuple):
 
 
 class Site:
+    """The networks that this file's comment draws, built around a lab. `strict` turns reverse path filtering on."""
+
     def __init__(self, lab, servers, backend="nft", strict=True):
         self.lab, self.servers, self.router, self.strict = lab, servers, lab.lan, strict
         self._messages = itertools.count()
@@ -105,22 +109,26 @@ class Site:
         self._filter_reverse_paths(None)
 
     def _filter_reverse_paths(self, netns):
+        """Turn strict reverse path filtering on in a netns if the site is strict, and off if not."""
         for scope in ("all", "default"):
             sysctl(f"net.ipv4.conf.{scope}.rp_filter", int(self.strict), netns)
 
     def conflist(self, link, routed=False, portmap=PORTMAP, name=None):
+        """A wrapped macvlan and portmap with `link` as its hostLink, or with none. `routed` puts it on lan1."""
         keys = {} if link is None else {"hostLink": link}
         plugin = routed_macvlan() if routed else macvlan(dual=True)
         return wrapped(plugin, portmap, name=name or ("routed" if routed else "net"), **keys)
 
     def attach(self, link, host_port=None, **keys):
-        """A macvlan container that serves ports 80 and 81. It has no link if `link` is None."""
+        """Start a macvlan container that serves ports 80 and 81, with `link` as its hostLink unless that is None."""
         return self.start(self.conflist(link, **keys), host_port)
 
     def on_bridge(self, host_port=None):
+        """Start a container on an unwrapped bridge network. It serves ports 80 and 81."""
         return self.start(stock(bridge(dual=True, default=True), PORTMAP, name="bridge"), host_port)
 
     def start(self, conflist, host_port=None):
+        """ADD a new container that serves ports 80 and 81, and return it. `host_port` is mapped to its port 80."""
         container = self.lab.container()
         self._filter_reverse_paths(container.netns)
         sysctl("net.ipv4.conf.all.arp_ignore", 1, container.netns)
@@ -132,11 +140,16 @@ class Site:
         return container
 
     def listen(self, container, *numbers):
+        """Serve these ports, for TCP and UDP, in the container, or on the host if that is None."""
         for port in numbers:
             self.servers.listen(container and container.netns, port)
 
     def observe(self, flows, patient=(), timeout=0.4):
-        """All at once. For each flow and protocol: the client that the server saw, "one way", or None."""
+        """Try all the flows at once, and return what became of each, by flow and protocol.
+
+        That is the client address that the server saw, "one way" if only the answer was lost, or None. The flows in
+        `patient` get 10 seconds instead of `timeout`.
+        """
 
         def dial(flow, protocol, message):
             seconds = 10 if flow in patient else timeout
@@ -152,7 +165,11 @@ class Site:
         }
 
     def expect(self, *makers):
-        """Each maker gives, for a family, flows with the client that the server must see, or None if refused."""
+        """Try flows in both IP families, and assert that each gets through or is refused as expected.
+
+        Each maker is given V4 or V6. It returns flows, each with the client that the server must see, or None if
+        refused.
+        """
         wanted = {flow: seen for net in FAMILIES for maker in makers for flow, seen in maker(net).items()}
         observed = self.observe(wanted, patient={flow for flow, seen in wanted.items() if seen})
         wrong = [

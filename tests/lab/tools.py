@@ -11,20 +11,25 @@ TOOLS = ROOT / ".cache/tools"
 
 
 def missing(what, remedy):
-    """A skip on a user's machine, and a failure in CI."""
+    """End the test because something that it needs is missing: as a skip on a user's machine, and a failure in CI."""
     message = f"{what} is needed: {remedy}"
-    pytest.fail(message, pytrace=False) if os.environ.get("CI") else pytest.skip(message)
+    if os.environ.get("CI"):
+        pytest.fail(message, pytrace=False)
+    pytest.skip(message)
 
 
 def fetched(path):
-    """A file that scripts/fetch-runtimes brings, such as `nomad-1.3.14/bin/nomad`."""
+    """The full path of a file that scripts/fetch-runtimes brings, such as `nomad-1.3.14/bin/nomad`.
+
+    If it isn't there, the test ends as `missing` says.
+    """
     if not (TOOLS / path).exists():
         missing(path, "run scripts/fetch-runtimes")
     return TOOLS / path
 
 
 def newest_plugins():
-    """1.9.1 or later."""
+    """The folder of the newest stock plugins, 1.9.1 or later."""
     return fetched("containernetworking-plugins-testing/usr/lib/cni")
 
 

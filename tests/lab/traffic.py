@@ -9,16 +9,25 @@ from .host import sh
 from .namespaces import inside
 
 _KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
+_IP_PKTINFO = 8
 IPSEC_PEER = "192.168.50.66"
 
 
 def open_socket(netns, address, protocol):
+    """A new "tcp" or "udp" socket in a netns, of the IP family that `address` has."""
     with inside(netns):
         return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, _KINDS[protocol])
 
 
+def _without_interface(level, packet_info):
+    """A datagram's in_pktinfo or in6_pktinfo with the interface index zeroed, so that the reply is routed as usual."""
+    if level == socket.IPPROTO_IP:
+        return bytes(4) + packet_info[4:]
+    return packet_info[:16] + bytes(4)
+
+
 class Servers:
-    """Each answers every message with the address that it came from, and notes it in `heard`."""
+    """TCP and UDP servers that answer every message with the address that it came from, and note it in `heard`."""
 
     def __init__(self):
         self._bell, self._rung = socket.socketpair()  # It wakes the thread. Polling would take much of a guest's core.
@@ -28,51 +37,61 @@ class Servers:
         self._thread.start()
 
     def listen(self, netns, port, addresses=("0.0.0.0", "::")):
+        """Serve `port` on these addresses of a netns, for TCP and UDP."""
         for address, protocol in ((address, protocol) for address in addresses for protocol in _KINDS):
-            one = open_socket(netns, address, protocol)
+            endpoint = open_socket(netns, address, protocol)
             if ":" in address:
-                one.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                endpoint.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
             if protocol == "udp":  # So that a reply can come from the address that was asked.
-                one.setsockopt(*((socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO) if ":" in address else (0, 8)), 1)
-            one.bind((address, port))
+                if ":" in address:
+                    endpoint.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+                else:
+                    endpoint.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
+            endpoint.bind((address, port))
             if protocol == "tcp":
-                one.listen()
-            self._sockets.append(one)
+                endpoint.listen()
+            self._sockets.append(endpoint)
         self._bell.send(b"!")
 
     def close(self):
+        """Stop serving, and close every socket."""
         self._bell.close()
         self._thread.join()
-        for one in self._sockets:
-            one.close()
+        for endpoint in self._sockets:
+            endpoint.close()
 
     def _serve(self):
+        """Answer on all sockets until `close` is called. This is the thread's body."""
         while True:
-            for one in select.select(list(self._sockets), [], [])[0]:
-                if one is not self._rung:
+            for endpoint in select.select(list(self._sockets), [], [])[0]:
+                if endpoint is not self._rung:
                     with suppress(OSError):  # The client has gone, or there is no route back to it.
-                        self._answer(one)
-                elif not one.recv(100):
+                        self._answer(endpoint)
+                elif not endpoint.recv(100):
                     return
 
-    def _answer(self, one):
-        if one.type == socket.SOCK_DGRAM:
-            data, info, _, peer = one.recvmsg(100, 100)
+    def _answer(self, endpoint):
+        """Handle a socket that is readable: answer its message, accept its client, or close it at its end."""
+        if endpoint.type == socket.SOCK_DGRAM:
+            data, info, _, peer = endpoint.recvmsg(100, 100)
             self.heard.append(data)
-            any_link = [(l, k, bytes(4) + v[4:] if l == 0 else v[:16] + bytes(4)) for l, k, v in info]  # noqa: E741
-            one.sendmsg([peer[0].encode()], any_link, 0, peer)
-        elif one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            self._sockets.append(one.accept()[0])
-        elif data := one.recv(100):
+            any_link = [(level, kind, _without_interface(level, value)) for level, kind, value in info]
+            endpoint.sendmsg([peer[0].encode()], any_link, 0, peer)
+        elif endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            self._sockets.append(endpoint.accept()[0])
+        elif data := endpoint.recv(100):
             self.heard.append(data)
-            one.send(one.getpeername()[0].encode())
+            endpoint.send(endpoint.getpeername()[0].encode())
         else:
-            self._sockets.remove(one)
-            one.close()
+            self._sockets.remove(endpoint)
+            endpoint.close()
 
 
 def ask(netns, address, port, protocol="tcp", source=None, message=b"?", timeout=10):
-    """The address that the server saw us come from, or None if there was no answer."""
+    """Send one message from a netns.
+
+    Returns the address that the server saw it come from, or None without an answer.
+    """
     with open_socket(netns, address, protocol) as client:
         client.settimeout(timeout)
         if source:
@@ -86,7 +105,7 @@ def ask(netns, address, port, protocol="tcp", source=None, message=b"?", timeout
 
 
 def reaches(netns, address, port, **keys):
-    """The address that the server sees, which must be the same for TCP and UDP."""
+    """Ask a server by TCP and by UDP, and return the client address that it saw, or None. Both must agree."""
     tcp, udp = (ask(netns, address, port, protocol, **keys) for protocol in _KINDS)
     assert tcp == udp, f"{address} port {port}: TCP gave {tcp}, UDP gave {udp}"
     return tcp
@@ -100,6 +119,7 @@ def is_refused(servers, netns, address, port, **keys):
 
 
 def pings(netns, address):
+    """Whether a ping from a netns to the address is answered within a second."""
     family, protocol, request = (socket.AF_INET6, 58, 128) if ":" in address else (socket.AF_INET, 1, 8)
     with inside(netns):
         with open("/proc/sys/net/ipv4/ping_group_range", "w") as groups:

@@ -28,6 +28,7 @@ RUNTIMES = {
 
 @pytest.fixture
 def node(lab):
+    """A booted Node around the lab. If the test fails, the ends of its logs are shown."""
     with tempfile.TemporaryDirectory(prefix="cni-order-node-") as disk, closing(Node(lab, disk)) as node:
         node.boot()
         yield node
@@ -37,12 +38,16 @@ def node(lab):
 
 @pytest.fixture(params=RUNTIMES)
 def runtime(request, node):
+    """Run the test once with each runtime, on the node."""
     return RUNTIMES[request.param](node)
 
 
 @pytest.fixture
 def versioned_bridge(node):
-    """Nomad calls CHECK only if `bridge` says that it is 1.3.0 or later, and this build doesn't know."""
+    """Give the node plugins 1.3.0, with a `bridge` that states its version.
+
+    Nomad calls CHECK only if `bridge` says that it is 1.3.0 or later, and this build doesn't know.
+    """
     plugins = fetched("cni-plugins-1.3.0/lib/cni")
     node.use_plugins(plugins)
     about = "echo CNI bridge plugin v1.3.0 >&2"
@@ -62,7 +67,7 @@ def docker_nomad(node, versioned_bridge):
 
 @pytest.fixture
 def kubernetes(node):
-    """Starts the cluster, given kube-proxy's mode and flags. Configure the node first."""
+    """A function that starts the cluster, given kube-proxy's mode and flags. Configure the node first."""
     return partial(Kubernetes, node)
 
 

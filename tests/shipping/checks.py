@@ -19,7 +19,7 @@ assert NEIGHBOURS, f"{_SHIPPED} is empty, so the tests that compare its files wo
 
 
 def overlay(*names):
-    """What is written to these top-level folders from now on goes to LAYERS/upper."""
+    """Lay an overlay over these top-level folders, so that what is written to them from now on goes to LAYERS/upper."""
     LAYERS.mkdir()
     tmpfs(LAYERS)
     for name in names:
@@ -40,31 +40,40 @@ def named_conflists(stderr):
 
 
 def files_written():
+    """The files that have been written to the folders under `overlay`."""
     return [path for path in (LAYERS / "upper").rglob("*") if not path.is_dir()]
 
 
 def attach(lab):
+    """ADD a new container, assert that its primary address is the one reported, and return it."""
     container = lab.attached(CONFLIST)
     assert [ip["address"] for ip in container.result["ips"]] == [f"{container.addresses()[0]}/24"]
     return container
 
 
 def leaves_nothing(lab, container):
+    """Destroy the container and send its DEL. Returns whether nothing that names it is left."""
     container.destroy()
     lab.delete(CONFLIST, container).ok()
     return not any(container.id in item for item in lab.state())
 
 
 def does_the_main_job(lab, executable):
+    """Have the lab use this executable for an ADD and a DEL. Returns whether they left nothing behind."""
     lab.executable = executable
     return leaves_nothing(lab, attach(lab))
 
 
 def succeeds(*command, **keys):
+    """Run a command that must succeed, with pip offline, and return its output."""
     done = subprocess.run(command, capture_output=True, text=True, **{"env": offline_pip(), "cwd": "/", **keys})
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
 
 def tree(folder):
+    """The inode and modification time of everything under a folder, by path.
+
+    Compare two to see whether it was touched.
+    """
     return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in folder.rglob("*")}

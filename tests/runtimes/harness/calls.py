@@ -19,19 +19,20 @@ exit $status
 
 
 class Calls:
-    """Puts a script in front of the plugin, for the node's runtime alone."""
+    """Notes cni-order's replies to the node's runtime, by a script that stands in front of the plugin."""
 
     def __init__(self, node):
         FOLDER.mkdir()
         node.write(PLUGINS / "cni-order", _SCRIPT.format(executable=node.lab.executable, folder=FOLDER)).chmod(0o755)
 
     def replies(self, verb):
+        """The replies that the runtime has got so far to calls of this verb."""
         lines = (FOLDER / verb).read_text().split("\n")[:-1] if (FOLDER / verb).exists() else []
         return [Reply(int(status), stdout, "") for status, stdout in (line.split(" ", 1) for line in lines)]
 
     @contextmanager
     def holding(self, verb):
-        """The runtime waits for the answer to such a call, so a test can look at what it did."""
+        """During the block, keep the runtime waiting for each answer to this verb, so a test can look at the node."""
         gate = FOLDER / f"hold-{verb}"
         gate.touch()
         try:

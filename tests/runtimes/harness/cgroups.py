@@ -11,22 +11,23 @@ TOP = Path("/sys/fs/cgroup")
 
 
 def _hierarchies():
-    """The mount point of each, `mount`'s arguments for it, and the group under which ours goes."""
+    """For each cgroup hierarchy: its mount point, `mount`'s arguments for it, and the group under which ours goes."""
     if (TOP / "cgroup.controllers").exists():
         # Version 2 alone. A group with processes in it, like the test's, can't hand controllers down.
         yield TOP, "-t cgroup2", TOP
         return
     for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, own = line.split(":", 2)
+        _, controllers, our_group = line.split(":", 2)
         point = TOP / (controllers.removeprefix("name=") or "unified")
         options = f"none,{controllers}" if controllers.startswith("name=") else controllers
         # In a container, the mount point may be our own group already.
-        parent = next((path for path in (point / own.lstrip("/"), point) if path.is_dir()), None)
+        parent = next((path for path in (point / our_group.lstrip("/"), point) if path.is_dir()), None)
         if parent:
             yield point, f"-t cgroup -o {options}" if controllers else "-t cgroup2", parent
 
 
 def _make(group):
+    """Create a control group that can take processes."""
     group.mkdir()
     for name in ("cpuset.cpus", "cpuset.mems"):  # Version 1 starts them empty, and then admits no process.
         if (group / name).exists() and not (group / "cgroup.controllers").exists():
@@ -34,6 +35,7 @@ def _make(group):
 
 
 def _remove(group):
+    """Try to delete a control group and all below it. Returns whether it is gone."""
     for folder, _, _ in os.walk(group, topdown=False):
         with suppress(OSError):  # Busy until its last process has quite gone.
             os.rmdir(folder)
@@ -41,7 +43,10 @@ def _remove(group):
 
 
 class Cgroups:
-    """`roots` are what the node sees as the top. Its processes go in `leaves`, as version 2 demands."""
+    """A node's control groups, which exist during a `with` block.
+
+    `roots` are what the node sees as the top. Its processes go in `leaves`, as version 2 demands.
+    """
 
     def __init__(self):
         name = f"cni-order-test-{uuid.uuid4().hex[:8]}"
@@ -62,7 +67,7 @@ class Cgroups:
         wait_until(lambda: all(map(_remove, self.roots)), 60)
 
     def mount_commands(self):
-        """To be run in the node's cgroup namespace."""
+        """The shell commands that mount every hierarchy, to be run in the node's cgroup namespace."""
         return [f"mount -t tmpfs tmpfs {TOP}"] + [
             f"mkdir -p {point}; mount {arguments} cgroup {point}" for point, arguments, _ in self._hierarchies
         ]

@@ -17,7 +17,10 @@ PROGRAMS = {
 
 
 class Docker:
-    """As on any node, it turns forwarding on and sets the FORWARD policy to DROP."""
+    """A running dockerd with the tests' images.
+
+    As on any node, it turns forwarding on and sets the FORWARD policy to DROP.
+    """
 
     def __init__(self, node, live_restore=False):
         self._node = node
@@ -35,17 +38,22 @@ class Docker:
         self.run("load", "--input", images.archive(node))
 
     def start(self):
+        """Start dockerd, and wait until it answers."""
         self._daemon = self._node.spawn("dockerd", "dockerd")
         eventually(lambda: self._call("version").status == 0)
 
     def stop(self):
+        """Terminate dockerd, and wait for its end."""
         self._node.terminate(self._daemon)
 
     def _call(self, *args):
+        """Run the docker client, and return its Reply."""
         return self._node.call("docker", *args, DOCKER_CONFIG=HOME / "docker")
 
     def run(self, *args):
+        """Run a docker command that must succeed, and return its output."""
         return self._call(*args).ok()
 
     def inspect(self, container):
+        """What `docker container inspect` says of one container."""
         return self.run("container", "inspect", container)[0]

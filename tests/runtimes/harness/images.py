@@ -23,13 +23,19 @@ printf 'Content-Type: text/plain\\r\\n\\r\\n%s' "$REMOTE_ADDR"
 
 
 def web_server(node, root=""):
-    """The command that serves port 80. Its page is the client's address. `root` is where it finds the rootfs."""
+    """Write the web server's page, which shows the client's address, and return the command that serves port 80.
+
+    `root` is where that command finds the rootfs.
+    """
     node.write(node.rootfs() / "www/cgi-bin/index.cgi", _PAGE.replace("ROOT", str(root))).chmod(0o755)
     return [f"{root}/bin/busybox", "httpd", "-f", "-p", "80", "-h", f"{root}/www"]
 
 
 def browse(netns, address, port=80, timeout=10):
-    """The address that the web server saw us come from, or None if there was no answer."""
+    """Fetch the web server's page from a netns.
+
+    Returns the address that it saw us come from, or None without an answer.
+    """
     with open_socket(netns, address, "tcp") as client, suppress(OSError):
         client.settimeout(timeout)
         client.connect((address, port))
@@ -40,7 +46,7 @@ def browse(netns, address, port=80, timeout=10):
 
 
 def archive(node):
-    """Both images, as `docker save` writes them."""
+    """Build the pause and web images into one archive, as `docker save` writes it, and return its path."""
     folder, rootfs = HOME / "images", node.rootfs()
     folder.mkdir()
     # As process 1, the web server ignores SIGTERM.

@@ -69,7 +69,7 @@ KERNEL_DEFAULTS = {
 
 @dataclass
 class Pod(Workload):
-    """Its `id` is the sandbox's."""
+    """A running pod, whose `id` is its sandbox's."""
 
     name: str
 
@@ -81,6 +81,7 @@ class Service:
 
 
 def _pod(name, host_port):
+    """The manifest of a pod that runs the web server, with a readiness probe. A `host_port` of 0 is none."""
     container = {
         "name": "web",
         "image": images.WEB,
@@ -93,7 +94,10 @@ def _pod(name, host_port):
 
 
 def _shield_the_machine(node):
-    """A pod may then write wherever it likes. The node has its own process 1, /etc, /opt and /var/lib already."""
+    """Keep the node's writes off this machine's files, and take cni-order off the node.
+
+    A privileged pod may then write wherever it likes. The node has its own process 1, /etc, /opt and /var/lib already.
+    """
     upper, work, local = (USR / name for name in ("upper", "work", "local"))
     for folder in (upper, work, local):
         folder.mkdir(parents=True)
@@ -108,10 +112,12 @@ def _shield_the_machine(node):
 
 
 class Kubernetes:
-    """Pods join the first conflist in the folder. They name their node, so only DaemonSets need a scheduler.
+    """A running cluster of one node.
 
-    `proxy_mode` is `iptables` or `nftables`, and `proxy_flags` are further flags of kube-proxy.
-    With `daemon_sets` the node starts without cni-order, and its pods may be privileged.
+    Pods join the first conflist in the folder. They name their node, so only DaemonSets need a scheduler.
+
+    `proxy_mode` is `iptables` or `nftables`, and `proxy_flags` are further flags of kube-proxy. With `daemon_sets` the
+    node starts without cni-order, and its pods may be privileged.
     """
 
     def __init__(self, node, proxy_mode="iptables", proxy_flags=(), daemon_sets=False):
@@ -131,7 +137,7 @@ class Kubernetes:
         alone = kubeconfig, "--leader-elect=false", "--secure-port=0"
         self._spawn(
             *("server", "kube-controller-manager", *alone, f"--flex-volume-plugin-dir={KUBELET['volumePluginDir']}"),
-            "--controllers=endpointslice,garbagecollector" + ",daemonset" * daemon_sets,
+            "--controllers=endpointslice,garbagecollector" + (",daemonset" if daemon_sets else ""),
         )
         if daemon_sets:
             self._spawn("server", "kube-scheduler", *alone)
@@ -142,9 +148,11 @@ class Kubernetes:
         )
 
     def _spawn(self, package, program, *flags):
+        """Start a program of the fetched package kubernetes-PACKAGE on the node, in the background."""
         self._node.spawn(program, fetched(f"kubernetes-{package}-1.34/bin/{program}"), *flags)
 
     def _start_api_server(self):
+        """Start etcd and the API server, without waiting for them."""
         self._node.spawn(
             *("etcd", fetched("etcd-server-trixie/usr/bin/etcd"), "--data-dir=/var/lib/etcd", "--unsafe-no-fsync"),
             *(f"--listen-client-urls={ETCD}", f"--advertise-client-urls={ETCD}"),
@@ -160,12 +168,14 @@ class Kubernetes:
         )
 
     def _start_kubelet(self, kubeconfig):
+        """Start the kubelet, and show it the kernel settings that it demands. `kubeconfig` is that flag."""
         for key, value in KERNEL_DEFAULTS.items():
             self._node.run("mount", "--bind", self._node.write(FOLDER / key, f"{value}\n"), f"/proc/sys/{key}")
         config = self._node.write(FOLDER / "kubelet.json", json.dumps(KUBELET | (SERVING if self._daemon_sets else {})))
         self._spawn("node", "kubelet", kubeconfig, f"--config={config}", f"--node-ip={ADDRESS}")
 
     def api(self, path, method="GET", body=None):
+        """Send the API server a request, and return its answer. Raises ConnectionError if it is refused."""
         headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
         with closing(HTTPSConnection(ADDRESS, API_PORT, timeout=PATIENCE, context=self._tls)) as connection:
             connection.request(method, f"/{path}", body and json.dumps(body), headers)
@@ -176,31 +186,35 @@ class Kubernetes:
         return json.loads(text) if reply.getheader("Content-Type") == "application/json" else text
 
     def _poll(self, path):
-        """None while the server can't answer, or has no such object."""
+        """GET a path of the API. None while the server can't answer, or has no such object."""
         with suppress(OSError):
             return self.api(path)
         return None
 
     def is_ready(self):
-        """Whether the node is, which takes a conflist."""
+        """Whether the node is Ready, which takes a conflist."""
         return _is_ready(self.api("api/v1/nodes/node"))
 
     def start_many(self, *names, host_ports=None):
-        """Pods that run the web server, once the kubelet's HTTP probe of each has passed."""
+        """Start pods that run the web server, and return them once the kubelet's HTTP probe of each has passed."""
         eventually(self.is_ready)
         for name in names:
             self.api(PODS, "POST", _pod(name, (host_ports or {}).get(name, 0)))
         return [self._ready(name) for name in names]
 
     def _ready(self, name):
+        """Wait until the pod of this name is Ready, and return it as a Pod."""
         eventually(lambda: _is_ready(self.api(f"{PODS}/{name}")))
         cached = (json.loads(path.read_text()) for path in Path("/var/lib/cni/results").glob("*-eth0"))
-        (call,) = (one for one in cached if ["K8S_POD_NAME", name] in one["cniArgs"])
-        (netns,) = {one["sandbox"] for one in call["result"]["interfaces"] if one.get("sandbox")}
+        (call,) = (entry for entry in cached if ["K8S_POD_NAME", name] in entry["cniArgs"])
+        (netns,) = {interface["sandbox"] for interface in call["result"]["interfaces"] if interface.get("sandbox")}
         return Pod(call["containerId"], netns, self.api(f"{PODS}/{name}")["status"]["podIP"], name)
 
     def expose(self, pod):
-        """A Service for the web server, and for a test's own server on port 81, once kube-proxy has its endpoint."""
+        """Create a NodePort Service for the pod, and return it once kube-proxy has its endpoint.
+
+        It leads to the web server, and to a test's own server on port 81.
+        """
         ports = [(80, "TCP"), (81, "TCP"), (81, "UDP")]
         spec = {
             "type": "NodePort",
@@ -212,7 +226,7 @@ class Kubernetes:
         return Service(spec["clusterIP"], spec["ports"][0]["nodePort"])
 
     def expose_elsewhere(self, address):
-        """The ClusterIP of a Service for port 80 of an address that is not on this node."""
+        """Create a Service for port 80 of an address that is not on this node, and return its ClusterIP."""
         ports = [{"port": 80}]
         service = self.api(SERVICES, "POST", {"metadata": {"name": "elsewhere"}, "spec": {"ports": ports}})
         metadata = {"name": "elsewhere", "labels": {"kubernetes.io/service-name": "elsewhere"}}
@@ -222,22 +236,30 @@ class Kubernetes:
         return service["spec"]["clusterIP"]
 
     def proxies(self, pod):
+        """Whether a rule of kube-proxy's leads to the pod."""
         return self._leads_to(pod.reported)
 
     def _leads_to(self, address):
-        """Whether a rule of kube-proxy's does."""
+        """Whether a rule of kube-proxy's leads to port 80 of the address."""
         rules = sh("iptables-save -t nat") + sh("nft list table ip kube-proxy", check=False)
         return any(f"{address}:80" in rule for rule in rules.splitlines() if "CNI-" not in rule)
 
     def stop(self, *pods):
-        """With their Services. The kubelet lets a pod go only once its sandbox has been stopped."""
+        """Delete the pods and their Services, and wait until the pods are gone.
+
+        The kubelet lets a pod go only once its sandbox has been stopped.
+        """
         for pod in pods:
             self.api(f"{PODS}/{pod.name}", "DELETE")
             if self._poll(f"{SERVICES}/{pod.name}"):
                 self.api(f"{SERVICES}/{pod.name}", "DELETE")
         names = {pod.name for pod in pods}
-        eventually(lambda: names.isdisjoint(one["metadata"]["name"] for one in self.api(PODS)["items"]))
+        eventually(lambda: names.isdisjoint(listed["metadata"]["name"] for listed in self.api(PODS)["items"]))
 
 
 def _is_ready(resource):
-    return any((one["type"], one["status"]) == ("Ready", "True") for one in resource["status"].get("conditions", ()))
+    """Whether a node's or a pod's Ready condition is true."""
+    return any(
+        (condition["type"], condition["status"]) == ("Ready", "True")
+        for condition in resource["status"].get("conditions", ())
+    )

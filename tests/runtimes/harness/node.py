@@ -26,23 +26,32 @@ PATIENCE = 180  # Seconds. Only a failing test waits that long.
 
 
 def installed(program):
+    """The path of a program of this machine. If there is none, the test ends as `missing` says."""
     return shutil.which(program, path=SYSTEM_PATH) or missing(program, "run scripts/fetch-runtimes")
 
 
 def eventually(condition):
-    """Like `wait_until`, but for conditions that cost a process or a request."""
+    """Wait until the condition returns something true, and return that.
+
+    It is `wait_until` for conditions that cost a process or a request.
+    """
     return wait_until(condition, PATIENCE, pause=0.2)
 
 
 @dataclass
 class Workload:
+    """A container or pod that a runtime has started."""
+
     id: str
     netns: str  # A path on the node.
     reported: str  # The address that the runtime gives for it.
 
 
 class Node:
-    """The test's thread shares its network and files. `disk` is its /var/lib, which outlasts a reboot."""
+    """A machine for a runtime, built around a lab.
+
+    The test's thread shares its network and files. `disk` is its /var/lib, which outlasts a reboot.
+    """
 
     def __init__(self, lab, disk):
         self.lab = lab
@@ -52,6 +61,7 @@ class Node:
         self._hide_the_machines_folders()
 
     def boot(self):
+        """Start the node's process 1 in namespaces and control groups of its own, with a new boot ID."""
         sh("mount", "--bind", self._disk, "/var/lib")
         for folder in (LOGS, HOME / "tmp"):
             folder.mkdir(exist_ok=True)
@@ -88,6 +98,7 @@ class Node:
                 (leaf / "cgroup.procs").write_text(pid)
 
     def _hide_the_machines_folders(self):
+        """Cover /etc, /opt and the folders that runtimes write to, and put the plugins in place."""
         for folder in ("/etc", "/opt"):  # Overlays, since Python or the checkout may be in there.
             upper, work = (HOME / f"{kind}{folder}" for kind in ("upper", "work"))
             upper.mkdir(parents=True)
@@ -104,11 +115,15 @@ class Node:
         (PLUGINS / "cni-order").symlink_to(self.lab.executable)
 
     def close(self):
+        """Kill every process of the node, and remove its control groups and the labs of its reboots."""
         with self._reboots:
             self._power.close()
 
     def reboot(self):
-        """A power cut: no DEL is called, and the processes, links, rules and /run are lost."""
+        """Cut the node's power and boot it again.
+
+        No DEL is called, and the processes, links, rules and /run are lost.
+        """
         self._power.close()
         self._reboots.enter_context(throwaway_host())
         self.lab = Lab(self.lab.executable, self.lab.plugins)
@@ -116,6 +131,7 @@ class Node:
         self.boot()
 
     def write(self, path, text):
+        """Write a text file, making its folders and replacing what was there, and return its path."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A link could lead out of the overlay.
@@ -123,6 +139,7 @@ class Node:
         return path
 
     def use_plugins(self, folder):
+        """Link the stock plugins in `folder` into the node's plugin folder, and have the lab use them too."""
         self.lab.plugins = folder
         for plugin in Path(folder).iterdir():
             if plugin.name != "cni-order":
@@ -130,9 +147,11 @@ class Node:
                 (PLUGINS / plugin.name).symlink_to(plugin)
 
     def configure(self, conflist):
+        """Save a conflist where the runtimes look for it, and return its path."""
         return self.write(CONFLISTS / f"{conflist['name']}.conflist", json.dumps(conflist))
 
     def rootfs(self):
+        """Return the folder of a root file system with only busybox, which is made on first use."""
         if not ROOTFS.exists():
             for folder in ("bin", "dev", "etc", "proc", "sys", "tmp"):
                 (ROOTFS / folder).mkdir(parents=True)
@@ -143,7 +162,7 @@ class Node:
         return ROOTFS
 
     def call(self, *command, **env):
-        """Run a program on the node, in an environment as bare as a service manager's."""
+        """Run a program on the node, in an environment as bare as a service manager's, and return its Reply."""
         namespaces = {"pid": "pid_for_children", "mount": "mnt", **{n: n for n in ("cgroup", "uts", "ipc")}}
         enter = [f"--{flag}=/proc/{self._init.pid}/ns/{name}" for flag, name in namespaces.items()]
         done = subprocess.run(
@@ -157,9 +176,11 @@ class Node:
         return Reply(done.returncode, done.stdout, done.stderr)
 
     def run(self, *command, **env):
+        """Run a program on the node that must succeed, and return its output, parsed if it is JSON."""
         return self.call(*command, **env).ok()
 
     def cli(self, *args):
+        """Run cni-order's command line on the node, and return its Reply."""
         return self.call(PLUGINS / "cni-order", *args)
 
     def spawn(self, name, *command):
@@ -167,14 +188,16 @@ class Node:
         return self.run("sh", "-c", f'"$@" >>{LOGS}/{name}.log 2>&1 & echo $!', "sh", *command).strip()
 
     def wait(self, pid):
+        """Wait until the node's process with this ID has ended."""
         eventually(lambda: self.call("test", "-e", f"/proc/{pid}").status)
 
     def terminate(self, pid):
+        """Send SIGTERM to the node's process with this ID, and wait for its end."""
         self.run("sh", "-c", f"kill {pid}")
         self.wait(pid)
 
     def addresses(self, workload):
-        """The global addresses that each of its interfaces really has."""
+        """The global addresses that each of the workload's interfaces really has, by interface name."""
         links = self.run("nsenter", f"--net={workload.netns}", "ip", "-j", "addr")
         return {
             link["ifname"]: [info["local"] for info in link["addr_info"] if info["scope"] == "global"]
@@ -183,7 +206,10 @@ class Node:
         }
 
     def baseline(self, *conflists):
-        """The state to return to. It has a bystander on each network, so shared chains and bridges exist."""
+        """Attach a bystander to each network, and return the state to come back to.
+
+        With the bystanders, the shared chains and the bridges exist already.
+        """
         for number, conflist in enumerate(conflists):
             self.lab.attached(conflist, runtime=ports(9000 + number))
         return self.lab.state()

@@ -78,6 +78,7 @@ CHECK = {"Type": "http", "Path": "/", "Interval": 10**9, "Timeout": 5 * 10**9}
 
 
 def _job(network, count, driver, config, check):
+    """A Nomad job of `count` allocations with one task each, a mapped port and a service, as the API takes it."""
     checks = [{**CHECK, "AddressMode": check}] if check else []
     task = {
         "Name": "task",
@@ -107,7 +108,10 @@ def _job(network, count, driver, config, check):
 
 
 class Nomad:
-    """It runs one job, `web`, with a service of the same name. The agents start with the first job."""
+    """Nomad with the raw_exec driver.
+
+    It runs one job, `web`, with a service of the same name. The agents start with the first job.
+    """
 
     _driver, _plugin = "raw_exec", RAW_EXEC
 
@@ -118,6 +122,7 @@ class Nomad:
         self._has_keyring = not version.startswith("1.3.")
 
     def api(self, path, method="GET", body=None, port=CLIENT_PORT):
+        """Send an agent a request, and return its parsed answer. Raises ConnectionError if it is refused."""
         with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
             connection.request(method, f"/v1/{path}", body and json.dumps(body))
             reply = connection.getresponse()
@@ -127,26 +132,30 @@ class Nomad:
         return json.loads(text or "null")
 
     def cli(self, *args):
+        """Run a nomad command that must succeed, and return its output."""
         return self._node.run(self._program, *args)
 
     def _poll(self, path, **keys):
-        """None while the agent can't answer."""
+        """GET a path of the API. None while the agent can't answer."""
         try:
             return self.api(path, **keys)
         except ConnectionError:
             return None
 
     def _spawn(self, name, settings):
+        """Start an agent with these HCL settings, and return its process ID on the node."""
         config = self._node.write(HOME / f"{name}.hcl", COMMON + settings)
         return self._node.spawn(f"nomad-{name}", self._program, "agent", "-config", config)
 
     def start_agents(self):
+        """Start the server and the client, and wait until both are ready."""
         self._spawn("server", SERVER)
         ready = "operator/keyring/keys" if self._has_keyring else "status/leader"
         eventually(lambda: self._poll(ready, port=SERVER_PORT))
         self.start_client()
 
     def start_client(self):
+        """Start the client, and wait until its node is ready."""
         self._client = self._spawn("client", CLIENT.replace("DRIVER", self._driver) + self._plugin)
         eventually(lambda: [node["Status"] for node in self._poll("nodes") or ()] == ["ready"])
 
@@ -158,18 +167,21 @@ class Nomad:
         self.start_client()
 
     def attributes(self):
+        """The attributes that the client has fingerprinted for its node."""
         return self.api(f"node/{self.api('nodes')[0]['ID']}")["Attributes"]
 
     def run_file(self, path, count=1):
+        """Start the agents, run the job in an HCL file, and return its `count` allocations once they run."""
         installed("busybox")
         self.start_agents()
         self.cli("job", "run", "-detach", path)
         return self.running(count)
 
     def start_many(self, network, count, check=None):
-        """A network of None is Nomad's built-in bridge.
+        """Run the job with `count` allocations on a network, and return them as Workloads once they run.
 
-        The task sleeps, unless `check` gives the address mode of a health check. Then it is the web server.
+        A network of None is Nomad's built-in bridge. The task sleeps, unless `check` gives the address mode of a health
+        check. Then it is the web server.
         """
         if not self._client:
             self.start_agents()
@@ -177,61 +189,76 @@ class Nomad:
         return self.running(count)
 
     def submit(self, network, count, check=None, name="web", namespace="default", meta=None, args=None):
-        """Another `meta` has Nomad replace the allocations. `args` are the job's own for CNI."""
+        """Register or update a job, without waiting for it.
+
+        Another `meta` has Nomad replace the allocations. `args` are the job's own for CNI.
+        """
         job = _job(network, count, self._driver, self._task_config(web=bool(check)), check)
-        job["TaskGroups"][0]["Networks"][0] |= {"CNI": {"Args": args}} if args else {}
+        if args:
+            job["TaskGroups"][0]["Networks"][0]["CNI"] = {"Args": args}
         self.api("jobs", "POST", {"Job": job | {"ID": name, "Namespace": namespace, "Meta": meta}})
 
     def start(self, network, check=None):
+        """Run the job with one allocation, and return that as a Workload."""
         return self.start_many(network, 1, check)[0]
 
     def _task_config(self, web):
+        """The driver's config for a task that is the web server, or else sleeps."""
         command, *args = images.web_server(self._node, ROOTFS) if web else ("/bin/sleep", "9999")
         return {"command": command, "args": args}
 
     def _netns(self, allocation):
+        """The path of the netns of the allocation with this ID."""
         return f"/run/netns/{allocation}"
 
     def running(self, count, job="web"):
-        """The job's allocations, once they all run and are registered."""
+        """Wait until `count` allocations of the job run and are registered, and return them as Workloads."""
 
         def registered():
-            wanted = [one for one in self.api(f"job/{job}/allocations") if one["DesiredStatus"] == "run"]
-            assert all(one["ClientStatus"] != "failed" for one in wanted), [one["TaskStates"] for one in wanted]
-            running = {one["ID"] for one in wanted if one["ClientStatus"] == "running"}
-            services = [one for one in self.api("service/web") if one["AllocID"] in running]
+            wanted = [alloc for alloc in self.api(f"job/{job}/allocations") if alloc["DesiredStatus"] == "run"]
+            assert all(alloc["ClientStatus"] != "failed" for alloc in wanted), [alloc["TaskStates"] for alloc in wanted]
+            running = {alloc["ID"] for alloc in wanted if alloc["ClientStatus"] == "running"}
+            services = [service for service in self.api("service/web") if service["AllocID"] in running]
             return len(services) == count and services
 
         return [
-            Workload(one["AllocID"], self._netns(one["AllocID"]), one["Address"])
-            for one in sorted(eventually(registered), key=lambda one: one["AllocID"])
+            Workload(service["AllocID"], self._netns(service["AllocID"]), service["Address"])
+            for service in sorted(eventually(registered), key=lambda service: service["AllocID"])
         ]
 
     def status(self, workload):
+        """The allocation's client status, such as "running" or "complete"."""
         return self.api(f"allocation/{workload.id}")["ClientStatus"]
 
     def host_port(self, workload):
+        """The host port that Nomad chose for the allocation."""
         (port,) = self.api(f"allocation/{workload.id}")["AllocatedResources"]["Shared"]["Ports"]
         return port["Value"]
 
     def task(self, workload):
+        """The state of the allocation's only task, as the API gives it."""
         (state,) = self.api(f"allocation/{workload.id}")["TaskStates"].values()
         return state
 
     def checks(self, workload):
+        """The latest result of each of the allocation's health checks."""
         return list(self.api(f"client/allocation/{workload.id}/checks").values())
 
     def wait_for_health(self, workload):
-        """Until a check that was made after this call has passed."""
+        """Wait until a health check that was made after this call has passed."""
         since = time.time()
         eventually(lambda: any(c["Status"] == "success" and c["Timestamp"] > since for c in self.checks(workload)))
 
     def wait_for_teardown(self, *workloads):
-        """An allocation is complete before its DEL has run. Collecting it waits for that too."""
-        for workload in workloads:
-            eventually(partial(self._collected, workload))
+        """Wait until these allocations have ended and their DELs have run.
 
-    def _collected(self, workload):
+        An allocation is complete before its DEL has run. Collecting it waits for that too.
+        """
+        for workload in workloads:
+            eventually(partial(self._try_to_collect, workload))
+
+    def _try_to_collect(self, workload):
+        """If the allocation has ended, have the client collect it. Returns whether that is done."""
         try:
             if over := self.status(workload) in ("complete", "failed"):
                 self.api(f"client/allocation/{workload.id}/gc")
@@ -240,12 +267,13 @@ class Nomad:
         return over
 
     def stop(self, *workloads):
+        """Stop the job, and wait for the DELs of these allocations."""
         self.api("job/web", "DELETE")
         self.wait_for_teardown(*workloads)
 
 
 class DockerNomad(Nomad):
-    """With the Docker driver. An allocation's netns is that of its pause container, which the task joins."""
+    """Nomad with the Docker driver. An allocation's netns is that of its pause container, which the task joins."""
 
     _driver, _plugin = "docker", DOCKER
 
@@ -254,13 +282,18 @@ class DockerNomad(Nomad):
         self.docker = Docker(node, live_restore)
 
     def _task_config(self, web):
+        """The Docker driver's config for a task that is the web server, or else sleeps."""
         return {"image": images.WEB, **({} if web else {"entrypoint": ["/bin/busybox", "sleep", "9999"]})}
 
     def _netns(self, allocation):
+        """The path of the netns of the allocation's pause container."""
         return self.docker.inspect(f"nomad_init_{allocation}")["NetworkSettings"]["SandboxKey"]
 
     def kill_pause(self, workload, by_docker=False):
-        """dockerd unmounts its netns. Unless it did the killing, it then starts the container again in a new one."""
+        """Kill the allocation's pause container, and wait until dockerd has unmounted its netns.
+
+        Unless dockerd did the killing, it then starts the container again in a new netns.
+        """
         name = f"nomad_init_{workload.id}"
         if by_docker:
             self.docker.run("kill", name)
@@ -270,4 +303,5 @@ class DockerNomad(Nomad):
         eventually(lambda: self._node.call("mountpoint", workload.netns).status)
 
     def kill_task(self, workload):
+        """Have Docker kill the container of the allocation's task."""
         self.docker.run("kill", f"task-{workload.id}")

@@ -38,16 +38,20 @@ class Podman:
         }
 
     def run(self, *args):
+        """Run a podman command that must succeed, and return its output."""
         return self._node.run(self._program, *args, **self._env)
 
     def settings(self, container_id):
+        """The NetworkSettings that `podman inspect` gives for a container."""
         return self.run("inspect", container_id)[0]["NetworkSettings"]
 
     def start(self, network, *options):
+        """Run a sleeping container on the network, with these further options of `podman run`. Returns its Workload."""
         command = ["--rootfs", self._node.rootfs(), "/bin/busybox", "sleep", "9999"]
         container_id = self.run("run", "--detach", "--network", network, *options, *command).strip()
         settings = self.settings(container_id)
         return Workload(container_id, settings["SandboxKey"], settings["Networks"][network]["IPAddress"])
 
     def stop(self, workload):
+        """Kill and remove the container."""
         self.run("rm", "--force", "--time=0", workload.id)
