@@ -25,50 +25,61 @@ from .store import Store, UnusableRecordError
 
 
 def name_of(attachment: Attachment) -> str:
-    """Each part may have dashes, so a name can't be taken apart."""
+    """The file name of an attachment's cache entry. Each part may have dashes, so a name can't be taken apart."""
     return f"{attachment.network}-{attachment.container_id}-{attachment.ifname}"
 
 
 def entries(networks: Collection[str] | None = None) -> Iterator[Record | UnusableRecordError]:
-    """Those of these networks, or of all. One that is unusable is told by its name alone."""
-    starts = ("",) if networks is None else tuple(f"{network}-" for network in networks)
+    """The cache's entries for these networks, or for all. An unusable one is matched by its file name alone."""
+    prefixes = ("",) if networks is None else tuple(f"{network}-" for network in networks)
+    if not prefixes:
+        return
     try:
-        names = list_folder(CACHE_FOLDER) if starts else []
+        names = list_folder(CACHE_FOLDER)
     except OSError as error:
-        names = []
         yield UnusableRecordError(CACHE_FOLDER, error.strerror or "it can't be listed", noun="the cache")
+        return
     for name in names:
-        found = name.startswith(starts) and load(name)
-        if found and (networks is None or not isinstance(found, Record) or found.attachment.network in networks):
-            yield found
+        entry = load(name) if name.startswith(prefixes) else None
+        if entry and (networks is None or not isinstance(entry, Record) or entry.attachment.network in networks):
+            yield entry
 
 
 def having(ips: Collection[str], network: str, store: Store) -> Iterator[Record]:
-    """Those with one of these addresses. Every ADD asks, so no other is parsed, and none with a record is read."""
-    names, texts = [], [f'"{ip}/'.encode() for ip in ips]
+    """The cache entries that name one of these addresses, except those of this network's recorded containers.
+
+    Every ADD asks, so no other entry is parsed, and none with a record is read.
+    """
+    texts = [f'"{ip}/'.encode() for ip in ips]
+    names = []
     with suppress(OSError):  # The bare plugins do without the cache.
         names = list_folder(CACHE_FOLDER)
     recorded = store.containers() if names else ()
     for name in names:
-        if name.endswith("-lo") or name.removeprefix(f"{network}-").rpartition("-")[0] in recorded:
+        container_id = name.removeprefix(f"{network}-").rpartition("-")[0]
+        if name.endswith("-lo") or container_id in recorded:
             continue
         with suppress(OSError), open_file(f"{CACHE_FOLDER}/{name}") as file:
             data = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES)) or b""
-            if any(text in data for text in texts) and isinstance(found := load(name), Record):
-                yield found
+            if any(text in data for text in texts) and isinstance(entry := load(name), Record):
+                yield entry
 
 
 def plugins_around_us(attachment: Attachment, ips: frozenset[str]) -> tuple[list[Delegate], list[Delegate]] | None:
-    """Those before and those after. None without an entry that names one of the addresses."""
-    found = load(name_of(attachment))
-    if not isinstance(found, Record) or found.attachment != attachment or not found.ips & ips or not is_wrapped(found):
+    """The plugins before cni-order and those after it, in the conflist that the cache has for an attachment.
+
+    Returns None unless it has an entry that names one of the addresses.
+    """
+    entry = load(name_of(attachment))
+    if not isinstance(entry, Record) or entry.attachment != attachment or not entry.ips & ips or not is_wrapped(entry):
         return None
-    plugins = list(found.chains[0].delegates)
-    ours = [one.type for one in plugins].index(OUR_TYPE)
+    plugins = list(entry.chains[0].delegates)
+    ours = [plugin.type for plugin in plugins].index(OUR_TYPE)
     return plugins[:ours], plugins[ours + 1 :]
 
 
 def is_unchanged(entry: Record) -> bool:
+    """Whether a cache entry's file still exists, and hasn't been written since it was read."""
     with suppress(OSError):
         return os.stat(entry.cache).st_mtime == entry.created
     return False
@@ -83,48 +94,63 @@ def in_calls(host: Netns, entries: Collection[Record]) -> set[str]:
 
 
 def is_wrapped(entry: Record) -> bool:
-    return any(one.type == OUR_TYPE for one in entry.chains[0].delegates)
+    """Whether cni-order is among the plugins of a cache entry's conflist."""
+    return any(plugin.type == OUR_TYPE for plugin in entry.chains[0].delegates)
 
 
 def load(name: str) -> Record | UnusableRecordError | None:
+    """The cache entry with this file name, the reason why it can't be used, or None if there is none."""
     return read(f"{CACHE_FOLDER}/{name}", name)
 
 
 def read(path: str, name: str = "") -> Record | UnusableRecordError | None:
-    """Nothing is known of its netns but the path: see `NetnsSearch.place`."""
+    """The cache entry in a file, the reason why it can't be used, or None if there is no such file.
+
+    If `name` is given, the entry must be the one of that name. Nothing is known of its netns but the path: see
+    `NetnsSearch.place`.
+    """
     try:
         with open_file(path) as file:
             status = os.fstat(file.fileno())
             if status.st_uid or status.st_mode & 0o022:  # Its text would become rules.
                 raise ValueError("others than root can write it")
-            record = _read(decode(file.read(min(status.st_size, MAX_BYTES + 1)) or b"", "it"), path, status.st_mtime)
+            data = file.read(min(status.st_size, MAX_BYTES + 1)) or b""
+            record = _as_record(decode(data, "it"), path, status.st_mtime)
         if name and name_of(record.attachment) != name:
             raise ValueError(f"it describes {record.attachment}")
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, CniError) as error:
-        why = error.msg if isinstance(error, CniError) else getattr(error, "strerror", None) or str(error)
+    except CniError as error:
+        return UnusableRecordError(path, error.msg, noun="the cache entry")
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or str(error)
         return UnusableRecordError(path, why, noun="the cache entry")
     return record
 
 
-def _read(entry: Json, path: str, written: float) -> Record:
+def _as_record(entry: Json, path: str, written: float) -> Record:
+    """Check a cache entry's JSON, and return it as a record with one chain. `written` is its file's time."""
     if entry.get("kind") != CACHE_KIND:
         raise ValueError(f"its kind isn't {CACHE_KIND}")
-    network, container_id, ifname, config = (
-        _text(entry, key) for key in ("networkName", "containerId", "ifName", "config")
-    )
+    network = _text(entry, "networkName")
+    container_id = _text(entry, "containerId")
+    ifname = _text(entry, "ifName")
+    config = _text(entry, "config")
     if not (is_name(network) and is_name(container_id) and is_ifname(ifname)):
         raise ValueError("its network, container ID or ifname is invalid")
-    offered, arguments = entry.get("capabilityArgs") or {}, entry.get("cniArgs") or []
+    offered = entry.get("capabilityArgs") or {}
+    arguments = entry.get("cniArgs") or []
     if not isinstance(offered, dict) or is_too_deep(offered) or not _are_ports(get(offered, "portMappings") or []):
         raise ValueError("its capabilityArgs are invalid")
-    if not isinstance(arguments, list) or not all(isinstance(one, list) and len(one) == 2 for one in arguments):
+    if not isinstance(arguments, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in arguments):
         raise ValueError("its cniArgs are invalid")
-    delegates = tuple(_given(plugin, offered) for plugin in _plugins(config, network))
+    delegates = tuple(_with_capabilities(plugin, offered) for plugin in _plugins(config, network))
     netns = _text(entry, "netns") if entry.get("netns") else ""  # Older libcni has only the result's.
     result = read_bounded(entry.get("result"), delegates[0].version, ifname, netns, "its result")
-    if "\0" in (netns := netns or str(((own := result.interface(ifname)) and own.fields.get("sandbox")) or "")):
+    interface = result.interface(ifname)
+    if not netns and interface:
+        netns = str(interface.fields.get("sandbox") or "")
+    if "\0" in netns:
         raise ValueError("its netns is no path")
     return Record(
         attachment=Attachment(network, container_id, ifname),
@@ -147,29 +173,38 @@ def _read(entry: Json, path: str, written: float) -> Record:
 
 
 def _text(entry: Json, key: str) -> str:
+    """The value of a cache entry's field, which must be a string."""
     if not isinstance(text := entry.get(key), str):
         raise ValueError(f"it has no {key}")
     return text
 
 
 def _are_ports(mappings: object) -> bool:
-    """A host address that is none is a ValueError."""
-    return isinstance(mappings, list) and all(
-        str(get(one, "protocol")).lower() in ("tcp", "udp", "sctp")
-        and all(type(port := get(one, key)) is int and 0 < port < 65536 for key in ("hostPort", "containerPort"))
-        and (not (address := get(one, "hostIP")) or Cidr.host(str(address)))
-        for one in mappings
-    )
+    """Whether this is a list of valid port mappings. Raises ValueError if a `hostIP` is no address."""
+    return isinstance(mappings, list) and all(map(_is_port_mapping, mappings))
+
+
+def _is_port_mapping(mapping: object) -> bool:
+    """Whether a port mapping has a valid protocol and ports. Raises ValueError if its `hostIP` is no address."""
+    if str(get(mapping, "protocol")).lower() not in ("tcp", "udp", "sctp"):
+        return False
+    ports = get(mapping, "hostPort"), get(mapping, "containerPort")
+    if not all(type(port) is int and 0 < port < 65536 for port in ports):
+        return False
+    host_ip = get(mapping, "hostIP")
+    return not host_ip or bool(Cidr.host(str(host_ip)))
 
 
 @lru_cache(16)  # Most entries have the same.
 def _plugins(config: str, network: str) -> list[Delegate]:
+    """The plugins of a cache entry's conflist, which is in base64, each with the config that libcni gives it."""
     conflist = decode(binascii.a2b_base64(config), "its config")
     if is_too_deep(conflist):
         raise ValueError(f"its config {TOO_DEEP}")
-    plugins, version = objects(conflist, "plugins") or [conflist], str(get(conflist, "cniVersion") or "0.1.0")
+    plugins = objects(conflist, "plugins") or [conflist]
+    version = str(get(conflist, "cniVersion") or "0.1.0")
     types = [get(plugin, "type") for plugin in plugins]
-    if not all(isinstance(one, str) and is_plugin_name(one) for one in types):
+    if not all(isinstance(name, str) and is_plugin_name(name) for name in types):
         raise ValueError("a plugin of its config has no valid type")
     return [
         Delegate(
@@ -181,9 +216,10 @@ def _plugins(config: str, network: str) -> list[Delegate]:
     ]
 
 
-def _given(plugin: Delegate, offered: Json) -> Delegate:
-    """With the capabilities that it was given."""
-    if not (granted := {key: offered[key] for key in plugin.capabilities if key in offered}):
+def _with_capabilities(plugin: Delegate, offered: Json) -> Delegate:
+    """The plugin, with a `runtimeConfig` of those of the offered capabilities that it declares."""
+    granted = {key: offered[key] for key in plugin.capabilities if key in offered}
+    if not granted:
         return plugin
     config = {**without(plugin.config, ["runtimeConfig"]), "runtimeConfig": granted}
     return Delegate(plugin.path, config, plugin.version)

@@ -1,7 +1,7 @@
 """Records from and to their JSON. docs/records.md describes the format.
 
 Every later release must open what this one writes. Add optional keys freely; anything else needs a new
-format number and a migration.
+format number, and a place in `migrate`.
 """
 
 from __future__ import annotations
@@ -12,29 +12,28 @@ from ..spec.document import Json, encode, get
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import Result, read_result, write_result
+from .fields import NULL, require, take, take_strings
 from .model import ADDING, ATTACHED, DELETING, Origin, Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from .link import LinkPlan
 
 
 FORMAT = 1
-_NONE = type(None)
 _SHARED_KEYS = ("args", "runtimeConfig")
 _LARGE = 1024  # Bytes.
 
 
 class NewerFormatError(ValueError):
-    pass
+    """The record was written by a newer release, in a format that this one can't read."""
 
 
 def to_json(record: Record) -> Json:
-    origin, shared = record.origin, _large_shared_objects(record.config)
-    uptimes = {"created": record.created_uptime, "finished": record.finished_uptime}
-    return {
+    """A record as the JSON object that is stored on disk."""
+    origin = record.origin
+    shared = _large_shared_objects(record.config)
+    data: Json = {
         "format": FORMAT,
         "network": record.attachment.network,
         "containerID": record.attachment.container_id,
@@ -55,17 +54,23 @@ def to_json(record: Record) -> Json:
         "config": record.config,
         "timeout": record.timeout,
         "chains": [_chain_to_json(chain, shared) for chain in record.chains],
-        "containerLinks": {name: {"index": i, "mac": mac} for name, (i, mac) in record.inside.items()},
-        "hostLinks": {name: {"index": i, "mac": mac} for name, (i, mac) in record.outside.items()},
+        "containerLinks": _links_to_json(record.inside),
+        "hostLinks": _links_to_json(record.outside),
         "result": record.result and write_result(record.result),
         "primary": {"ifname": record.primary, "reason": record.reason},
         "hostLink": record.link and record.link.to_json(),
-        **({"uptime": uptimes} if record.created_uptime is not None else {}),
-        **({"failure": record.failure} if record.failure else {}),
-        **({"reserved": list(record.reserved)} if record.reserved else {}),
-        **({"lostLeases": list(record.lost_leases)} if record.lost_leases else {}),
-        **({"seenPorts": list(record.seen_ports)} if record.seen_ports else {}),
     }
+    if record.created_uptime is not None:
+        data["uptime"] = {"created": record.created_uptime, "finished": record.finished_uptime}
+    if record.failure:
+        data["failure"] = record.failure
+    if record.reserved:
+        data["reserved"] = list(record.reserved)
+    if record.lost_leases:
+        data["lostLeases"] = list(record.lost_leases)
+    if record.seen_ports:
+        data["seenPorts"] = list(record.seen_ports)
+    return data
 
 
 def _large_shared_objects(config: Json) -> Json:
@@ -74,8 +79,13 @@ def _large_shared_objects(config: Json) -> Json:
     return {key: item for key, item in objects.items() if isinstance(item, dict) and len(encode(item)) > _LARGE}
 
 
+def _links_to_json(links: dict[str, tuple[int, str]]) -> Json:
+    return {name: {"index": index, "mac": mac} for name, (index, mac) in links.items()}
+
+
 def _chain_to_json(chain: Chain, shared: Json) -> Json:
-    return {
+    """A chain as a record holds it. `shared` has the call's large objects, which aren't repeated."""
+    data: Json = {
         "ifname": chain.ifname,
         "network": chain.network,
         "named": chain.named,
@@ -83,26 +93,34 @@ def _chain_to_json(chain: Chain, shared: Json) -> Json:
         "delegates": [_delegate_to_json(delegate, shared) for delegate in chain.delegates],
         "added": chain.added,
         "result": chain.result and write_result(chain.result),
-        **({"device": {"name": chain.device.name, "physical": chain.device.physical}} if chain.device else {}),
     }
+    if chain.device:
+        data["device"] = {"name": chain.device.name, "physical": chain.device.physical}
+    return data
 
 
 def _delegate_to_json(delegate: Delegate, shared: Json) -> Json:
+    """A delegate as a record holds it. Its copies of the `shared` objects are stored as changes to those."""
     config = delegate.config
     derived = {key: _changes(base, config[key]) for key, base in shared.items() if isinstance(config.get(key), dict)}
-    return {
-        "path": delegate.path,
-        "config": {key: item for key, item in config.items() if key not in derived},
-        **({"derived": derived} if derived else {}),
-        "cniVersion": delegate.version,
-        "pinned": delegate.pinned,
-        **({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {}),
-        **({"backend": delegate.backend} if delegate.backend else {}),
-    }
+    data: Json = {"path": delegate.path, "config": {key: item for key, item in config.items() if key not in derived}}
+    if derived:
+        data["derived"] = derived
+    data["cniVersion"] = delegate.version
+    data["pinned"] = delegate.pinned
+    if delegate.reason:
+        data["direct"] = delegate.direct
+        data["reason"] = delegate.reason
+    if delegate.backend:
+        data["backend"] = delegate.backend
+    return data
 
 
 def _changes(base: Json, changed: Json) -> Json:
-    """How to make one object from another. A value that was passed on is the very same object, so `is` finds it."""
+    """The changes that turn the object `base` into `changed`, for `_with_changes` to apply.
+
+    A value that was passed on is the very same object, so `is` finds it.
+    """
     differing = {key: item for key, item in changed.items() if key not in base or item is not base[key]}
     nested = {key for key, item in differing.items() if isinstance(item, dict) and isinstance(base.get(key), dict)}
     return {
@@ -113,148 +131,149 @@ def _changes(base: Json, changed: Json) -> Json:
 
 
 def _with_changes(base: object, changes: Json) -> Json:
-    """The object that `_changes` describes."""
+    """A copy of the object `base`, with the changes that `_changes` worked out applied to it."""
     if not isinstance(base, dict):
         raise ValueError('its "derived" changes what its "config" lacks')
-    dropped = set(_strings(changes, "without"))
+    dropped = set(take_strings(changes, "without"))
     nested = {key: _with_changes(base.get(key), inner) for key, inner in take(changes, "within", dict).items()}
     return {**{key: item for key, item in base.items() if key not in dropped}, **take(changes, "with", dict), **nested}
 
 
 def from_json(data: Json) -> Record:
-    """Raises ValueError for anything but a whole record."""
+    """Read a record from its stored JSON. Raises ValueError for anything but a whole record."""
     number = take(data, "format", int)
     if number > FORMAT:
         raise NewerFormatError(f"it has format {number}, from a newer release")
-    origin, primary = take(data, "origin", dict), take(data, "primary", dict)
-    link, netns_path = take(data, "hostLink", dict, _NONE), take(origin, "netnsPath", str)
-    config, uptimes = take(data, "config", dict), take(data, "uptime", dict, _NONE) or {}
+    origin = take(data, "origin", dict)
+    primary = take(data, "primary", dict)
+    link = take(data, "hostLink", dict, NULL)
+    netns_path = take(origin, "netnsPath", str)
+    config = take(data, "config", dict)
+    uptimes = take(data, "uptime", dict, NULL) or {}
     return Record(
-        attachment=Attachment(_name(data, "network"), _name(data, "containerID"), _ifname(data)),
-        state=_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
+        attachment=Attachment(_take_name(data, "network"), _take_name(data, "containerID"), _take_ifname(data)),
+        state=_take_one_of(data, "state", (ADDING, ATTACHED, DELETING)),
         created=take(data, "created", float, int),
-        finished=take(data, "finished", float, int, _NONE),
-        created_uptime=take(uptimes, "created", float, int, _NONE),
-        finished_uptime=take(uptimes, "finished", float, int, _NONE),
+        finished=take(data, "finished", float, int, NULL),
+        created_uptime=take(uptimes, "created", float, int, NULL),
+        finished_uptime=take(uptimes, "finished", float, int, NULL),
         origin=Origin(
             path=netns_path,
             boot_id=take(origin, "bootID", str),
-            netns=_identity(origin["netns"]) if take(origin, "netns", dict, _NONE) else None,
-            host_netns=_identity(take(origin, "hostNetns", dict)),
-            mount_ns=_identity(take(origin, "mountNamespace", dict)),
-            pid_ns=take(origin, "pidNamespace", int, _NONE),
+            netns=_read_identity(origin["netns"]) if take(origin, "netns", dict, NULL) else None,
+            host_netns=_read_identity(take(origin, "hostNetns", dict)),
+            mount_ns=_read_identity(take(origin, "mountNamespace", dict)),
+            pid_ns=take(origin, "pidNamespace", int, NULL),
         ),
-        cni_path=_strings(data, "cniPath"),
+        cni_path=take_strings(data, "cniPath"),
         cni_args=take(data, "cniArgs", str),
         config=config,
         timeout=take(data, "timeout", float, int),
-        chains=tuple(_chain(item, netns_path, config) for item in take(data, "chains", list)),
-        inside=_links(take(data, "containerLinks", dict)),
-        outside=_links(take(data, "hostLinks", dict)),
-        result=_result(data, netns_path),
-        primary=take(primary, "ifname", str, _NONE),
+        chains=tuple(_read_chain(item, netns_path, config) for item in take(data, "chains", list)),
+        inside=_read_links(take(data, "containerLinks", dict)),
+        outside=_read_links(take(data, "hostLinks", dict)),
+        result=_read_result(data, netns_path),
+        primary=take(primary, "ifname", str, NULL),
         reason=take(primary, "reason", str),
-        link=None if link is None else _link(link),
-        failure=take(data, "failure", str, _NONE) or "",
-        reserved=_reserved(data) if "reserved" in data else (),
-        lost_leases=_strings(data, "lostLeases") if "lostLeases" in data else (),
-        seen_ports=_seen_ports(data) if "seenPorts" in data else (),
+        link=None if link is None else _read_link(link),
+        failure=take(data, "failure", str, NULL) or "",
+        reserved=_read_reserved(data) if "reserved" in data else (),
+        lost_leases=take_strings(data, "lostLeases") if "lostLeases" in data else (),
+        seen_ports=_read_seen_ports(data) if "seenPorts" in data else (),
     )
 
 
-def _link(data: Json) -> LinkPlan:
+def _read_link(data: Json) -> LinkPlan:
+    """Read a record's `hostLink`."""
     from .link import link_from_json  # Most attachments have none.
 
     return link_from_json(data)
 
 
-def _reserved(data: Json) -> tuple[str, ...]:
-    """Each becomes part of a path."""
-    names = _strings(data, "reserved")
+def _read_reserved(data: Json) -> tuple[str, ...]:
+    """Read a record's reserved addresses and MAC. They are checked, since each becomes part of a path."""
+    names = take_strings(data, "reserved")
     require(all(name and not name.strip("0123456789abcdef.:") for name in names), "reserved")
     return names
 
 
-def _seen_ports(data: Json) -> tuple[str, ...]:
-    """Each becomes part of a path."""
-    names = _strings(data, "seenPorts")
+def _read_seen_ports(data: Json) -> tuple[str, ...]:
+    """Read the names in a record's `seenPorts`. They are checked, since each becomes part of a path."""
+    names = take_strings(data, "seenPorts")
     require(all(map(is_name, names)), "seenPorts")
     return names
 
 
-def _chain(data: Json, netns_path: str, call_config: Json) -> Chain:
+def _read_chain(data: Json, netns_path: str, call_config: Json) -> Chain:
+    """Read one of a record's `chains`. `call_config` is the record's `config`."""
     return Chain(
-        ifname=_ifname(data),
-        network=_name(data, "network"),
-        delegates=tuple(_delegate(item, call_config) for item in take(data, "delegates", list)),
+        ifname=_take_ifname(data),
+        network=_take_name(data, "network"),
+        delegates=tuple(_read_delegate(item, call_config) for item in take(data, "delegates", list)),
         named=take(data, "named", bool),
         inherited=take(data, "inherited", bool),
         added=take(data, "added", int),
-        device=_device(take(data, "device", dict)) if "device" in data else None,
-        result=_result(data, netns_path),
+        device=_read_device(take(data, "device", dict)) if "device" in data else None,
+        result=_read_result(data, netns_path),
     )
 
 
-def _device(data: Json) -> LentDevice:
+def _read_device(data: Json) -> LentDevice:
+    """Read a chain's `device`: the one that host-device took from the host."""
     require(is_ifname(take(data, "name", str)), "device")
     return LentDevice(data["name"], take(data, "physical", bool))
 
 
-def _delegate(data: Json, call_config: Json) -> Delegate:
+def _read_delegate(data: Json, call_config: Json) -> Delegate:
+    """Read one of a chain's `delegates`, and rebuild what its config derives from the call's."""
     config = take(data, "config", dict)
-    if derived := take(data, "derived", dict, _NONE):
+    if derived := take(data, "derived", dict, NULL):
         config = config | {key: _with_changes(get(call_config, key), changes) for key, changes in derived.items()}
     require(is_plugin_name(take(config, "type", str)), "type")
-    version = _one_of(data, "cniVersion", versions.SUPPORTED)
-    way = data.get("direct") is True, take(data, "reason", str, _NONE) or ""
-    backend = take(data, "backend", str, _NONE) or ""
-    return Delegate(take(data, "path", str), config, version, take(data, "pinned", bool), *way, backend)
+    version = _take_one_of(data, "cniVersion", versions.SUPPORTED)
+    return Delegate(
+        path=take(data, "path", str),
+        config=config,
+        version=version,
+        pinned=take(data, "pinned", bool),
+        direct=data.get("direct") is True,
+        reason=take(data, "reason", str, NULL) or "",
+        backend=take(data, "backend", str, NULL) or "",
+    )
 
 
-def _result(data: Json, netns_path: str) -> Result | None:
-    value = take(data, "result", dict, _NONE)
+def _read_result(data: Json, netns_path: str) -> Result | None:
+    """Read the `result` of a record or a chain, which may be null."""
+    value = take(data, "result", dict, NULL)
     try:
         return None if value is None else read_result(value, versions.LATEST, "", netns_path, "its result")
     except CniError as error:
         raise ValueError(error.msg) from None
 
 
-def _identity(data: Json) -> tuple[int, int | None]:
-    return take(data, "inode", int), take(data, "cookie", int, _NONE)
+def _read_identity(data: Json) -> tuple[int, int | None]:
+    """Read a namespace's inode number and cookie."""
+    return take(data, "inode", int), take(data, "cookie", int, NULL)
 
 
-def _links(data: Json) -> dict[str, tuple[int, str]]:
+def _read_links(data: Json) -> dict[str, tuple[int, str]]:
+    """Read the index and MAC of each interface, by name."""
     return {name: (take(link, "index", int), take(link, "mac", str)) for name, link in data.items()}
 
 
-def require(valid: bool, key: str) -> None:
-    if not valid:
-        raise ValueError(f'its "{key}" is missing or invalid')
-
-
-def take(data: object, key: str, *kinds: type) -> Any:
-    value = data.get(key) if isinstance(data, dict) else ...
-    if type(value) not in kinds:
-        require(False, key)
-    return value
-
-
-def _strings(data: Json, key: str) -> tuple[str, ...]:
-    items = tuple(take(data, key, list))
-    require(all(isinstance(item, str) for item in items), key)
-    return items
-
-
-def _one_of(data: Json, key: str, choices: tuple[str, ...]) -> str:
+def _take_one_of(data: Json, key: str, choices: tuple[str, ...]) -> str:
+    """The value of a field that must be one of these strings."""
     require(take(data, key, str) in choices, key)
     return str(data[key])
 
 
-def _name(data: Json, key: str) -> str:
+def _take_name(data: Json, key: str) -> str:
+    """The value of a field that must be a valid network name or container ID."""
     require(is_name(take(data, key, str)), key)
     return str(data[key])
 
 
-def _ifname(data: Json) -> str:
+def _take_ifname(data: Json) -> str:
+    """The value of the field `ifname`, which must be a valid interface name."""
     require(is_ifname(take(data, "ifname", str)), "ifname")
     return str(data["ifname"])

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..config.hostlink import KEYS, NFTABLES, HostLink, default_host_link, load_cidrs, save_cidrs
+from ..config.hostlink import NFTABLES, HostLink, default_host_link, load_cidrs, save_cidrs
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.value import value
-from .codec import require, take
+from .fields import NULL, require, take
+from .migrate import keys_to_read, keys_to_write, may_have_group
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_NONE = type(None)
-
 
 @value
 class LinkPlan(HostLink):
-    """One host link, in full: its keys as they apply to it, and what its ADD found.
-
-    The oldest records have no `backend`, and none of the keys that came with that.
-    """
+    """One host link, in full: its keys as they apply to it, and what its ADD found."""
 
     mtu: int = 0
     container: tuple[Cidr, ...] = ()  # The primary addresses.
@@ -36,34 +32,37 @@ class LinkPlan(HostLink):
         return self.backend != NFTABLES or not self.group
 
     def to_json(self) -> Json:
-        keys = {field: key for field, key in KEYS.items() if self.backend or key.since == "0.1"}
-        return {
-            **{key.stored_as or key.name: key.save(getattr(self, field)) for field, key in keys.items()},
-            "container": save_cidrs(self.container),
-            "host": save_cidrs(self.host),
-            "mapsPorts": self.maps_ports,
-            **({"group": self.group} if self.backend and self.group else {}),
-        }
+        """The link as a record's `hostLink`."""
+        keys = keys_to_write(self.backend)
+        data = {key.stored_as or key.name: key.save(getattr(self, field)) for field, key in keys.items()}
+        data["container"] = save_cidrs(self.container)
+        data["host"] = save_cidrs(self.host)
+        data["mapsPorts"] = self.maps_ports
+        if self.group and may_have_group(data):
+            data["group"] = self.group
+        return data
 
 
 def link_from_json(data: Json) -> LinkPlan:
-    settings, of_later_release = dict(vars(default_host_link())), "backend" in data
-    for field, key in KEYS.items():
-        name = key.stored_as or key.name
-        if key.since == "0.1" or (of_later_release and (key.since or name in data)):
-            settings[field] = _loaded(data, name, key.load)
-    group = (take(data, "group", int, _NONE) or 0) if of_later_release else 0
-    require(not group or group >> 30 == 1, "group")
+    """Read a record's `hostLink`, as any release wrote it. Raises ValueError if it is invalid."""
+    settings = dict(vars(default_host_link()))
+    for field, key in keys_to_read(data).items():
+        settings[field] = _load_field(data, key.stored_as or key.name, key.load)
+    group = 0
+    if may_have_group(data):
+        group = take(data, "group", int, NULL) or 0
+    require(not group or group >> 30 == 1, "group")  # Every policy's number has bit 30 as its highest.
     return LinkPlan(
         **settings,
-        container=_loaded(data, "container", load_cidrs),
-        host=_loaded(data, "host", load_cidrs),
+        container=_load_field(data, "container", load_cidrs),
+        host=_load_field(data, "host", load_cidrs),
         maps_ports=take(data, "mapsPorts", bool),
         group=group,
     )
 
 
-def _loaded(data: Json, key: str, load: Callable[[object], object]) -> Any:
+def _load_field(data: Json, key: str, load: Callable[[object], object]) -> Any:
+    """A field's value, converted by `load`. A ValueError from that is raised again with the field's key."""
     try:
         return load(data.get(key))
     except ValueError as error:

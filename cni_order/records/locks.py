@@ -24,20 +24,26 @@ from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import sha512
 
 _BAD_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-_RANGE = struct.Struct("hhqqi4x")
-_BRIEFLY = 1.0
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock
+_BRIEFLY = 1.0  # Seconds.
 
 
 class Locks:
+    """The locks in one dataDir's lock file. Waiting longer than `timeout` seconds for one is error 11."""
+
     def __init__(self, data_dir: str, timeout: float) -> None:
         self._path = os.path.join(data_dir, "lock")
         self._timeout = timeout
-        self._creates = True
+        self._creates = True  # False in a dry run.
 
     @contextmanager
     def without_writing(self) -> Iterator[None]:
-        """For a dry run. Where there is no lock file, no call has ever run, and none is made."""
-        creates, self._creates = self._creates, False
+        """Within this block, neither create the lock file nor kill an orphan. It is for a dry run.
+
+        Where there is no lock file, no call has ever run.
+        """
+        creates = self._creates
+        self._creates = False
         try:
             yield
         finally:
@@ -45,10 +51,13 @@ class Locks:
 
     @contextmanager
     def container(self, container_id: str) -> Iterator[None]:
-        """One lock covers all of a container's attachments, since they can share rules and interface names."""
+        """Hold a container's lock, after waiting for any other call and for the delegates of an earlier one.
+
+        One lock covers all of a container's attachments, since they can share rules and interface names.
+        """
         offset = _offset("container", container_id)
         with self._open() as caller, self._open(inherit=True) as children:
-            if not wait_for(lambda: _try(caller, offset), self._timeout):
+            if not wait_for(lambda: _try_lock(caller, offset), self._timeout):
                 raise self._busy(f"another call for container {container_id}")
             if not self._take_inherited(children, offset + 1):
                 raise self._busy(f"a delegate of an earlier call for container {container_id}")
@@ -64,7 +73,9 @@ class Locks:
             locked = set()
             for container_id in container_ids:
                 offset = _offset("container", container_id)
-                if _try(caller, offset) and (_try(children, offset + 1) or self._take_if_overdue(children, offset + 1)):
+                if _try_lock(caller, offset) and (
+                    _try_lock(children, offset + 1) or self._take_if_overdue(children, offset + 1)
+                ):
                     locked.add(container_id)
                 else:
                     _release(caller, offset, 1)
@@ -77,8 +88,11 @@ class Locks:
 
     @contextmanager
     def named(self, names: Iterable[str]) -> Iterator[None]:
-        """Short locks, as on addresses. A delegate runs under one only to act on that address."""
-        with self._open(), self._open(inherit=True) as fd:  # The first tells us from an orphan.
+        """Hold a short lock on each of these names, such as addresses.
+
+        A delegate runs under one only to act on that address.
+        """
+        with self._open(), self._open(inherit=True) as fd:  # Having it open twice tells us from an orphan.
             for name in sorted(set(names)):  # One order for all, so no two wait for each other.
                 if not self._take_inherited(fd, _offset("name", name)):
                     raise self._busy(f"another call that is working on {name}")
@@ -91,9 +105,10 @@ class Locks:
 
     @contextmanager
     def node_wide(self, name: str, patience: float | None = None) -> Iterator[None]:
-        """On what networks share whatever their dataDir, so in the default folder unless that can't be written.
+        """Hold a named lock on something that all networks share, whatever their dataDir.
 
-        With `patience`, it goes on without the lock after that many seconds.
+        It is in the default folder, unless that can't be written. With `patience`, the block runs without the lock
+        after that many seconds.
         """
         common = Locks(DEFAULT_DATA_DIR, self._timeout)
         common._creates = self._creates
@@ -107,11 +122,15 @@ class Locks:
                 yield
             return
         with common._open(), common._open(inherit=True) as fd:
-            wait_for(partial(_try, fd, _offset("name", name)), min(patience, self._timeout))
+            wait_for(partial(_try_lock, fd, _offset("name", name)), min(patience, self._timeout))
             yield
 
     @contextmanager
     def _open(self, *, inherit: bool = False, strict: bool = False) -> Iterator[int | None]:
+        """Open the lock file for the block, and then release all locks taken through it. Yields None if there is none.
+
+        With `inherit`, the programs that we start hold those locks too. `strict` is as for `_open_file`.
+        """
         fd = self._open_file(strict)
         with ExitStack() as stack:
             if fd is not None:
@@ -121,9 +140,10 @@ class Locks:
             yield fd
 
     def _open_file(self, strict: bool) -> int | None:
-        """A runtime seldom repeats a DEL, so unless `strict` a full or read-only disk doesn't stop a call.
+        """Open the lock file, creating it if need be. Returns None if it doesn't exist and can't or mustn't be made.
 
-        No ADD can begin there. If the file can at least be read, calls still take turns.
+        A runtime seldom repeats a DEL, so unless `strict` a full or read-only disk doesn't stop a call. No ADD can
+        begin there. If the file can at least be read, calls still take turns.
         """
         if not self._creates and not os.path.lexists(self._path):
             return None
@@ -141,37 +161,50 @@ class Locks:
             raise CniError(IO_FAILURE, f"can't take the lock {self._path}: {error.strerror}") from None
 
     def _take_inherited(self, fd: int | None, offset: int) -> bool:
-        """An orphan that holds it is ended at its own timeout, or at ours if that comes first."""
-        take, latest = partial(_try, fd, offset), time.monotonic() + self._timeout
+        """Wait for a byte that delegates inherit, and return whether we got it.
+
+        An orphan that holds it is killed at its own timeout, or at ours if that comes first.
+        """
+        take = partial(_try_lock, fd, offset)
+        latest = time.monotonic() + self._timeout
         if wait_for(take, min(self._timeout, _BRIEFLY)):  # Looking for orphans means walking /proc.
             return True
         due = min((latest, *self._orphans(offset).values()))
         if wait_for(take, due - time.monotonic()):
             return True
-        ended = _end(self._orphans(offset))
-        return wait_for(take, max(latest - time.monotonic(), _BRIEFLY * ended))
+        orphans = self._orphans(offset)
+        _kill(orphans)
+        time_to_die = _BRIEFLY if orphans else 0
+        return wait_for(take, max(latest - time.monotonic(), time_to_die))
 
     def _take_if_overdue(self, fd: int | None, offset: int) -> bool:
+        """Kill the orphans that hold a byte if their time is up, and take it. Returns whether we got it."""
         orphans = self._orphans(offset)
-        overdue = orphans and min(orphans.values()) < time.monotonic()
-        return bool(overdue and _end(orphans)) and wait_for(partial(_try, fd, offset), _BRIEFLY)
+        if not orphans or min(orphans.values()) >= time.monotonic():
+            return False
+        _kill(orphans)
+        return wait_for(partial(_try_lock, fd, offset), _BRIEFLY)
 
     def _orphans(self, offset: int) -> dict[int, float]:
-        return _holders_of(self._path, offset) if self._creates else {}  # A dry run ends nobody.
+        """The orphaned processes that hold a byte, by PID, each with when its time is up."""
+        return _orphans_holding(self._path, offset) if self._creates else {}  # A dry run ends nobody.
 
     def _busy(self, holder: str) -> CniError:
+        """The error for having waited in vain for a lock that `holder` has."""
         return CniError(TRY_AGAIN_LATER, f"waited {self._timeout:g} s for {holder}")
 
 
-def _end(pids: Collection[int]) -> bool:
+def _kill(pids: Collection[int]) -> None:
+    """Send SIGKILL to those of the processes that still exist."""
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, 9)
-    return bool(pids)
 
 
 def wait_for(take: Callable[[], bool], timeout: float) -> bool:
-    deadline, pause = time.monotonic() + timeout, 0.001
+    """Call `take` until it returns true, for at most `timeout` seconds. Returns whether it did."""
+    deadline = time.monotonic() + timeout
+    pause = 0.001
     while not take():
         if time.monotonic() > deadline:
             return False
@@ -181,25 +214,27 @@ def wait_for(take: Callable[[], bool], timeout: float) -> bool:
 
 
 def _offset(kind: str, name: str) -> int:
+    """The position in the lock file of the lock on a container or a name."""
     return int(sha512(f"{kind} {name}")[:15], 16) * 4
 
 
-def _control(fd: int, command: int, kind: int, offset: int, length: int) -> int:
-    """Returns the kind of lock that the kernel answers with."""
-    return int(_RANGE.unpack(fcntl.fcntl(fd, command, _RANGE.pack(kind, os.SEEK_SET, offset, length, 0)))[0])
+def _lock_call(fd: int, command: int, kind: int, offset: int, length: int) -> int:
+    """Make one fcntl call about a range of the file, and return the kind of lock that the kernel answers with."""
+    return int(_FLOCK.unpack(fcntl.fcntl(fd, command, _FLOCK.pack(kind, os.SEEK_SET, offset, length, 0)))[0])
 
 
 def _is_held(fd: int, offset: int, length: int) -> bool:
-    """By another."""
-    return _control(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, offset, length) != fcntl.F_UNLCK
+    """Whether anybody but this descriptor holds a lock on a range of the file."""
+    return _lock_call(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, offset, length) != fcntl.F_UNLCK
 
 
-def _try(fd: int | None, offset: int) -> bool:
+def _try_lock(fd: int | None, offset: int) -> bool:
+    """Lock one byte without waiting, and return whether that worked. With no lock file it always does."""
     if fd is None:
         return True
     writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
     try:
-        _control(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK if writable else fcntl.F_RDLCK, offset, 1)
+        _lock_call(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK if writable else fcntl.F_RDLCK, offset, 1)
     except OSError as error:
         if error.errno not in (errno.EAGAIN, errno.EACCES):
             raise
@@ -211,25 +246,29 @@ def _try(fd: int | None, offset: int) -> bool:
 
 
 def _release(fd: int | None, offset: int, length: int) -> None:
+    """Unlock a range of the file. A length of 0 means up to its end."""
     if fd is not None:
-        _control(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset, length)
+        _lock_call(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset, length)
 
 
-def _holders_of(lock_file: str, offset: int) -> dict[int, float]:
-    """The processes that hold a byte of the file, each with when its time is up. None if their caller lives.
+def _orphans_holding(lock_file: str, offset: int) -> dict[int, float]:
+    """The processes that hold a byte of the file, each with when its time is up. Empty if their caller lives.
 
     A caller is known by having the file open a second time, where no child inherits it.
     """
     from glob import glob  # It loads `re`, and few calls meet an orphan.
 
-    lock, holders, callers = os.stat(lock_file), set(), set()
+    lock = os.stat(lock_file)
+    holders = set()
+    callers = set()
     for path in glob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if os.path.basename(os.readlink(path)) == "lock" and os.path.samestat(os.stat(path), lock):
                 with open(path.replace("/fd/", "/fdinfo/")) as file:
                     info = file.read()
                 pid = int(path.split("/")[2])
-                if int(info.partition("flags:")[2].split()[0], 8) & os.O_CLOEXEC:
+                flags = int(info.partition("flags:")[2].split()[0], 8)
+                if flags & os.O_CLOEXEC:
                     callers.add(pid)
                 elif f" {offset} {offset}\n" in info:
                     holders.add(pid)
@@ -237,6 +276,7 @@ def _holders_of(lock_file: str, offset: int) -> dict[int, float]:
 
 
 def _deadline(pid: int) -> float:
+    """When a delegate's time is up, as its environment says, on the monotonic clock. Infinity if it doesn't say."""
     with suppress(OSError, KeyError, ValueError):
         return float(environment_of(str(pid))[DEADLINE.encode()])
     return float("inf")

@@ -1,4 +1,9 @@
-"""What is remembered about an attachment."""
+"""What is remembered about an attachment.
+
+A record is written before the first delegate runs, as `adding`. It becomes `attached` when the ADD has worked, and
+`deleting` when a teardown begins. The addresses, host ports and reservations that it holds are its *claims*, by which
+the store finds it.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,16 @@ ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
 
 
 def port_name(mapping: Json) -> str | None:
-    protocol, port = str(get(mapping, "protocol") or "tcp").lower(), get(mapping, "hostPort")
-    return f"{protocol}-{port}" if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0 else None
+    """The name under which a port mapping's host port is claimed, such as `tcp-8080`. None if it is invalid."""
+    protocol = str(get(mapping, "protocol") or "tcp").lower()
+    port = get(mapping, "hostPort")
+    if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0:
+        return f"{protocol}-{port}"
+    return None
 
 
 def reservation_name(reserved: str) -> str:
+    """The name under which a workload's reserved address or MAC is claimed."""
     return f"reserved-{reserved}"
 
 
@@ -57,8 +67,8 @@ class Record:
     created_uptime: float | None = None
     finished_uptime: float | None = None
     result: Result | None = None
-    primary: str | None = None
-    reason: str = ""
+    primary: str | None = None  # The name of the primary interface.
+    reason: str = ""  # Why that one was chosen.
     link: LinkPlan | None = None
     failure: str = ""  # Why its last teardown failed.
     reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
@@ -68,16 +78,20 @@ class Record:
 
     @property
     def chained(self) -> bool:
+        """Whether it was added in chained mode: other plugins made its interface, and it has no delegates."""
         return not any(chain.delegates for chain in self.chains)
 
     @property
     def seniority(self) -> tuple[float, float]:
-        """Sorts the records of one boot from the oldest. One that has no uptime is from before the upgrade."""
+        """A key that sorts one boot's records from the oldest. One with no uptime is from before the upgrade."""
         return self.created_uptime or 0, self.created
 
     @property
     def started_chains(self) -> tuple[Chain, ...]:
-        """Progress is saved before each delegate, so at most one more than are known to have worked was started."""
+        """Its chains, cut off after the last delegate that its ADD may have started.
+
+        Progress is saved before each delegate, so at most one more than are known to have worked was started.
+        """
         for number, chain in enumerate(self.chains):
             if chain.added < len(chain.delegates):
                 return (*self.chains[:number], replace(chain, delegates=chain.delegates[: chain.added + 1]))
@@ -85,13 +99,16 @@ class Record:
 
     @property
     def ips(self) -> frozenset[str]:
+        """The addresses of all its chains."""
         return frozenset(ip for chain in self.chains for ip in chain.ips)
 
     @property
     def port_mappings(self) -> list[Json]:
-        """Those of its delegates, and those that the plugins before us were offered as we were."""
-        offered = objects(self.config, "runtimeConfig", "portMappings") if any(c.inherited for c in self.chains) else []
-        return [mapping for chain in self.chains for mapping in chain.port_mappings] or offered
+        """The port mappings of its delegates, or else those that the runtime offered to the plugins before us."""
+        mappings = [mapping for chain in self.chains for mapping in chain.port_mappings]
+        if not mappings and any(chain.inherited for chain in self.chains):
+            return objects(self.config, "runtimeConfig", "portMappings")
+        return mappings
 
     @property
     def ports(self) -> frozenset[str]:
@@ -100,18 +117,29 @@ class Record:
 
     @property
     def reservations(self) -> frozenset[str]:
-        """Their claims stand from before its first delegate until its lease is free, so a successor always finds it."""
+        """The names under which its reserved addresses and MAC are claimed.
+
+        Those claims stand from before its first delegate until its lease is free, so a successor always finds it.
+        """
         return frozenset(map(reservation_name, self.reserved))
 
     @property
     def claims(self) -> frozenset[str]:
+        """All the names that it claims in the store: addresses, host ports and reservations."""
         return self.ips | self.ports | self.reservations
 
     @property
     def ifnames(self) -> list[str]:
-        return [chain.ifname for chain in self.chains] + ([self.link.ifname] if self.link else [])
+        """The names of its interfaces in the container, the host link's included."""
+        names = [chain.ifname for chain in self.chains]
+        if self.link:
+            names.append(self.link.ifname)
+        return names
 
     @property
     def primary_ip(self) -> str | None:
-        first = self.result.addresses[0] if self.result and self.result.addresses else None
-        return first.cidr.ip if first and first.interface[0] == self.primary else None
+        """The first address of its result, if that is on the primary interface."""
+        if not self.result or not self.result.addresses:
+            return None
+        first = self.result.addresses[0]
+        return first.cidr.ip if first.interface[0] == self.primary else None

@@ -46,8 +46,11 @@ class UnusableRecordError(CniError):
         self.attachment = Attachment(network, folder, ifname) if valid else None
 
 
-def _fit(name: str) -> str:
-    """Names have no length limit and file names do. No valid name has a `~`."""
+def _file_name(name: str) -> str:
+    """A network's name or a container's ID, shortened with a hash if it is too long for a file name.
+
+    No valid name has a `~`, so a shortened one can't be taken for another.
+    """
     return name if len(name) <= _LONGEST_NAME else f"{name[:64]}~{sha512(name)[:32]}"
 
 
@@ -57,11 +60,14 @@ def make_run_folder(path: str) -> None:
     make_private_folder(path)
 
 
-def _former(attachment: Attachment) -> str:
+def _former_path(attachment: Attachment) -> str:
+    """The file in which `note_former` keeps an attachment's addresses."""
     return f"{_FORMER_ADDRESSES}/{attachment.digest[:32]}"
 
 
 class Store:
+    """The records, claims and adopted networks under one dataDir. It takes no locks itself."""
+
     def __init__(self, data_dir: str) -> None:
         self.data_dir = data_dir
         self._attachments = os.path.join(data_dir, "attachments")
@@ -69,26 +75,33 @@ class Store:
         self._adopted = os.path.join(data_dir, "adopted")
 
     def path(self, attachment: Attachment) -> str:
-        name = f"{_fit(attachment.network)}@{attachment.ifname}.json"
-        return f"{self._attachments}/{_fit(attachment.container_id)}/{name}"
+        """The file that holds an attachment's record, whether or not it exists."""
+        name = f"{_file_name(attachment.network)}@{attachment.ifname}.json"
+        return f"{self._attachments}/{_file_name(attachment.container_id)}/{name}"
 
     def load(self, attachment: Attachment) -> Record | UnusableRecordError | None:
+        """An attachment's record, the reason why it can't be used, or None if it has none."""
         return self._read(self.path(attachment))
 
     def of_container(self, container_id: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
-        unwanted = but and self.path(but)
-        return list(filter(None, (self._read(path) for path in self._paths(_fit(container_id)) if path != unwanted)))
+        """A container's records on all networks, except that of the attachment `but`."""
+        unwanted = self.path(but) if but else None
+        paths = [path for path in self._paths(_file_name(container_id)) if path != unwanted]
+        return list(filter(None, map(self._read, paths)))
 
     def all(self, network: str | None = None, but: Iterable[Attachment] = ()) -> Iterator[Record | UnusableRecordError]:
-        """Records that aren't asked for aren't read."""
-        start, unwanted = f"{_fit(network)}@" if network else "", set(map(self.path, but))
+        """The records of one network, or of all, except those of the attachments `but`. No other is read."""
+        start = f"{_file_name(network)}@" if network else ""
+        unwanted = set(map(self.path, but))
         paths = (path for folder in list_folder(self._attachments) for path in self._paths(folder, start))
         return filter(None, (self._read(path) for path in paths if path not in unwanted))
 
     def containers(self) -> set[str]:
+        """The names of the containers' folders, which are their IDs unless those are very long."""
         return set(list_folder(self._attachments))
 
     def _paths(self, folder: str, start: str = "") -> list[str]:
+        """The paths of the records in one container's folder whose file names begin with `start`."""
         folder = f"{self._attachments}/{folder}"
         try:
             names = [name for name in list_folder(folder) if name.startswith(start) and name.endswith(".json")]
@@ -97,6 +110,7 @@ class Store:
         return [f"{folder}/{name}" for name in names]
 
     def _read(self, path: str) -> Record | UnusableRecordError | None:
+        """The record in a file, the reason why it can't be used, or None if there is no such file."""
         try:
             with open_file(path) as file:
                 record = from_json(parse(file.readall()))
@@ -114,34 +128,41 @@ class Store:
         return record
 
     def save(self, record: Record, *, lasting: bool = True) -> None:
-        """After a crash or power loss there is a whole record: this one if `lasting`, else perhaps the one before."""
+        """Write a record atomically, in place of any that its attachment had.
+
+        After a crash or power loss there is a whole record: this one if `lasting`, else perhaps the one before.
+        """
         path = self.path(record.attachment)
-        folder, data = os.path.dirname(path), encode(to_json(record))
+        folder = os.path.dirname(path)
+        data = encode(to_json(record))
         try:
             made = [name for name in (self.data_dir, self._attachments, folder) if make_private_folder(name)]
-            with open(
-                os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb"
-            ) as file:
+            fd = os.open(path + ".tmp", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+            with open(fd, "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(path + ".tmp", path)
-            for name in (folder, *map(os.path.dirname, made)) if lasting else ():
-                sync_folder(name)
+            if lasting:
+                for name in (folder, *map(os.path.dirname, made)):
+                    sync_folder(name)
         except OSError as error:
             self._tidy(folder)
             raise CniError(IO_FAILURE, f"can't write the record {path}: {error.strerror}") from None
 
     def remove(self, attachment: Attachment) -> None:
+        """Delete an attachment's record, and its container's folder if that is then empty."""
         path = self.path(attachment)
         if os.path.lexists(path):
             os.unlink(path)
         self._tidy(os.path.dirname(path))
 
     def adopted(self) -> list[str]:
+        """The names of the networks that are adopted."""
         return [name for name in list_folder(self._adopted) if is_name(name)]
 
     def adopt(self, network: str) -> None:
+        """Note on disk that a network is adopted."""
         for folder in (self.data_dir, self._adopted):
             make_private_folder(folder)
         os.close(open_regular(f"{self._adopted}/{network}", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW))
@@ -149,26 +170,31 @@ class Store:
             sync_folder(folder)
 
     def forget_adopted(self, network: str) -> None:
+        """Remove the note that a network is adopted, if there is one."""
         with suppress(FileNotFoundError):
             os.unlink(f"{self._adopted}/{network}")
             sync_folder(self._adopted)
 
     def note_former(self, record: Record) -> None:
-        """After a reboot, `cleanup` or an ADD that fails may come before the ADD that works."""
+        """Remember a record's addresses under /run, for the attachment's next ADD. Failures are ignored.
+
+        After a reboot, `cleanup` or an ADD that fails may remove the record before the ADD that works.
+        """
         with suppress(OSError):
             make_run_folder(_FORMER_ADDRESSES)
-            with open(_former(record.attachment), "wb") as file:
+            with open(_former_path(record.attachment), "wb") as file:
                 file.write(" ".join(sorted(record.ips)).encode())
 
     def former(self, attachment: Attachment) -> frozenset[str]:
-        """The addresses that were noted for it."""
-        with suppress(OSError), open_file(_former(attachment)) as file:
+        """The addresses that `note_former` remembered for an attachment."""
+        with suppress(OSError), open_file(_former_path(attachment)) as file:
             return frozenset(file.readall().decode(errors="replace").split())
         return frozenset()
 
     def forget_former(self, attachment: Attachment) -> None:
+        """Drop the addresses that `note_former` remembered for an attachment."""
         with suppress(OSError):
-            os.unlink(_former(attachment))
+            os.unlink(_former_path(attachment))
 
     def last_change(self) -> int:
         """When a container last came or went."""
@@ -176,23 +202,31 @@ class Store:
 
     def unfinished(self) -> list[str]:
         """The IDs of containers whose folder has no record, or a write that never ended."""
-        contents = self._contents().items()
-        return [n for n, files in contents if is_name(n) and (not files or any(f.endswith(".tmp") for f in files))]
+        return [
+            container_id
+            for container_id, files in self._contents().items()
+            if is_name(container_id) and (not files or any(name.endswith(".tmp") for name in files))
+        ]
 
     def _contents(self) -> dict[str, list[str]]:
-        found = {}
+        """The file names in each container's folder, by the folder's name."""
+        contents = {}
         for name in list_folder(self._attachments):
             with suppress(OSError):  # `all` reports it.
-                found[name] = os.listdir(os.path.join(self._attachments, name))
-        return found
+                contents[name] = os.listdir(os.path.join(self._attachments, name))
+        return contents
 
     def exposure(self, of: Attachment | None = None) -> str | None:
-        """A path through which another user could plant a record, or this one, and so have root run a program."""
+        """A path of the store that another user may write, if there is one. With `of`, no other record is looked at.
+
+        Through such a path that user could plant a record, and so have root run a program.
+        """
         if of:
             inside = [os.path.dirname(self.path(of)), self.path(of)]
         else:
-            folders = self._contents().items()
-            inside = [os.path.join(self._attachments, name, one) for name, files in folders for one in ("", *files)]
+            inside = []
+            for folder, files in self._contents().items():
+                inside += [os.path.join(self._attachments, folder, name) for name in ("", *files)]
         for path in (self.data_dir, self._attachments, self._addresses, self._adopted, *inside):
             with suppress(FileNotFoundError):
                 status = os.stat(path)
@@ -201,45 +235,52 @@ class Store:
         return None
 
     def tidy(self, container_id: str) -> None:
-        self._tidy(os.path.join(self._attachments, _fit(container_id)))
+        """Delete a container's unfinished writes, and its folder if that is then empty."""
+        self._tidy(os.path.join(self._attachments, _file_name(container_id)))
 
     def _tidy(self, folder: str) -> None:
+        """Delete the unfinished writes in a folder, and the folder if that is then empty. Failures are ignored."""
         with suppress(OSError):
             for name in os.listdir(folder):
                 if name.endswith(".tmp"):
                     os.unlink(os.path.join(folder, name))
             os.rmdir(folder)
 
-    def claim(self, attachment: Attachment, ips: Iterable[str]) -> None:
+    def claim(self, attachment: Attachment, names: Iterable[str]) -> None:
+        """Link each of these addresses, ports or reservations to the attachment's record."""
         target = os.path.join("../..", os.path.relpath(self.path(attachment), self.data_dir))
-        for ip in ips:
+        for name in names:
             make_private_folder(self._addresses)
-            make_private_folder(os.path.join(self._addresses, ip))
+            make_private_folder(os.path.join(self._addresses, name))
             with suppress(FileExistsError):
-                os.symlink(target, self._claim(attachment, ip))
+                os.symlink(target, self._claim_path(attachment, name))
 
-    def withdraw(self, attachment: Attachment, ips: Iterable[str]) -> None:
-        """Best effort: a claim whose record is gone counts for nothing."""
-        for ip in ips:
+    def withdraw(self, attachment: Attachment, names: Iterable[str]) -> None:
+        """Remove an attachment's claims to these names. Failures are ignored: a claim with no record is void."""
+        for name in names:
             with suppress(OSError):
-                os.unlink(self._claim(attachment, ip))
+                os.unlink(self._claim_path(attachment, name))
             with suppress(OSError):
-                os.rmdir(os.path.join(self._addresses, ip))
+                os.rmdir(os.path.join(self._addresses, name))
 
     def claimants(self, *names: str, but: Attachment | None = None) -> list[Record | UnusableRecordError]:
         """The records that have claimed any of these addresses or ports."""
-        own = but and but.digest[:32]
-        folders = (os.path.join(self._addresses, name) for name in names)
-        claims = {claim: f"{folder}/{claim}" for folder in folders for claim in list_folder(folder) if claim != own}
+        unwanted = but.digest[:32] if but else None
+        claims: dict[str, str] = {}  # One path for each claimant, by its digest.
+        for name in names:
+            folder = os.path.join(self._addresses, name)
+            claims |= {digest: f"{folder}/{digest}" for digest in list_folder(folder) if digest != unwanted}
         paths = (os.path.join(self._attachments, *os.path.realpath(path).split("/")[-2:]) for path in claims.values())
         return list(filter(None, map(self._read, paths)))
 
     def has_claim(self, attachment: Attachment, name: str) -> bool:
-        return os.path.lexists(self._claim(attachment, name))
+        """Whether an attachment has claimed this address, port or reservation."""
+        return os.path.lexists(self._claim_path(attachment, name))
 
     def claims_of(self, attachment: Attachment) -> list[str]:
-        """This looks at every address. It is for an attachment whose record can't say."""
-        return [ip for ip in list_folder(self._addresses) if self.has_claim(attachment, ip)]
+        """All the names that an attachment has claimed, for when its record can't say. This looks at every one."""
+        return [name for name in list_folder(self._addresses) if self.has_claim(attachment, name)]
 
-    def _claim(self, attachment: Attachment, ip: str) -> str:
-        return f"{self._addresses}/{ip}/{attachment.digest[:32]}"
+    def _claim_path(self, attachment: Attachment, name: str) -> str:
+        """The symbolic link by which an attachment claims a name."""
+        return f"{self._addresses}/{name}/{attachment.digest[:32]}"
