@@ -27,6 +27,7 @@ PARTS = {
 
 
 def main():
+    """Install cni-order, and run the parts that the command line names."""
     parser = argparse.ArgumentParser("bench/run", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=40, help="for each variant of a call (default: 40)")
@@ -43,6 +44,7 @@ def main():
 
         @contextmanager
         def new_lab():
+            """Give the block a MeasuringLab on a throwaway host, with its state on a real disk."""
             with tempfile.TemporaryDirectory(dir=scratch) as state, throwaway_host():
                 sh("mount", "--bind", state, "/var/lib/cni")
                 yield MeasuringLab(executable)

@@ -24,7 +24,10 @@ print(flush=True)
 
 
 def with_and_without(lab, crowd, work, rounds):
-    """Like `in_turns`, for a crowd that the whole machine has. It is slow to come and go, so the turns are blocks."""
+    """Measure `work` with and without a crowd that the whole machine has. Returns what `in_turns` does.
+
+    The crowd is slow to come and go, so the turns are blocks of rounds.
+    """
 
     def block():
         time.sleep(1)  # The kernel frees things in its own time.
@@ -36,15 +39,19 @@ def with_and_without(lab, crowd, work, rounds):
             crowded.append(block())
         quiet.append(block())
     peaks = [max(peak for peak, _ in blocks) for blocks in (crowded, quiet)]
-    return peaks, [median(one for _, times in blocks for one in times) for blocks in (crowded, quiet)]
+    return peaks, [median(wall for _, times in blocks for wall in times) for blocks in (crowded, quiet)]
 
 
 def linking(lab):
+    """The variant that adds and deletes a macvlan container with a host link."""
     return partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
 
 
 def linking_beside_nat_rules(lab):
-    """In kube-proxy's shape: one long chain that jumps to many short ones."""
+    """Give the host 20,000 nat rules, and return the variant that `linking` does.
+
+    The rules have kube-proxy's shape: one long chain that jumps to many short ones.
+    """
     lines = ["*nat", "-N SERVICES", "-A PREROUTING -j SERVICES", "-A OUTPUT -j SERVICES"]
     for number in range(5000):
         chain, end = f"SERVICE-{number}", f"{number // 250}.{number % 250 + 1}"
@@ -56,6 +63,7 @@ def linking_beside_nat_rules(lab):
 
 @contextmanager
 def threads_and_files(lab):
+    """During the block, run 20 programs that each have 100 threads and 1,000 open files."""
     children = [lab.start([sys.executable, "-c", BUSY_PROGRAM]) for _ in range(20)]
     assert all(child.stdout.readline() for child in children)
     yield
@@ -65,6 +73,7 @@ def threads_and_files(lab):
 
 
 def beside_flows(lab, rounds):
+    """Measure the DEL of a container with a UDP port, wrapped and bare, beside 120,000 tracked flows."""
     lab.attached(CONFLIST, runtime=ports(1, first=8080))  # Its rules turn tracking on.
     sysctl("net.netfilter.nf_conntrack_udp_timeout", 3600)
     with socket.socket(type=socket.SOCK_DGRAM) as client:
@@ -82,11 +91,13 @@ def beside_flows(lab, rounds):
 
 
 def beside_attachments(lab, rounds):
+    """Measure an ADD and a DEL, wrapped and bare, beside 1,000 attachments."""
     populate(lab, 1000)
     return in_turns(lab, [partial(add_and_del, lab, form(*NOMAD)) for form in (wrapped, stock)], rounds)
 
 
 def rows(new_lab, rounds):
+    """Measure each crowded case, and yield its row for `print_ratios`."""
     bare, few = "the same plugins, bare", max(3, rounds // 4)
     with new_lab() as lab:
         yield "ADD + DEL: bridge, firewall, portmap, beside 1,000", bare, 0.4, *beside_attachments(lab, few)
@@ -101,4 +112,5 @@ def rows(new_lab, rounds):
 
 
 def run(new_lab, options):
+    """Measure the crowded cases, and print their table."""
     print_ratios(rows(new_lab, options.rounds))

@@ -19,7 +19,10 @@ ROUNDS = 3
 
 
 def populate(lab, count):
-    """Every other one has a host link, and all have a TCP and a UDP port. Returns what their ADDs took."""
+    """Attach `count` containers, and return the milliseconds that their ADDs took.
+
+    Every other one has a host link, and all have a TCP and a UDP port.
+    """
     adds = (
         partial(lab.add, (BRIDGED, LINKED)[number % 2], lab.container(f"{number:064x}"), runtime=ports(20000 + number))
         for number in range(count)
@@ -28,7 +31,10 @@ def populate(lab, count):
 
 
 def after_a_flush(lab):
-    """The milliseconds until the links' rules are back, and until repair has ended."""
+    """Flush the firewall and run `repair`.
+
+    Returns the milliseconds until the links' rules are back, and until it ends.
+    """
     before, host = lab.state(), Netns.own()
     sh("nft flush ruleset")
     child = lab.start([lab.executable, "repair"])
@@ -41,7 +47,7 @@ def after_a_flush(lab):
 
 
 def adopted(new_lab, options):
-    """`repair` with nothing to do, for the same attachments by their records and by the runtime's cache, in turns."""
+    """Print how long an idle `repair` takes for the same attachments by their records and by the runtime's cache."""
     count = 1000
     with new_lab() as lab:
         for number in range(count):
@@ -49,8 +55,10 @@ def adopted(new_lab, options):
             lab.cache(stock(*NOMAD), container, runtime)
         elsewhere = "--data-dir", "/var/lib/cni/adopting"
         assert lab.cli("adopt", "net", "--json", *elsewhere).ok() == [{"network": "net", "live": count}]
-        runs = [[lab.measure(partial(lab.cli, "repair", "--check", *own)) for own in ((), elsewhere)] for _ in range(9)]
-    recorded, cached = (Cost.median(one).wall for one in zip(*runs, strict=True))
+        runs = [
+            [lab.measure(partial(lab.cli, "repair", "--check", *flags)) for flags in ((), elsewhere)] for _ in range(9)
+        ]
+    recorded, cached = (Cost.median(costs).wall for costs in zip(*runs, strict=True))
     print_table(
         (f"repair with nothing to do, {count} attachments", "Cached, ms", "Recorded, ms", "Ratio", "Target"),
         [("On an adopted network", f"{cached:,.0f}", f"{recorded:,.0f}", f"{cached / recorded:.2f}", "1")],
@@ -58,7 +66,10 @@ def adopted(new_lab, options):
 
 
 def with_a_leak(lab):
-    """A dead unwrapped container, so that both commands have to take a census."""
+    """Let an unwrapped container die, and return the Costs of `doctor` and of `cleanup --unrecorded`.
+
+    The leak is there so that both commands have to take a census.
+    """
     lab.attached(UNWRAPPED, os.urandom(32).hex()).destroy()
     for lease in Path("/var/lib/cni/networks/bare").iterdir():
         os.utime(lease, (0, 0))
@@ -67,6 +78,7 @@ def with_a_leak(lab):
 
 
 def run(new_lab, options):
+    """Print the tables for `repair`, and for how `doctor` and `cleanup --unrecorded` grow."""
     growth = []
     for count in (max(2, options.attachments // 10), options.attachments):
         with new_lab() as lab:
@@ -78,7 +90,8 @@ def run(new_lab, options):
                 lab.cli("repair").ok()
                 idle = Cost.median([lab.measure(partial(lab.cli, "repair")) for _ in range(ROUNDS)]).wall
                 first, everything = (
-                    sorted(one)[ROUNDS // 2] for one in zip(*(after_a_flush(lab) for _ in range(ROUNDS)), strict=True)
+                    sorted(times)[ROUNDS // 2]
+                    for times in zip(*(after_a_flush(lab) for _ in range(ROUNDS)), strict=True)
                 )
     rows = (
         ("After a flush, the host links' rules are back", first, "0.05"),
@@ -90,12 +103,10 @@ def run(new_lab, options):
         [(name, f"{wall:,.0f}", f"{adding:,.0f}", f"{wall / adding:.3f}", target) for name, wall, target in rows],
     )
     print()
-    print_table(
-        ("Work", "Namespaces", "Wall ms", "CPU ms", "Wall ms for each"),
-        [
-            (name, count, f"{cost.wall:,.0f}", f"{cost.own + cost.children:,.0f}", f"{cost.wall / count:.1f}")
-            for column, name in enumerate(("doctor", "cleanup --unrecorded"))
-            for count, *costs in growth
-            for cost in [costs[column]]
-        ],
-    )
+    rows = []
+    for column, name in enumerate(("doctor", "cleanup --unrecorded")):
+        for count, *costs in growth:
+            wall = costs[column].wall
+            cpu = costs[column].own + costs[column].children
+            rows.append((name, count, f"{wall:,.0f}", f"{cpu:,.0f}", f"{wall / count:.1f}"))
+    print_table(("Work", "Namespaces", "Wall ms", "CPU ms", "Wall ms for each"), rows)

@@ -21,6 +21,7 @@ DELS_FOR_ONE_TIMING = 20  # The machine's speed drifts, so the restore is timed 
 
 
 def start(lab, number):
+    """Attach an unwrapped container with a host port, write its entry in the runtime's cache, and return it."""
     runtime = ports(20000 + number)
     container = lab.attached(UNWRAPPED, f"{number:064x}", runtime=runtime)
     container.entry = lab.cache(UNWRAPPED, container, runtime)
@@ -28,7 +29,10 @@ def start(lab, number):
 
 
 def seconds_until_the_restore(lab, damage):
-    """From the start of a repair to the kernel's news of its first change, with no DEL under way."""
+    """Run the command `damage` and then a repair, and return how long that took to make its first change.
+
+    It is timed by the kernel's news of the change, with no DEL under way.
+    """
     sh(damage)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as news:
         news.bind((0, 1 << nfnetlink.NFNLGRP_NFTABLES - 1))
@@ -40,7 +44,10 @@ def seconds_until_the_restore(lab, damage):
 
 
 def race(lab, damage, dels):
-    """Returns how many DELs the restore came before, how many failed, and how many things were left in the end."""
+    """Race that many unwrapped DELs, each against the repair of what the command `damage` does.
+
+    Returns how many DELs the restore came before, how many failed, and how many things were left in the end.
+    """
     choose, overtaken, failed = random.Random(1), 0, 0
     for number in range(BYSTANDERS):
         start(lab, number)
@@ -65,6 +72,7 @@ def race(lab, damage, dels):
 
 
 def run(new_lab, options):
+    """Race DELs against the repair of two kinds of loss, and print the table."""
     rows = []
     for damage in ("iptables -t nat -F CNI-HOSTPORT-DNAT", "iptables -t nat -F"):
         with new_lab() as lab:

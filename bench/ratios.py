@@ -17,6 +17,7 @@ HOST_BRIDGE = bridge(30, ipMasq=False)
 
 
 def ports(count, protocol="tcp", first=9000):
+    """Capability arguments that map `count` host ports, from `first` on, to the container's port 80."""
     return {"portMappings": [{"hostPort": first + n, "containerPort": 80, "protocol": protocol} for n in range(count)]}
 
 
@@ -24,6 +25,7 @@ ONE_PORT = ports(1)
 
 
 def add_alone(lab, conflist, meter, runtime=ONE_PORT, **env):
+    """Return the meter's reading of one ADD of a new container, which is then deleted."""
     container = lab.container()
     measured = meter(partial(lab.add, conflist, container, runtime=runtime, **env))
     lab.delete(conflist, container).ok()
@@ -32,11 +34,12 @@ def add_alone(lab, conflist, meter, runtime=ONE_PORT, **env):
 
 
 def add_and_del(lab, conflist, meter, runtime=ONE_PORT):
-    return several(lab, {"eth0": conflist}, meter, runtime)
+    """Return the meter's reading of one ADD and DEL of a new container."""
+    return add_and_del_several(lab, {"eth0": conflist}, meter, runtime)
 
 
-def several(lab, attachments, meter, runtime=ONE_PORT):
-    """ADD and DEL. `attachments` are conflists by ifname."""
+def add_and_del_several(lab, attachments, meter, runtime=ONE_PORT):
+    """Return the meter's reading of the ADDs and DELs of one container. `attachments` are conflists by ifname."""
     container = lab.container()
 
     def action(prefix):
@@ -52,12 +55,14 @@ def several(lab, attachments, meter, runtime=ONE_PORT):
 
 
 def del_when_gone(lab, conflist, meter):
+    """Return the meter's reading of a DEL that comes after the container's netns was destroyed."""
     container = lab.attached(conflist, runtime=ONE_PORT)
     container.destroy()
     return meter(partial(lab.delete, conflist, container))
 
 
 def chained_add(lab, meter):
+    """Return the meter's reading of cni-order's own part of an ADD in chained mode."""
     container = lab.attached(stock(macvlan()))
     measured = meter(partial(lab.add, chained(), container, previous=container.result))
     lab.delete(chained(macvlan()), container).ok()
@@ -66,21 +71,26 @@ def chained_add(lab, meter):
 
 
 def interpreter(lab, meter):
+    """Return the meter's reading of a Python that only imports orjson and subprocess."""
     (release,) = lab.executable.parent.parent.glob("lib/releases/*")
     code = f"import sys; sys.path.append({str(release)!r}); import orjson, subprocess"
     return meter(lambda prefix: lab.finish(lab.start([*prefix, os.path.realpath(sys.executable), "-IS", "-c", code])))
 
 
 def calls(new_lab, options):
+    """Measure single ADDs and DELs against their baselines, and print the table."""
     with new_lab() as lab:
 
         def row(title, against, target, *variants, rounds=options.rounds):
             return title, against, target, *in_turns(lab, variants, rounds)
 
         def both(work, *args, **keys):
+            """Two variants of the same work on Nomad's plugins: wrapped, and bare."""
             return (partial(work, lab, form(*NOMAD), *args, **keys) for form in (wrapped, stock))
 
-        pair = partial(several, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")})
+        pair = partial(
+            add_and_del_several, lab, {"eth0": stock(macvlan()), "host0": stock(HOST_BRIDGE, name="net.host0")}
+        )
         bridged = partial(add_and_del, lab, wrapped(macvlan(), {**HOST_BRIDGE, "ifname": "host0"}))
         linked = partial(add_and_del, lab, wrapped(macvlan(), hostLink={}))
         thousand, one = (partial(add_alone, lab, wrapped(*NOMAD), runtime=ports(n)) for n in (1000, 1))
@@ -108,7 +118,10 @@ def calls(new_lab, options):
 
 
 def plant_leaks(count):
-    """The masquerade rules that bridge leaves. Returns each container's jump, as arguments, and chain."""
+    """Write the masquerade rules that bridge leaves, for `count` containers.
+
+    Returns each container's jump, as iptables' arguments, and its chain.
+    """
     lines, leaks = [], []
     for number in range(count):
         container_id = hashlib.sha256(f"leak {number}".encode()).hexdigest()
@@ -127,6 +140,7 @@ def plant_leaks(count):
 
 
 def leaks(new_lab, options):
+    """Print how much faster `cleanup` removes unrecorded leaks than four iptables calls for each."""
     with new_lab() as lab:
         cleanup = partial(lab.cli, "cleanup", "--network", "net", "--valid", "-", stdin=b"live")
 
@@ -154,6 +168,8 @@ def leaks(new_lab, options):
 
 
 def burst(new_lab, options):
+    """Print how long 100 ADDs take, 16 at a time, wrapped and bare."""
+
     def turn(conflist):
         with new_lab() as lab:
             lab.attached(conflist, runtime=ports(1, first=8080))

@@ -13,8 +13,18 @@ CONFLIST = wrapped(*NOMAD)
 ROUNDS = 3
 
 
+def replaced(text, changes):
+    """The text with each key of `changes` replaced by its value, in their order."""
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    return text
+
+
 def populate(lab, count):
-    """Copies of one real attachment's record, lease and rules. All name its netns, so all are live."""
+    """Give the host `count` attachments, and return their container IDs.
+
+    They are copies of one real attachment's record, lease and rules. All name its netns, so all are live.
+    """
     model = lab.attached(CONFLIST, runtime=ports(1, first=8080))
     (address,), record = model.addresses(), lab.records()[0].read_text()
     digest = hashlib.sha512(f"net{model.id}".encode()).hexdigest()
@@ -28,35 +38,25 @@ def populate(lab, count):
     }
     ids, copies = [model.id], {table: [] for table in rules}
     for number in range(1, count):
-        own_id = hashlib.sha256(f"other {number}".encode()).hexdigest()
-        own_address, own_digest = (
-            f"10.88.{number // 250 + 100}.{number % 250 + 1}",
-            hashlib.sha512(f"net{own_id}".encode()).hexdigest(),
-        )
-
-        def as_own(
-            text,
-            pairs=(
-                (model.id, own_id),
-                (address, own_address),
-                (digest[:24], own_digest[:24]),
-                (digest[:21], own_digest[:21]),
-            ),
-        ):
-            for old, new in pairs:
-                text = text.replace(old, new)
-            return text
-
-        path = DATA_DIR / f"attachments/{own_id}/net@eth0.json"
+        copy_id = hashlib.sha256(f"other {number}".encode()).hexdigest()
+        copy_address = f"10.88.{number // 250 + 100}.{number % 250 + 1}"
+        copy_digest = hashlib.sha512(f"net{copy_id}".encode()).hexdigest()
+        changes = {
+            model.id: copy_id,
+            address: copy_address,
+            digest[:24]: copy_digest[:24],
+            digest[:21]: copy_digest[:21],
+        }
+        path = DATA_DIR / f"attachments/{copy_id}/net@eth0.json"
         path.parent.mkdir(0o700)
-        path.write_text(as_own(record))
-        for claims in (DATA_DIR / "addresses" / name for name in (own_address, "tcp-8080")):
+        path.write_text(replaced(record, changes))
+        for claims in (DATA_DIR / "addresses" / name for name in (copy_address, "tcp-8080")):
             claims.mkdir(0o700, exist_ok=True)
-            (claims / hashlib.sha512(f"net/{own_id}/eth0".encode()).hexdigest()[:32]).symlink_to(path)
-        Path("/var/lib/cni/networks/net", own_address).write_bytes(f"{own_id}\r\neth0".encode())
+            (claims / hashlib.sha512(f"net/{copy_id}/eth0".encode()).hexdigest()[:32]).symlink_to(path)
+        Path("/var/lib/cni/networks/net", copy_address).write_bytes(f"{copy_id}\r\neth0".encode())
         for table, lines in rules.items():
-            copies[table] += map(as_own, lines)
-        ids.append(own_id)
+            copies[table] += [replaced(line, changes) for line in lines]
+        ids.append(copy_id)
     for table, lines in copies.items():
         sh("iptables-restore --noflush", stdin="\n".join([f"*{table}", *lines, "COMMIT\n"]))
     sh("sync")
@@ -64,12 +64,15 @@ def populate(lab, count):
 
 
 def commands(lab, ids, meter):
-    """GC and cleanup each have one dead attachment to find among the live ones."""
+    """Run ADD, DEL, list, GC and cleanup, and yield each one's name with the meter's reading.
+
+    GC and cleanup each have one dead attachment to find among the live ones.
+    """
     container = lab.container()
     yield "ADD", meter(partial(lab.add, CONFLIST, container, runtime=ONE_PORT))
     yield "DEL", meter(partial(lab.delete, CONFLIST, container))
     yield "list", meter(partial(lab.cli, "list"))
-    valid = [{"containerID": one, "ifname": "eth0"} for one in ids]
+    valid = [{"containerID": container_id, "ifname": "eth0"} for container_id in ids]
     netconf = {**lab.netconf(CONFLIST), "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid}
     for name, action in (("GC", partial(lab.invoke, "GC", netconf)), ("cleanup", partial(lab.cli, "cleanup"))):
         lab.attached(CONFLIST, runtime=ONE_PORT).destroy()
@@ -78,6 +81,7 @@ def commands(lab, ids, meter):
 
 
 def run(new_lab, options):
+    """Measure the commands beside each number of attachments, and print the table."""
     cells = {}
     for size in options.sizes:
         with new_lab() as lab:
@@ -85,7 +89,7 @@ def run(new_lab, options):
             peaks = dict(commands(lab, ids, lab.peak_megabytes))
             rounds = [dict(commands(lab, ids, lab.measure)) for _ in range(ROUNDS)]
         for name, peak in peaks.items():
-            cost = Cost.median([one[name] for one in rounds])
+            cost = Cost.median([costs[name] for costs in rounds])
             cells.setdefault(name, []).append(
                 (name, f"{size:,}", f"{cost.wall:,.0f}", f"{cost.own:,.0f}", f"{cost.children:,.0f}", f"{peak:.0f}")
             )

@@ -15,6 +15,10 @@ CHUNK, CHUNKS = 1 << 16, 1 << 13
 
 
 def connect(stack, client_netns, dialled, server_netns, port):
+    """Open a TCP connection between two namespaces, and return the client's socket and the server's.
+
+    The client dials the address and port `dialled`, and the server listens on `port`. `stack` closes both.
+    """
     with open_socket(server_netns, dialled[0], "tcp") as listener:
         listener.bind(("0.0.0.0", port))
         listener.listen()
@@ -24,6 +28,7 @@ def connect(stack, client_netns, dialled, server_netns, port):
 
 
 def connections(stack, lab, conflist=LINKED, **env):
+    """Attach a container with a host link, and return a connection for each way over it, by title."""
     sysctl("net.ipv4.ip_forward", 1)
     container = lab.attached(conflist, runtime=ports(8080), **env)
     return {
@@ -34,6 +39,7 @@ def connections(stack, lab, conflist=LINKED, **env):
 
 
 def gigabits(client, server):
+    """Send 512 MiB over a connection, and return the speed in Gbit/s."""
     chunk, buffer = bytes(CHUNK), bytearray(CHUNK * 16)
     with ThreadPoolExecutor(1) as pool:
         began = time.perf_counter()
@@ -44,10 +50,18 @@ def gigabits(client, server):
 
 
 def print_speeds(title, ours, theirs, count):
+    """Print the speeds of two hosts' connections, measured in `count` turns, and their ratios."""
     rows = []
     for way in ours:
-        orders = ((-1) ** number for number in range(count))  # Each goes first as often as the other.
-        rounds = [[gigabits(*one[way]) for one in (ours, theirs)[::order]][::order] for order in orders]
+        rounds = []
+        for number in range(count):  # Each goes first as often as the other.
+            if number % 2 == 0:
+                our_speed = gigabits(*ours[way])
+                their_speed = gigabits(*theirs[way])
+            else:
+                their_speed = gigabits(*theirs[way])
+                our_speed = gigabits(*ours[way])
+            rounds.append((our_speed, their_speed))
         speeds = "{:.1f} / {:.1f}".format(*map(median, zip(*rounds, strict=True)))
         rows.append((way, speeds, f"{median(new / old for new, old in rounds):.2f}x"))
     print_table(("One TCP stream", f"Gbit/s, {title}", "Ratio"), rows)

@@ -14,15 +14,17 @@ LINKED = wrapped(macvlan(ipam={"type": "host-local", "subnet": "10.70.0.0/16"}),
 
 
 def delete_a_route():
+    """Add a route that is not cni-order's, and delete it again."""
     sh("ip -batch -", stdin="route add 10.99.0.0/24 dev lan0\nroute del 10.99.0.0/24\n")
 
 
 def delete_an_address():
+    """Add an address that is not cni-order's, and delete it again."""
     sh("ip -batch -", stdin="addr add 10.99.0.1/32 dev lan0\naddr del 10.99.0.1/32 dev lan0\n")
 
 
 def rewrite_nat_rules():
-    """As kube-proxy does: naming a chain flushes it."""
+    """Replace a chain of 2,000 nat rules in one restore, as kube-proxy does. Naming a chain flushes it."""
     rules = (
         f"-A KUBE-SERVICES -d 10.96.{number // 250}.{number % 250} -p tcp --dport 80"
         f' -m comment --comment "default/service-{number} cluster IP" -j RETURN'
@@ -32,13 +34,14 @@ def rewrite_nat_rules():
 
 
 def cpu_seconds(watch):
-    """Its own, and that of the jobs that have ended, with all that they started."""
+    """Wait until `watch` is idle, and return the CPU time that it, its ended jobs and their children have used."""
     wait_until(watch.is_waiting, 600)
     fields = Path(f"/proc/{watch.pid}/stat").read_text().rpartition(")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def share(watch, change):
+    """Make the change once a second for a while, and return the share of a core that `watch` used meanwhile."""
     before, began = cpu_seconds(watch), time.monotonic()
     for second in range(1, SECONDS + 1):
         change()
@@ -47,6 +50,7 @@ def share(watch, change):
 
 
 def run(new_lab, options):
+    """Print what each kind of change costs a `watch` beside many host links."""
     changes = {
         "A route is deleted": delete_a_route,
         "An address comes and goes": delete_an_address,

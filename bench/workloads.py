@@ -12,7 +12,7 @@ ENTRIES, POLICIES = 200, 50
 
 
 def entry(number):
-    """Every other one reserves an address and a MAC."""
+    """The entry of `workloads` for job NUMBER. Every other one reserves an address and a MAC."""
     match, link = (
         {"namespace": "prod", "name": f"job{number}-*"},
         {"allow": ["8500/tcp", f"{9000 + number % POLICIES}/tcp"]},
@@ -26,21 +26,25 @@ LAST = job(f"job{ENTRIES - 1}-a", "prod")
 
 
 def fill(lab):
+    """Attach one container for each of the link policies."""
     for number in range(POLICIES):
         lab.attached(CONFLIST, **job(f"job{number}-a", "prod"))
 
 
 def full(lab):
+    """Bring every policy to life, and return the variant that adds the last entry's workload."""
     fill(lab)
     return partial(add_alone, lab, CONFLIST, **LAST)
 
 
 def plain(lab):
+    """Attach one container with a link, and return the variant that adds another."""
     lab.attached(LINKED)
     return partial(add_alone, lab, LINKED)
 
 
 def run(new_lab, options):
+    """Print an ADD's time and a link's speed with many entries and policies, against those with none and one."""
     measured = on_two_hosts(new_lab, full, plain, options.rounds)
     print_ratios([("ADD of the last entry's workload", "a plain ADD", 1.3, *measured)])
     print()

@@ -21,7 +21,8 @@ _NEEDING_A_CHANGE = (
 
 
 def main(executable: str) -> None:
-    sys.path.append(os.path.dirname(__file__))
+    """Run `validate` on the node's wrapped conflists, and print each finding that needs a change on stderr."""
+    sys.path.append(os.path.dirname(__file__))  # Only now can the release's package be imported.
     from cni_order.log import printable
 
     if not (files := _wrapped_conflists()):

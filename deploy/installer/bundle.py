@@ -14,13 +14,12 @@ import release
 import wheels
 from source import SOURCE, VERSION, InstallError
 
-_CONTENTS = (
-    *("install.sh", "requirements.lock", "LICENSE", "README.md", "CHANGELOG.md", "SECURITY.md"),
-    *("cni_order", "deploy", "kubernetes", "schema", "docs", "netconf-examples"),
-)
+_FILES = ("install.sh", "requirements.lock", "LICENSE", "README.md", "CHANGELOG.md", "SECURITY.md")
+_FOLDERS = ("cni_order", "deploy", "kubernetes", "schema", "docs", "netconf-examples")
 
 
 def main() -> int:
+    """Build the bundle that the command line asks for, print its path, and return the exit status."""
     parser = argparse.ArgumentParser("scripts/bundle", description=__doc__, allow_abbrev=False)
     parser.add_argument("--arch", choices=wheels.MACHINES, help="the nodes' architecture (default: this machine's)")
     parser.add_argument("--output", metavar="DIR", type=Path, default=SOURCE / "dist", help="(default: dist)")
@@ -43,17 +42,21 @@ def main() -> int:
 
 
 def gather(root: Path, target: wheels.Platform) -> None:
+    """Fill the folder `root` with all that a bundle for the target holds: the source, the manual and the wheels."""
     (root / "wheels").mkdir(parents=True)
     for wheel in wheels.gather(root.parent, target):
         shutil.copyfile(wheel, root / "wheels" / wheel.name)
-    for name in _CONTENTS:
+    for name in _FILES + _FOLDERS:
         release.copy(name, root)
     os.chmod(root / "install.sh", 0o755)
     (root / "BUNDLE").write_text(f"{target}\n")
 
 
 def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Whoever has the builder's user ID on a node must not be able to change what root is about to install."""
+    """Make an archive's member root's, and writable by nobody else.
+
+    Whoever has the builder's user ID on a node must not be able to change what root is about to install.
+    """
     member.uid = member.gid = 0
     member.uname = member.gname = "root"
     member.mode = 0o755 if member.mode & 0o100 else 0o644

@@ -18,22 +18,30 @@ _ETC = Path("/etc")
 
 
 def names(folder: Path = SHIPPED) -> list[Path]:
-    """Each belongs at that path under /etc or /usr/lib."""
+    """The relative paths of the files in a folder of drop-ins. Each belongs at that path under /etc or /usr/lib."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
-def _same(path: Path, other: Path) -> bool:
-    return not path.is_symlink() and path.is_file() and other.is_file() and path.read_bytes() == other.read_bytes()
+def _is_plain_copy(path: Path, original: Path) -> bool:
+    """Whether `path` is a file, not a link, with the same content as `original`."""
+    return (
+        not path.is_symlink() and path.is_file() and original.is_file() and path.read_bytes() == original.read_bytes()
+    )
 
 
 def install(lib: Path) -> list[Path]:
-    """Returns the files that are the operator's, and so stay as they are."""
-    copies, theirs, changed = lib / SHIPPED.name, [], False
+    """Write or update the drop-ins in /etc, and have the daemons reload if any has changed.
+
+    Returns the files that are the operator's, and so stay as they are.
+    """
+    copies = lib / SHIPPED.name
+    theirs = []
+    changed = False
     for name in names():
         path = _ETC / name
-        if _same(path, SHIPPED / name):
+        if _is_plain_copy(path, SHIPPED / name):
             continue
-        if (path.exists() or path.is_symlink()) and not _same(path, copies / name):
+        if (path.exists() or path.is_symlink()) and not _is_plain_copy(path, copies / name):
             theirs.append(path)
             continue
         for target in (path, copies / name):
@@ -46,10 +54,15 @@ def install(lib: Path) -> list[Path]:
 
 
 def uninstall(lib: Path) -> None:
-    """No daemon is told, since it might take over the links that are still up."""
+    """Delete the drop-ins in /etc that the operator hasn't changed, and our copies of all of them.
+
+    No daemon is told, since it might take over the links that are still up.
+    """
     copies = lib / SHIPPED.name
-    for name in (name for name in names(copies) if "cni-order" in name.name):
-        if _same(_ETC / name, copies / name):
+    for name in names(copies):
+        if "cni-order" not in name.name:
+            continue
+        if _is_plain_copy(_ETC / name, copies / name):
             (_ETC / name).unlink()
         (copies / name).unlink()
         for folder in name.parents:

@@ -22,6 +22,7 @@ _CONFIG = (
 
 
 def main() -> int:
+    """Build the image that the command line asks for, print its path, and return the exit status."""
     here = {machine: arch for arch, machine in wheels.MACHINES.items()}.get(wheels.HERE.machine)
     parser = argparse.ArgumentParser("scripts/image", description=__doc__, allow_abbrev=False)
     parser.add_argument(
@@ -47,6 +48,7 @@ def main() -> int:
 
 
 def _build(scratch: Path, arch: str) -> Path:
+    """Build the image for an architecture with umoci, and return the folder of its OCI layout, inside `scratch`."""
     layout, root, layer = scratch / "layout", scratch / "root", scratch / "layer.tar"
     image = f"--image={layout}:{_NAME}"
     run("umoci", "init", f"--layout={layout}")
@@ -64,6 +66,7 @@ def _build(scratch: Path, arch: str) -> Path:
 
 
 def _pack(folder: Path, archive: Path) -> None:
+    """Write a tar archive of what is in the folder, all owned by root."""
     with tarfile.open(archive, "w") as tar:
         for path in sorted(folder.iterdir()):
             tar.add(path, path.name, filter=bundle.as_root)

@@ -30,6 +30,7 @@ ON_PATH = Path("/usr/local/bin/cni-order")
 
 
 def main() -> int:
+    """Install or uninstall as the command line says, and return the exit status."""
     parser = argparse.ArgumentParser(
         "install.sh", description="Install, upgrade or remove cni-order.", allow_abbrev=False
     )
@@ -46,7 +47,8 @@ def main() -> int:
     if lib.resolve().is_relative_to(bin_dir.resolve()):
         parser.error("--lib-dir must not be inside the plugin folder, where runtimes run whatever they find")
     os.umask(0o022)
-    executable, system_wide = bin_dir / "cni-order", not args.bin_dir and not args.lib_dir
+    executable = bin_dir / "cni-order"
+    system_wide = not args.bin_dir and not args.lib_dir
     try:
         if args.uninstall:
             uninstall(executable, lib, system_wide=system_wide)
@@ -61,6 +63,7 @@ def main() -> int:
 
 @contextmanager
 def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    """Hold an exclusive flock on a folder during the block. With LOCK_NB in `flags`, raise instead of waiting."""
     fd = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | flags)
@@ -70,21 +73,26 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 
 def install(executable: Path, lib: Path, *, system_wide: bool, with_service: bool) -> None:
+    """Install this source's release in `lib` and switch the executable to it, atomically.
+
+    A system-wide install also links it onto the PATH and writes the other daemons' drop-ins. `with_service` adds the
+    systemd units. Last, it names the conflists that need a change.
+    """
     if _is_packaged(executable):
         raise InstallError(f"{executable} belongs to the cni-order package; upgrade that, or remove it first")
     current = lib / "current-cpython-3"
     launcher = release.launcher(PYTHON, current, "its install.sh")
     (lib / "releases").mkdir(parents=True, exist_ok=True)
     with _locked(lib):
-        final = _provide(lib / "releases")
+        final = _provide_release(lib / "releases")
         previous = current.resolve()
         outdated = previous != final.resolve()
         executable.parent.mkdir(parents=True, exist_ok=True)
         stale = not (os.access(executable, os.X_OK) and executable.read_bytes() == launcher)
         with _replacing(executable, launcher if stale else None):
             if outdated:
-                _point(current, final.relative_to(lib))
-                _prune(lib, {final.resolve(), previous})
+                _replace_link(current, final.relative_to(lib))
+                _prune_releases(lib, {final.resolve(), previous})
     if system_wide and not os.path.lexists(ON_PATH):
         ON_PATH.symlink_to(executable)
     if system_wide:
@@ -104,7 +112,10 @@ def install(executable: Path, lib: Path, *, system_wide: bool, with_service: boo
 
 
 def _configure_neighbours(lib: Path) -> None:
-    """The plugin works without these files on most nodes, so nothing here fails the install."""
+    """Install the drop-ins for udev, systemd-networkd and NetworkManager, and warn of any trouble.
+
+    The plugin works without these files on most nodes, so nothing here fails the install.
+    """
     try:
         for path in dropins.install(lib):
             _warn(f"{path} is yours, and stays; compare it with the one in {dropins.SHIPPED}")
@@ -117,32 +128,37 @@ def _is_in_default_folder(executable: Path) -> bool:
 
 
 def _is_packaged(executable: Path) -> bool:
-    """A copy of the package's executable in another folder is not the package's."""
+    """Whether the .deb or the .rpm installed this executable.
+
+    A copy of the package's executable in another folder is not the package's.
+    """
     in_place = _is_in_default_folder(executable) and executable.is_file()
     return in_place and release.BY_PACKAGE.encode() in executable.read_bytes()
 
 
-def _provide(releases: Path) -> Path:
-    """This source's release, built if it isn't there, and ready for the running Python."""
+def _provide_release(releases: Path) -> Path:
+    """Return the folder of this source's release, which is built if it isn't there and compiled for this Python."""
     final, staging = releases / release.digest(wheels.HERE), releases / ".staging"
     lacking: list[str] = []
     shutil.rmtree(staging, ignore_errors=True)
     try:
         if not final.is_dir():
             staging.mkdir()
-            found = wheels.gather(staging)
-            lacking = wheels.pythons_without_orjson(found)
+            wheel_files = wheels.gather(staging)
+            lacking = wheels.pythons_without_orjson(wheel_files)
             final = releases / release.digest(wheels.HERE, lacking)
         if final.is_dir():
             has_orjson = release.prepare(final)
         else:
-            release.assemble(staging / "release", found)
+            release.assemble(staging / "release", wheel_files)
             has_orjson = release.prepare(staging / "release")
             (staging / "release").rename(final)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    if unserved := lacking + ([] if has_orjson else ["{}.{}".format(*sys.version_info)]):
-        _warn(f"no orjson was found for Python {', '.join(unserved)}; there the standard library will do its work")
+    if not has_orjson:
+        lacking.append("{}.{}".format(*sys.version_info))
+    if lacking:
+        _warn(f"no orjson was found for Python {', '.join(lacking)}; there the standard library will do its work")
     return final
 
 
@@ -152,7 +168,10 @@ def _warn(text: str) -> None:
 
 @contextmanager
 def _replacing(executable: Path, content: bytes | None) -> Iterator[None]:
-    """Write first and rename last, so that a folder that can't be written fails before anything has changed."""
+    """Replace the executable with `content` once the block has succeeded. With None, leave it alone.
+
+    The draft is written before the block, so that a folder that can't be written fails before anything has changed.
+    """
     draft = executable.with_name(".cni-order.new")
     try:
         if content:
@@ -169,7 +188,8 @@ def _replacing(executable: Path, content: bytes | None) -> Iterator[None]:
             draft.unlink(missing_ok=True)
 
 
-def _point(link: Path, target: Path) -> None:
+def _replace_link(link: Path, target: Path) -> None:
+    """Make the symbolic link lead to `target`, atomically."""
     draft = link.with_name(".current.new")
     draft.unlink(missing_ok=True)
     draft.symlink_to(target)
@@ -177,11 +197,15 @@ def _point(link: Path, target: Path) -> None:
 
 
 def _releases(lib: Path) -> list[Path]:
+    """The folders of all the releases that are installed in `lib`."""
     return list(lib.glob("releases/" + "[0-9a-f]" * 16))
 
 
-def _prune(lib: Path, needed: set[Path]) -> None:
-    """The previous release stays, for a call that has read the link and not yet taken its lock."""
+def _prune_releases(lib: Path, needed: set[Path]) -> None:
+    """Delete each release that is neither `needed` nor locked by a running call.
+
+    The caller counts the previous release as needed, for a call that has read the link and not yet taken its lock.
+    """
     for old in _releases(lib):
         if old.resolve() not in needed:
             with suppress(BlockingIOError), _locked(old, fcntl.LOCK_NB):
@@ -190,7 +214,7 @@ def _prune(lib: Path, needed: set[Path]) -> None:
 
 
 def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
-    """Removes only what `install` makes, whatever else the folders hold."""
+    """Remove what `install` makes, and nothing else that the folders hold. A package's executable stays."""
     packaged = _is_packaged(executable)
     if not packaged and (live := _live_attachments(executable)):
         _warn(f"{live} live attachment(s) will get no DEL until cni-order is installed again")
@@ -199,8 +223,10 @@ def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
     if system_wide:
         units.uninstall(packaged=packaged)
     dropins.uninstall(lib)
-    for path in (*(() if packaged else (executable,)), *lib.glob("current-cpython-*")):
-        path.unlink(missing_ok=True)
+    if not packaged:
+        executable.unlink(missing_ok=True)
+    for link in list(lib.glob("current-cpython-*")):
+        link.unlink(missing_ok=True)
     for old in (*_releases(lib), *lib.glob("releases/.staging")):
         shutil.rmtree(old)
     for folder in (lib / "releases", lib):
@@ -210,6 +236,7 @@ def uninstall(executable: Path, lib: Path, *, system_wide: bool) -> None:
 
 
 def _live_attachments(executable: Path) -> int:
+    """How many live attachments the installed executable lists. 0 if it can't tell."""
     with suppress(OSError, ValueError, TypeError):
         listed = subprocess.run([executable, "list", "--json"], env={}, capture_output=True)
         return sum(row["state"] == "live" for row in json.loads(listed.stdout))

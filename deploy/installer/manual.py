@@ -30,6 +30,7 @@ The rest of the manual, and example conflists."""
 
 
 def page() -> str:
+    """The manual page, cni-order(8), in roff."""
     parser = build_parser()
     lines = [line.strip() for command in _commands(parser) for line in (command.epilog or "").splitlines()[1:]]
     examples = "\n".join((".nf", *lines, ".fi")).replace("-", "\\-")
@@ -37,9 +38,12 @@ def page() -> str:
     for command in _commands(parser):  # The options that all commands share are listed once, and examples too.
         command.epilog = None
         for action in command._actions:
-            action.help = argparse.SUPPRESS if action.dest in common else action.help
+            if action.dest in common:
+                action.help = argparse.SUPPRESS
     manual = Manpage(parser)
-    manual.source, manual.manual, manual.section = f"cni-order {VERSION}", "System Manager's Manual", 8
+    manual.source = f"cni-order {VERSION}"
+    manual.manual = "System Manager's Manual"
+    manual.section = 8
     manual.description = "a CNI plugin that reports one stable address and leaves nothing behind"
     manual.add_section("comments", "=", "Options may stand before the command or after it.")
     manual.add_section("examples", "=", examples)
@@ -49,15 +53,17 @@ def page() -> str:
 
 
 def completion(shell: str) -> str:
+    """The completion script for "bash" or "zsh"."""
     parser = build_parser()
-    for one in (parser, *_commands(parser)):
-        for action in one._actions:
+    for command in (parser, *_commands(parser)):
+        for action in command._actions:
             if action.metavar in _PATHS:
                 vars(action)["complete"] = _PATHS[str(action.metavar)]
     return str(shtab.complete(parser, shell))
 
 
 def _commands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
+    """The parser of each subcommand."""
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             yield from action.choices.values()

@@ -29,10 +29,13 @@ _SYSTEM_PYTHON = "/usr/bin/python3"
 
 
 class _Text(Template):
+    """A template whose fields begin with @@, since the shell scripts in distro/ are full of $."""
+
     delimiter = "@@"
 
 
 def main() -> int:
+    """Build both packages as the command line asks, print their paths, and return the exit status."""
     parser = argparse.ArgumentParser("scripts/package", description=__doc__, allow_abbrev=False)
     parser.add_argument("--arch", choices=wheels.MACHINES, default="amd64", help="(default: amd64)")
     parser.add_argument("--output", metavar="DIR", type=Path, default=SOURCE / "dist", help="(default: dist)")
@@ -64,11 +67,11 @@ def main() -> int:
     fields["hooks"] = _fill("hooks.sh", fields).partition("\n\n")[2]
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            found = wheels.gather(Path(scratch), target)
+            wheel_files = wheels.gather(Path(scratch), target)
             args.output.mkdir(parents=True, exist_ok=True)
-            for build in (_deb, _rpm):
+            for build in (_build_deb, _build_rpm):
                 root = Path(scratch, build.__name__, "root")
-                _lay_out(root, found, fields)
+                _lay_out(root, wheel_files, fields)
                 built = build(root, fields)
                 print(shutil.copyfile(built, args.output / built.name))
     except (InstallError, OSError) as error:
@@ -78,20 +81,22 @@ def main() -> int:
 
 
 def _fill(name: str, fields: dict[str, str]) -> str:
+    """The text of a template in distro/, with its fields filled in."""
     return _Text((INSTALLER / "distro" / name).read_text()).substitute(fields)
 
 
 def _write(path: Path, content: str | bytes, mode: int = 0o644) -> None:
+    """Write a file with this mode, making its folders. It is compressed if its name ends in .gz."""
     data = content.encode() if isinstance(content, str) else content
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
     path.chmod(mode)
 
 
-def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
-    """What both packages hold."""
+def _lay_out(root: Path, wheel_files: list[Path], fields: dict[str, str]) -> None:
+    """Put the files that both packages hold under `root`, at the paths where they will be installed."""
     lib, docs = root / _LIB.relative_to("/"), root / "usr/share/doc/cni-order"
-    release.assemble(lib / fields["release"], found)
+    release.assemble(lib / fields["release"], wheel_files)
     (lib / _CURRENT.name).symlink_to(fields["release"])
     _write(root / _EXECUTABLE.relative_to("/"), release.launcher(fields["python"], _CURRENT, release.BY_PACKAGE), 0o755)
     (root / "usr/bin").mkdir()
@@ -109,11 +114,13 @@ def _lay_out(root: Path, found: list[Path], fields: dict[str, str]) -> None:
 
 
 def _add_units(folder: Path) -> None:
+    """Make the folder, and copy the systemd units into it."""
     shutil.copytree(DEPLOY / "systemd", folder, copy_function=shutil.copyfile)
     folder.chmod(0o755)
 
 
-def _deb(root: Path, fields: dict[str, str]) -> Path:
+def _build_deb(root: Path, fields: dict[str, str]) -> Path:
+    """Add Debian's own files to the tree at `root`, build the .deb from it, and return its path."""
     _add_units(root / "lib/systemd/system")
     _write(root / "usr/share/zsh/vendor-completions/_cni-order", manual.completion("zsh"))
     _write(root / "usr/share/doc/cni-order/changelog.gz", _fill("changelog", fields))
@@ -128,7 +135,8 @@ def _deb(root: Path, fields: dict[str, str]) -> Path:
     return package
 
 
-def _rpm(root: Path, fields: dict[str, str]) -> Path:
+def _build_rpm(root: Path, fields: dict[str, str]) -> Path:
+    """Add RPM's own files to the tree at `root`, build the .rpm from it, and return its path."""
     _add_units(root / "usr/lib/systemd/system")
     _write(root / "usr/lib/systemd/system-preset" / units.PRESET.name, units.PRESET.read_bytes())
     _write(root / "usr/share/zsh/site-functions/_cni-order", manual.completion("zsh"))

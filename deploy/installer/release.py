@@ -26,7 +26,10 @@ from cni_order.spec.document import on_fallback; print(on_fallback())
 
 
 def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
-    """Equal digests make equal releases."""
+    """The name of the release that this source gives for a platform: a hash of all that goes into it.
+
+    `without_orjson` are the Python versions that it has no orjson for.
+    """
     total = hashlib.sha256(" ".join((*target, *without_orjson)).encode())
     modules = sorted((SOURCE / "cni_order").rglob("*.py"))
     for path in (LOCK, _BYTECODE, _AFFECTED, INSTALLER / "release.py", *modules):
@@ -35,7 +38,10 @@ def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
 
 
 def launcher(python: str, current: Path, origin: str) -> bytes:
-    """The executable, which starts the release that the link `current` leads to."""
+    """The content of the executable, which starts the release that the link `current` leads to.
+
+    `origin` says in its comment what installed it.
+    """
     if any(char.isspace() for char in python) or len(python) > 110:
         raise InstallError(f"{python} can't stand in a #! line; name another Python with --python")
     template = (INSTALLER / "launcher.txt").read_text()
@@ -43,7 +49,7 @@ def launcher(python: str, current: Path, origin: str) -> bytes:
 
 
 def copy(name: str, destination: Path) -> None:
-    """A file or folder of the source, with the modes that the umask gives."""
+    """Copy a file or folder of the source into `destination`, without bytecode. The umask gives the modes."""
     for path in (SOURCE / name, *(SOURCE / name).rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             target = destination / path.relative_to((SOURCE / name).parent)
@@ -52,7 +58,10 @@ def copy(name: str, destination: Path) -> None:
 
 
 def assemble(destination: Path, wheels: Iterable[Path]) -> None:
-    """orjson's wheels differ only in one compiled file, whose name says which Python it is for."""
+    """Make a release in `destination`, from the package and these wheels.
+
+    orjson's wheels differ only in one compiled file, whose name says which Python it is for.
+    """
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
@@ -65,7 +74,7 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
 
 
 def prepare(folder: Path) -> bool:
-    """Compile it for the running Python, and prove that it loads. False if it does so without orjson."""
+    """Compile a release for the running Python, and prove that it loads. Returns whether it does so with orjson."""
     for failure, arguments in (
         ("can't be compiled", [str(folder / "cni_order_bytecode.py")]),
         ("does not load", ["-c", _PROBE, str(folder)]),

@@ -21,13 +21,16 @@ _SOURCE_OF = {
 }
 
 
-def _is_running() -> bool:
+def _systemd_is_running() -> bool:
     """Whether systemd manages this machine now. While an image is built, it doesn't."""
     return Path("/run/systemd/system").is_dir()
 
 
 def _state(unit: str) -> str:
-    """A word such as enabled, disabled or masked. For an unknown unit, not-found or nothing."""
+    """What `systemctl is-enabled` says of a unit, such as enabled, disabled or masked.
+
+    If unknown, not-found or nothing.
+    """
     return subprocess.run(["systemctl", "is-enabled", unit], capture_output=True, text=True).stdout.strip()
 
 
@@ -45,22 +48,24 @@ def install() -> None:
         shutil.copyfile(_SOURCE_OF[path], path)
     if is_new:
         run("systemctl", "--no-reload", "preset", WATCH)
-    if outdated and _is_running():
+    if outdated and _systemd_is_running():
         run("systemctl", "daemon-reload")
         if is_new and _state(WATCH) == "enabled":
             run("systemctl", "--no-block", "start", WATCH)
 
 
 def _is_copy(path: Path, source: Path) -> bool:
+    """Whether `path` is a file with the same content as `source`."""
     return path.is_file() and path.read_bytes() == source.read_bytes()
 
 
 def is_watching() -> bool:
-    return _is_running() and subprocess.run(["systemctl", "--quiet", "is-active", WATCH]).returncode == 0
+    """Whether systemd is running the watch service now."""
+    return _systemd_is_running() and subprocess.run(["systemctl", "--quiet", "is-active", WATCH]).returncode == 0
 
 
 def restart_watch() -> None:
-    """Move watch to the release that is installed now."""
+    """Restart the watch service if it runs, so that it moves to the release that is installed now."""
     run("systemctl", "--no-block", "try-restart", WATCH)
 
 
@@ -69,7 +74,7 @@ def uninstall(*, packaged: bool) -> None:
     if not (written := [path for path in _SOURCE_OF if path.exists()]):
         return
     enabled = [unit for unit in (WATCH, TIMER) if _state(unit) == "enabled"]
-    if not packaged and _is_running():
+    if not packaged and _systemd_is_running():
         run("systemctl", "stop", WATCH, TIMER)
     if enabled:
         run("systemctl", "--no-reload", "disable", *enabled)
@@ -77,5 +82,5 @@ def uninstall(*, packaged: bool) -> None:
         path.unlink()
     if packaged and enabled:
         run("systemctl", "--no-reload", "enable", *enabled)
-    if _is_running():
+    if _systemd_is_running():
         run("systemctl", "daemon-reload")
