@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.kernel.walk", "tests.kernel.walk_mending",
 from tests.lab import product  # noqa: E402
 from tests.lab.host import SYSTEM_PATH, Lab  # noqa: E402
 from tests.lab.namespaces import throwaway_host  # noqa: E402
+from tests.lab.site import Site  # noqa: E402
 from tests.lab.tools import missing  # noqa: E402
 from tests.lab.traffic import Servers  # noqa: E402
 
@@ -128,3 +129,11 @@ def servers(lab):
     running = Servers()
     yield running
     running.close()
+
+
+@pytest.fixture
+def site(lab, servers):
+    """A Site whose host serves ports 22 and 8500."""
+    site = Site(lab, servers)
+    site.listen(None, 22, 8500)
+    return site

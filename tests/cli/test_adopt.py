@@ -10,6 +10,7 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ipam, macvlan, ports, stock, wrapped
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
+from tests.lab.processes import wait_for_name
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.traffic import reaches
 
@@ -181,7 +182,7 @@ def test_a_stale_entry_is_passed_over(lab, plugin, successor):
 def test_a_container_lives_on_without_its_netns_path(lab, plugin):
     container = start(lab, conflist=stock(plugin, PORTMAP))
     task = lab.start(["nsenter", f"--net={container.netns}", "sleep", "999"])
-    wait_until(lambda: Path(f"/proc/{task.pid}/comm").read_text() == "sleep\n")
+    wait_for_name(task)
     container.destroy(wait=False), lab.cli("adopt", "net").ok(), age_leases()
     before = lab.state()
     flush()

@@ -1,6 +1,5 @@
 """What a wrapper can't mend on a LAN. Each finding is raised, and its remedy followed until the node is well."""
 
-import json
 import re
 import socket
 import struct
@@ -10,7 +9,7 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, ptp, wrapped
 from tests.lab.dhcp import advertise
-from tests.lab.host import HOME, sh, sysctl, wait_until
+from tests.lab.host import HOME, saved, sh, sysctl, wait_until
 from tests.lab.reloads import troubles
 from tests.lab.tools import fetched
 from tests.lab.traffic import ask, open_socket, reaches
@@ -20,11 +19,6 @@ NOMAD, HOST, MAC = (bridge(default=True), FIREWALL, PORTMAP), "192.168.50.1", "0
 
 def doctor(lab):
     return troubles(lab.cli("doctor", "--json"))
-
-
-def saved(conflist):
-    (HOME / "net.conflist").write_text(json.dumps(conflist))
-    return HOME / "net.conflist"
 
 
 def warnings(lab, conflist):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, macvlan, native, ports, stock, wrapped
-from tests.lab.host import sh, wait_until
+from tests.lab.host import sh
 from tests.lab.namespaces import tmpfs
+from tests.lab.processes import wait_for_name
 from tests.lab.tools import newest_plugins
 
 NOMAD = (bridge(dual=True, macspoofchk=True), FIREWALL, PORTMAP, BANDWIDTH)
@@ -150,6 +151,6 @@ def test_another_hosts_container_with_the_same_address_protects_nothing_here(lab
     nested = """set -e; mount -t tmpfs none /run/netns; ip netns add in; ip link add va type veth peer name vb netns in
         ip -n in addr add 10.88.0.2/16 dev vb; exec "$@" """
     child = lab.start(["unshare", "--net", "--mount", "sh", "-c", nested, "sh", "sleep", "600"])
-    wait_until(lambda: Path(f"/proc/{child.pid}/comm").read_text() == "sleep\n")
+    wait_for_name(child)
 
     assert "1 removed" in lab.cli(*UNRECORDED).ok()

@@ -4,17 +4,10 @@ import json
 import sys
 
 from tests.lab.conflists import PORTMAP, bridge, macvlan, ports, stock
-from tests.lab.host import HOME
+from tests.lab.host import saved
 from tests.lab.traffic import is_refused, reaches
 
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-
-
-def saved(conflist):
-    path = HOME / "net.conflist"
-    path.write_text(json.dumps(conflist))
-    path.chmod(0o644)
-    return path
 
 
 def test_a_live_network_keeps_its_leases_though_its_plugin_has_a_name_of_its_own(lab):

@@ -10,17 +10,10 @@ from tests.lab.conflists import scripted
 from tests.lab.host import DATA_DIR, HOME, sh, wait_until
 from tests.lab.namespaces import tmpfs
 from tests.lab.reloads import troubles
-from tests.lab.site import BEHIND, BRIDGE, FAMILIES, V4, Flow, Site, batch, both
+from tests.lab.site import BEHIND, BRIDGE, FAMILIES, V4, Flow, batch, both
 from tests.lab.traffic import open_socket
 
 FLOATING = ("192.168.50.9", "fd00:50::9")
-
-
-@pytest.fixture
-def site(lab, servers):
-    made = Site(lab, servers)
-    made.listen(None, 22, 8500)
-    return made
 
 
 def floating(netns, verb, device):

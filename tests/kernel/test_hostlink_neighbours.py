@@ -27,12 +27,11 @@ def foreign(*chains):
 
 
 @pytest.fixture
-def site(lab, servers):
-    made = Site(lab, servers)
-    made.listen(None, 22, 8500)
-    made.listen(made.behind, 80)
+def site(site, servers):
+    """The usual site, with a server behind the host and one on the host's loopback too."""
+    site.listen(site.behind, 80)
     servers.listen(None, 8600, ["127.0.0.1"])
-    return made
+    return site
 
 
 def all_that_it_grants(site, container, proxy):

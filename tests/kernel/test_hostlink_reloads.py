@@ -11,18 +11,11 @@ from tests.lab.host import HOME, sh
 from tests.lab.kernels import NO_EBPF, NO_SUB_POLICIES, NO_XFRM, pretend
 from tests.lab.namespaces import inside
 from tests.lab.reloads import flush, troubles
-from tests.lab.site import BEHIND, FAMILIES, OPEN, V4, Flow, Site, both
+from tests.lab.site import BEHIND, FAMILIES, OPEN, V4, Flow, both
 from tests.lab.traffic import ask, open_socket, pass_ipsec, pings, reaches
 
 TCP = {"protocols": ("tcp",)}
 EXPERIMENTAL = 253  # An IP protocol that nothing else uses.
-
-
-@pytest.fixture
-def site(lab, servers):
-    made = Site(lab, servers)
-    made.listen(None, 22, 8500)
-    return made
 
 
 def arrives(container, address, protocol):

@@ -1,11 +1,9 @@
 """The names that a runtime sends choose an entry of `workloads` on purpose, or the ADD is refused."""
 
-import json
-
 import pytest
 
 from tests.lab.conflists import job, macvlan, wrapped
-from tests.lab.host import HOME
+from tests.lab.host import HOME, saved
 from tests.lab.reloads import troubles
 from tests.lab.traffic import is_refused, reaches
 
@@ -16,12 +14,6 @@ VAULT, CONSUL = ({"allow": [f"{port}/tcp", f"{port}/udp"]} for port in (8200, 85
 def network(**match):
     """Every workload reaches Consul, but for the one that matches, which reaches Vault."""
     return wrapped(macvlan(), hostLink=CONSUL, workloads=[{"match": match, "hostLink": VAULT}])
-
-
-def saved(conflist):
-    path = HOME / "net.conflist"
-    path.write_text(json.dumps(conflist))
-    return path
 
 
 @pytest.fixture

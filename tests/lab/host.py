@@ -48,6 +48,14 @@ def stand_in(name, script, shell="/bin/sh"):
     (HOME / "path" / name).chmod(0o755)
 
 
+def saved(conflist):
+    """Write the conflist to the lab's net.conflist, which anybody may read, and return that path."""
+    path = HOME / "net.conflist"
+    path.write_text(json.dumps(conflist))
+    path.chmod(0o644)
+    return path
+
+
 def wait_until(condition, seconds=20, pause=0.01, longest_pause=0.25):
     """Call `condition` until it returns something true, and return that. Fails after `seconds`.
 

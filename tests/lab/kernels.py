@@ -15,6 +15,7 @@ NO_NFT_SOCKET = "from cni_order.hostlink import nftables; nftables._WILDCARD_SOC
 
 @contextmanager
 def without_nft():
+    """During the block, the lab's host has no working nft."""
     sh("mount --bind /dev/null /usr/sbin/nft")
     yield
     sh("umount /usr/sbin/nft")

@@ -35,7 +35,10 @@ class Stepped:
 
     @classmethod
     def finish_all(cls):
-        """Call it before the lab closes, which would wait for ever for a program that a failed test has left paused."""
+        """Let every action that was started run to its end.
+
+        Call it before the lab closes, which would wait for ever for a program that a failed test has left paused.
+        """
         while cls._started:
             cls._started.pop().finish()
 
@@ -53,6 +56,7 @@ class Stepped:
         self._started.append(self)
 
     def _await_next(self):
+        """Wait until the next program has paused or the action has ended, and set `paused` to match."""
         deadline = time.monotonic() + 60
         while not select.select([self._calls], [], [], 0.005)[0]:
             assert time.monotonic() < deadline, "it has neither ended nor started a program"
@@ -94,5 +98,6 @@ class Stepped:
         return calls
 
     def finish(self):
+        """Let the action run to its end, and return its Reply."""
         self.remaining_calls()
         return self._reply.result()
