@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cni_order.commands.conflist import lint
-from cni_order.commands.conflist.lint import forecast, placement, refusals
+from cni_order.commands.conflist.forecast import forecast
 from cni_order.commands.conflist.loading import interpret
-from cni_order.commands.conflist.validation import overlaps
+from cni_order.commands.conflist.overlaps import overlaps
+from cni_order.commands.conflist.placement import placement
+from cni_order.commands.conflist.stock import refusals
 from cni_order.commands.conflist.wrapping import wrap
 from cni_order.spec.errors import CniError
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, stock, wrapped

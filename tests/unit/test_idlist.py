@@ -1,6 +1,6 @@
 import pytest
 
-from cni_order.commands.cli.commands import parse_ids
+from cni_order.commands.cli.cleanup import parse_ids
 from cni_order.commands.cli.console import UsageError
 from cni_order.teardown.unrecorded import LiveIds
 

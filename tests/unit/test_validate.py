@@ -3,9 +3,12 @@
 import pytest
 
 from cni_order.commands.conflist import lint
+from cni_order.commands.conflist.forecast import forecast
 from cni_order.commands.conflist.links import link_findings
 from cni_order.commands.conflist.loading import load
-from cni_order.commands.conflist.validation import overlaps
+from cni_order.commands.conflist.overlaps import overlaps
+from cni_order.commands.conflist.placement import placement
+from cni_order.commands.conflist.stock import pitfalls, refusals
 from tests.lab.conflists import PORTMAP, macvlan, scripted, stock, wrapped
 from tests.lab.validation import AUX, FAULTS_IN_THE_TEXT, SOUND_IN_THE_TEXT, alarms, wrapper, write_case
 
@@ -15,10 +18,10 @@ def validated(folder, case):
     conflists = [load(str(path)) for path in write_case(case, folder)]
     findings = [finding for _, finding in overlaps(conflists)]
     for conflist in conflists:
-        findings += [*lint.form(conflist), *lint.our_entry(conflist), *lint.pitfalls(conflist)]
+        findings += [*lint.form(conflist), *lint.our_entry(conflist), *pitfalls(conflist)]
         findings += link_findings(conflist, has_nft=True)
         if conflist.is_whole:
-            findings += [*lint.placement(conflist), *lint.refusals(conflist), *lint.forecast(conflist)]
+            findings += [*placement(conflist), *refusals(conflist), *forecast(conflist)]
     keys = ("id", "severity", "message", "remedy")
     return [{key: getattr(finding, key) for key in keys} for finding in dict.fromkeys(findings)]
 

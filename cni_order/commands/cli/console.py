@@ -12,7 +12,7 @@ from ...findings import Report
 from ...log import printable
 from ...spec.document import encode
 
-_GOOD, _DOUBTFUL, _BAD = "32", "33", "31"
+_GOOD, _DOUBTFUL, _BAD = "32", "33", "31"  # Green, yellow and red.
 _COLOURS = {
     **dict.fromkeys(("ok", "live", "removed", "restored"), _GOOD),
     **dict.fromkeys(("warning", "partial", "unrecorded", "skipped"), _DOUBTFUL),
@@ -25,79 +25,102 @@ class UsageError(Exception):
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    """The number of terminal columns that the text takes."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 class Console:
+    """Output goes to stdout. Complaints, the log and progress go to stderr."""
+
     def __init__(self) -> None:
         self._colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._progress_shown = 0.0
 
     def line(self, text: str = "", status: str = "") -> None:
+        """Print one line, after a coloured `status: ` if one is given."""
         self.end_progress()
         print((f"{self._paint(status)}: " if status else "") + printable(text))
 
     def finding(self, status: str, text: str, remedy: str = "") -> None:
+        """Print a finding, with its remedy indented below it."""
         self.line(text, status)
         if remedy:
             self.line(f"    {remedy}")
 
     def report(self, report: Report, *, as_json: bool) -> None:
+        """Print a report's changes and then its findings, or all of it as JSON."""
         if as_json:
             self.end_progress()
             self.json(report.to_json())
             return
         for verb, what in report.changed:
             self.line(what, verb)
-        for one in report.findings:
-            self.finding(one.severity, one.message, one.remedy)
+        for finding in report.findings:
+            self.finding(finding.severity, finding.message, finding.remedy)
 
     def complain(self, text: str) -> None:
+        """Print one line on stderr, after the program's name."""
         self.log(f"cni-order: {printable(text)}\n".encode())
 
     def log(self, data: bytes) -> None:
+        """Write bytes to stderr as they are, after all that has been printed so far."""
         self.end_progress()
         sys.stdout.flush()
         sys.stderr.write(data.decode())
 
     def table(self, rows: Sequence[Sequence[str]], indent: str = "") -> None:
-        for row in zip(*map(self._column, zip(*rows, strict=True)), strict=True):
+        """Print the rows in aligned columns."""
+        columns = [self._padded_column(cells) for cells in zip(*rows, strict=True)]
+        for row in zip(*columns, strict=True):
             print((indent + "  ".join(row)).rstrip())
 
-    def _column(self, cells: Sequence[str]) -> list[str]:
-        """Padded to one width. In a long column most cells are alike."""
+    def _padded_column(self, cells: Sequence[str]) -> list[str]:
+        """One column's cells, made printable, coloured and padded to one width.
+
+        In a long column most cells are alike, so each distinct one is worked out once.
+        """
         shown = {cell: printable(cell) for cell in set(cells)}
         width = max(map(_width, shown.values()))
         padded = {cell: self._paint(text) + " " * (width - _width(text)) for cell, text in shown.items()}
         return [padded[cell] for cell in cells]
 
     def json(self, value: object) -> None:
+        """Print a value as indented JSON."""
         self.json_text(encode(value, indent=True).decode())
 
     def json_text(self, text: str) -> None:
+        """Print JSON text, escaping whatever the terminal or its encoding can't safely show."""
         unicode = (sys.stdout.encoding or "").lower() in ("utf-8", "utf8")
         for line in text.split("\n"):
             plain = line.isprintable() and (unicode or line.isascii())
             print(line if plain else "".join(map(_json_safe, line)))
 
     def progress(self, done: int, total: int, what: str) -> None:
+        """Show `what: done of total` in place on a terminal, at most ten times a second."""
         if self._can_redraw and time.monotonic() - self._progress_shown > 0.1:
             sys.stdout.flush()
             print(f"\r\x1b[K{what}: {done} of {total}", end="", file=sys.stderr, flush=True)
             self._progress_shown = time.monotonic()
 
     def end_progress(self) -> None:
+        """Erase the line of progress, if one is shown."""
         if self._progress_shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
             self._progress_shown = 0.0
 
     def _paint(self, word: str) -> str:
+        """The word in its colour, if it is a status and the terminal has colours."""
         return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m" if self._colour and word in _COLOURS else word
 
 
 def _json_safe(char: str) -> str:
-    """JSON lets C1 controls through, and a terminal obeys them. Python's escapes for an ASCII locale aren't JSON."""
+    """The character itself if it is printable ASCII, and otherwise its JSON escape.
+
+    JSON lets C1 controls through, and a terminal obeys them. Python's escapes for an ASCII locale aren't JSON.
+    """
     if (char.isascii() and char.isprintable()) or char == "\t":  # A tab can only be indentation.
         return char
     units = char.encode("utf-16-be").hex()

@@ -6,7 +6,9 @@ import argparse
 import io
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
 from ... import __version__
@@ -18,9 +20,9 @@ from ...log import Log, printable
 from ...spec.addresses import Cidr
 from ...spec.errors import as_cni_error
 from ...spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
-from . import commands
 from .console import Console, UsageError
 
+_Command = Callable[[argparse.Namespace, Context, Console], int]
 # Each command's summary and examples.
 _COMMANDS = {
     "list": ("list the containers on each network", ["list", "list prod/db1", "list --json"]),
@@ -55,49 +57,73 @@ _COMMANDS = {
     "doctor": ("check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
     "metrics": ("print figures for Prometheus", ["metrics >cni-order.prom"]),
 }
+# The module of this package that has each command's `run_` function. Only that one is loaded.
+_MODULES = {
+    **dict.fromkeys(("list", "show", "why"), "queries"),
+    **dict.fromkeys(("wrap", "validate", "try"), "conflists"),
+    **dict.fromkeys(("adopt", "repair", "apply", "watch", "doctor", "metrics"), "node"),
+    "cleanup": "cleanup",
+}
 _TIMEOUT = 20
 _NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics", "why")
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are safe to print, whatever was typed."""
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
 
-def _seconds(text: str) -> float:
+def _parse_seconds(text: str) -> float:
     if not text.isascii() or not text.replace(".", "", 1).isdigit() or not 0 < float(text) <= 86400:
         raise argparse.ArgumentTypeError("must be a number of seconds, over 0, to 86400")
     return float(text)
 
 
-def _network(text: str) -> str:
+def _parse_network(text: str) -> str:
+    """The text, if it is a valid network name."""
     if not is_name(text):
         raise argparse.ArgumentTypeError(NAME_RULE)
     return text
 
 
-def _workload(text: str) -> Workload:
+def _parse_workload(text: str) -> Workload:
+    """A workload from NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP."""
     parts = text.split("/")
     if len(parts) > 3 or not all(parts) or ";" in text:
         raise argparse.ArgumentTypeError("must be NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP")
-    return Workload(*parts) if parts[1:] else Workload(name=text)
+    return Workload(name=text) if len(parts) == 1 else Workload(*parts)
 
 
-def _port(text: str) -> tuple[Cidr | None, int, str]:
+def _parse_port(text: str) -> tuple[Cidr | None, int, str]:
+    """The address, port and protocol of `[ADDRESS:]PORT/PROTOCOL`. The address is None if it isn't given."""
     address, colon, entry = text.rpartition(":")
-    with suppress(ValueError):
-        if (found := port_range(entry)) and "-" not in entry:
-            return Cidr.host(address.removeprefix("[").removesuffix("]")) if colon else None, found[1], found[0]
+    if (ports := port_range(entry)) and "-" not in entry:
+        protocol, port, _ = ports
+        if not colon:
+            return None, port, protocol
+        with suppress(ValueError):
+            return Cidr.host(address.removeprefix("[").removesuffix("]")), port, protocol
     raise argparse.ArgumentTypeError("must be like 8200/tcp, 192.0.2.1:53/udp or [fd00::1]:8200/tcp")
 
 
-def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
-    """They may stand before the command or after it, so only the top level has defaults."""
+def _add_common_options(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
+    """Add the options that every command takes.
+
+    They may stand before the command or after it, so only the top level has `defaults`.
+    """
     path = os.environ.get("CNI_PATH", "")
     for flag, kind, metavar, default, text in (
         ("--data-dir", str, "DIR", DEFAULT_DATA_DIR, f"where the records are (default: {DEFAULT_DATA_DIR})"),
         ("--cni-path", str, "DIRS", path, f"plugin folders (default: $CNI_PATH, or {':'.join(DEFAULT_PATH)})"),
-        ("--timeout", _seconds, "SECONDS", None, f"the longest wait for a lock or a program (default: {_TIMEOUT})"),
+        (
+            "--timeout",
+            _parse_seconds,
+            "SECONDS",
+            None,
+            f"the longest wait for a lock or a program (default: {_TIMEOUT})",
+        ),
     ):
         parser.add_argument(
             flag, type=kind, metavar=metavar, default=default if defaults else argparse.SUPPRESS, help=text
@@ -105,10 +131,12 @@ def _add_common(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
 
 
 def _examples(lines: list[str]) -> str:
+    """The examples at the end of a help text."""
     return "examples:\n" + "\n".join(f"  cni-order {line}" for line in lines)
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of the whole command line. The manual page and the completion are made from it too."""
     style = argparse.RawDescriptionHelpFormatter
     parser = _Parser(
         "cni-order",
@@ -119,9 +147,9 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"cni-order v{__version__}")
-    _add_common(parser, defaults=True)
+    _add_common_options(parser, defaults=True)
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    sub = {
+    parsers = {
         name: group.add_parser(
             name,
             help=summary,
@@ -132,24 +160,52 @@ def build_parser() -> argparse.ArgumentParser:
         )
         for name, (summary, examples) in _COMMANDS.items()
     }
-    _add_queries(sub)
-    sub["validate"].add_argument("files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once")
-    sub["validate"].add_argument("--json", action="store_true", help="print JSON")
-    sub["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
+    _add_query_arguments(parsers)
+    _add_conflist_arguments(parsers)
+    _add_cleanup_arguments(parsers)
+    _add_mending_arguments(parsers)
+    for subparser in parsers.values():
+        _add_common_options(subparser, defaults=False)
+    return parser
+
+
+def _add_query_arguments(parsers: dict[str, _Parser]) -> None:
+    """Add the arguments of `list`, `show` and `why`."""
+    text = "a workload's NAME or NAMESPACE/NAME, an ID prefix, address, host interface, chain name or network"
+    for name in ("list", "show", "why"):
+        parsers[name].add_argument("query", metavar="QUERY", nargs="?" if name == "list" else None, help=text)
+        parsers[name].add_argument("--json", action="store_true", help="print JSON")
+    text = "PORT/PROTOCOL, or ADDRESS:PORT/PROTOCOL for one of the host's addresses"
+    parsers["why"].add_argument("port", type=_parse_port, metavar="PORT", help=text)
+
+
+def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
+    """Add the arguments of the commands that take a conflist: `validate`, `try`, `apply` and `wrap`."""
+    parsers["validate"].add_argument(
+        "files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once"
+    )
+    parsers["validate"].add_argument("--json", action="store_true", help="print JSON")
+    parsers["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
     text = "the container's name, for workloads: NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP"
-    sub["try"].add_argument("--workload", type=_workload, metavar="NAME", help=text)
-    sub["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
-    sub["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
-    sub["apply"].add_argument("--json", action="store_true", help="print JSON")
+    parsers["try"].add_argument("--workload", type=_parse_workload, metavar="NAME", help=text)
+    parsers["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
+    parsers["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
+    parsers["apply"].add_argument("--json", action="store_true", help="print JSON")
     for name in ("validate", "try", "apply"):
-        sub[name].add_argument("--name", type=_network, help="the network's name, if the file leaves it to Multus")
-    sub["wrap"].add_argument("file", metavar="FILE", help="a conflist, or one plugin's .conf")
-    form = sub["wrap"].add_mutually_exclusive_group().add_argument
+        parsers[name].add_argument(
+            "--name", type=_parse_network, help="the network's name, if the file leaves it to Multus"
+        )
+    parsers["wrap"].add_argument("file", metavar="FILE", help="a conflist, or one plugin's .conf")
+    form = parsers["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
+
+
+def _add_cleanup_arguments(parsers: dict[str, _Parser]) -> None:
+    """Add the arguments of `cleanup`, and the --dry-run that `repair` shares with it."""
     for name in ("cleanup", "repair"):
-        sub[name].add_argument("--dry-run", action="store_true", help="say what would be done")
-    cleanup = sub["cleanup"].add_argument
+        parsers[name].add_argument("--dry-run", action="store_true", help="say what would be done")
+    cleanup = parsers["cleanup"].add_argument
     cleanup("--network", metavar="NAME", help="only this network")
     cleanup("--valid", metavar="FILE", help="that network's live container IDs, one a line, or - for stdin")
     cleanup(
@@ -164,40 +220,29 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="go on with an empty list, or when some containers can't be seen; with --all, cut live host links",
     )
-    _add_mending(sub)
-    for one in sub.values():
-        _add_common(one, defaults=False)
-    return parser
 
 
-def _add_queries(sub: dict[str, _Parser]) -> None:
-    text = "a workload's NAME or NAMESPACE/NAME, an ID prefix, address, host interface, chain name or network"
-    for name in ("list", "show", "why"):
-        sub[name].add_argument("query", metavar="QUERY", nargs="?" if name == "list" else None, help=text)
-        sub[name].add_argument("--json", action="store_true", help="print JSON")
-    text = "PORT/PROTOCOL, or ADDRESS:PORT/PROTOCOL for one of the host's addresses"
-    sub["why"].add_argument("port", type=_port, metavar="PORT", help=text)
-
-
-def _add_mending(sub: dict[str, _Parser]) -> None:
-    adopt = sub["adopt"].add_argument
-    adopt("networks", type=_network, metavar="NETWORK", nargs="*", help="with none, list the adopted networks")
+def _add_mending_arguments(parsers: dict[str, _Parser]) -> None:
+    """Add the arguments of `adopt`, `doctor`, `metrics` and `watch`, and the rest of `repair`'s and `apply`'s."""
+    adopt = parsers["adopt"].add_argument
+    adopt("networks", type=_parse_network, metavar="NETWORK", nargs="*", help="with none, list the adopted networks")
     adopt("--forget", action="store_true", help="stop looking after these networks")
     adopt("--json", action="store_true", help="print the adopted networks as JSON")
     for name in ("repair", "apply"):
-        sub[name].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
+        parsers[name].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
     for name in ("repair", "doctor"):
-        sub[name].add_argument("--json", action="store_true", help="print JSON")
+        parsers[name].add_argument("--json", action="store_true", help="print JSON")
     for name in ("doctor", "metrics"):
         text = "a folder of conflists; may be repeated (default: the runtimes' usual ones)"
-        sub[name].add_argument("--conf-dir", metavar="DIR", action="append", help=text)
+        parsers[name].add_argument("--conf-dir", metavar="DIR", action="append", help=text)
     text = "how often to clean up, and to repair without an event (default: 300)"
-    sub["watch"].add_argument("--interval", type=_seconds, metavar="SECONDS", default=300, help=text)
+    parsers["watch"].add_argument("--interval", type=_parse_seconds, metavar="SECONDS", default=300, help=text)
     text = "also run cleanup --unrecorded for this network; may be repeated"
-    sub["watch"].add_argument("--unrecorded", metavar="NETWORK", action="append", default=[], help=text)
+    parsers["watch"].add_argument("--unrecorded", metavar="NETWORK", action="append", default=[], help=text)
 
 
 def run(argv: list[str]) -> int:
+    """Run the command line and return its exit status, even if the output can't be written."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if isinstance(stream, io.TextIOWrapper):
@@ -216,14 +261,23 @@ def run(argv: list[str]) -> int:
         return 130
 
 
+def _load_command(name: str) -> _Command:
+    """Import the function that runs a command and returns its exit status."""
+    module = import_module(f".{_MODULES[name]}", __package__)
+    command: _Command = getattr(module, f"run_{name}")
+    return command
+
+
 def _dispatch(args: argparse.Namespace, console: Console) -> int:
+    """Run the parsed command and return its exit status. Any error becomes one line on stderr."""
     if args.command in _NEED_ROOT and os.geteuid() != 0:
         console.complain(f"{args.command} needs root; run it with sudo")
         return 1
     try:
-        data_dir, path = os.path.abspath(args.data_dir), split_path(args.cni_path)
+        data_dir = os.path.abspath(args.data_dir)
+        path = split_path(args.cni_path)
         context = Context(os.environ, Log(console.log), data_dir, path, args.timeout, _TIMEOUT)
-        return int(getattr(commands, f"run_{args.command}")(args, context, console))
+        return _load_command(args.command)(args, context, console)
     except UsageError as error:
         console.complain(str(error))
         return 2

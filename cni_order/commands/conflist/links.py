@@ -11,7 +11,7 @@ from .loading import Conflist, at
 
 
 def refused_keys(conflist: Conflist) -> Iterator[Finding]:
-    """The keys for which every ADD is refused."""
+    """A finding for each key of a host link for which every ADD is refused."""
     for plugin, settings in conflist.ours.items():
         for error in link_refusals(plugin.config, settings.host_link):
             kind = "link-key-misplaced" if error.code == UNSUPPORTED_FIELD else "config-invalid"
@@ -19,6 +19,7 @@ def refused_keys(conflist: Conflist) -> Iterator[Finding]:
 
 
 def link_findings(conflist: Conflist, *, has_nft: bool) -> Iterator[Finding]:
+    """Findings for each host link: keys that ADD refuses, a missing `allow`, and a host without nft."""
     yield from refused_keys(conflist)
     for plugin, settings in conflist.ours.items():
         if not settings.host_link:

@@ -26,7 +26,7 @@ _Entries = list[tuple[str, Json | str]]  # Each with its path.
 
 @value
 class Conflist:
-    """`plugins` has an entry for each usable one, `drop_ins` last, and `ours` the settings of each cni-order."""
+    """A conflist file, with the plugins that a runtime would run from it, and all that is wrong with it."""
 
     file: str
     data: bytes
@@ -34,15 +34,16 @@ class Conflist:
     is_list: bool  # Or else the file is one plugin's config.
     network: str
     version: str
-    plugins: list[Delegate]
+    plugins: list[Delegate]  # Each usable entry, with the drop-ins last.
     drop_ins: list[Delegate]
-    ours: dict[Delegate, Settings]
+    ours: dict[Delegate, Settings]  # The settings of each entry that is cni-order.
     problems: Failures
     drop_in_problems: Failures
     is_whole: bool  # Every plugin and delegate could be read.
 
     @property
     def chains(self) -> list[Chain]:
+        """The plugins and delegates of the whole list, as one chain for each interface."""
         return self.chains_of(self.plugins)
 
     @property
@@ -53,36 +54,44 @@ class Conflist:
     @property
     def is_checked(self) -> bool:
         """Whether a runtime may call CHECK."""
-        return versions.has_verb(self.version, "CHECK") and not _is_on(self.document, "disableCheck")
+        return versions.has_verb(self.version, "CHECK") and not _is_switched_on(self.document, "disableCheck")
 
     @property
     def without_drop_ins(self) -> Conflist:
-        """As older runtimes read it."""
+        """The conflist as older runtimes read it, without the plugins in its drop-in folder."""
         plugins = [plugin for plugin in self.plugins if plugin not in self.drop_ins]
-        return replace(self, plugins=plugins, drop_ins=[], ours={p: self.ours[p] for p in plugins if p in self.ours})
+        ours = {plugin: self.ours[plugin] for plugin in plugins if plugin in self.ours}
+        return replace(self, plugins=plugins, drop_ins=[], ours=ours)
 
     def chains_up_to(self, plugin: Delegate) -> list[Chain]:
+        """The chains that have run when this plugin is done, its own included."""
         return self.chains_of(self.plugins[: self.plugins.index(plugin) + 1])
 
     def chains_on_add(self, wrapper: Delegate) -> list[Chain]:
-        """A wrapper's own chains. Of the plugins before it, its ADD knows only that they made the interface."""
+        """A wrapper's chains as its ADD sees them, which knows of the plugins before it only that they made eth0."""
         made = not all(plugin.has(SETS_LO) for plugin in self.plugins[: self.plugins.index(wrapper)])
         return [replace(chain, inherited=made and chain.ifname == FIRST_IFNAME) for chain in self.ours[wrapper].chains]
 
     def chains_of(self, plugins: Iterable[Delegate]) -> list[Chain]:
-        """What acts on each interface, in order, inside cni-order or beside it."""
-        found = {FIRST_IFNAME: Chain(FIRST_IFNAME, self.network)}
+        """These plugins as one chain for each interface, with each cni-order replaced by its delegates."""
+        by_ifname = {FIRST_IFNAME: Chain(FIRST_IFNAME, self.network)}
         for plugin in plugins:
-            own = self.ours.get(plugin)
-            for chain in own.chains if own else [Chain(FIRST_IFNAME, self.network, (plugin,))]:
-                earlier = found[chain.ifname].delegates if chain.ifname in found else ()
-                found[chain.ifname] = replace(chain, delegates=earlier + chain.delegates)
-        return [chain for chain in found.values() if chain.delegates]
+            settings = self.ours.get(plugin)
+            chains = settings.chains if settings else (Chain(FIRST_IFNAME, self.network, (plugin,)),)
+            for chain in chains:
+                earlier = by_ifname[chain.ifname].delegates if chain.ifname in by_ifname else ()
+                by_ifname[chain.ifname] = replace(chain, delegates=earlier + chain.delegates)
+        return [chain for chain in by_ifname.values() if chain.delegates]
 
 
 def at(plugin: Delegate, key: str) -> str:
-    """The path of one of a plugin's keys."""
+    """The path of one of a plugin's keys in its file, as `plugins[0].ipam`."""
     return f"{plugin.path}.{key}".lstrip(".")
+
+
+def message_and_remedy(error: CniError) -> tuple[str, str]:
+    """An error as a finding's message and remedy. Only a ConfigError has a remedy of its own."""
+    return (error.fault, error.remedy) if isinstance(error, ConfigError) else (error.msg, "")
 
 
 def files_in(folder: str, suffixes: tuple[str, ...] = (LIST_SUFFIX, *PLUGIN_SUFFIXES)) -> list[str]:
@@ -95,17 +104,22 @@ def files_in(folder: str, suffixes: tuple[str, ...] = (LIST_SUFFIX, *PLUGIN_SUFF
 
 
 def load(file: str, name: str | None = None) -> Conflist:
-    """Raises CniError if it isn't even JSON. All else is gathered in `problems`. `name` serves if it has none."""
+    """Read a conflist file. `name` is the network's name if the file gives none.
+
+    Raises CniError if the file can't be read or isn't JSON. All other faults are gathered in `problems`.
+    """
     return interpret(file, read_file(file), name)
 
 
 def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
-    """`load`, with the file's content given."""
-    document, problems = decode(data, "the file"), Failures()
+    """Parse the content of a conflist file, as `load` does, and read the drop-ins beside `file`."""
+    document = decode(data, "the file")
     if is_too_deep(document):
         raise CniError(DECODING_FAILURE, f"the file {TOO_DEEP}")
+    problems = Failures()
     top = Reader(document, "", LIST_KEYS, problems)
-    network, version = name or "unnamed", versions.LATEST
+    network = name or "unnamed"
+    version = versions.LATEST
     with problems:
         if get(document, "name") not in (None, ""):
             network = read_network_name(document)
@@ -117,22 +131,32 @@ def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
         top.invalid(key, "stands twice in one object, and only the last counts", "keep one")
     is_list = not get(document, "type") or ("plugins" in top.fields and not file.endswith(PLUGIN_SUFFIXES))
     drop_in_problems = Failures()
-    found = _drop_ins(file, network, drop_in_problems) if is_list and not _is_on(document, _SWITCHES[2]) else []
-    drop_ins = _plugins(found, network, version, drop_in_problems)
-    inline: _Entries = _listed(top, may_be_empty=bool(found)) if is_list else [("", top.fields)]
-    plugins = _plugins(inline, network, version, problems) + drop_ins
-    ours = {p: read_settings(p.config, network, version, FIRST_IFNAME, p.path) for p in plugins if p.type == OUR_TYPE}
+    drop_in_entries: _Entries = []
+    if is_list and not _is_switched_on(document, "loadOnlyInlinedPlugins"):
+        drop_in_entries = _drop_in_entries(file, network, drop_in_problems)
+    drop_ins = _read_plugins(drop_in_entries, network, version, drop_in_problems)
+    inline: _Entries = _inline_entries(top, may_be_missing=bool(drop_in_entries)) if is_list else [("", top.fields)]
+    plugins = _read_plugins(inline, network, version, problems) + drop_ins
+    ours = {
+        plugin: read_settings(plugin.config, network, version, FIRST_IFNAME, plugin.path)
+        for plugin in plugins
+        if plugin.type == OUR_TYPE
+    }
     for settings in ours.values():
         problems += settings.problems
-    for key in (key for key in OWN_KEYS if ours and is_list and get(document, key) is not None):
-        top.invalid(key, "is ignored here", "move it into the cni-order entry of plugins")
-    whole = len(plugins) == len(inline) + len(drop_ins) and not any(s.delegate_problems for s in ours.values())
+    if ours and is_list:
+        for key in OWN_KEYS:
+            if get(document, key) is not None:
+                top.invalid(key, "is ignored here", "move it into the cni-order entry of plugins")
+    read_every_plugin = len(plugins) == len(inline) + len(drop_ins)
+    whole = read_every_plugin and not any(settings.delegate_problems for settings in ours.values())
     return Conflist(
         file, data, document, is_list, network, version, plugins, drop_ins, ours, problems, drop_in_problems, whole
     )
 
 
 def read_file(file: str) -> bytes:
+    """The file's bytes, up to one more than a config may have. Raises CniError if it can't be read."""
     try:
         with open(file, "rb") as stream:
             return stream.read(MAX_BYTES + 1)
@@ -140,28 +164,36 @@ def read_file(file: str) -> bytes:
         raise CniError(IO_FAILURE, error.strerror or "can't be read") from None
 
 
-def _is_on(document: Json, switch: str) -> bool:
+def _is_switched_on(document: Json, switch: str) -> bool:
+    """Whether a top-level switch is true. libcni takes the string "true" too."""
     return str(document.get(switch)).lower() == "true"
 
 
 def _with_best_version(document: Json) -> Json:
+    """A document whose `cniVersion` is the one to speak: the highest of ours in `cniVersions`, if that is given."""
     offered = get(document, "cniVersions")
-    best = versions.highest_common([*offered, get(document, "cniVersion")]) if isinstance(offered, list) else None
+    if not isinstance(offered, list):
+        return document
+    best = versions.highest_common([*offered, get(document, "cniVersion")])
     return {"cniVersion": best} if best else document
 
 
 def _repeated_keys(data: bytes) -> list[str]:
-    """orjson has no way to show these."""
+    """The keys that stand twice in one JSON object. This uses the standard library, as orjson can't show them."""
     repeated: list[str] = []
-    json.loads(
-        data,
-        object_pairs_hook=lambda pairs: repeated.extend(k for k, n in Counter(k for k, _ in pairs).items() if n > 1),
-    )
+
+    def note_repeats(pairs: list[tuple[str, object]]) -> None:
+        counts = Counter(key for key, _ in pairs)
+        repeated.extend(key for key, times in counts.items() if times > 1)
+
+    json.loads(data, object_pairs_hook=note_repeats)
     return repeated
 
 
-def _listed(top: Reader, *, may_be_empty: bool) -> _Entries:
-    if top.fields.get("plugins", None if may_be_empty else []) == []:
+def _inline_entries(top: Reader, *, may_be_missing: bool) -> _Entries:
+    """The entries of `plugins`, each with its path. Reports an empty list, and switches that aren't booleans."""
+    is_missing = "plugins" not in top.fields
+    if top.fields.get("plugins") == [] or (is_missing and not may_be_missing):
         top.invalid("plugins", "is missing or empty", "list at least one plugin")
     for key in _SWITCHES:
         if str(top.fields.get(key, False)).lower() not in ("true", "false"):
@@ -169,20 +201,21 @@ def _listed(top: Reader, *, may_be_empty: bool) -> _Entries:
     return top.items("plugins", MAX_PLUGINS) or []
 
 
-def _drop_ins(file: str, network: str, problems: Failures) -> _Entries:
-    """libcni 1.3 appends the plugins in a folder that is beside the list and named after the network."""
-    found: _Entries = []
+def _drop_in_entries(file: str, network: str, problems: Failures) -> _Entries:
+    """The configs that libcni 1.3 appends to the list, from a folder beside it that is named after the network."""
+    entries: _Entries = []
     with problems:
         for path in files_in(os.path.join(os.path.dirname(file), network), (DROP_IN_SUFFIX,)):
             where = os.path.join(network, os.path.basename(path))
             try:
-                found.append((where, decode(read_file(path), "it")))
+                entries.append((where, decode(read_file(path), "it")))
             except CniError as error:
                 problems.append(CniError(error.code, f"{where}: {error.msg}"))
-    return found
+    return entries
 
 
-def _plugins(items: _Entries, network: str, version: str, problems: Failures) -> list[Delegate]:
+def _read_plugins(items: _Entries, network: str, version: str, problems: Failures) -> list[Delegate]:
+    """Each entry that is an object with a valid type, as libcni would run it. The faults are added to `problems`."""
     plugins = []
     for where, item in items:
         if not isinstance(item, dict):

@@ -26,73 +26,105 @@ class Pool:
     free: int
 
 
-def network(text: object) -> IPNetwork:
-    """Raises ValueError for what the plugins refuse. netaddr alone would take more, such as a netmask."""
+def parse_network(text: object) -> IPNetwork:
+    """The CIDR as netaddr's network. Raises ValueError for what the plugins refuse, though netaddr would take it."""
     return IPNetwork(str(Cidr.parse(text)))
 
 
-def address(text: object) -> IPAddress | None:
-    """None if it isn't given. Raises ValueError."""
+def parse_address(text: object) -> IPAddress | None:
+    """The text as netaddr's address, or None if it is empty. Raises ValueError if it is no address."""
     return IPAddress(Cidr.host(text).ip) if text else None
 
 
-def overlap(one: IPNetwork, other: IPNetwork) -> bool:
-    return one in other or other in one
+def overlap(first: IPNetwork, second: IPNetwork) -> bool:
+    """Whether the two networks share an address."""
+    return first in second or second in first
 
 
-def _between(subnet: IPNetwork, ends: Iterable[IPAddress | None], defaults: Iterable[IPAddress]) -> IPSet:
-    inside = (end if end is not None and end in subnet else other for end, other in zip(ends, defaults, strict=True))
-    return IPSet(IPRange(*sorted(inside)))
+def _addresses_between(
+    subnet: IPNetwork, first: IPAddress | None, last: IPAddress | None, defaults: tuple[IPAddress, IPAddress]
+) -> IPSet:
+    """The addresses from `first` to `last`. An end that is missing, or outside the subnet, gives way to its default."""
+    start, end = defaults
+    if first is not None and first in subnet:
+        start = first
+    if last is not None and last in subnet:
+        end = last
+    return IPSet(IPRange(*sorted((start, end))))
 
 
 def declared(delegate: Delegate) -> list[tuple[IPNetwork, IPSet]]:
     """Each subnet that host-local or static will take addresses from, with the part of it that they may take."""
-    return [
-        (subnet, _between(subnet, (address(end and end.ip) for end in ends), (subnet[0], subnet[-1])))
-        for whole, *ends in declared_pools(delegate)
-        for subnet in [IPNetwork(str(whole))]
-    ]
+    ranges = []
+    for cidr, first, last in declared_pools(delegate):
+        subnet = IPNetwork(str(cidr))
+        start = IPAddress(first.ip) if first else None
+        end = IPAddress(last.ip) if last else None
+        ranges.append((subnet, _addresses_between(subnet, start, end, (subnet[0], subnet[-1]))))
+    return ranges
 
 
 def gateways(delegate: Delegate) -> list[IPNetwork]:
-    """Each with its subnet's prefix length. Where none is given, the plugins take the subnet's first address."""
-    found = []
+    """The gateway of each subnet in the delegate's IPAM config, with that subnet's prefix length.
+
+    Where none is given, the plugins take the subnet's first address.
+    """
+    addresses = []
     for item in (*lease_ranges(delegate), *objects(delegate.config, "ipam", "addresses")):
         with suppress(ValueError):
-            subnet, given = network(get(item, "subnet") or get(item, "address")), address(get(item, "gateway"))
-            found.append(network(f"{subnet[min(1, subnet.size - 1)] if given is None else given}/{subnet.prefixlen}"))
-    return found
+            subnet = parse_network(get(item, "subnet") or get(item, "address"))
+            gateway = parse_address(get(item, "gateway"))
+            if gateway is None:
+                gateway = subnet[min(1, subnet.size - 1)]
+            addresses.append(parse_network(f"{gateway}/{subnet.prefixlen}"))
+    return addresses
 
 
 def pools(chains: Iterable[Chain], reserved: Mapping[str, Iterable[str]] = {}) -> list[Pool]:
-    """What is `reserved`, by network, is no part of a pool."""
-    found: dict[tuple[str, str], tuple[str, IPSet]] = {}
+    """The chains' host-local pools, each with its size and the number of its addresses that have no lease file.
+
+    `reserved` has each network's reserved addresses, which are no part of a pool.
+    """
+    by_folder_and_name: dict[tuple[str, str], tuple[str, IPSet]] = {}
     for chain in chains:
-        for delegate in (one for one in chain.delegates if one.has(known.LEASES_IN_FILES)):
+        for delegate in chain.delegates:
+            if not delegate.has(known.LEASES_IN_FILES):
+                continue
             for ranges in filter(None, range_sets(delegate)):
                 with suppress(ValueError):  # The plugin will say what is wrong with it.
                     leasable = IPSet(cidr for item in ranges for cidr in _leasable(item).iter_cidrs())
-                    leasable -= _as_set(reserved.get(chain.network, ()))
-                    found[lease_folder(chain), ",".join(map(_name, ranges))] = chain.network, leasable
+                    leasable -= _address_set(reserved.get(chain.network, ()))
+                    by_folder_and_name[lease_folder(chain), ",".join(map(_range_name, ranges))] = (
+                        chain.network,
+                        leasable,
+                    )
     return [
-        Pool(name, ranges, leasable.size, (leasable - _as_set(list_folder(folder))).size)
-        for (folder, ranges), (name, leasable) in sorted(found.items())
+        Pool(name, ranges, leasable.size, (leasable - _address_set(list_folder(folder))).size)
+        for (folder, ranges), (name, leasable) in sorted(by_folder_and_name.items())
     ]
 
 
 def _leasable(item: Json) -> IPSet:
-    subnet = network(get(item, "subnet"))
-    first, last, gateway = (address(get(item, key)) for key in ("rangeStart", "rangeEnd", "gateway"))
+    """The addresses that host-local can give from one range, which leaves out the gateway."""
+    subnet = parse_network(get(item, "subnet"))
+    first, last, gateway = (parse_address(get(item, key)) for key in ("rangeStart", "rangeEnd", "gateway"))
     if subnet.size < 4:  # host-local refuses it.
         return IPSet()
-    whole = _between(subnet, (first, last), (subnet[1], subnet[-2 if subnet.version == 4 else -1]))
+    whole = _addresses_between(subnet, first, last, (subnet[1], subnet[-2 if subnet.version == 4 else -1]))
     return whole - IPSet([subnet[1] if gateway is None else gateway])
 
 
-def _as_set(names: Iterable[str]) -> IPSet:
+def _address_set(names: Iterable[str]) -> IPSet:
+    """Those of the names that are IP addresses, as a set."""
     return IPSet(name for name in names if name.isascii() and (valid_ipv4(name) or valid_ipv6(name)))
 
 
-def _name(item: Json) -> str:
-    first, last = (Cidr.host(text).ip if (text := get(item, key)) else "" for key in ("rangeStart", "rangeEnd"))
-    return str(Cidr.parse(get(item, "subnet"))) + (f"[{first}-{last}]" if first or last else "")
+def _range_name(item: Json) -> str:
+    """A host-local range as `10.0.0.0/24`, or as `10.0.0.0/24[10.0.0.5-10.0.0.9]` if it has bounds."""
+    subnet = Cidr.parse(get(item, "subnet"))
+    start, end = get(item, "rangeStart"), get(item, "rangeEnd")
+    if not start and not end:
+        return str(subnet)
+    first = Cidr.host(start).ip if start else ""
+    last = Cidr.host(end).ip if end else ""
+    return f"{subnet}[{first}-{last}]"

@@ -12,7 +12,7 @@ from ...known import runtimes
 from ...spec.document import BOM, Json, get, respell, without
 from ...spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ...spec.value import value
-from .lint import forecast
+from .forecast import forecast
 from .loading import LIST_KEYS, Conflist, at, interpret
 
 _NAMELESS = "unnamed"  # Multus names such a network itself.
@@ -28,6 +28,11 @@ class Wrapped:
 
 
 def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
+    """Put cni-order into a conflist: around its plugins, or after them if `chained`.
+
+    A file that podman or nerdctl manages is chained unless it gets a host link. Raises CniError if the outcome wouldn't
+    work.
+    """
     conflist = interpret(file, data, _NAMELESS)
     if conflist.ours:
         text = data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
@@ -43,13 +48,14 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
             last["capabilities"] = {"portMappings": True}  # So that we know the host ports too.
         document["plugins"] = [*document["plugins"], last]
     else:
-        document["plugins"] = [_wrapper(conflist, document["plugins"], host_link)]
+        document["plugins"] = [_wrapper_entry(conflist, document["plugins"], host_link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)
     _refuse_unless_it_works(text)
     return Wrapped(text, list(_advice(conflist, manager, host_link, chained)))
 
 
 def _as_list(conflist: Conflist) -> Json:
+    """A copy of the file's document in the form of a list, even if it was one plugin's config."""
     document = respell(conflist.document, LIST_KEYS)
     if not conflist.is_list:
         shared = {key: value for key, value in document.items() if key in _OVERWRITTEN}
@@ -59,14 +65,18 @@ def _as_list(conflist: Conflist) -> Json:
     return document
 
 
-def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
+def _wrapper_entry(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
+    """The cni-order entry that has the list's entries as its delegates. Raises ConfigError if one can't
+    be a delegate.
+    """
     plugins = conflist.plugins[: len(entries)]
     for plugin in plugins:
         if plugin.type in runtimes.MULTUS_TYPES:
             fault = "Multus calls other networks, and cni-order can't run inside itself"
             raise ConfigError(at(plugin, "type"), fault, "wrap those networks instead")
-    for plugin in (plugin for plugin in plugins if get(plugin.config, "ifname") is not None):
-        raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
+    for plugin in plugins:
+        if get(plugin.config, "ifname") is not None:
+            raise ConfigError(at(plugin, "ifname"), "cni-order would take this key for its own", "use --chained")
     wrapper: Json = {"type": OUR_TYPE}
     if capabilities := [name for plugin in plugins for name in plugin.capabilities]:
         # Without `ips`, podman replaces the first plugin's capabilities on --ip, and the ADD is refused.
@@ -77,6 +87,7 @@ def _wrapper(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
 
 
 def _refuse_unless_it_works(text: str) -> None:
+    """Raise CniError if the wrapped conflist has invalid settings, or its forecast has an error."""
     wrapped = interpret(os.devnull, text.encode(), _NAMELESS)
     faults = [error.msg for settings in wrapped.ours.values() for error in settings.problems]
     faults += [finding.message for finding in forecast(wrapped) if finding.severity == ERROR]
@@ -85,7 +96,7 @@ def _refuse_unless_it_works(text: str) -> None:
 
 
 def _advice(conflist: Conflist, manager: str | None, host_link: bool, chained: bool) -> Iterator[str]:
-    """`manager` is the runtime that made the file, if one did."""
+    """What to tell the operator beside the wrapped file. `manager` is the runtime that made the file, if one did."""
     if manager and chained:
         yield f"cni-order stands last, in chained mode, so that {manager} still sees this network's subnet and bridge"
     elif manager:

@@ -24,8 +24,7 @@ from ...spec.value import replace
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from ..conflist.links import refused_keys
-from ..conflist.lint import explained
-from ..conflist.loading import Conflist, load
+from ..conflist.loading import Conflist, load, message_and_remedy
 
 # What takes effect only in an ADD.
 _FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
@@ -49,7 +48,7 @@ def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool
 
 def _faults(conflist: Conflist) -> Iterator[Finding]:
     for error in conflist.problems:
-        fault, remedy = explained(error)
+        fault, remedy = message_and_remedy(error)
         yield Finding("config-invalid", ERROR, f"{conflist.file}: {fault}", remedy)
     if len(conflist.ours) != 1 and not conflist.problems:
         yield Finding("config-invalid", ERROR, f"{conflist.file}: needs exactly one cni-order entry")

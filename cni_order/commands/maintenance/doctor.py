@@ -1,4 +1,4 @@
-"""`doctor` and `metrics`: whether the node is well. A check that can't be made is a finding too, and stops no other."""
+"""`doctor`: whether the node is well. A check that can't be made is a finding too, and stops no other."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from functools import partial
 from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_RUNNING, IFF_UP
 
-from ... import __version__
 from ...config.chains import OUR_TYPE, Chain
 from ...context import Context
 from ...delegates import Delegates
@@ -52,7 +51,6 @@ from .why import unserved_ports
 
 # `validate` only warns of these, since it may run on another machine. Here they fail every ADD.
 _OF_THIS_HOST = ("master-missing", "plugin-missing")
-_STATES = ("live", "dead", "partial")
 
 
 class Health:
@@ -396,32 +394,3 @@ def _check_log_files(paths: Iterable[object]) -> Iterator[Finding]:
             yield Finding("log-unwritable", WARNING, f"logFile {path}: its folder doesn't exist", f"Make {folder}.")
         elif os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
             yield Finding("log-unwritable", WARNING, f"logFile {path} can't be written", "Choose another file.")
-
-
-def metrics_text(health: Health) -> str:
-    """Zeros are printed for every network that is known, so that a series doesn't vanish when all is well."""
-    from prometheus_client import CollectorRegistry, Gauge, generate_latest  # `doctor` does without.
-
-    registry = CollectorRegistry()
-
-    def gauge(name: str, text: str, *labels: str) -> Gauge:
-        return Gauge(name, text, labels, namespace="cni_order", registry=registry)
-
-    attachments = gauge("attachments", "Recorded attachments.", "network", "state")
-    leaks = gauge("leaks", "Dead containers without a record whose rules or leases remain.", "network")
-    states = Counter((row["network"], row["state"]) for row in health.attachments)
-    for network in sorted({*health.networks, *health.leaks, *(network for network, _ in states)}):
-        leaks.labels(network).set(health.leaks[network])
-        for state in _STATES:
-            attachments.labels(network, state).set(states[network, state])
-    size = gauge("pool_addresses", "Addresses in a host-local pool.", "network", "pool")
-    free = gauge("pool_free_addresses", "Addresses of a host-local pool that aren't leased.", "network", "pool")
-    for pool in health.pools:
-        size.labels(pool.network, pool.name).set(pool.size)
-        free.labels(pool.network, pool.name).set(pool.free)
-    findings = gauge("findings", "What cni-order doctor finds.", "severity")
-    for severity in (ERROR, WARNING, NOTE):
-        findings.labels(severity).set(sum(one.severity == severity for one in health.report.findings))
-    gauge("build_info", "The installed release.", "version").labels(__version__).set(1)
-    gauge("metrics_timestamp_seconds", "When these figures were taken.").set_to_current_time()
-    return generate_latest(registry).decode()

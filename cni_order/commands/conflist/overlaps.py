@@ -1,0 +1,132 @@
+"""What clashes between the networks of one node, or the interfaces of one network. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+
+from netaddr import IPNetwork
+
+from ...config.chains import Delegate
+from ...findings import ERROR, WARNING, Finding
+from ...known import plugins as known
+from ...spec.document import get
+from ...spec.value import value
+from . import pools
+from .loading import Conflist, at
+
+
+@value
+class _Member:
+    """A plugin or a delegate, and where it stands."""
+
+    conflist: Conflist
+    ifname: str
+    delegate: Delegate
+
+    @property
+    def wire(self) -> tuple[object, ...]:
+        """The bridge, master and VLAN of its interface. Two members with the same are on one LAN."""
+        return self.delegate.bridge, *(get(self.delegate.config, key) or None for key in ("master", "vlan", "vlanId"))
+
+    @property
+    def network(self) -> str:
+        return str(self.delegate.config["name"])
+
+    @property
+    def lease_store(self) -> tuple[str, object]:
+        """The network name and `dataDir`, which together say where host-local keeps its leases."""
+        return self.network, get(self.delegate.config, "ipam", "dataDir")
+
+    @property
+    def routed_by_host(self) -> bool:
+        """Whether the host has routes to its containers, as their gateway or by a host link."""
+        linked = any(settings.host_link for settings in self.conflist.ours.values())
+        return linked or self.delegate.is_bridge_gateway or self.delegate.has(known.HOST_IS_GATEWAY)
+
+    def seen_from(self, viewer: _Member, key: str) -> str:
+        """The path of one of its keys, with its file's name if `viewer` stands in another file."""
+        path = at(self.delegate, key)
+        return path if viewer.conflist is self.conflist else f"{path} in {self.conflist.file}"
+
+
+def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, Finding]]:
+    """Findings for names, subnets and bridges that clash between conflists, or between the interfaces of one.
+
+    Each comes with the later of the two conflists.
+    """
+    for first, second in combinations(conflists, 2):
+        if first.network == second.network and get(first.document, "name") and get(second.document, "name"):
+            text = f'name: "{second.network}" is also the name in {first.file}'
+            remedy = "rename the one that no container uses: leases go by the name"
+            yield second, Finding("name-taken", ERROR, text, remedy)
+    members = [
+        _Member(conflist, chain.ifname, delegate)
+        for conflist in conflists
+        for chain in conflist.chains
+        for delegate in chain.delegates
+        if delegate.ipam_type or delegate.bridge
+    ]
+    for earlier, later in combinations(members, 2):
+        if earlier.conflist is not later.conflist or earlier.ifname != later.ifname:
+            for finding in (*_check_subnets(earlier, later), *_check_shared_bridge(earlier, later)):
+                yield later.conflist, finding
+
+
+def _check_subnets(earlier: _Member, later: _Member) -> Iterator[Finding]:
+    """A finding if the two members' subnets overlap in a way that can do harm."""
+    overlapping = []
+    share_addresses = False
+    later_pools = pools.declared(later.delegate)
+    for subnet, addresses in pools.declared(earlier.delegate):
+        for later_subnet, later_addresses in later_pools:
+            if pools.overlap(subnet, later_subnet):
+                overlapping.append((subnet, later_subnet))
+                share_addresses = share_addresses or bool(addresses & later_addresses)
+    if not overlapping:
+        return
+    subnet, later_subnet = overlapping[0]
+    what = f"{at(later.delegate, 'ipam')}: {later_subnet} overlaps {subnet} of {earlier.seen_from(later, 'ipam')}"
+    if earlier.conflist is later.conflist:
+        yield Finding("subnets-overlap", ERROR, what, "give each interface a subnet of its own")
+    elif not share_addresses:
+        return
+    elif earlier.wire == later.wire:
+        if earlier.lease_store != later.lease_store:
+            text = f'{what}: as "{later.network}" and "{earlier.network}" both will lease the same addresses'
+            remedy = 'use separate subnets, or give both delegates one "name": that of the network that is in use'
+            yield Finding("subnets-overlap", ERROR, text, remedy)
+    elif earlier.routed_by_host and later.routed_by_host:
+        yield Finding("subnets-overlap", ERROR, f"{what}, and the host routes both", "use separate subnets")
+    else:
+        yield Finding("subnets-overlap", WARNING, what, "that works only if they are separate networks")
+
+
+def _check_shared_bridge(earlier: _Member, later: _Member) -> Iterator[Finding]:
+    """Findings if the two members use one bridge, and want different gateways, MTUs or promiscuity on it."""
+    bridge = earlier.delegate.bridge
+    if not bridge or bridge != later.delegate.bridge:
+        return
+    remedy = 'give each network a "bridge" of its own'
+    if earlier.wire == later.wire and earlier.delegate.is_bridge_gateway and later.delegate.is_bridge_gateway:
+        for gateway, later_gateway in product(pools.gateways(earlier.delegate), pools.gateways(later.delegate)):
+            if _gateways_clash(gateway, later_gateway):
+                text = f"{at(later.delegate, 'bridge')}: {bridge} can't have both {later_gateway} and the {gateway} of "
+                yield Finding("bridge-conflict", ERROR, text + earlier.seen_from(later, "ipam"), remedy)
+                break
+    mtus = [get(member.delegate.config, "mtu") or 1500 for member in (earlier, later)]
+    promiscuous = [bool(get(member.delegate.config, "promiscMode")) for member in (earlier, later)]
+    for key, values in (("mtu", mtus), ("promiscMode", promiscuous)):
+        if values[0] != values[1]:
+            text = f"{at(later.delegate, key)}: differs from {earlier.seen_from(later, key)}, and both use {bridge}"
+            yield Finding("bridge-conflict", WARNING, text, f"make them equal, or {remedy}")
+
+
+def _gateways_clash(first: IPNetwork, second: IPNetwork) -> bool:
+    """Whether one bridge can't have both gateway addresses.
+
+    The plugin keeps one IPv4 address on a bridge, and one of each IPv6 subnet. It refuses or replaces another.
+    """
+    if str(first) == str(second) or first.version != second.version:
+        return False
+    return first.version == 4 or pools.overlap(first, second)
