@@ -10,6 +10,7 @@ import sys
 
 
 def main() -> None:
+    """Run the command line if there are arguments and no CNI_COMMAND, and otherwise the plugin. It never returns."""
     _occupy_standard_descriptors()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If our parent ignored it, no child's status could be read.
     if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
@@ -22,22 +23,26 @@ def main() -> None:
     status = 0
     try:
         if os.environ.get("CNI_COMMAND"):
-            status = serve(os.environ, _read, lambda data: _write(1, data), lambda data: _write(2, data))
+            status = serve(os.environ, _read_stdin, lambda data: _write_all(1, data), lambda data: _write_all(2, data))
         else:
-            _write(2, ABOUT.encode())
+            _write_all(2, ABOUT.encode())
     except (OSError, KeyboardInterrupt):  # Nobody is listening any more.
         status = 1
     os._exit(status)  # Nothing is buffered, and the interpreter's teardown takes milliseconds.
 
 
 def _occupy_standard_descriptors() -> None:
-    """If one is closed, the next file that we open would take its number, and our output with it."""
+    """Open /dev/null as each of stdin, stdout and stderr that is closed.
+
+    Otherwise the next file that we open would take its number, and our output with it.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
 
 
-def _read(limit: int) -> bytes:
+def _read_stdin(limit: int) -> bytes:
+    """Read stdin to its end, or up to `limit` bytes. For VERSION, a terminal is not waited for."""
     data = bytearray()
     if sys.stdin is None:  # Whatever has its number now is not ours to read.
         raise OSError(errno.EBADF, "it is closed")
@@ -48,7 +53,8 @@ def _read(limit: int) -> bytes:
     return bytes(data)
 
 
-def _write(fd: int, data: bytes) -> None:
+def _write_all(fd: int, data: bytes) -> None:
+    """Write all of `data` to a file descriptor, unbuffered."""
     while data:
         data = data[os.write(fd, data) :]
 

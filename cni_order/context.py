@@ -1,4 +1,7 @@
-"""What a call works with. The parts that only some calls need are loaded when they are first used."""
+"""What a call works with: the `Request` that the runtime made, and the `Context` in which it is served.
+
+The parts that only some calls need are imported when they are first used, since start-up is most of a call's time.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +45,7 @@ class Request:
 
     @property
     def reserved(self) -> tuple[str, ...]:
+        """The addresses and the MAC that are reserved for this container, if any."""
         return self.reservation.names if self.reservation else ()
 
     @classmethod
@@ -52,25 +56,31 @@ class Request:
         return cls(parameters, attachment, version, netconf, settings)
 
     def previous(self) -> Result | None:
+        """Parse the call's prevResult, if it has one. A malformed one raises."""
         return read_previous(self.netconf, self.version, self.attachment.ifname, self.parameters.netns or "gone")
 
     @property
     def requested_ips(self) -> frozenset[str]:
-        """The addresses that the runtime asks for, in any of the three ways."""
-        text, *lists = self.requested("IP", "ips")
-        found = set()
-        for item in (*str(text).split(","), *(item for items in lists if isinstance(items, list) for item in items)):
+        """The addresses that the runtime asks for, in CNI_ARGS, `runtimeConfig` or `args`."""
+        in_cni_args, *in_config = self.requested("IP", "ips")
+        items: list[object] = [*str(in_cni_args).split(",")]
+        for listed in in_config:
+            if isinstance(listed, list):
+                items += listed
+        ips = set()
+        for item in items:
             with suppress(ValueError):  # Its IPAM plugin will say what is wrong with it.
                 ip = Cidr.host(str(item).partition("/")[0].strip()).ip
-                found.add(ip.removeprefix("::ffff:") if "." in ip else ip)  # To Go, that is the IPv4 address.
-        return frozenset(found)
+                ips.add(ip.removeprefix("::ffff:") if "." in ip else ip)  # To Go, that is the IPv4 address.
+        return frozenset(ips)
 
     def requested(self, argument: str, key: str) -> tuple[object, object, object]:
-        """What is in CNI_ARGS, `runtimeConfig` and `args`."""
+        """The values of `argument` in CNI_ARGS, and of `key` in `runtimeConfig` and `args.cni`. Each may be None."""
         in_config = get(self.netconf, "runtimeConfig", key), get(self.netconf, "args", "cni", key)
         return split_args(self.parameters.args).get(argument), *in_config
 
     def open_netns(self) -> Netns | None:
+        """Open CNI_NETNS, or return None if it is gone. It raises if that is our own, unless the call allows it."""
         netns = Netns.open(self.parameters.netns)
         if netns and netns.is_own and not self.parameters.netns_override:
             raise CniError(INVALID_NETNS, f"CNI_NETNS {netns.path} is the plugin's own netns, not a container's")
@@ -78,6 +88,8 @@ class Request:
 
 
 class Context:
+    """The log, the records, the locks and the host, for one call or one command."""
+
     def __init__(
         self,
         env: Mapping[str, str],
@@ -87,7 +99,10 @@ class Context:
         timeout: float | None,
         default: float,
     ) -> None:
-        """`timeout` is None if the caller states none. Then `default` applies, except to a record's delegates."""
+        """Open the host's netns, and the records and locks in `data_dir`. `path` has the folders of the plugins.
+
+        `timeout` is None if the caller states none. Then `default` applies, except to a record's delegates.
+        """
         self.env = env
         self.log = log
         self.path = path
@@ -100,26 +115,30 @@ class Context:
 
     @cached_property
     def runner(self) -> Runner:
+        """What runs programs, each within the timeout."""
         from .host.process import Runner
 
         return Runner(self.env, self.timeout)
 
     @cached_property
     def firewalls(self) -> Firewalls:
+        """The host's iptables programs, of each family and back end."""
         from .firewall.programs import Firewalls
 
         return Firewalls(self.runner, self.host)
 
     @cached_property
     def nft(self) -> Nftables:
+        """The host's nft program."""
         from .firewall.programs import Nftables
 
         return Nftables(self.runner, self.host)
 
     def delegates(self, record: Record | None = None, *, by_deadline: bool = False, timeout: float = 0) -> Delegates:
-        """Those of a record are looked for where its ADD found them, then on this call's path.
+        """What calls plugins, for a record's attachment or for none.
 
-        With a deadline they get no longer than our own timeout, and `by_deadline` only what is left of it.
+        A record's plugins are looked for where its ADD found them, then on this call's path. While this context has a
+        deadline they get no longer than our own timeout, and with `by_deadline` only what is left of it.
         """
         from .delegates import Delegates
 
@@ -127,15 +146,17 @@ class Context:
             return Delegates(self.runner, self.log, self.path)
         # An entry of the runtime's cache has no timeout of its own.
         timeout = timeout or max(record.timeout, self._stated_timeout or 0) or self.timeout
-        if self.deadline:
-            timeout = min(
-                timeout, max(0.1, round(self.deadline - time.monotonic(), 1)) if by_deadline else self.timeout
-            )
+        if self.deadline and by_deadline:
+            time_left = max(0.1, round(self.deadline - time.monotonic(), 1))
+            timeout = min(timeout, time_left)
+        elif self.deadline:
+            timeout = min(timeout, self.timeout)
         runner = self.runner.with_timeout(timeout)
         return Delegates(runner, self.log, record.cni_path + self.path, record.attachment, record.cni_args)
 
 
 def origin_of(host: Netns, path: str, netns: Netns | None) -> Origin:
+    """Identify the container's netns at `path`, and the boot and the namespaces from which this process sees it."""
     return Origin(
         path=path,
         boot_id=boot_id(),
@@ -147,6 +168,7 @@ def origin_of(host: Netns, path: str, netns: Netns | None) -> Origin:
 
 
 def new_record(context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None) -> Record:
+    """A record in the state `adding`, for this request and these chains. It is not saved."""
     return Record(
         attachment=request.attachment,
         state=ADDING,

@@ -25,7 +25,7 @@ from .spec.value import replace
 
 
 class Delegates:
-    """The plugins of one plugin path, as called for one attachment. STATUS and GC have none."""
+    """Calls the plugins in some folders, for one attachment. For STATUS and GC there is no attachment."""
 
     def __init__(
         self, runner: Runner, log: Log, path: Sequence[str], attachment: Attachment | None = None, args: str = ""
@@ -38,65 +38,79 @@ class Delegates:
         self._supported: dict[str, list[str]] = {}
 
     def find(self, plugin: str, where: str) -> str:
+        """The path of a plugin's executable. If there is none, it raises an error about the config key `where`."""
         if program := find_program(plugin, self._path):
             return program
         remedy = "install it, or add its folder to CNI_PATH"
         raise MissingPluginError(where, f'no plugin "{plugin}" in {":".join(self._path)}', remedy)
 
     def require(self, delegate: Delegate) -> None:
-        """Refuse one that is not installed, or that is known to run an IPAM plugin which is not."""
+        """Raise if a delegate's plugin isn't installed, or is known to run an IPAM plugin that isn't."""
         self.find(delegate.type, f"{delegate.path}.type".lstrip("."))
         if delegate.ipam_type and delegate.has(MAKES_INTERFACE):
             self.find(delegate.ipam_type, f"{delegate.path}.ipam.type".lstrip("."))
 
     def supported(self, plugin: str, where: str) -> list[str]:
+        """The CNI versions that a plugin speaks, by its answer to VERSION. Each plugin is asked only once."""
         if plugin not in self._supported:
-            label, env = f"{where} ({plugin})", self._environment("VERSION", None, "")
+            label = f"{where} ({plugin})"
+            env = self._environment("VERSION", None, "")
             finished = self._run(self.find(plugin, where), {"cniVersion": versions.LATEST}, env, label)
-            listed = get(_answer(finished, label), "supportedVersions")
-            self._supported[plugin] = [v for v in listed if isinstance(v, str)] if isinstance(listed, list) else []
+            listed = get(_parse_stdout(finished, label), "supportedVersions")
+            if not isinstance(listed, list):
+                listed = []
+            self._supported[plugin] = [version for version in listed if isinstance(version, str)]
         return self._supported[plugin]
 
     def negotiate(self, delegate: Delegate) -> Delegate:
-        """The delegate at a version that it speaks."""
-        theirs = self.supported(delegate.type, delegate.path)
-        if delegate.version in theirs:
+        """The delegate at its own version if its plugin speaks that, or else at the highest that we both speak.
+
+        It raises if there is none, or if the config pins a version that the plugin lacks.
+        """
+        spoken = self.supported(delegate.type, delegate.path)
+        if delegate.version in spoken:
             return delegate
-        if not delegate.pinned and (common := versions.highest_common(theirs)):
+        if not delegate.pinned and (common := versions.highest_common(spoken)):
             return replace(delegate, version=common)
         wanted = f"its cniVersion {delegate.version}" if delegate.pinned else "any version that we speak"
-        speaks = ", ".join(theirs) or "none"
+        speaks = ", ".join(spoken) or "none"
         raise ConfigError(
             delegate.path, f"{delegate.type} lacks {wanted}; it speaks {speaks}", code=INCOMPATIBLE_VERSION
         )
 
     def add(self, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Result]:
-        """Returns the delegate at the version that it accepted, and its result."""
-        delegate, finished = self._exchange("ADD", delegate, chain, netns)
+        """Run a delegate's ADD. Returns the delegate at the version that it accepted, and its result."""
+        delegate, finished = self._send_negotiating("ADD", delegate, chain, netns)
         assert finished
         label = _label(delegate, chain)
         try:
-            answer = _answer(finished, label)
+            answer = _parse_stdout(finished, label)
             return delegate, read_bounded(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
         except CniError as error:
             raise CniError(error.code, error.msg, error.details or finished.complaint) from None
 
     def call(self, verb: str, delegate: Delegate, chain: Chain, netns: str = "", extra: Json | None = None) -> None:
-        """A verb without a result. It is skipped if the delegate's version lacks it."""
+        """Send a delegate a verb that has no result, with `extra` added to its config, unless its version lacks it."""
         if verb in ("STATUS", "GC"):  # Old plugins reject these with an unrelated error, so ask first.
             delegate = self.negotiate(delegate)
-        self._exchange(verb, replace(delegate, config={**delegate.config, **(extra or {})}), chain, netns)
+        self._send_negotiating(verb, replace(delegate, config={**delegate.config, **(extra or {})}), chain, netns)
 
     def release_lease(self, delegate: Delegate, chain: Chain) -> None:
         """Send a delegate's IPAM plugin the DEL that the delegate would have."""
-        self._exchange("DEL", _ipam_of(delegate), chain, "")
+        self._send_negotiating("DEL", _ipam_of(delegate), chain, "")
 
     def take_lease(self, delegate: Delegate, chain: Chain, netns: str) -> Result:
-        """The same for ADD."""
+        """Send a delegate's IPAM plugin the ADD that the delegate would have, and return its result."""
         return self.add(_ipam_of(delegate), replace(chain, result=None), netns)[1]
 
-    def _exchange(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> tuple[Delegate, Finished | None]:
-        if (theirs := self._supported.get(delegate.type)) and delegate.version not in theirs:
+    def _send_negotiating(
+        self, verb: str, delegate: Delegate, chain: Chain, netns: str
+    ) -> tuple[Delegate, Finished | None]:
+        """Send a verb, and once more at another version if the plugin refuses this one.
+
+        Returns the delegate at the version that was used, and the finished process, or None if that lacks the verb.
+        """
+        if (spoken := self._supported.get(delegate.type)) and delegate.version not in spoken:
             delegate = self.negotiate(delegate)
         try:
             return delegate, self._send(verb, delegate, chain, netns)
@@ -109,6 +123,7 @@ class Delegates:
             return agreed, self._send(verb, agreed, chain, netns)
 
     def _send(self, verb: str, delegate: Delegate, chain: Chain, netns: str) -> Finished | None:
+        """Run a delegate's plugin with its config and the chain's result, unless its version lacks the verb."""
         if not versions.has_verb(delegate.version, verb):
             return None
         request = {**delegate.config, "cniVersion": delegate.version}
@@ -120,6 +135,7 @@ class Delegates:
         return self._run(program, request, self._environment(verb, chain, netns), label)
 
     def _environment(self, verb: str, chain: Chain | None, netns: str) -> dict[str, str]:
+        """The CNI_* variables for a plugin's call, and the one that tells a nested cni-order of us."""
         env = dict.fromkeys(("CNI_CONTAINERID", "CNI_IFNAME", "CNI_ARGS"), "")
         if self._attachment and chain:
             args = self._args if chain.ifname == self._attachment.ifname else secondary_args(self._args)
@@ -127,9 +143,10 @@ class Delegates:
         return {**env, "CNI_COMMAND": verb, "CNI_NETNS": netns, "CNI_PATH": ":".join(self._path), NESTED: "1"}
 
     def _run(self, program: str, request: Json, env: dict[str, str], label: str) -> Finished:
+        """Run a plugin with `request` on its stdin, and log its stderr. It raises DelegateError if the plugin fails."""
         finished = self._runner.run([program], encode(request), env=env, label=label, limit=MAX_BYTES)
         if finished.status != 0:
-            raise _failure(finished, label)
+            raise _error_from(finished, label)
         # The specification has a delegate's stderr passed on. VERSION is our own question, which a runtime didn't ask.
         pass_on = self._log.info if env["CNI_COMMAND"] == "VERSION" else self._log.warning
         if finished.complaint:
@@ -138,14 +155,19 @@ class Delegates:
 
 
 def _ipam_of(delegate: Delegate) -> Delegate:
+    """A delegate that runs this one's IPAM plugin directly, with the same config."""
     return replace(delegate, path=f"{delegate.path}.ipam", config={**delegate.config, "type": delegate.ipam_type})
 
 
 def _label(delegate: Delegate, chain: Chain) -> str:
-    return f"{delegate.path} ({delegate.type}{' on ' + chain.ifname if chain.ifname else ''})"
+    """How messages name a delegate, such as `delegates[0] (bridge on eth0)`."""
+    if chain.ifname:
+        return f"{delegate.path} ({delegate.type} on {chain.ifname})"
+    return f"{delegate.path} ({delegate.type})"
 
 
-def _answer(finished: Finished, label: str) -> Json:
+def _parse_stdout(finished: Finished, label: str) -> Json:
+    """The JSON object on a plugin's stdout. If there is none, it raises an error that shows the output."""
     try:
         return decode(bytes(finished.stdout), f"{label}: its output")
     except CniError as error:
@@ -153,17 +175,23 @@ def _answer(finished: Finished, label: str) -> Json:
         raise CniError(DECODING_FAILURE, error.msg, f"{finished.complaint}\nstdout: {shown}".strip()) from None
 
 
-def _failure(finished: Finished, label: str) -> DelegateError:
-    """A delegate's own error, with its code."""
+def _error_from(finished: Finished, label: str) -> DelegateError:
+    """The error for a plugin that has failed: the one that it printed, with its code, or else how it ended."""
     ended = f"exit {finished.status}" if finished.status > 0 else f"signal {-finished.status}"
     try:
-        answer = _answer(finished, label)
+        answer = _parse_stdout(finished, label)
     except CniError as error:
         return DelegateError(INTERNAL, f"{label}: ended by {ended} without a CNI error", error.details, "")
-    code, msg, details = (None if is_too_deep(item := get(answer, key)) else item for key in ("code", "msg", "details"))
+    code, msg, details = (_error_field(answer, key) for key in ("code", "msg", "details"))
     return DelegateError(
         code if type(code) is int and code > 0 else INTERNAL,
         f"{label}: {msg or 'ended by ' + ended}",
         "\n".join(str(text) for text in (details, finished.complaint) if text),
         str(msg or ""),
     )
+
+
+def _error_field(answer: Json, key: str) -> object:
+    """A field of a plugin's error, or None if it is missing or nested too deeply to be printed."""
+    field = get(answer, key)
+    return None if is_too_deep(field) else field

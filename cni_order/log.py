@@ -16,7 +16,9 @@ from .spec.parameters import is_name
 
 LEVELS = ("debug", "info", "warning", "error")
 _SOCKET = "/dev/log"
-_DAEMON_INFO, _DAEMON_ERROR = 30, 27
+# syslog's priorities: the facility `daemon`, with the severities `info` and `err`.
+_DAEMON_INFO = 30
+_DAEMON_ERROR = 27
 _LONGEST_FIELD = 256
 
 
@@ -28,6 +30,8 @@ def printable(text: str) -> str:
 
 
 class Log:
+    """Writes each message of at least `level` as one line, through `write` and to `file`, with `subject` in front."""
+
     def __init__(
         self, write: Callable[[bytes], object], subject: str = "", level: str = "warning", file: str | None = None
     ) -> None:
@@ -49,17 +53,21 @@ class Log:
         self._emit("error", message)
 
     def failure(self, error: CniError) -> None:
+        """Log an error's message, and its traceback if it has one."""
         self.error(error.msg)
         self.trace(error)
 
     def trace(self, error: CniError) -> None:
+        """Log an error's traceback, which only a fault of ours has."""
         for line in error.trace.splitlines():
             self.error(line)
 
     def shows(self, level: str) -> bool:
+        """Whether messages of that level are logged."""
         return LEVELS.index(level) >= self._threshold
 
     def _emit(self, level: str, message: str) -> None:
+        """Write one line to stderr and the file, if its level is logged. Failures to write are ignored."""
         if not self.shows(level):
             return
         line = f"cni-order: {level}: {printable(self._subject + message)}\n".encode()
@@ -76,9 +84,10 @@ class Log:
 
 
 class SyslogLine:
-    """One for each ADD, DEL and failure. It holds no config text, and so no error message, which may.
+    """The line that syslog gets for each ADD, each DEL and each failure.
 
-    What the call learns on its way goes in `cni_args` and `address`.
+    It holds no text from the config, and so no error message, which might quote some. What the call learns on its way
+    goes in `cni_args` and `address`.
     """
 
     def __init__(self, env: Mapping[str, str]) -> None:
@@ -88,7 +97,9 @@ class SyslogLine:
         self.address: str | None = None
 
     def send(self, netconf: Json, error_code: int = 0) -> None:
-        verb, network = self._env["CNI_COMMAND"], get(netconf, "name")
+        """Send the line if the call was an ADD or a DEL or has failed, unless the config turns `syslog` off."""
+        verb = self._env["CNI_COMMAND"]
+        network = get(netconf, "name")
         if get(netconf, "syslog") is False or not (error_code or verb in ("ADD", "DEL")):
             return
         fields = {
@@ -102,23 +113,24 @@ class SyslogLine:
             "outcome": "failed" if error_code else "ok",
             "code": error_code,
         }
-        text = " ".join(f"{key}={_word(str(value))}" for key, value in fields.items() if value)
-        _deliver(f"<{_DAEMON_ERROR if error_code else _DAEMON_INFO}>cni-order[{os.getpid()}]: {text}\n".encode())
+        text = " ".join(f"{key}={_as_field(str(value))}" for key, value in fields.items() if value)
+        priority = _DAEMON_ERROR if error_code else _DAEMON_INFO
+        _deliver(f"<{priority}>cni-order[{os.getpid()}]: {text}\n".encode())
 
 
-def _word(text: str) -> str:
-    """No value can pass for a second field or a second line."""
+def _as_field(text: str) -> str:
+    """A field's value, cut to length and escaped, so that it can't pass for a second field or a second line."""
     return printable(text[:_LONGEST_FIELD]).replace(" ", r"\x20")
 
 
 def _deliver(line: bytes) -> None:
-    """A line that can't be taken at once is dropped. The C library's syslog() would wait."""
+    """Send a line to syslog's socket, or drop it if that can't take it at once. The C library's syslog() would wait."""
     for kind in (_socket.SOCK_DGRAM, _socket.SOCK_STREAM):
         try:
             socket = _socket.socket(_socket.AF_UNIX, kind | _socket.SOCK_NONBLOCK)
             socket.connect(_SOCKET)
             socket.send(line)
         except OSError as error:
-            if error.errno == errno.EPROTOTYPE:
+            if error.errno == errno.EPROTOTYPE:  # The socket is of the other kind.
                 continue
         return

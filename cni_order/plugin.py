@@ -9,6 +9,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
+    from .spec.document import Json
+    from .spec.errors import CniError
+
     Read = Callable[[int], bytes]
     Write = Callable[[bytes], object]
 
@@ -17,17 +20,19 @@ ABOUT = f"cni-order v{__version__}\nCNI protocol versions supported: {', '.join(
 
 
 def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> int:
-    """Serve one call. `read` gives stdin, up to a number of bytes."""
+    """Serve one call, print its result or error, and return the exit status. `read` reads stdin, up to a limit."""
     if env["CNI_COMMAND"] == "VERSION":
         stdout(_version_answer(read))
         return 0
+    # VERSION needs none of these, and they take most of a call's time to load.
     from .log import Log, SyslogLine
-    from .spec.document import MAX_BYTES, decode, encode, get
+    from .spec.document import MAX_BYTES, decode, encode
     from .spec.errors import IO_FAILURE, CniError, as_cni_error
     from .spec.parameters import read_environment
     from .verbs.dispatch import perform
 
-    netconf, line = {}, SyslogLine(env)
+    netconf: Json = {}
+    syslog_line = SyslogLine(env)
     try:
         parameters = read_environment(env)
         try:
@@ -35,35 +40,40 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         except OSError as error:
             raise CniError(IO_FAILURE, f"can't read stdin: {error.strerror}") from None
         netconf = decode(data, "the network config")
-        result = perform(parameters, netconf, env, stderr, line)
+        result = perform(parameters, netconf, env, stderr, syslog_line)
         answer = b"" if result is None else encode(result) + b"\n"
     except Exception as cause:
-        failure, version = as_cni_error(cause), get(netconf, "cniVersion")
-        line.send(netconf, failure.code)
+        failure = as_cni_error(cause)
+        syslog_line.send(netconf, failure.code)
         Log(stderr).trace(failure)
-        fields = {"cniVersion": version if version in versions.SUPPORTED else versions.LATEST, "code": failure.code}
-        texts = {"msg": failure.msg, "details": failure.details}
-        stdout(encode(fields | {key: _for_runtime(text, env) for key, text in texts.items() if text}) + b"\n")
+        stdout(encode(_error_answer(failure, netconf, env["CNI_COMMAND"])) + b"\n")
         return 1
-    line.send(netconf)
+    syslog_line.send(netconf)
     stdout(answer)
     return 0
 
 
-def _for_runtime(text: str, env: Mapping[str, str]) -> str:
-    from .known.runtimes import as_del_error
+def _error_answer(failure: CniError, netconf: Json, verb: str) -> Json:
+    """The specification's error object for a failure, in valid UTF-8, and in words that the runtime won't misread."""
+    from .known.runtimes import as_del_error  # VERSION needs neither.
+    from .spec.document import get
 
-    if env["CNI_COMMAND"] == "DEL":
-        text = as_del_error(text)
-    return text.encode(errors="backslashreplace").decode()
+    version = get(netconf, "cniVersion")
+    answer: Json = {"cniVersion": version if version in versions.SUPPORTED else versions.LATEST, "code": failure.code}
+    for key, text in (("msg", failure.msg), ("details", failure.details)):
+        if text:
+            worded = as_del_error(text) if verb == "DEL" else text
+            answer[key] = worded.encode(errors="backslashreplace").decode()
+    return answer
 
 
 def _version_answer(read: Read) -> bytes:
-    """podman asks before every command, so this loads no JSON library. Any input gets an answer."""
+    """The answer to VERSION, whatever is on stdin. podman asks before every command, so this loads no JSON library."""
     try:
-        asked = b"".join(read(65536).split())
+        question = b"".join(read(65536).split())
     except OSError:
-        asked = b""
-    echoed = next((v for v in versions.SUPPORTED if f'"cniVersion":"{v}"'.encode() in asked), versions.LATEST)
+        question = b""
+    asked_for = (version for version in versions.SUPPORTED if f'"cniVersion":"{version}"'.encode() in question)
+    echoed = next(asked_for, versions.LATEST)
     listed = ",".join(f'"{version}"' for version in versions.SUPPORTED)
     return f'{{"cniVersion":"{echoed}","supportedVersions":[{listed}]}}\n'.encode()

@@ -1,4 +1,4 @@
-"""DEL."""
+"""DEL: choose what to tear down, by the record or else by the given config, and hand it to the one teardown."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from ..teardown.observe import from_config, usable_previous
 
 
 def delete(context: Context, request: Request) -> None:
-    failures, chained = Failures(), request.settings.chained
+    """Tear the attachment down, under its container's lock. In chained mode, failures are only logged."""
+    failures = Failures()
+    chained = request.settings.chained
     with failures, context.locks.container(request.attachment.container_id):
-        found = context.store.load(request.attachment)
-        chained = found.chained if isinstance(found, Record) else chained
-        for target in _targets(context, request, found):
+        stored = context.store.load(request.attachment)
+        if isinstance(stored, Record):
+            chained = stored.chained
+        for target in _targets(context, request, stored):
             failures += tear_down(context, [target])[0].failures
-        if found is None:  # An ADD may have been killed while it wrote its first record.
+        if stored is None:  # An ADD may have been killed while it wrote its first record.
             context.store.tidy(request.attachment.container_id)
-        elif isinstance(found, UnusableRecordError) and not found.damaged and not found.newer:
-            failures.append(found)  # It may name more than the config does.
-    _conclude(context, failures, chained=chained)
+        elif isinstance(stored, UnusableRecordError) and not stored.damaged and not stored.newer:
+            failures.append(stored)  # The record that couldn't be read may name more than the config does.
+    _raise_or_log(context, failures, chained=chained)
 
 
 def delete_nested(context: Context, request: Request) -> None:
-    """The DEL of a network that a delegate of another cni-order calls. That one holds the container's lock.
+    """Serve a DEL that comes from a delegate of another cni-order, which holds the container's lock already.
 
     A nested ADD is refused, so as a rule there is nothing to undo. There is if the container is older than the nesting.
     """
@@ -40,30 +43,32 @@ def delete_nested(context: Context, request: Request) -> None:
     failures = Failures()
     for target in _targets(context, request, record):
         failures += tear_down(context, [target])[0].failures
-    _conclude(context, failures, chained=record.chained)
+    _raise_or_log(context, failures, chained=record.chained)
 
 
-def _conclude(context: Context, failures: Failures, *, chained: bool) -> None:
-    if chained:  # The other plugins' DELs come after ours, and an error would stop them.
+def _raise_or_log(context: Context, failures: Failures, *, chained: bool) -> None:
+    """Raise a DEL's failures. In chained mode log them instead, as an error would stop the other plugins' DELs."""
+    if chained:
         for error in failures:
             context.log.failure(error)
     else:
         failures.check()
 
 
-def _targets(context: Context, request: Request, found: Record | UnusableRecordError | None) -> list[Target]:
+def _targets(context: Context, request: Request, stored: Record | UnusableRecordError | None) -> list[Target]:
+    """What a DEL tears down: the record, or what the call's config describes if there is no usable one.
+
+    It is both if the container has been given an interface since the record was written, without a new record.
+    """
     previous = usable_previous(context, request)
-    if not isinstance(found, Record):
-        context.log.warning(f"{found.msg if found else 'there is no record'}; working from the given config")
-        request.open_netns()  # It must not be our own.
-        return [
-            from_config(
-                context, request, Cause.DEL, Source.DAMAGED if found and found.damaged else Source.STDIN, previous
-            )
-        ]
+    if not isinstance(stored, Record):
+        context.log.warning(f"{stored.msg if stored else 'there is no record'}; working from the given config")
+        request.open_netns()  # This raises if CNI_NETNS is our own netns.
+        source = Source.DAMAGED if stored and stored.damaged else Source.STDIN
+        return [from_config(context, request, Cause.DEL, source, previous)]
     recorded = Target(
-        request.attachment, Cause.DEL, Source.RECORD, found, netns=request.parameters.netns, previous=previous
+        request.attachment, Cause.DEL, Source.RECORD, stored, netns=request.parameters.netns, previous=previous
     )
-    if previous and is_later_life(found, previous, request.parameters.netns):
+    if previous and is_later_life(stored, previous, request.parameters.netns):
         return [from_config(context, request, Cause.DEL, Source.STDIN, previous), recorded]
     return [recorded]
