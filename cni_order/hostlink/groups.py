@@ -18,75 +18,109 @@ from ..spec.value import replace
 from . import policy
 from .policy import Names, attachment_of
 
+# Held from writing a policy's rules until a link is in its group, and from finding that none is until they are gone.
+LOCK = "the host links' shared chains"
+_UNKNOWN_SETTINGS = ""  # Those of a group whose links no record here explains. No plan has them.
+
 
 class Groups:
-    """The host ends' device groups and routes, read once. To act on that, hold the host links' lock."""
+    """The host ends' device groups and routes, read once. To act on what it says, hold LOCK."""
 
     def __init__(self, context: Context, plans: Mapping[Attachment, LinkPlan] = {}) -> None:
-        """`plans` stand in for those that are recorded."""
+        """For the attachments in `plans`, those plans count in place of the recorded ones."""
         self._store = context.store
         self._plans = {Names(attachment).host_end: plan for attachment, plan in plans.items()}
         self._netlink = Rtnetlink(context.host)
-        self._owners: dict[int, str | None] = {}
+        self._settings: dict[int, str | None] = {}
 
     @cached_property
-    def _rules(self) -> list[tuple[RoutingRule, bytes]]:
+    def _routing_rules(self) -> list[tuple[RoutingRule, bytes]]:
+        """Our routing rules on the host, each with the description that deletes it."""
         return [(rule, description) for rule, description in self._netlink.routing_rules() if policy.is_ours(rule)]
 
     @cached_property
-    def _routed(self) -> dict[tuple[int, int], dict[Cidr, int]]:
-        """By family and table, each address with its link's index."""
-        return {
-            table: {route.destination: index for index, some in self._netlink.routes(*table).items() for route in some}
-            for table in {(rule.version, rule.table) for rule, _ in self._rules}
-        }
+    def _tables(self) -> dict[tuple[int, int], dict[Cidr, int]]:
+        """Our routing tables, by IP version and number. Each maps a container's address to its link's index."""
+        tables = {}
+        for version, table in {(rule.version, rule.table) for rule, _ in self._routing_rules}:
+            by_link = self._netlink.routes(version, table)
+            tables[version, table] = {route.destination: index for index, routes in by_link.items() for route in routes}
+        return tables
 
     @cached_property
-    def _ends(self) -> dict[int, Link]:
-        """A list of links that change meanwhile can miss one, so those that have a route are asked for by name."""
+    def _host_ends(self) -> dict[int, Link]:
+        """The host end of every link, by its index.
+
+        A listing can miss a link while others change, so one that has a route and isn't listed is asked for by name.
+        """
         ends = {link.index: link for link in self._netlink.links(PREFIX)}
-        missed = {index for routes in self._routed.values() for index in routes.values()} - ends.keys()
-        names = filter(None, map(self._netlink.netns.name, missed))
-        return ends | {link.index: link for link in map(self._netlink.link, names) if link}
+        routed = {index for table in self._tables.values() for index in table.values()}
+        for index in routed - ends.keys():
+            name = self._netlink.netns.name(index)
+            if name and (link := self._netlink.link(name)):
+                ends[link.index] = link
+        return ends
 
     @cached_property
     def used(self) -> set[int]:
-        return {link.group for link in self._ends.values()}
+        """The device groups that a host end is in."""
+        return {link.group for link in self._host_ends.values()}
 
     @cached_property
     def addresses(self) -> dict[Cidr, int]:
-        """Those that are routed over a link, each with that link's group."""
-        routed = (item for routes in self._routed.values() for item in routes.items())
-        return {address: self._ends[index].group for address, index in routed if index in self._ends}
+        """The container addresses that are routed over a link, each with that link's group."""
+        return {
+            address: self._host_ends[index].group
+            for table in self._tables.values()
+            for address, index in table.items()
+            if index in self._host_ends
+        }
 
     @property
     def idle_rules(self) -> list[tuple[RoutingRule, bytes]]:
         """Our routing rules that lead to an empty table, each with the description that deletes it."""
-        return [(rule, description) for rule, description in self._rules if not self._routed[rule.version, rule.table]]
+        return [
+            (rule, description)
+            for rule, description in self._routing_rules
+            if not self._tables[rule.version, rule.table]
+        ]
 
-    def settled(self, plan: LinkPlan) -> LinkPlan:
-        """The plan itself, unless links with other settings have its number. Then it takes the next that is free."""
-        others = (replace(plan, group=number) for number in policy.candidates(plan))
-        while self._owner(plan.group) not in (None, policy.settings(plan)):
-            plan = next(others)
-        self._owners[plan.group] = policy.settings(plan)
+    def claim_number(self, plan: LinkPlan) -> LinkPlan:
+        """Return the plan with a number that no links with other settings have, and count that number as taken.
+
+        That is the very same plan, unless its number is another policy's. Then it takes the next that is free.
+        """
+        settings = policy.settings(plan)
+        numbers = policy.candidates(plan)
+        while self._settings_of(plan.group) not in (None, settings):
+            plan = replace(plan, group=next(numbers))
+        self._settings[plan.group] = settings
         return plan
 
-    def _owner(self, number: int) -> str | None:
-        """The settings of a group's links: empty if no record here explains them, and None if it has no link."""
-        if number not in self._owners:
-            members = sorted(self._netlink.links(PREFIX, number), key=lambda link: link.index)
-            plans = (plan for plan in map(self._plan_of, members) if plan and _may_have(plan, number))
-            self._owners[number] = next(map(policy.settings, plans), "") if members else None
-        return self._owners[number]
+    def _settings_of(self, number: int) -> str | None:
+        """What `_read_settings` says of a group, or the settings that have claimed its number since."""
+        if number not in self._settings:
+            self._settings[number] = self._read_settings(number)
+        return self._settings[number]
+
+    def _read_settings(self, number: int) -> str | None:
+        """The settings of the links in a group, by the oldest whose plan is known. None if the group has no link."""
+        members = sorted(self._netlink.links(PREFIX, number), key=lambda link: link.index)
+        for link in members:
+            plan = self._plan_of(link)
+            if plan and _may_be_in_group(plan, number):
+                return policy.settings(plan)
+        return _UNKNOWN_SETTINGS if members else None
 
     def _plan_of(self, link: Link) -> LinkPlan | None:
+        """The plan of a host end's link: the one that was given, or else that of the record which its alias names."""
         if link.name in self._plans:
             return self._plans[link.name]
-        found = (attachment := attachment_of(link.alias)) and self._store.load(attachment)
-        return found.link if isinstance(found, Record) else None
+        attachment = attachment_of(link.alias)
+        record = self._store.load(attachment) if attachment else None
+        return record.link if isinstance(record, Record) else None
 
 
-def _may_have(plan: LinkPlan, number: int) -> bool:
+def _may_be_in_group(plan: LinkPlan, number: int) -> bool:
     """Whether a link with this plan can be in that group. A plan that couldn't be saved may have taken a later one."""
     return number == plan.group or number in islice(policy.candidates(plan), 4)

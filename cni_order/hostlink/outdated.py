@@ -48,7 +48,7 @@ def sweep(context: Context, groups: Groups, write: bool) -> list[str]:
     """Say which rules of outdated links can go, and remove them if told to. None can while a link may need them."""
     if not groups.used <= nftables.numbers_with_rules(context):
         return []
-    found = nftables.drop_unknown_chains(context, write) + remains(context)
+    found = nftables.prune_unknown_chains(context, write) + remains(context)
     if write and found:
         for tool in _tools_with_remains(context):
             tool.converge(partial(_removal, tool, _COMMENT))

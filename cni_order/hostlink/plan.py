@@ -15,7 +15,7 @@ from . import guard, policy
 from .policy import Names, of_family
 
 # Set when an end comes up, and never checked. NetworkManager resets this one on every interface as it exits.
-HARMLESS = ("ipv6/addr_gen_mode",)
+UNCHECKED_SYSCTLS = ("ipv6/addr_gen_mode",)
 
 
 def refusal(why: str, key: str = "") -> CniError:

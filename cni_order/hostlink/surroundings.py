@@ -27,7 +27,7 @@ from ..records.link import LinkPlan
 from ..spec.addresses import Cidr
 from ..spec.parameters import Attachment
 from ..spec.value import value
-from . import barrier, lifecycle, nftables, policy
+from . import barrier, mending, nftables, policy
 from .policy import Names, attachment_of
 from .wire import VethPair, View
 
@@ -63,7 +63,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
     # Links with the same settings meet the same rules, so one speaks for them all, unless it is damaged itself.
     samples = list({wire.outer.group: wire for wire in links}.values())
     current = [(one.record, one.open_netns) for one in samples]
-    damaged = {one.record and one.record.attachment for one in lifecycle.differences(context, current)}
+    damaged = {one.record and one.record.attachment for one in mending.differences(context, current)}
     whole = [wire for wire in samples if not damaged & {None, wire.record.attachment}]
     for wire, blocked in _blocked(context.host, whole).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
@@ -93,7 +93,7 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
         for link, one in named
         if one and Names(one).host_end == link.name and not context.store.load(one) and context.host.index(link.name)
     ]
-    judged = nftables.in_force(context) if lost else ()
+    judged = nftables.numbers_in_force(context) if lost else ()
     for link, attachment in lost:
         remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
         message = f"{attachment} has a host link and no record in {context.store.data_dir}"

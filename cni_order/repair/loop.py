@@ -162,7 +162,7 @@ def link_kinds(live: Live) -> list[Kind]:
     """Links are mended before all else, and apart from it, as their rules guard the host."""
     if not any(record.link for record, _ in live):
         return []
-    from ..hostlink import KIND  # Most CHECKs do without.
+    from ..hostlink.kind import KIND  # Most CHECKs do without.
 
     return [KIND]
 

@@ -272,7 +272,7 @@ def _drop_chains(tool: Iptables, action: DropChains) -> dict[object, CniError]:
 def _kind(name: str) -> Kind:
     if name != HOST_LINK:
         return kinds()[name]
-    from ..hostlink import KIND  # Most attachments have no host link.
+    from ..hostlink.kind import KIND  # Most attachments have no host link.
 
     return KIND
 

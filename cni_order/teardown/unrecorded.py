@@ -7,8 +7,8 @@ from bisect import bisect_left
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 
-from .. import hostlink
 from ..context import Context
+from ..hostlink.removal import linked_attachments
 from ..objects import leases
 from ..objects.kind import MASQUERADE, kinds
 from ..objects.owner import Lease, Mark, whole_mark
@@ -116,7 +116,7 @@ class Survey:
         self._rules = marked_rules(listings)
         self._links: set[Attachment] = set()
         with self.failures:
-            self._links = hostlink.marked(context)
+            self._links = linked_attachments(context)
 
     @cached_property
     def _folders(self) -> dict[str, tuple[str, ...]]:

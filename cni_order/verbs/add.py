@@ -188,14 +188,14 @@ def _attempt_chained(context: Context, request: Request, draft: Draft, previous:
 
 def _link(context: Context, request: Request, draft: Draft, ordered: Ordered) -> Ordered:
     """Plan the host link, save that plan, and make the link. Returns the merged result with the link in it."""
-    from ..hostlink import lifecycle  # It has loaded while the first delegate ran.
+    from ..hostlink import creation  # It has loaded while the first delegate ran.
 
     wanted = request.settings.host_link
     assert wanted and draft.netns
-    plan = lifecycle.plan_link(context, draft.record, wanted, ordered, draft.netns)
+    plan = creation.plan_link(context, draft.record, wanted, ordered, draft.netns)
     draft.record = replace(draft.record, link=plan)
     draft.save()
-    plan, ordered = lifecycle.create(context, draft.record, ordered, draft.netns)
+    plan, ordered = creation.create(context, draft.record, ordered, draft.netns)
     draft.record = replace(draft.record, link=plan)
     return ordered
 

@@ -85,7 +85,7 @@ class Delegation:
         """Have the modules that ADD needs later imported while the first delegate runs."""
         modules = ["host.lan", "host.loopback", "records.cache"]
         if self._request.settings.host_link:
-            modules.append("hostlink.lifecycle")
+            modules.append("hostlink.creation")
         for module in modules:
             self._context.runner.meanwhile.append(partial(__import__, f"cni_order.{module}"))
 

@@ -10,7 +10,7 @@ NO_TC = "from cni_order.host import tc; tc.QDISC = 'absent'"
 NO_XFRM = "from cni_order.host import xfrm; xfrm.PROTOCOL = 31"
 NO_SUB_POLICIES = "from cni_order.host import xfrm; xfrm.SUB_POLICY = xfrm.attribute(16, bytes([9] + [0] * 5))"
 NO_EBPF = "from cni_order.host import ebpf; ebpf._TC_CLASSIFIER = 9999"
-NO_NFT_SOCKET = "from cni_order.hostlink import nftables; nftables._WILDCARD_SOCKET = 'socket absent 1'"
+NO_NFT_SOCKET = "from cni_order.hostlink import nftrules; nftrules.WILDCARD_SOCKET = 'socket absent 1'"
 
 
 @contextmanager

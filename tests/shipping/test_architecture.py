@@ -107,7 +107,7 @@ def test_a_key_of_host_link_is_declared_once(lab, source, tmp_path):
 
 
 def test_try_shows_a_links_rules_and_routing_rules_if_del_leaves_them(lab, source, tmp_path):
-    edit(source / "cni_order/hostlink/__init__.py", "if plans or prune(", "if False and prune(")
+    edit(source / "cni_order/hostlink/removal.py", "if plans or prune(", "if False and prune(")
     conflist = wrapped(macvlan(), PORTMAP, hostLink={"allow": ["8500/tcp"]})
     (HOME / "net.conflist").write_text(json.dumps(conflist))
     assert "nothing is left" in lab.cli("try", HOME / "net.conflist").ok()

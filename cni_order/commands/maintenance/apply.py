@@ -11,7 +11,7 @@ from ...config.hostlink import ALLOW_REMEDY, KEYS
 from ...config.settings import DEFAULT_DATA_DIR, Settings, read_settings
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
-from ...hostlink import lifecycle
+from ...hostlink import flows, reconfiguring
 from ...hostlink.plan import primary_addresses, with_settings
 from ...objects.kind import Difference, Obstacle
 from ...objects.state import HostState
@@ -111,7 +111,7 @@ def _changes(record: Record, settings: Settings) -> str:
         plan = with_settings(link, wanted, primary_addresses(record.result, record.primary))
     except CniError as error:
         return f"its link, but can't: {error.msg}"
-    return ", and ".join(lifecycle.changed_keys(link, plan))
+    return ", and ".join(reconfiguring.changed_keys(link, plan))
 
 
 def _reserved_for(record: Record, settings: Settings) -> set[str]:
@@ -183,8 +183,8 @@ class _Applying:
             return []
         live = [(new, search.opener(new)) for _, new in changed]
         found = compare_and_write(HostState(context, live), link_kinds(live))
-        lifecycle.end_revoked_connections(context.host, changed)
-        lifecycle.forget_stale_flows(context.host, changed)
+        flows.end_revoked_connections(context.host, changed)
+        flows.forget_stale_flows(context.host, changed)
         return found
 
     def _save_new_plan(self, record: Record, search: NetnsSearch) -> Record | None:
@@ -208,8 +208,8 @@ class _Applying:
             if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
-            plan, trouble = lifecycle.replan(self._context, record, seen.netns, wanted)
-            words = list(lifecycle.changed_keys(record.link, plan))
+            plan, trouble = reconfiguring.replan(self._context, record, seen.netns, wanted)
+            words = list(reconfiguring.changed_keys(record.link, plan))
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:

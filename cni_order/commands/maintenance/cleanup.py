@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 
-from ... import hostlink
 from ...config.chains import Chain
 from ...context import Context, Request
 from ...findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
 from ...host.census import sees_all_processes, settled_census
 from ...host.netns import uptime
+from ...hostlink import removal as link_removal
 from ...hostlink.policy import Names
 from ...known import plugins as known
 from ...known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
@@ -111,7 +111,7 @@ class _Cleanup:
         if options.everything:
             self._uninstall()
         else:
-            self._remove(hostlink.unused, hostlink.remove_unused)
+            self._remove(link_removal.unused, link_removal.remove_unused)
         for reason, names in self._spared.items():
             more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             self._find(Finding("cleanup-spared", NOTE, f"spared {', '.join(names[:_NAMED])}{more}: {reason}"))
@@ -164,7 +164,9 @@ class _Cleanup:
     def _in_use(self) -> set[str]:
         """A link that is up counts even without a record, which may be damaged or in another data folder."""
         context, going = self._context, {target.attachment for target in self._targets}
-        linked = (one for one in hostlink.marked(context) - going if context.host.index(Names(one).host_end))
+        linked = (
+            one for one in link_removal.linked_attachments(context) - going if context.host.index(Names(one).host_end)
+        )
         spared = (one.target.attachment for one in collect(context, self._targets, dry_run=True) if one.spared)
         return set(
             map(str, (*self._staying, *linked, *spared, *(one.attachment or one.path for one in self._unusable)))
@@ -293,9 +295,12 @@ class _Cleanup:
         """A link must never be up without its rules, so the links go first, and one that stays stops us."""
         context, cause = self._context, Cause.CUT_BY_FORCE if self._options.force else Cause.CUT
         recorded = {attachment for attachment, linked in self._staying.items() if linked}
-        links = [Target(one, cause, Source.MARKS) for one in sorted(hostlink.marked(context) - recorded, key=str)]
+        links = [
+            Target(one, cause, Source.MARKS)
+            for one in sorted(link_removal.linked_attachments(context) - recorded, key=str)
+        ]
         self._collect(links + [Target(one, cause, Source.RECORD) for one in sorted(recorded, key=str)])
-        self._remove(hostlink.shared, hostlink.remove_shared)
+        self._remove(link_removal.shared, link_removal.remove_shared)
         if kept := loopback.reason_to_keep(context):
             self._find(kept)
         else:

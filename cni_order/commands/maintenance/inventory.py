@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from ... import hostlink
 from ...context import Context
 from ...findings import Report
+from ...hostlink import showing
 from ...hostlink.policy import Names
 from ...known.runtimes import Workload, identify, workload_label
 from ...objects.kind import kinds
@@ -118,7 +118,7 @@ def _names(record: Record) -> set[str]:
     names.update(record.result.ips if record.result else ())
     names.update(name for owner in _owners(record) for name in (owner.masquerade_chain, owner.dnat_chain))
     if record.link:
-        names |= {Names(record.attachment).host_end, *hostlink.chains(record)}
+        names |= {Names(record.attachment).host_end, *showing.chains(record)}
     return names
 
 
@@ -176,5 +176,5 @@ def rules(context: Context, record: Record) -> Iterator[str]:
         yield from (f"{edit.tool} -t {edit.table.name} {rule.line()}" for rule in edit.deleted)
     for rule in sweep.native_rules.values():
         yield f"nft {rule['family']} {rule['table']} {rule['chain']} {encode(rule.get('expr')).decode()}"
-    yield from hostlink.rules(context, record.attachment) if record.link else ()
+    yield from showing.rules(context, record.attachment) if record.link else ()
     Failures(sweep.listings.errors.values()).check()
