@@ -1,102 +1,90 @@
-"""Keeping a stock plugin's CHECK from failing a healthy container, since a runtime destroys a network that fails.
+"""Telling when a stock plugin's CHECK has failed a healthy container, since a runtime destroys a network that fails.
 
-Where we can, the plugin is told of things as the kernel would show them, so that it still makes all its other checks.
+If a change to its config gets the plugin past its complaint, it is asked again. Otherwise, where it is known to look in
+the wrong place, we look for ourselves. `said` is always the message of the plugin's error.
 """
 
 from __future__ import annotations
 
 from ..config.chains import Chain, Delegate
+from ..context import Context
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..known import plugins as known
-from ..spec.document import Json, get, without
-from ..spec.parameters import split_args
-from ..spec.results import Interface
+from ..objects import ports
+from ..objects.kind import PORTS, kinds
+from ..objects.state import HostState
+from ..records.model import Record
+from ..spec.document import get
+from ..spec.results import Result
 from ..spec.value import replace
+from .expectations import with_cni_args, with_key
 
 
-def as_the_kernel_shows_it(chain: Chain, host: Netns, cni_args: str) -> Chain:
-    """The chain with its MACs and sysctls in the kernel's spelling, as the plugins compare them as text.
-
-    The host's interfaces get the MACs that they have now. A bridge takes its lowest port's, and udev changes a veth's.
-    """
-    delegates = tuple(
-        _respelled_tuning(delegate, cni_args) if delegate.has(known.TUNES) else delegate for delegate in chain.delegates
-    )
-    if not chain.result or not chain.has(known.MAKES_INTERFACE):
-        return replace(chain, delegates=delegates)
-    interfaces = tuple(_with_present_mac(item, host) if item.mac else item for item in chain.result.interfaces)
-    return replace(chain, delegates=delegates, result=replace(chain.result, interfaces=interfaces))
-
-
-def _with_present_mac(item: Interface, host: Netns) -> Interface:
-    mac = _kernels_spelling(item.mac) if item.in_sandbox else host.mac(item.name) or item.mac
-    return replace(item, fields={**item.fields, "mac": mac})
-
-
-def _kernels_spelling(mac: str) -> str:
-    """Go also reads a MAC in capitals, and with dashes or dots."""
-    digits = "".join(filter(str.isalnum, mac.lower()))
-    return ":".join(digits[start : start + 2] for start in range(0, len(digits), 2))
-
-
-def _respelled_tuning(delegate: Delegate, cni_args: str) -> Delegate:
-    """Its `args.cni` overrules all its other settings, so the new spellings go there."""
-    config, respelled = delegate.config, dict[str, object]()
-    given = get(config, "args", "cni")
-    mac = (
-        get(given, "mac")
-        or get(config, "runtimeConfig", "mac")
-        or split_args(cni_args).get("MAC")
-        or get(config, "mac")
-    )
-    if isinstance(mac, str) and mac != _kernels_spelling(mac):
-        respelled["mac"] = _kernels_spelling(mac)
-    sysctls = {**_object(get(config, "sysctl")), **_object(get(given, "sysctl"))}
-    if (spelled := {key: _with_tabs(value) for key, value in sysctls.items()}) != sysctls:
-        respelled["sysctl"] = spelled
-    return _with_cni_args(delegate, respelled) if respelled else delegate
-
-
-def _with_tabs(value: object) -> object:
-    """The kernel shows a sysctl of several numbers with tabs between them."""
-    words = value.split() if isinstance(value, str) else []
-    return "\t".join(words) if words and all(word.removeprefix("-").isdigit() for word in words) else value
-
-
-def _object(value: object) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _with_cni_args(delegate: Delegate, settings: Json) -> Delegate:
-    args = _object(get(delegate.config, "args"))
-    own = {**without(_object(get(args, "cni")), settings), **settings}
-    return replace(
-        delegate, config={**without(delegate.config, ["args"]), "args": {**without(args, ["cni"]), "cni": own}}
-    )
-
-
-def corrected(delegate: Delegate, chain: Chain, said: str, host: Netns, path: str) -> Delegate | None:
+def with_corrected_config(delegate: Delegate, chain: Chain, said: str, host: Netns, netns_path: str) -> Delegate | None:
     """The delegate with a config that gets past its complaint, if that is about nothing that harms the container."""
     if delegate.has(known.TUNES) and known.error_says(said, known.PROMISCUOUS):
-        return _with_cni_args(delegate, {"promisc": True})
+        return with_cni_args(delegate, {"promisc": True})
     if delegate.has(known.ON_A_MASTER) and known.error_says(said, known.NO_DEFAULT_MASTER):
-        netns = Netns.open(path)
+        netns = Netns.open(netns_path)
         link = Rtnetlink(netns).link(chain.ifname) if netns else None
         if link and link.leads_to and (master := host.name(link.leads_to[1])):
-            return replace(delegate, config={**without(delegate.config, ["master"]), "master": master})
+            return with_key(delegate, "master", master)
     return None
 
 
-def can_never_pass(delegate: Delegate, said: str) -> bool:
-    """Whether it has failed on its own config, before it looked at anything."""
+def is_false_alarm(
+    context: Context, record: Record, chain: Chain, delegate: Delegate, netns_path: str, said: str
+) -> bool:
+    """Whether a delegate's CHECK failed in a way that is known to mislead, and our own look finds nothing wrong."""
+    # Other plugins share the stock ones' code for routes, but may also check routes that we know nothing of.
+    if known.error_says(said, known.ROUTE_NOT_IN_MAIN) and (delegate.is_stock or chain.moves_routes):
+        netns = Netns.open(netns_path)
+        return netns is not None and _has_addresses_and_routes(netns, chain)
+    if known.error_says(said, known.PORTS_UNCHECKED) and delegate.has(known.MAPS_PORTS):
+        return _has_port_rules(context, record, chain)
+    if _failed_on_its_config(delegate, said):
+        netns = Netns.open(netns_path)
+        if not netns or not netns.index(chain.ifname):
+            return False
+        return not delegate.bridge or _is_plugged_in(chain, delegate.bridge, context.host)
+    return False
+
+
+def _has_addresses_and_routes(netns: Netns, chain: Chain) -> bool:
+    """Whether the chain's interface has its addresses, and each of its routes in a table that some rule leads to."""
+    netlink = Rtnetlink(netns)
+    index = netns.index(chain.ifname) or 0
+    if not {(index, address.alone) for address in chain.addresses} <= set(netlink.addresses()):
+        return False
+    if chain.has(known.LOSES_ROUTES):
+        return True
+    routes = (chain.result or Result()).routes
+    tables = {(rule.version, rule.table) for rule, _ in netlink.routing_rules() if rule.table}
+    tables |= {(route.destination.version, route.table) for route in routes}
+    standing = [route for table in tables for route in netlink.routes(*table).get(index, ())]
+    # A route that is wanted with no gateway may stand with any.
+    present = {(route.destination, gateway) for route in standing for gateway in (route.gateway, None)}
+    wanted = [(address, None) for address in chain.addresses] + [(route.destination, route.gateway) for route in routes]
+    return all((destination.network, gateway) in present for destination, gateway in wanted)
+
+
+def _has_port_rules(context: Context, record: Record, chain: Chain) -> bool:
+    """Whether all the rules for a chain's host ports stand. It is False if they can't be worked out."""
+    state = HostState(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
+    wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
+    return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)
+
+
+def _failed_on_its_config(delegate: Delegate, said: str) -> bool:
+    """Whether a plugin's CHECK failed on a valid config that it can't handle, before it looked at the container."""
     if delegate.has(known.SHAPES):  # Older releases crash if they have no limits, as for a pod that asks for none.
         places = delegate.config, get(delegate.config, "runtimeConfig", "bandwidth")
         return not said and not any(get(place, key) for place in places for key in ("ingressRate", "egressRate"))
     return delegate.has(known.ON_A_BRIDGE) and not delegate.ipam_type and known.error_says(said, known.NO_IPAM_NAMED)
 
 
-def is_plugged_in(chain: Chain, bridge: str, host: Netns) -> bool:
+def _is_plugged_in(chain: Chain, bridge: str, host: Netns) -> bool:
     """Whether the chain's veth is still a port of its bridge."""
     links = [Rtnetlink(host).link(name) for name in chain.veths]
     return bool(links) and all(link and link.master == host.index(bridge) for link in links)
