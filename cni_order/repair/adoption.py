@@ -27,7 +27,7 @@ from ..records.model import Record
 from ..records.store import RUN_FOLDER, UnusableRecordError, make_run_folder
 from ..spec.parameters import sha512
 from ..spec.value import value
-from ..teardown.execute import collect
+from ..teardown.batches import collect
 from ..teardown.facts import Cause, Leak, Source, Target
 from ..teardown.liveness import NetnsSearch
 

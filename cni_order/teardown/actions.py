@@ -1,23 +1,23 @@
-"""What a plan can ask for, what came of earlier attempts, and one target's part of a plan. Pure."""
+"""What a plan can ask for. An action is plain data, and its text is what a dry run prints and the log shows. Pure."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Mapping
 
 from ..config.chains import Chain, Delegate, LentDevice
 from ..firewall.ruleset import Change
 from ..objects.kind import Removal
+from ..objects.owner import Lease
 from ..records.model import Record
 from ..spec.document import Json, encode
-from ..spec.errors import CniError, Failures
 from ..spec.value import value
 from .facts import IndexAndMac, Target
-from .ownership import Verdict
 
 
 @value
 class Save:
+    """Write the record to disk."""
+
     record: Record
 
     def __str__(self) -> str:
@@ -26,6 +26,8 @@ class Save:
 
 @value
 class DeleteLinks:
+    """Delete network interfaces by their indexes, as one group."""
+
     inside: bool  # In the target's netns, or else on the host.
     indexes: tuple[int, ...]
 
@@ -69,6 +71,8 @@ class RenameReturned:
 
 @value
 class Restore:
+    """Apply changes to the tables of one iptables program, in one transaction."""
+
     tool: str
     changes: tuple[Change, ...]
 
@@ -79,10 +83,10 @@ class Restore:
 
 @value
 class DropChains:
-    """Each empty chain on its own, as a rule that can't be listed may jump to one of them."""
+    """Delete empty chains one at a time, since a rule that can't be listed may jump to one of them."""
 
     tool: str
-    chains: Mapping[tuple[str, str], Target]  # By table and name, the one that is to know if it stays.
+    chains: Mapping[tuple[str, str], Target]  # By table and name: the target that fails if the chain stays.
 
     def __str__(self) -> str:
         return "\n".join(f"{self.tool} -t {table} -X {chain}" for table, chain in self.chains)
@@ -90,6 +94,8 @@ class DropChains:
 
 @value
 class Commit:
+    """Run nft commands in one transaction."""
+
     commands: list[Json]
 
     def __str__(self) -> str:
@@ -98,6 +104,8 @@ class Commit:
 
 @value
 class ForgetFlows:
+    """Delete the kernel's tracked UDP flows that were translated to these addresses."""
+
     ips: frozenset[str]
 
     def __str__(self) -> str:
@@ -106,6 +114,8 @@ class ForgetFlows:
 
 @value
 class Withdraw:
+    """Remove the target's claims to addresses and host ports from the store."""
+
     claims: frozenset[str]
 
     def __str__(self) -> str:
@@ -114,12 +124,12 @@ class Withdraw:
 
 @value
 class Call:
-    """A delegate's DEL, or with `ipam` that of its IPAM plugin."""
+    """Call a delegate's DEL or, with `ipam`, that of its IPAM plugin."""
 
     delegate: Delegate
     chain: Chain
-    netns: bool = False  # Whether it is given the netns,
-    interface: bool = False  # and will find its interface there.
+    netns: bool = False  # It is given the netns.
+    interface: bool = False  # It will find its interface there.
     ipam: bool = False
 
     def __str__(self) -> str:
@@ -128,23 +138,46 @@ class Call:
 
 @value
 class Remove:
-    """Things of one kind that aren't rules, each with its target."""
+    """Have a kind remove one object that isn't a rule, such as a device or a file."""
 
-    kind: str
-    removals: Mapping[Removal, Target]
+    removal: Removal
 
     def __str__(self) -> str:
-        return "\n".join(removal.step for removal in self.removals)
+        return self.removal.step
+
+
+@value
+class RemoveLeases:
+    """Remove leases that no IPAM plugin will release. They are all in one folder."""
+
+    leases: tuple[Lease, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(f"remove {lease.path}" for lease in self.leases)
+
+
+@value
+class RemoveHostLinks:
+    """Remove the rules and routing that the targets' host links leave once their veths are gone."""
+
+    targets: tuple[Target, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(f"remove the host link's rules and routing for {target.attachment}" for target in self.targets)
 
 
 @value
 class Forget:
+    """Remove the target's record, and its claims to reservations."""
+
     def __str__(self) -> str:
         return "remove the record"
 
 
 @value
 class LookAgain:
+    """Do nothing. In the history it shows that the delegates have run, so the next round removes what they left."""
+
     def __str__(self) -> str:
         return "look again, and remove what the delegates have left"
 
@@ -162,100 +195,18 @@ Action = (
     | Withdraw
     | Call
     | Remove
+    | RemoveLeases
+    | RemoveHostLinks
     | Forget
     | LookAgain
 )
 
 
 def needs_netns(action: Action) -> bool:
-    """Whether it acts in its target's netns."""
+    """Whether an action is performed in its target's netns."""
     match action:
         case Call():
             return action.netns
         case DeleteLinks():
             return action.inside
     return isinstance(action, PutNamesBack | MoveToHost)
-
-
-class Purpose(Enum):
-    """What a step is for. Where a target has several alike, their names are this and what tells them apart."""
-
-    SAVE_DELETING = auto()
-    DELETE_INSIDE = auto()
-    DELETE_HOST_END = auto()
-    DELETE_VETH = auto()
-    DELETE_STUCK = auto()  # An interface that its plugin has failed to.
-    RETURN_DEVICE = auto()
-    RESTORE = auto()
-    DROP_CHAINS = auto()
-    COMMIT = auto()
-    FORGET_FLOWS = auto()
-    WITHDRAW = auto()
-    CALL = auto()
-    CALL_IPAM = auto()
-    REMOVE = auto()
-    LOOK_AGAIN = auto()
-    NOTE_CUT = auto()
-    NOTE_FAILURE = auto()
-    FORGET = auto()
-
-
-StepName = Purpose | tuple[Purpose, object]
-
-
-@value
-class Attempt:
-    action: Action
-    error: CniError | None
-
-
-# One target's attempts, by the name of the step. Each failure adds one, so planning again comes to an end.
-History = dict[StepName, list[Attempt]]
-
-
-@value
-class Step:
-    """If it fails, its targets' later steps are skipped and they are planned again."""
-
-    name: StepName
-    action: Action
-    targets: tuple[Target, ...]
-    by_address: bool = False  # It rests on who holds an address, so it needs the addresses' locks.
-
-
-class TargetPlan:
-    def __init__(self, verdict: Verdict, history: History) -> None:
-        self.verdict = verdict
-        self.target = verdict.facts.target
-        self.history = history
-        self.steps: list[Step] = []
-        self.failures = Failures([verdict.failure] if verdict.failure else [])
-        self.notes = list(verdict.notes)  # What is left, or excused, and why.
-        self.blocked = False  # Rules that name its addresses may stay, so no lease of its may be released.
-        self.unfinished = False  # The rest depends on what these steps bring about.
-
-    def error(self, name: StepName) -> CniError | None:
-        """That of the last attempt."""
-        attempts = self.history.get(name)
-        return attempts[-1].error if attempts else None
-
-    def try_once(self, name: StepName) -> bool:
-        """Says whether it is still to be tried. If it has failed, that is noted as the target's failure."""
-        if error := self.error(name):
-            self.failures.append(error)
-        return name not in self.history
-
-    def add(self, name: StepName, action: Action, *, by_address: bool = False) -> None:
-        self.steps.append(Step(name, action, (self.target,), by_address))
-
-    def once(self, name: StepName, action: Action) -> None:
-        if self.try_once(name):
-            self.add(name, action)
-
-    def remove(self, removals: Sequence[Removal]) -> None:
-        """Of one kind. They are tried once."""
-        self.once((Purpose.REMOVE, removals[0].step), Remove(removals[0].kind, dict.fromkeys(removals, self.target)))
-
-    def take(self) -> list[Step]:
-        steps, self.steps = self.steps, []
-        return steps

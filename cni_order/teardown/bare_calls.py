@@ -26,10 +26,10 @@ def with_new_leases(targets: Sequence[Target], holders: Mapping[str, Holders]) -
 
     The firewall plugin adds no rule that stands already, so the dead container's are the new one's from then on.
     """
-    found = set()
+    newly_leased = set()
     for target in targets:
         if leak := target.leak:
             current = filter(None, (leases.read(folder, ip) for folder in leak.folders for ip in leak.ips))
             if any(lease not in holders[lease.ip].leases for lease in current):
-                found.add(target)
-    return found
+                newly_leased.add(target)
+    return newly_leased

@@ -1,53 +1,56 @@
-"""Doing what the plan says. Where a step fails, its targets are observed and planned again."""
+"""Doing what the plan says. Where a step fails, its targets are observed and planned again.
+
+`tear_down` repeats a round of observe, plan and execute until every target has an outcome. A delegate may hang. So a
+round first does all else, for all targets, and then calls each target's delegates under that target's locks alone.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from ..context import Context
 from ..firewall.programs import Iptables
 from ..host.conntrack import forget_mapped_udp
-from ..host.netns import Netns, boot_id, uptime
+from ..host.netns import Netns, boot_id
 from ..host.rtnetlink import delete_links
-from ..objects.kind import HOST_LINK, Kind, kinds
+from ..objects.kind import LEASES, Removal, kinds
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
-from ..records.store import UnusableRecordError
 from ..spec.errors import IO_FAILURE, CallUnderWayError, CniError, Failures, RefusedError, as_cni_error
-from ..spec.value import replace, value
+from ..spec.value import value
 from .actions import (
-    Attempt,
     Call,
     Commit,
     DeleteLinks,
     DropChains,
     Forget,
     ForgetFlows,
-    History,
     MoveToHost,
     PutNamesBack,
     Remove,
+    RemoveHostLinks,
+    RemoveLeases,
     RenameReturned,
     Restore,
     Save,
-    Step,
     Withdraw,
     needs_netns,
 )
-from .facts import Cause, Holders, Node, Source, Target
+from .facts import Cause, Holders, Node, Target
 from .observe import Observer
 from .plan import plan
+from .steps import Attempt, Plan, Step, StepName
 
 # Holds the locks of these targets' containers from now on, and no others. Returns those that it could get unchanged.
 Hold = Callable[[Sequence[Target]], Sequence[Target]]
-# A batch's rules are removed together, under all of its locks. The kernel's list of locks gets slow as it grows.
-_RECORDS_AT_ONCE, _MARKS_AT_ONCE = 100, 2000
 
 
 @value
 class Outcome:
+    """What became of one target."""
+
     target: Target
     failures: Failures
     spared: str = ""  # Why it was left alone, or not finished.
@@ -55,136 +58,169 @@ class Outcome:
     busy: bool = False  # It was spared only because another call is working on it.
 
 
-def _busy(target: Target) -> Outcome:
+def busy_outcome(target: Target) -> Outcome:
+    """The outcome of a target that is spared because another call is working on its container."""
     return Outcome(target, Failures(), "a call is working on it", busy=True)
 
 
 def tear_down(
     context: Context, targets: Sequence[Target], hold: Hold = list, *, dry_run: bool = False
 ) -> list[Outcome]:
-    """Go on past any failure. The caller holds the containers' locks."""
-    teardown = _Teardown(context, targets, hold)
+    """Tear down the targets, going on past any failure, and return the outcome of each in their order.
+
+    The caller holds the containers' locks, and may give `hold` to have them narrowed while a delegate runs. A dry run
+    only plans.
+    """
+    teardown = _Teardown(context, targets, hold, dry_run=dry_run)
     while pending := [target for target in targets if target not in teardown.outcomes]:
-        teardown.round(pending, dry_run)
+        teardown.run_round(pending)
     return [teardown.outcomes[target] for target in targets]
 
 
 class _Teardown:
-    """A delegate may hang. So all else is done first, for all targets, and each is called under its own locks alone."""
+    """One call of `tear_down`: what each target has attempted so far, and the outcomes of those that are done."""
 
-    def __init__(self, context: Context, targets: Sequence[Target], hold: Hold) -> None:
+    def __init__(self, context: Context, targets: Sequence[Target], hold: Hold, *, dry_run: bool) -> None:
         self._context = context
         self._hold = hold
-        self._histories: dict[Target, History] = {target: {} for target in targets}
-        self._broken: dict[str, CniError] = {}
+        self._dry_run = dry_run
+        self._histories: dict[Target, dict[StepName, list[Attempt]]] = {target: {} for target in targets}
+        self._broken: dict[str, CniError] = {}  # The firewall programs that have failed to list, by name.
+        self.outcomes: dict[Target, Outcome] = {}
+        # These three are of the current round.
         self._namespaces: Mapping[Target, Opener] = {}
         self._holders: Mapping[str, Holders] = {}
-        self._disturbed: set[Target] = set()  # Those for which this round's plan no longer holds.
-        self.outcomes: dict[Target, Outcome] = {}
+        self._disturbed: set[Target] = set()  # The targets for which its plan no longer holds.
 
-    def round(self, pending: Sequence[Target], dry_run: bool) -> None:
-        held = self._held(pending)
-        attempts = (attempt for target in held for some in self._histories[target].values() for attempt in some)
-        whole = any(isinstance(attempt.error, RefusedError) for attempt in attempts)
+    def run_round(self, pending: Sequence[Target]) -> None:
+        """Observe, plan and execute once, and give an outcome to each target that needs no further round."""
+        targets = self._lock(pending)
         with ExitStack() as address_locks:
             observer = Observer(self._context)
+            whole = any(map(self._was_refused, targets))
             try:
-                observed, node = observer.observe(held, address_locks, whole=whole, broken=self._broken)
+                observed, node = observer.observe(targets, address_locks, whole=whole, broken=self._broken)
             except (CniError, OSError) as error:
-                self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in held}
+                self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in targets}
                 return
-            self._broken, self._namespaces, self._disturbed = node.listings.errors, observer.namespaces, set()
+            self._broken = node.listings.errors
+            self._namespaces = observer.namespaces
             self._holders = node.holders
-            planned = plan(observed, node, self._histories)
-            first, own = _from_first_call(planned.steps)
-            for step in () if dry_run else first:
-                self._do(step)
-        for target, steps in () if dry_run else own.items():
-            self._call_delegates(target, steps, node)
-        shown: dict[Target, list[Step]] = {target: [] for target in held}
-        for step in planned.steps if dry_run else ():
-            shown[step.targets[0]].append(step)
-        for target_plan in (
-            target_plan for target_plan in planned.target_plans if target_plan.target not in self.outcomes
-        ):
-            target = target_plan.target
-            if dry_run or not (target in self._disturbed or target_plan.unfinished):
-                self.outcomes[target] = Outcome(
-                    target, target_plan.failures, target_plan.verdict.spared, tuple(shown[target])
-                )
-                for note in target_plan.notes:
-                    self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
+            self._disturbed = set()
 
-    def _held(self, targets: Sequence[Target]) -> Sequence[Target]:
+            planned = plan(observed, node, self._histories)
+
+            early_steps, late_steps = _split_at_first_call(() if self._dry_run else planned.steps)
+            for step in early_steps:
+                self._run_step(step)
+        for target, steps in late_steps.items():
+            self._call_delegates(target, steps, node)
+        self._record_outcomes(planned)
+
+    def _was_refused(self, target: Target) -> bool:
+        """Whether the kernel has refused any of the target's transactions."""
+        history = self._histories[target]
+        return any(isinstance(attempt.error, RefusedError) for attempts in history.values() for attempt in attempts)
+
+    def _lock(self, targets: Sequence[Target]) -> Sequence[Target]:
+        """Hold these targets' locks and no others. Returns those that it got, and settles the others as busy."""
         held = self._hold(targets)
-        self.outcomes |= {target: _busy(target) for target in set(targets).difference(held)}
+        self.outcomes |= {target: busy_outcome(target) for target in set(targets).difference(held)}
         return held
 
+    def _record_outcomes(self, planned: Plan) -> None:
+        """Give an outcome to each target whose plan has run to its end, and log its notes."""
+        shown: dict[Target, list[Step]] = {target_plan.target: [] for target_plan in planned.target_plans}
+        if self._dry_run:
+            for step in planned.steps:
+                shown[step.targets[0]].append(step)
+        for target_plan in planned.target_plans:
+            target = target_plan.target
+            needs_another_round = not self._dry_run and (target in self._disturbed or target_plan.unfinished)
+            if target in self.outcomes or needs_another_round:
+                continue
+            self.outcomes[target] = Outcome(target, target_plan.failures, target_plan.spared, tuple(shown[target]))
+            for note in target_plan.notes:
+                self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
+
     def _call_delegates(self, target: Target, steps: Sequence[Step], node: Node) -> None:
+        """Run one target's steps from its first delegate on, under its container's lock alone."""
         if target in self._disturbed:
             return
         if target.only_rules:
-            self.outcomes[target] = Outcome(
-                target, Failures(), "its rules are gone, and its delegates are left for cleanup"
-            )
-        elif self._held([target]):
+            spared = "its rules are gone, and its delegates are left for cleanup"
+            self.outcomes[target] = Outcome(target, Failures(), spared)
+        elif self._lock([target]):
             for step in steps:
-                self._do(step, node)
+                self._run_step(step, observed_earlier=node)
 
-    def _do(self, step: Step, unlocked: Node | None = None) -> None:
-        """`unlocked` is what was observed, if the addresses' locks have been released since."""
-        context, action = self._context, step.action
+    def _run_step(self, step: Step, observed_earlier: Node | None = None) -> None:
+        """Perform a step and add it to its targets' histories, or skip it if its plan no longer holds.
+
+        `observed_earlier` is what the plan rests on, if the addresses' locks have been released since.
+        """
         if not self._disturbed.isdisjoint(step.targets):
             self._disturbed.update(step.targets)
             return
         try:
-            with ExitStack() as locks:
-                stale = False
-                if unlocked and step.by_address and isinstance(action, Call):
-                    locks.enter_context(context.locks.named(action.chain.ips))
-                    stale = _has_new_holder(context, step.targets[0], action.chain.ips, unlocked)
-                inside = needs_netns(action)
-                netns = self._namespaces[step.targets[0]]() if inside else None
-                if stale or (inside and not netns):
-                    self._disturbed.update(step.targets)
-                    return
-                errors = _perform(context, step, netns, partial(_last_look, context, step.targets, self._holders))
+            errors = self._perform_if_current(step, observed_earlier)
         except CallUnderWayError as call:
             called = (target for target in step.targets if target.attachment.container_id in call.container_ids)
-            self.outcomes |= {target: _busy(target) for target in called}
+            self.outcomes |= {target: busy_outcome(target) for target in called}
+            errors = None
+        except Exception as error:
+            failure = as_cni_error(error)
+            self._context.log.trace(failure)  # Now, as the next plan may find another way.
+            failure.trace = ""
+            errors = dict.fromkeys(step.targets, failure)
+        if errors is None:
             self._disturbed.update(step.targets)
             return
-        except Exception as error:
-            errors = dict.fromkeys(step.targets, failure := as_cni_error(error))
-            context.log.trace(failure)  # Now, as the next plan may find another way.
-            failure.trace = ""
         for target in step.targets:
-            self._histories[target].setdefault(step.name, []).append(Attempt(action, errors.get(target)))
+            self._histories[target].setdefault(step.name, []).append(Attempt(step.action, errors.get(target)))
         self._disturbed.update(target for target in step.targets if target in errors)
-        if not errors and context.log.shows("info"):
-            for line in str(action).split("\n"):
-                context.log.info(line)
+        if not errors and self._context.log.shows("info"):
+            for line in str(step.action).split("\n"):
+                self._context.log.info(line)
+
+    def _perform_if_current(self, step: Step, observed_earlier: Node | None) -> Mapping[Target, CniError] | None:
+        """Perform a step and return its errors by target. Returns None, undone, if its address or netns has changed."""
+        context = self._context
+        action = step.action
+        target = step.targets[0]
+        with ExitStack() as locks:
+            if observed_earlier and step.by_address and isinstance(action, Call):
+                locks.enter_context(context.locks.named(action.chain.ips))
+                if _has_new_holder(context, target, action.chain.ips, observed_earlier):
+                    return None
+            netns = None
+            if needs_netns(action):
+                netns = self._namespaces[target]()
+                if not netns:
+                    return None
+            return _perform(context, step, netns, partial(_last_look, context, step.targets, self._holders))
 
 
-def _from_first_call(steps: Sequence[Step]) -> tuple[list[Step], dict[Target, list[Step]]]:
-    """The steps that wait for no delegate, and each target's others. Those are all its own."""
-    first: list[Step] = []
-    own: dict[Target, list[Step]] = {}
+def _split_at_first_call(steps: Sequence[Step]) -> tuple[list[Step], dict[Target, list[Step]]]:
+    """The steps that wait for no delegate, and by target those from its first delegate on, which are its alone."""
+    early: list[Step] = []
+    late: dict[Target, list[Step]] = {}
     for step in steps:
-        if isinstance(step.action, Call) or step.targets[0] in own:
-            own.setdefault(step.targets[0], []).append(step)
+        if isinstance(step.action, Call) or step.targets[0] in late:
+            late.setdefault(step.targets[0], []).append(step)
         else:
-            first.append(step)
-    return first, own
+            early.append(step)
+    return early, late
 
 
 def _has_new_holder(context: Context, target: Target, ips: frozenset[str], before: Node) -> bool:
-    return any(
-        isinstance(found, Record)
-        and all((one.attachment, one.created) != (found.attachment, found.created) for one in before.of(ip).claimants)
-        for ip in ips
-        for found in context.store.claimants(ip, but=target.attachment)
-    )
+    """Whether another ADD has claimed one of these addresses since `before` was observed."""
+    for ip in ips:
+        seen = {(record.attachment, record.created) for record in before.holders_of(ip).claimants}
+        for claimant in context.store.claimants(ip, but=target.attachment):
+            if isinstance(claimant, Record) and (claimant.attachment, claimant.created) not in seen:
+                return True
+    return False
 
 
 def _last_look(context: Context, targets: Sequence[Target], holders: Mapping[str, Holders]) -> None:
@@ -198,9 +234,13 @@ def _last_look(context: Context, targets: Sequence[Target], holders: Mapping[str
 
 def _perform(
     context: Context, step: Step, netns: Netns | None, last_look: Callable[[], None]
-) -> Mapping[object, CniError]:
-    """`netns` is given if the step acts in it. Returns the errors that concern only some of its targets."""
-    target, action = step.targets[0], step.action
+) -> Mapping[Target, CniError]:
+    """Do what a step's action says. Returns the errors that concern only some of its targets, and raises any other.
+
+    `netns` is given if the step acts in it. `last_look` is called just before rules are changed, and may raise.
+    """
+    target = step.targets[0]
+    action = step.action
     match action:
         case Save():
             context.store.save(action.record, lasting=action.record.state == ATTACHED)
@@ -220,25 +260,28 @@ def _perform(
         case Withdraw():
             context.store.withdraw(target.attachment, action.claims)
         case Call():
-            _call(context, target, action, netns)
-        case Remove():
-            errors = _kind(action.kind).remove(context, action.removals)
-            return {action.removals[removal]: error for removal, error in errors.items()}
+            _call_del(context, target, action, netns)
+        case Remove() | RemoveLeases() | RemoveHostLinks():
+            return _remove(context, target, action)
         case Forget():
             _forget(context, target)
     return {}
 
 
-def _call(context: Context, target: Target, action: Call, netns: Netns | None) -> None:
+def _call_del(context: Context, target: Target, action: Call, netns: Netns | None) -> None:
+    """Run the DEL of a delegate, or of its IPAM plugin. With no `netns` it gets an empty CNI_NETNS."""
     if action.ipam:
         context.delegates(target.record).release_lease(action.delegate, action.chain)
         return
-    path = "" if not netns else netns.path if netns.still_at_path else netns.held_path
+    path = ""
+    if netns:
+        path = netns.path if netns.still_at_path else netns.held_path
     delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
     delegates.call("DEL", action.delegate, action.chain, path)
 
 
 def _return_device(host: Netns, action: PutNamesBack | MoveToHost | RenameReturned, netns: Netns | None) -> None:
+    """Rename or move a device that the host lent to a container, as the action says."""
     from ..host import lent  # Few networks use host-device.
 
     if isinstance(action, RenameReturned):
@@ -252,102 +295,50 @@ def _return_device(host: Netns, action: PutNamesBack | MoveToHost | RenameReturn
 
 
 def _forget(context: Context, target: Target) -> None:
-    if target.record and target.cause != Cause.DEL and target.record.origin.boot_id != boot_id():
-        context.store.note_former(target.record)
-    if names := target.record and target.record.reservations:
-        with context.locks.named(names):
-            context.store.withdraw(target.attachment, names)
+    """Remove a target's record and its claims to reservations.
+
+    The addresses of a record from an earlier boot are noted for its next ADD, unless the runtime has deleted it.
+    """
+    record = target.record
+    if record and target.cause != Cause.DEL and record.origin.boot_id != boot_id():
+        context.store.note_former(record)
+    if record and record.reservations:
+        with context.locks.named(record.reservations):
+            context.store.withdraw(target.attachment, record.reservations)
     context.store.remove(target.attachment)
 
 
-def _drop_chains(tool: Iptables, action: DropChains) -> dict[object, CniError]:
-    errors: dict[object, CniError] = {}
-    for table in dict(action.chains.keys()):
-        for chain in tool.drop_singly(table, [name for one, name in action.chains if one == table]):
+def _drop_chains(tool: Iptables, action: DropChains) -> dict[Target, CniError]:
+    """Delete empty chains one at a time. Returns an error for each target whose chain something still jumps to."""
+    errors: dict[Target, CniError] = {}
+    by_table: dict[str, list[str]] = {}
+    for table, chain in action.chains:
+        by_table.setdefault(table, []).append(chain)
+    for table, chains in by_table.items():
+        for chain in tool.drop_singly(table, chains):
             why = f"{tool.name}: left {chain}, empty: a rule that isn't ours jumps to it"
             errors[action.chains[table, chain]] = CniError(IO_FAILURE, why)
     return errors
 
 
-def _kind(name: str) -> Kind:
-    if name != HOST_LINK:
-        return kinds()[name]
-    from ..hostlink.kind import KIND  # Most attachments have no host link.
-
-    return KIND
-
-
-def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = False, held: str = "") -> Iterator[Outcome]:
-    """A target that has gone meanwhile has no outcome. `held` is a container whose lock the caller has."""
-    recorded, marked = ([t for t in targets if (t.source == Source.MARKS) == by_marks] for by_marks in (False, True))
-    for group, size in ((recorded, _RECORDS_AT_ONCE), (marked, _MARKS_AT_ONCE)):
-        for start in range(0, len(group), size):
-            batch = group[start : start + size]
-            with context.locks.without_writing() if dry_run else nullcontext(), ExitStack() as stack:
-                locks = _BatchLocks(context, stack, held)
-                idle = locks.take(_without_bare_calls(context, batch))
-                current = list(filter(None, (_as_it_is_now(context, one) for one in idle)))
-                outcomes = tear_down(context, current, locks.hold, dry_run=dry_run)
-            yield from (one for one in outcomes if not one.busy or _as_it_is_now(context, one.target))
-            yield from (_busy(one) for one in batch if one not in idle)
+def _remove(
+    context: Context, target: Target, action: Remove | RemoveLeases | RemoveHostLinks
+) -> dict[Target, CniError]:
+    """Remove objects that aren't rules. Returns the errors of the targets whose objects stay."""
+    if isinstance(action, RemoveHostLinks):
+        return _remove_host_links(context, action.targets)
+    if isinstance(action, Remove):
+        removals = [action.removal]
+    else:
+        removals = [Removal(LEASES, lease, "") for lease in action.leases]
+    errors = kinds()[removals[0].kind].remove(context, removals)
+    return {target: next(iter(errors.values()))} if errors else {}
 
 
-def _without_bare_calls(context: Context, targets: Sequence[Target]) -> Sequence[Target]:
-    """The targets, except those for which an unwrapped plugin is running. Such a one takes no lock of ours."""
-    if not any(target.leak for target in targets):
-        return targets
-    from .bare_calls import with_calls  # A runtime's own call has no such target.
+def _remove_host_links(context: Context, targets: Sequence[Target]) -> dict[Target, CniError]:
+    """Remove the rules and routing of the targets' host links. Returns the errors of those that failed."""
+    from ..hostlink.removal import remove_remains  # Most attachments have no host link.
 
-    called = with_calls(context, targets)
-    return [target for target in targets if target not in called]
-
-
-class _BatchLocks:
-    def __init__(self, context: Context, stack: ExitStack, held: str) -> None:
-        self._context = context
-        self._stack = stack
-        self._held = held
-        self._ids: set[str] = set()
-        self._began = uptime()
-        self._whole = True  # No lock has been given up yet.
-
-    def take(self, targets: Sequence[Target]) -> dict[Target, None]:
-        """Give up what is held, lock those of these that are idle, and say which."""
-        self._stack.close()
-        wanted = {target.attachment.container_id for target in targets} - {self._held}
-        self._ids = self._stack.enter_context(self._context.locks.idle_containers(wanted)) | {self._held}
-        return dict.fromkeys(target for target in targets if target.attachment.container_id in self._ids)
-
-    def hold(self, targets: Sequence[Target]) -> Sequence[Target]:
-        if self._whole and self._ids == {self._held, *(target.attachment.container_id for target in targets)}:
-            return targets
-        self._whole = False
-        return [one for one in self.take(targets) if self._is_unchanged(one)]
-
-    def _is_unchanged(self, target: Target) -> bool:
-        """Between two of our turns its container may have been added again, on this network or another."""
-        now, own = _as_it_is_now(self._context, target), target.record
-        if not now or (now.source == Source.RECORD and now.record and own and now.record.created != own.created):
-            return False
-        siblings = self._context.store.of_container(target.attachment.container_id, but=target.attachment)
-        of_this_boot = (other for other in siblings if isinstance(other, Record) and other.origin.boot_id == boot_id())
-        return all((other.created_uptime or 0) < self._began for other in of_this_boot)
-
-
-def _as_it_is_now(context: Context, target: Target) -> Target | None:
-    if target.leak:
-        return target
-    found = context.store.load(target.attachment)
-    if target.source == Source.RECORD:
-        return replace(target, record=found) if isinstance(found, Record) else None
-    if target.source == Source.DAMAGED:
-        return target if isinstance(found, UnusableRecordError) and found.damaged else None
-    return None if isinstance(found, Record) and found.link else target
-
-
-def remove_unfinished_writes(context: Context) -> None:
-    """What a call leaves if it is killed before its first record is in place."""
-    if unfinished := context.store.unfinished():
-        with context.locks.idle_containers(unfinished) as locked:
-            for container_id in locked:
-                context.store.tidy(container_id)
+    links = {target.attachment: target.record.link if target.record else None for target in targets}
+    failures = remove_remains(context, links)
+    return {target: failures[target.attachment].merged() for target in targets if failures[target.attachment]}

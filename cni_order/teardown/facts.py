@@ -1,14 +1,18 @@
-"""What is to be torn down, and what was observed of it and of the node, as plain values. Pure."""
+"""What is to be torn down, and what was observed of it and of the node, as plain values. Pure.
+
+`observe` gives the plan one `Facts` for each `Target`, and one `Node`. The functions here derive what both of them
+need from those. *Inside* is the container's netns, and *outside* is the host's.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from ..config.chains import Chain
 from ..known import plugins as known
 from ..known.runtimes import LEASE_FOLDERS
-from ..objects.kind import BANDWIDTH, FORWARDING, MASQUERADE, PORTS, SPOOFCHECK, kinds
+from ..objects.kind import Kind
 from ..objects.owner import Lease, Mark, Owner, lease_folder
 from ..objects.sweep import Listings
 from ..records.model import ATTACHED, Record
@@ -18,17 +22,17 @@ from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import value
 
-IndexAndMac = tuple[int, str]  # Index and MAC.
+IndexAndMac = tuple[int, str]
 
 
 class Cause(Enum):
     """Why a target is to go."""
 
-    DEL = auto()
+    DEL = auto()  # The runtime has asked.
     ROLLBACK = auto()  # Its ADD has failed.
     REPLACED = auto()  # An ADD takes its place.
     UNLISTED = auto()  # A list of the living lacks it.
-    ABANDONED = auto()  # For no more than what can be proved.
+    ABANDONED = auto()  # Nobody has asked, so it goes only if it is provably dead or half made.
     CUT = auto()  # Uninstalling, which takes its host link alone.
     CUT_BY_FORCE = auto()  # The same, even if the link is up.
 
@@ -47,11 +51,13 @@ class Source(Enum):
 
 
 class State(Enum):
+    """Whether an attachment is alive."""
+
     LIVE = auto()  # Its ADD finished, and an interface of its is in a netns that is alive.
     DETACHED = auto()  # Its ADD finished and its netns is alive, but its interfaces are gone.
     PARTIAL = auto()  # Its netns is alive, and its ADD or teardown didn't finish.
     DEAD = auto()  # Nothing holds its netns any more.
-    UNKNOWN = auto()
+    UNKNOWN = auto()  # Its netns can't be seen from here, and may be alive.
 
 
 @value
@@ -64,7 +70,7 @@ class Leak:
     alone: frozenset[str] = frozenset()  # Those of its addresses that nothing which stays is known to have.
     folders: tuple[str, ...] = ()  # Where its network's leases are.
     leases: tuple[Lease, ...] = ()  # Those that are to go with it.
-    owns_ifb: bool = False
+    owns_ifb: bool = False  # No mark that stays would give its shaping device the same name.
     passed_on: bool = False  # Its addresses are leased to others, who are known to be live.
     shared: bool = False  # Its container has started again, so only the rules that name its addresses are its own.
 
@@ -86,20 +92,27 @@ class Target:
 
     @property
     def only_link(self) -> bool:
+        """Whether only its host link is to go, and all else is to stay."""
         return self.cause in (Cause.CUT, Cause.CUT_BY_FORCE)
 
     def __str__(self) -> str:
-        if self.leak:
-            mark = self.leak.mark
-            what = " and ".join(["rules"] * bool(self.leak.chains) + ["leases"] * bool(self.leak.leases))
-            if not mark.container_id:
-                return f"the ownerless lease {self.leak.leases[0].path}"
-            return f"the {what} of {mark.network or '?'}/{mark.container_id}{'...' if mark.cut else ''}"
-        return str(self.attachment) if self.record and not self.only_link else f"the host link of {self.attachment}"
+        if not self.leak:
+            return str(self.attachment) if self.record and not self.only_link else f"the host link of {self.attachment}"
+        mark = self.leak.mark
+        if not mark.container_id:
+            return f"the ownerless lease {self.leak.leases[0].path}"
+        parts = []
+        if self.leak.chains:
+            parts.append("rules")
+        if self.leak.leases:
+            parts.append("leases")
+        return f"the {' and '.join(parts)} of {mark.network or '?'}/{mark.container_id}{'...' if mark.cut else ''}"
 
 
 @value
 class HostEnd:
+    """The name and MAC that a target's host link has on the host, and the MAC of its end in the container."""
+
     name: str
     mac: str
     peer_mac: str
@@ -135,7 +148,7 @@ class Holders:
     claimants: tuple[Record, ...] = ()
     leases: tuple[Lease, ...] = ()  # On any network.
     uses: frozenset[Use] = frozenset()  # Empty if no census was taken.
-    unknown: CniError | None = None
+    unknown: CniError | None = None  # Why `claimants` or `leases` may be incomplete.
 
 
 @value
@@ -143,12 +156,14 @@ class Node:
     """What was observed for all targets together."""
 
     listings: Listings
-    holders: Mapping[str, Holders]
+    holders: Mapping[str, Holders]  # By address.
+    kinds: tuple[Kind, ...]  # All the kinds of object that the stock plugins make.
     boot_id: str = ""
     lease_folders: frozenset[str] = frozenset()  # Those that exist.
-    firewalld: bool = False
+    firewalld: bool = False  # It may be running.
 
-    def of(self, ip: str) -> Holders:
+    def holders_of(self, ip: str) -> Holders:
+        """Who has an address. Nobody, if it wasn't observed."""
         return self.holders.get(ip) or Holders(ip)
 
 
@@ -163,7 +178,10 @@ class Evidence:
 
 
 def judge(record: Record, seen: Evidence) -> State:
-    """Who is alive: the one answer, for every verb and command."""
+    """Whether a record's attachment is alive, given what the search for its netns found.
+
+    This is the one answer, for every verb and command.
+    """
     if seen.indexes is None:
         if seen.thorough or not (seen.same_boot or seen.trace_on_host):
             return State.DEAD
@@ -175,15 +193,24 @@ def judge(record: Record, seen: Evidence) -> State:
 
 
 def chains_of(facts: Facts) -> tuple[Chain, ...]:
-    """After a power loss, a record may be older than the last progress that was saved."""
+    """The chains to tear down for a target: those that its ADD may have started.
+
+    After a power loss a record may be older than the last progress that was saved, so then all of them count.
+    """
     record = facts.target.record
     if not record or facts.target.only_link:
         return ()
     return record.started_chains if facts.same_boot and facts.target.source == Source.RECORD else record.chains
 
 
-def possible_kinds(chain: Chain) -> frozenset[str]:
-    return frozenset(name for name, kind in kinds().items() if chain.inherited or kind.may_have(chain))
+def possible_kinds(chain: Chain, kinds: Sequence[Kind]) -> tuple[Kind, ...]:
+    """Those of the kinds that a chain may have made. For an inherited interface, whose plugins aren't known, all."""
+    return tuple(kind for kind in kinds if chain.inherited or kind.may_have(chain))
+
+
+def named_addresses(owner: Owner, listings: Listings, kinds: Sequence[Kind]) -> set[str]:
+    """The addresses that the rules under an owner's marks name."""
+    return {ip for kind in kinds for ip in kind.addresses(owner, listings)} - {""}
 
 
 def inherited_folders(facts: Facts) -> list[str]:
@@ -196,18 +223,27 @@ def inherited_folders(facts: Facts) -> list[str]:
 
 
 def leased_ips(facts: Facts, chain: Chain) -> frozenset[str]:
-    own = lease_folder(chain), facts.target.attachment.container_id
+    """The addresses that host-local has leased to the target's container for this chain's network and ifname."""
+    folder = lease_folder(chain)
     return frozenset(
-        one.ip for one in facts.leases if (one.folder, one.container_id) == own and one.ifname in (chain.ifname, "")
+        lease.ip
+        for lease in facts.leases
+        if lease.folder == folder
+        and lease.container_id == facts.target.attachment.container_id
+        and lease.ifname in (chain.ifname, "")
     )
 
 
 def own_ips(facts: Facts, chain: Chain) -> frozenset[str]:
+    """A chain's addresses: those in its result, and those that are leased for it."""
     return chain.ips | leased_ips(facts, chain)
 
 
 def unnoted_links(facts: Facts) -> dict[str, int]:
-    """An ADD can stop before it has noted an index. What has the name then is from that ADD, or from a later one."""
+    """The indexes, by name, of the netns's interfaces that have a chain's ifname and no index in the record.
+
+    An ADD can stop before it has noted an index. What has the name then is from that ADD, or from a later one.
+    """
     record = facts.target.record
     if not record or facts.target.source != Source.RECORD or facts.target.cause == Cause.ROLLBACK:
         return {}
@@ -215,8 +251,14 @@ def unnoted_links(facts: Facts) -> dict[str, int]:
     return {name: index for name, (index, _) in (facts.inside or {}).items() if name in names}
 
 
+def unnoted_ips(facts: Facts, chain: Chain) -> set[str]:
+    """The addresses on the interface that has the chain's ifname, if the record has no index for that. Else empty."""
+    unnoted = unnoted_links(facts).get(chain.ifname)
+    return {ip for ip, index in facts.addresses_inside if index == unnoted}
+
+
 def own_links(facts: Facts) -> dict[str, int]:
-    """Those interfaces of the netns that may be the target's."""
+    """The indexes, by name, of those interfaces in the netns that may be the target's."""
     record = facts.target.record
     assert record
     recorded = {index for index, _ in record.inside.values()}
@@ -230,14 +272,22 @@ def own_links(facts: Facts) -> dict[str, int]:
 
 
 def leak_owner(leak: Leak) -> Owner:
+    """The owner by which the kinds find a leak's objects."""
     mark = leak.mark
     return Owner(mark.network, mark.container_id, "", mark.digest, leak.ips, leak.shared, veths=frozenset())
 
 
-def leak_kinds(leak: Leak) -> frozenset[str]:
+def leak_kinds(leak: Leak, kinds: Sequence[Kind]) -> tuple[Kind, ...]:
+    """Those of the kinds whose objects under a leak's mark are provably the leak's."""
+    return tuple(kind for kind in kinds if _is_proved_by_mark(kind, leak))
+
+
+def _is_proved_by_mark(kind: Kind, leak: Leak) -> bool:
+    """Whether a leak's mark says enough to tell its objects of this kind from another container's."""
     if not leak.mark.network or not leak.mark.container_id:  # A lone native port mapping, or a lone lease.
-        return frozenset([PORTS] if leak.chains else [])
+        return kind.mark_may_lack_network and bool(leak.chains)
     if leak.shared:
-        return frozenset([PORTS, FORWARDING, MASQUERADE] if leak.ips else [])
-    unproved = {SPOOFCHECK: leak.mark.cut, BANDWIDTH: not leak.owns_ifb}
-    return frozenset(name for name in kinds() if not unproved.get(name))
+        return kind.names_address and bool(leak.ips)
+    if kind.needs_whole_id and leak.mark.cut:
+        return False
+    return leak.owns_ifb or not kind.name_may_collide

@@ -1,20 +1,24 @@
-"""Reading the machine into facts. A read that fails is unknown, never absent."""
+"""Reading the machine into facts. A read that fails is unknown, never absent.
+
+The order guards against an ADD that is running for another container. Each target's own netns, siblings and leases come
+first, then the locks on its addresses, then the firewall, and last who else holds those addresses.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from ..config.chains import Chain
-from ..context import Context, Request, new_record
+from ..context import Context
 from ..firewall.programs import FIREWALLD_FOLDER, Iptables
 from ..firewall.ruleset import Table
 from ..host.netns import Netns, boot_id
 from ..host.rtnetlink import Rtnetlink
 from ..objects import leases
-from ..objects.kind import Places, kinds, named_addresses
+from ..objects.kind import Kind, Places, kinds
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
 from ..objects.sweep import Listings
 from ..records.identity import Opener
@@ -22,7 +26,6 @@ from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
-from ..spec.results import Result
 from ..spec.value import replace
 from .facts import (
     RUNTIMES_OWN,
@@ -38,6 +41,7 @@ from .facts import (
     inherited_folders,
     leak_kinds,
     leak_owner,
+    named_addresses,
     own_ips,
     own_links,
     possible_kinds,
@@ -53,75 +57,90 @@ class Observer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._kinds = tuple(kinds().values())
         self._search = NetnsSearch(context)
         self._leases: dict[str, dict[str | None, list[Lease]]] = {}  # By folder and ID.
         self._folders: dict[str, list[str]] = {}  # By root.
-        self.namespaces: dict[Target, Opener] = {}
+        self.namespaces: dict[Target, Opener] = {}  # For each target whose netns was found, how to open it.
 
     def observe(
         self, targets: Sequence[Target], locks: ExitStack, *, whole: bool, broken: Mapping[str, CniError]
     ) -> tuple[list[Facts], Node]:
-        """The addresses' locks are entered into `locks`. An ADD claims under the same before it writes a rule."""
-        context, observed = self._context, [self._facts(target) for target in targets]
-        owners = {facts: list(_owners(facts)) for facts in observed}
-        ips = {ip for own in owners.values() for owner, _ in own for ip in owner.ips}
-        locks.enter_context(context.locks.named(ips.union(*(facts.claims for facts in observed))))
-        places = [kinds()[name].places(owner) for own in owners.values() for owner, names in own for name in names]
-        listings = list_places(context, places, whole=whole, broken=broken)
-        named = {
-            facts: {ip for owner, _ in own for ip in named_addresses(owner, listings)} for facts, own in owners.items()
-        }
-        ips = ips.union(*named.values(), *({lease.ip for lease in facts.leases} for facts in observed))
-        ips = ips.union(*(facts.claims for facts in observed if facts.target.source == Source.DAMAGED))
-        # Last, since an ADD configures its address before it writes rules.
-        counted = any(target.cause in (Cause.UNLISTED, Cause.ABANDONED) for target in targets) and ips
-        uses = self._uses() if counted else {}
-        folders = {folder for facts in observed for folder in _folders(facts)}
-        but = targets[0] if len(targets) == 1 else None
-        holders = {ip: self._holders(ip, folders, frozenset(uses.get(ip, ())), but) for ip in ips}
-        existing = frozenset(filter(os.path.isdir, folders))
-        node = Node(listings, holders, boot_id(), existing, os.path.exists(FIREWALLD_FOLDER))
-        return [self._with_addresses(facts, named[facts]) for facts in observed], node
+        """Read the facts of each target, and of the node. `whole` and `broken` are as for `list_places`.
 
-    def _uses(self) -> Mapping[str, set[Use]]:
+        The addresses' locks are entered into `locks`. An ADD claims under the same before it writes a rule.
+        """
+        context = self._context
+        observed = [self._read_facts(target) for target in targets]
+        owners = {facts: _owners(facts, self._kinds) for facts in observed}
+        ips = {ip for facts in observed for owner in owners[facts] for ip in owner.ips}
+        locks.enter_context(context.locks.named(ips.union(*(facts.claims for facts in observed))))
+
+        places: list[Places] = []
+        for facts in observed:
+            places += [kind.places(owner) for owner, possible in owners[facts].items() for kind in possible]
+        listings = list_places(context, places, whole=whole, broken=broken)
+
+        named_by_rules: dict[Facts, set[str]] = {}
+        for facts in observed:
+            named = {ip for owner in owners[facts] for ip in named_addresses(owner, listings, self._kinds)}
+            named_by_rules[facts] = named
+            ips |= named | {lease.ip for lease in facts.leases}
+            if facts.target.source == Source.DAMAGED:
+                ips |= facts.claims
+
+        # The census comes after the listings, since an ADD configures its address before it writes rules.
+        needs_census = ips and any(target.cause in (Cause.UNLISTED, Cause.ABANDONED) for target in targets)
+        uses = self._take_census() if needs_census else {}
+        folders = {folder for facts in observed for folder in _lease_folders(facts)}
+        lone_target = targets[0] if len(targets) == 1 else None
+        holders = {ip: self._read_holders(ip, folders, frozenset(uses.get(ip, ())), lone_target) for ip in ips}
+        existing = frozenset(filter(os.path.isdir, folders))
+        node = Node(listings, holders, self._kinds, boot_id(), existing, os.path.exists(FIREWALLD_FOLDER))
+        return [self._with_addresses(facts, named_by_rules[facts]) for facts in observed], node
+
+    def _take_census(self) -> Mapping[str, set[Use]]:
+        """Walk all network namespaces, and return for each address the interfaces that have it."""
         from ..host.census import Census  # A runtime's own call does without.
 
         return Census(self._context.host).uses()
 
-    def _facts(self, target: Target) -> Facts:
-        record, unknown = target.record, Failures()
-        facts, netns = self._life(target)
+    def _read_facts(self, target: Target) -> Facts:
+        """Read all that concerns one target alone, and note in `namespaces` how to open its netns."""
+        facts, netns = self._find_netns(target)
         if netns:
-            # A runtime may take the path away at any moment. Anybody else's turn may be long in coming.
-            own = target.cause in RUNTIMES_OWN
-            self.namespaces[target] = (lambda: netns) if own or not record else self._search.opener(record)
-            inside = netns.identities(netns.names())
-            facts = replace(facts, inside=inside, at_given_path=netns.path == target.netns)
-        chains, container_id = chains_of(facts), target.attachment.container_id
-        names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
-        host_end = None
-        if not target.leak and (target.source != Source.RECORD or (record and record.link)):
-            from ..hostlink.policy import Names  # Most attachments have no host link.
-
-            link = Names(target.attachment)
-            host_end = HostEnd(link.host_end, link.host_mac, link.container_mac)
-            names.append(link.host_end)
-        found: list[Lease] = []
-        for folder in () if _is_as_added(facts) else set(map(lease_folder, chains)):
-            with unknown:
-                found += self._leases_of(folder, container_id)
+            if target.cause in RUNTIMES_OWN or not target.record:
+                self.namespaces[target] = lambda: netns  # Held open: a runtime may take the path away at any moment.
+            else:
+                self.namespaces[target] = self._search.opener(target.record)  # Its turn may be long in coming.
+            facts = replace(facts, inside=netns.identities(netns.names()), at_given_path=netns.path == target.netns)
+        chains = chains_of(facts)
+        container_id = target.attachment.container_id
+        host_names = [name for chain in chains for name in (*chain.veths, owner_of(container_id, chain).ifb)]
+        host_end = _host_end(target)
+        if host_end:
+            host_names.append(host_end.name)
+        unknown = Failures()
+        own_leases: list[Lease] = []
+        if not _is_as_added(facts):
+            for folder in set(map(lease_folder, chains)):
+                with unknown:
+                    own_leases += self._leases_of(folder, container_id)
+        outside = self._context.host.identities(host_names)
+        siblings, unreadable = self._read_siblings(target)
         return replace(
             facts,
-            outside=self._context.host.identities(names),
+            outside=outside,
             host_end=host_end,
-            siblings=tuple(self._siblings(target, unknown)),
-            leases=tuple(found),
+            siblings=tuple(siblings),
+            leases=tuple(own_leases),
             before_us=_before_us(target),
-            claims=self._claims(target),
-            unknown=tuple(unknown),
+            claims=self._read_claims(target),
+            unknown=(*unknown, *unreadable),
         )
 
-    def _life(self, target: Target) -> tuple[Facts, Netns | None]:
+    def _find_netns(self, target: Target) -> tuple[Facts, Netns | None]:
+        """A target's first facts, which say whether it is alive, and its netns if that can be opened."""
         record = target.record
         if not record or target.source != Source.RECORD:
             return Facts(target, State.UNKNOWN), Netns.open(target.netns)
@@ -130,33 +149,52 @@ class Observer:
         if given and record.origin.netns and given.inode == record.origin.netns[0]:
             return Facts(target, State.UNKNOWN), given
         # A runtime's word is enough, unless an interface would keep its address where the host can't reach it.
-        further = partial(self._search.may_be_out_of_reach, target.previous)
-        look = self._search.look(record, target.netns, further if target.cause in RUNTIMES_OWN else bool)
-        same_boot, same_host = record.origin.boot_id == boot_id(), self._search.shares_host(record)
-        return Facts(target, look.state, same_boot=same_boot, same_host=same_host), look.netns
+        if target.cause in RUNTIMES_OWN:
+            liveness = self._search.look(
+                record, target.netns, partial(self._search.may_be_out_of_reach, target.previous)
+            )
+        else:
+            liveness = self._search.look(record, target.netns)
+        same_boot = record.origin.boot_id == boot_id()
+        same_host = self._search.shares_host(record)
+        return Facts(target, liveness.state, same_boot=same_boot, same_host=same_host), liveness.netns
 
-    def _siblings(self, target: Target, unknown: Failures) -> Iterator[Chain]:
-        container_id = target.attachment.container_id
-        for found in self._context.store.of_container(container_id, but=target.attachment) if container_id else ():
-            if isinstance(found, Record):
-                yield from (*found.chains, *([Chain(found.link.ifname, "")] if found.link else []))
-            elif found.attachment and not target.leak:
-                yield Chain(found.attachment.ifname, found.attachment.network)
+    def _read_siblings(self, target: Target) -> tuple[list[Chain], list[CniError]]:
+        """The chains of the container's other attachments, and the errors of records for which nothing can stand in."""
+        chains: list[Chain] = []
+        errors: list[CniError] = []
+        if not target.attachment.container_id:
+            return chains, errors
+        for sibling in self._context.store.of_container(target.attachment.container_id, but=target.attachment):
+            if isinstance(sibling, Record):
+                chains += sibling.chains
+                if sibling.link:
+                    chains.append(Chain(sibling.link.ifname, ""))
+            elif sibling.attachment and not target.leak:  # The path of an unusable record still gives its names.
+                chains.append(Chain(sibling.attachment.ifname, sibling.attachment.network))
             else:
-                unknown.append(found)
+                errors.append(sibling)
+        return chains, errors
 
-    def _claims(self, target: Target) -> frozenset[str]:
-        store, record, attachment = self._context.store, target.record, target.attachment
+    def _read_claims(self, target: Target) -> frozenset[str]:
+        """The addresses and host ports whose claims in the store are to be withdrawn with the target."""
+        store = self._context.store
+        record = target.record
         if not record:
             return frozenset()
         if target.source == Source.RECORD:
-            return record.ports if target.only_rules else record.ips | record.ports  # An address's next user meets it.
-        found = store.load(attachment)
-        lost = not found and any(store.has_claim(attachment, ip) for ip in record.ips)
-        newer = isinstance(found, UnusableRecordError) and found.newer  # It stays, but must not speak for an address.
-        return frozenset(store.claims_of(attachment) if lost or newer or target.source == Source.DAMAGED else ())
+            # A record that stays keeps its addresses' claims, so that an address's next user meets it.
+            return record.ports if target.only_rules else record.ips | record.ports
+        stored = store.load(target.attachment)
+        is_lost = not stored and any(store.has_claim(target.attachment, ip) for ip in record.ips)
+        # A record of a newer release stays, but must not speak for an address.
+        is_newer = isinstance(stored, UnusableRecordError) and stored.newer
+        if is_lost or is_newer or target.source == Source.DAMAGED:
+            return frozenset(store.claims_of(target.attachment))
+        return frozenset()
 
     def _leases_of(self, folder: str, container_id: str) -> list[Lease]:
+        """A container's leases in one folder, and those there that can't be read. A folder is read only once."""
         if folder not in self._leases:
             index: dict[str | None, list[Lease]] = {}
             for lease in leases.in_folder(folder):
@@ -164,61 +202,97 @@ class Observer:
             self._leases[folder] = index
         return [*self._leases[folder].get(container_id, ()), *self._leases[folder].get(None, ())]
 
-    def _holders(self, ip: str, folders: set[str], uses: frozenset[Use], but: Target | None) -> Holders:
-        """Leases count in every network beside those concerned. A lone target's own record isn't read again."""
+    def _read_holders(self, ip: str, folders: set[str], uses: frozenset[Use], lone_target: Target | None) -> Holders:
+        """Read the claims to an address, and its leases in these folders and in every network beside them.
+
+        If the teardown has a `lone_target`, its own record isn't read again.
+        """
         try:
             for root in {os.path.dirname(folder) for folder in folders} - self._folders.keys():
                 self._folders[root] = leases.folders_in(root)
-            found = self._context.store.claimants(ip, but=but.attachment if but else None)
+            claimants = self._context.store.claimants(ip, but=lone_target.attachment if lone_target else None)
         except OSError as error:
             return Holders(ip, uses=uses, unknown=as_cni_error(error))
         everywhere = folders.union(*self._folders.values())
         return Holders(
             ip,
-            tuple(one for one in found if isinstance(one, Record)),
+            tuple(claimant for claimant in claimants if isinstance(claimant, Record)),
             tuple(filter(None, (leases.read(folder, ip) for folder in sorted(everywhere)))),
             uses,
-            next((one for one in found if not isinstance(one, Record)), None),
+            next((claimant for claimant in claimants if not isinstance(claimant, Record)), None),
         )
 
-    def _with_addresses(self, facts: Facts, named: set[str]) -> Facts:
-        """They matter where another interface may have an address that we act on, or no record says whose one is."""
-        record, opener = facts.target.record, self.namespaces.get(facts.target)
-        if not record or not opener or not facts.inside:
-            return facts
-        recorded = {index for index, _ in record.inside.values()} if facts.target.source == Source.RECORD else set()
-        others = facts.inside.keys() - own_links(facts).keys() - {"lo"}
-        intact = recorded and recorded <= {index for index, _ in facts.inside.values()} and named <= record.ips
-        in_doubt = (others or (not recorded and facts.leases)) and not intact and (named or record.ips or facts.leases)
-        if not (in_doubt or unnoted_links(facts)):
+    def _with_addresses(self, facts: Facts, named_by_rules: set[str]) -> Facts:
+        """The facts with the addresses in the target's netns, which are read only if they may matter."""
+        opener = self.namespaces.get(facts.target)
+        if not opener or not _do_addresses_matter(facts, named_by_rules):
             return facts
         from ..host.census import usable_addresses  # A healthy DEL does without.
 
-        return (
-            replace(facts, addresses_inside=tuple(usable_addresses(Rtnetlink(netns)))) if (netns := opener()) else facts
-        )
+        netns = opener()
+        if not netns:
+            return facts
+        return replace(facts, addresses_inside=tuple(usable_addresses(Rtnetlink(netns))))
 
 
-def _owners(facts: Facts) -> Iterator[tuple[Owner, frozenset[str]]]:
-    """With all the kinds that each may have, since those that it may not remove still show what is shared."""
+def _do_addresses_matter(facts: Facts, named_by_rules: set[str]) -> bool:
+    """Whether another interface in the netns may have an address that we act on, or no record says whose one is."""
+    record = facts.target.record
+    if not record or not facts.inside:
+        return False
+    if unnoted_links(facts):
+        return True
+    recorded = {index for index, _ in record.inside.values()} if facts.target.source == Source.RECORD else set()
+    present = {index for index, _ in facts.inside.values()}
+    if recorded and recorded <= present and named_by_rules <= record.ips:
+        return False
+    if facts.leases and not recorded:
+        return True
+    other_interfaces = facts.inside.keys() - own_links(facts).keys() - {"lo"}
+    return bool(other_interfaces and (named_by_rules or record.ips or facts.leases))
+
+
+def _host_end(target: Target) -> HostEnd | None:
+    """The names that the target's host link would have. None if it is known to have no link."""
+    if target.leak or (target.source == Source.RECORD and not (target.record and target.record.link)):
+        return None
+    from ..hostlink.policy import Names  # Most attachments have no host link.
+
+    names = Names(target.attachment)
+    return HostEnd(names.host_end, names.host_mac, names.container_mac)
+
+
+def _owners(facts: Facts, all_kinds: Sequence[Kind]) -> dict[Owner, tuple[Kind, ...]]:
+    """The owners under whose names a target may have objects, each with the kinds to list for it.
+
+    Those are all the kinds that it may have, since those that it may not remove still show what is shared.
+    """
+    owners = {}
     if leak := facts.target.leak:
-        yield leak_owner(leak), leak_kinds(leak)
+        owners[leak_owner(leak)] = leak_kinds(leak, all_kinds)
     for chain in chains_of(facts):
-        owner = owner_of(facts.target.attachment.container_id, chain)
-        yield replace(owner, ips=own_ips(facts, chain)), possible_kinds(chain)
+        owner = replace(owner_of(facts.target.attachment.container_id, chain), ips=own_ips(facts, chain))
+        owners[owner] = possible_kinds(chain, all_kinds)
+    return owners
 
 
-def _folders(facts: Facts) -> Sequence[str]:
+def _lease_folders(facts: Facts) -> Sequence[str]:
+    """The folders in which a target may have leases."""
     if facts.target.leak:
         return facts.target.leak.folders
     return [*map(lease_folder, chains_of(facts)), *inherited_folders(facts)]
 
 
 def _before_us(target: Target) -> Chain | None:
+    """The plugins that ran before cni-order for a target in chained mode, as far as the runtime's cache names them.
+
+    Returns None if there are none, or if the runtime is calling and so will give them their DEL.
+    """
     record = target.record
     if not record or target.source != Source.RECORD or target.cause in RUNTIMES_OWN:
         return None
-    if not (chain := next((chain for chain in record.chains if chain.inherited), None)):
+    chain = next((chain for chain in record.chains if chain.inherited), None)
+    if not chain:
         return None
     from ..records.cache import plugins_around_us  # No DEL comes here.
 
@@ -227,49 +301,12 @@ def _before_us(target: Target) -> Chain | None:
 
 
 def _is_as_added(facts: Facts) -> bool:
-    """The netns has the interfaces that the ADD made, and no others. Then no lease can say more than the record."""
+    """Whether the netns has the interfaces that the ADD made and no others, so no lease can add to the record."""
     record = facts.target.record
     if not record or facts.inside is None or facts.target.source != Source.RECORD or record.state != ATTACHED:
         return False
     there = {name: index for name, (index, _) in facts.inside.items() if name != "lo"}
     return there == {name: index for name, (index, _) in record.inside.items() if name != "lo"}
-
-
-def own_part(previous: Result, chain: Chain, request: Request) -> Result:
-    """A merged result without what belongs to the config's other interfaces."""
-    link = request.settings.host_link
-    names = {request.attachment.ifname, *(c.ifname for c in request.settings.chains), *([link.ifname] if link else [])}
-    theirs = {(name, True) for name in names - {chain.ifname}}
-    return replace(
-        previous,
-        interfaces=tuple(item for item in previous.interfaces if item.key not in theirs),
-        addresses=tuple(address for address in previous.addresses if address.interface not in theirs),
-    )
-
-
-def usable_previous(context: Context, request: Request) -> Result | None:
-    try:
-        return request.previous()
-    except CniError as error:
-        context.log.warning(f"ignoring it: {error.msg}")
-        return None
-
-
-def from_config(context: Context, request: Request, cause: Cause, source: Source, previous: Result | None) -> Target:
-    attachment, chains = request.attachment, request.settings.chains
-    if problems := request.settings.delegate_problems:
-        if source == Source.DAMAGED:
-            problems.check()
-        # Its ADD was refused for the same reason. A DEL that failed for ever would hold up the runtime.
-        context.log.warning(f"calling no delegate: {problems.merged().msg}")
-        chains = ()
-    chains = tuple(
-        replace(chain, result=own_part(previous, chain, request))
-        if previous and (previous.interface(chain.ifname) or not previous.interfaces)
-        else chain
-        for chain in chains or (Chain(attachment.ifname, attachment.network, inherited=True),)
-    )
-    return Target(attachment, cause, source, new_record(context, request, chains, None), netns=request.parameters.netns)
 
 
 def list_places(

@@ -1,4 +1,8 @@
-"""Finding the rules, leases and host links that no record explains, and whose they are by their marks."""
+"""Finding the rules, leases and host links that no record explains, and whose they are by their marks.
+
+A `Survey` groups all that it finds by mark. A mark that neither a record nor the list of live IDs accounts for becomes
+a `Leak`, and is only a candidate: the plan decides whether its container is dead.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from functools import cached_property
 from ..context import Context
 from ..hostlink.removal import linked_attachments
 from ..objects import leases
-from ..objects.kind import MASQUERADE, kinds
+from ..objects.kind import kinds
 from ..objects.owner import Lease, Mark, whole_mark
 from ..objects.sweep import Listings
 from ..records.model import Record
@@ -26,16 +30,17 @@ class LiveIds:
 
     def __init__(self, ids: Iterable[str], *, loose: bool = False) -> None:
         self._loose = loose
-        self._ids = {one.lower() if loose else one for one in ids}
+        self._ids = {live_id.lower() if loose else live_id for live_id in ids}
         self._sorted = sorted(self._ids)
-        self._lengths = {len(one) for one in self._ids} if loose else set()
+        self._lengths = {len(live_id) for live_id in self._ids} if loose else set()
 
     def keep(self, container_id: str, *, cut: bool = False) -> bool:
+        """Whether a container ID counts as live. With `cut` it is only the start of an ID, and any match counts."""
         wanted = container_id.lower() if self._loose else container_id
         if wanted in self._ids or any(wanted[:length] in self._ids for length in self._lengths):
             return True
         position = bisect_left(self._sorted, wanted)
-        return cut and any(one.startswith(wanted) for one in self._sorted[position : position + 1])
+        return cut and any(live_id.startswith(wanted) for live_id in self._sorted[position : position + 1])
 
 
 class Marked:
@@ -44,70 +49,81 @@ class Marked:
     def __init__(self) -> None:
         self.chains: set[str] = set()
         self.ips: set[str] = set()
-        self.masqueraded: set[str] = set()
+        self.telltale_ips: set[str] = set()  # Those of which any other holder would have a mark too.
         self.leases: list[Lease] = []
 
 
 def marked_rules(listings: Listings) -> dict[Mark, Marked]:
-    found: dict[Mark, Marked] = {}
+    """The chains and addresses of all marked rules in the listings, by mark."""
+    by_mark: dict[Mark, Marked] = {}
     for kind in kinds().values():
         for mark, chain, ip in kind.marks(listings):
-            under = found.setdefault(mark, Marked())
-            under.chains.add(chain)
-            under.ips |= {ip} - {""}
-            under.masqueraded |= {ip} - {""} if kind.name == MASQUERADE else set()
-    return found
+            marked = by_mark.setdefault(mark, Marked())
+            marked.chains.add(chain)
+            if ip:
+                marked.ips.add(ip)
+                if kind.marks_every_holder:
+                    marked.telltale_ips.add(ip)
+    return by_mark
 
 
 def with_leases(rules: dict[Mark, Marked], leases: Iterable[Lease]) -> dict[Mark, Marked]:
-    """Adds the leases, and gives a network to each native port mapping that a lease or another rule ties to one.
+    """The marked rules together with the leases, by mark.
 
-    Each lease that names nobody, being empty or unreadable, has a mark of its own with no ID.
+    A native port mapping names no network, and is given one if a lease or another rule ties it to one. Each lease that
+    names nobody, being empty or unreadable, has a mark of its own with no ID.
     """
-    found = {mark: under for mark, under in rules.items() if mark.network}
+    by_mark = {mark: marked for mark, marked in rules.items() if mark.network}
     for lease in leases:
         holder = lease.container_id
         mark = whole_mark(lease.network, holder) if holder else Mark(lease.network, "", lease.path)
-        under = found.setdefault(mark, Marked())
-        under.leases.append(lease)
-        under.ips.add(lease.ip)
-    having: dict[str, list[Mark]] = {}
-    for mark, under in found.items():
-        for ip in under.ips:
-            having.setdefault(ip, []).append(mark)
-    for mark, loose in ((mark, under) for mark, under in rules.items() if not mark.network):
+        marked = by_mark.setdefault(mark, Marked())
+        marked.leases.append(lease)
+        marked.ips.add(lease.ip)
+    marks_by_ip: dict[str, list[Mark]] = {}
+    for mark, marked in by_mark.items():
+        for ip in marked.ips:
+            marks_by_ip.setdefault(ip, []).append(mark)
+    without_network = {mark: marked for mark, marked in rules.items() if not mark.network}
+    for mark, loose in without_network.items():
         for ip in loose.ips:
-            networks = {one.network for one in having.get(ip, ()) if one.names(mark.container_id)}
+            networks = {holder.network for holder in marks_by_ip.get(ip, ()) if holder.names(mark.container_id)}
             placed = whole_mark(networks.pop(), mark.container_id) if len(networks) == 1 and not mark.cut else mark
-            under = found.setdefault(placed, Marked())
-            under.chains |= loose.chains
-            under.ips.add(ip)
-    return found
+            marked = by_mark.setdefault(placed, Marked())
+            marked.chains |= loose.chains
+            marked.ips.add(ip)
+    return by_mark
 
 
-def as_leaks(found: dict[Mark, Marked], going: Mapping[Mark, tuple[str, ...]], *, take_leases: bool) -> list[Leak]:
-    """`going` has the chosen marks, each with its network's lease folders."""
-    staying = [(mark, under) for mark, under in found.items() if mark not in going and under.chains]
-    kept_ips = {ip for _, under in staying for ip in under.ips}
+def as_leaks(by_mark: dict[Mark, Marked], going: Mapping[Mark, tuple[str, ...]], *, take_leases: bool) -> list[Leak]:
+    """A leak for each mark in `going`, which gives the lease folders of that mark's network.
+
+    Its leases go with it only if `take_leases`.
+    """
+    staying = [(mark, marked) for mark, marked in by_mark.items() if mark not in going and marked.chains]
+    kept_ips = {ip for _, marked in staying for ip in marked.ips}
     kept_devices = {mark.digest[:12] for mark, _ in staying}
     leaks = []
     for mark, places in going.items():
-        under = found[mark]
+        marked = by_mark[mark]
         # Without leases to ask, only a masquerade rule shows that a live holder would have a mark too.
-        alone = (under.ips if places else under.masqueraded) - kept_ips
-        leases = tuple(under.leases if take_leases else ())
+        alone = (marked.ips if places else marked.telltale_ips) - kept_ips
+        leases = tuple(marked.leases if take_leases else ())
         owns_ifb = bool(mark.network and mark.container_id) and mark.digest[:12] not in kept_devices
         leaks.append(
-            Leak(mark, frozenset(under.chains), frozenset(under.ips), frozenset(alone), places, leases, owns_ifb)
+            Leak(mark, frozenset(marked.chains), frozenset(marked.ips), frozenset(alone), places, leases, owns_ifb)
         )
     return leaks
 
 
 class Survey:
-    """Rules are listed before records, as an ADD writes them the other way round."""
+    """One listing of the host's marked rules and host links, and of the leases, to find what no record explains.
+
+    Rules are listed before records, as an ADD writes them the other way round.
+    """
 
     def __init__(self, context: Context, lease_roots: Sequence[str], recorded: Container[tuple[str, str]] = ()) -> None:
-        """`recorded` has networks and IDs whose records were just seen, and needn't be read again."""
+        """List the rules and links. `recorded` has the networks and IDs whose records needn't be read again."""
         self._recorded = recorded
         self._context = context
         self._roots = lease_roots
@@ -120,30 +136,31 @@ class Survey:
 
     @cached_property
     def _folders(self) -> dict[str, tuple[str, ...]]:
-        """By network. /var/run and /run may be one folder."""
-        found: dict[str, tuple[str, ...]] = {}
+        """The folders of leases under all roots, by network. /var/run and /run may be one folder, and count once."""
+        by_network: dict[str, tuple[str, ...]] = {}
         for root in {os.path.realpath(root): root for root in self._roots}.values():
             for folder in leases.folders_in(root):
                 network = os.path.basename(folder)
-                found[network] = (*found.get(network, ()), folder)
-        return found
+                by_network[network] = (*by_network.get(network, ()), folder)
+        return by_network
 
     @cached_property
     def found(self) -> dict[Mark, Marked]:
-        folders = (folder for own in self._folders.values() for folder in own)
+        """All the marked rules and all the leases, by mark."""
+        folders = (folder for of_network in self._folders.values() for folder in of_network)
         return with_leases(self._rules, (lease for folder in folders for lease in leases.in_folder(folder)))
 
     def ids(self, network: str) -> set[str]:
-        """Those that anything on a network names."""
+        """The container IDs that any rule, lease or host link on a network names."""
         marks = (mark.container_id for mark in self.found if mark.network == network)
         return {*marks, *(link.container_id for link in self._links if link.network == network)} - {""}
 
     def unrecorded(
         self, network: str | None, live: LiveIds, since: float, *, take_leases: bool = False
     ) -> list[Target]:
-        """What neither a record nor the list accounts for. The plan says which of it is dead.
+        """A target for each host link and mark, on one network or all, that no record or live ID accounts for.
 
-        A native port mapping that nothing ties to a network is offered for any.
+        The plan says which of them are dead. A native port mapping that nothing ties to a network is offered for any.
         """
         links = [
             Target(link, Cause.UNLISTED, Source.MARKS)
@@ -156,15 +173,16 @@ class Survey:
             return links
         chosen = [
             mark
-            for mark, under in self.found.items()
-            if (under.chains or take_leases)
+            for mark, marked in self.found.items()
+            if (marked.chains or take_leases)
             and (not network or mark.network in (network, ""))
             and not live.keep(mark.container_id, cut=mark.cut)
             and not self._is_recorded(mark)
         ]
         passed_on = {mark for mark in chosen if not mark.network and self._is_passed_on(mark, network or "", live)}
         # Where a mark names no network, a lease counts only if the list vouches for the container that it names.
-        folders = {mark: self._folders.get(network or "" if mark in passed_on else mark.network, ()) for mark in chosen}
+        folders = {mark: self._folders.get(mark.network, ()) for mark in chosen}
+        folders |= dict.fromkeys(passed_on, self._folders.get(network or "", ()))
         return links + [
             Target(
                 Attachment(leak.mark.network, leak.mark.container_id, ""),
@@ -177,21 +195,26 @@ class Survey:
         ]
 
     def _is_passed_on(self, mark: Mark, network: str, live: LiveIds) -> bool:
+        """Whether a mark's addresses are leased on this network, and only to containers that are listed as live."""
         held = [leases.read(folder, ip) for folder in self._folders.get(network, ()) for ip in self.found[mark].ips]
         return any(held) and all(live.keep(lease.container_id or "") for lease in held if lease)
 
     def _is_recorded(self, mark: Mark) -> bool:
+        """Whether a record, even an unusable one, may account for what stands under a mark."""
         if (mark.network, mark.container_id) in self._recorded:
             return True
         if mark.cut:
             return self._recorded_ids.keep(mark.container_id, cut=True)
-        return any(
-            not isinstance(found, Record)
-            or any(chain.network == mark.network for chain in found.chains)
-            or (not mark.network and bool(found.ips & self.found[mark].ips))
-            for found in (self._context.store.of_container(mark.container_id) if mark.container_id else ())
-        )
+        if not mark.container_id:
+            return False
+        for record in self._context.store.of_container(mark.container_id):
+            if not isinstance(record, Record) or any(chain.network == mark.network for chain in record.chains):
+                return True
+            if not mark.network and record.ips & self.found[mark].ips:
+                return True
+        return False
 
     @cached_property
     def _recorded_ids(self) -> LiveIds:
-        return LiveIds(found.attachment.container_id for found in self._context.store.all() if found.attachment)
+        """The IDs of all containers that have a record."""
+        return LiveIds(record.attachment.container_id for record in self._context.store.all() if record.attachment)

@@ -57,7 +57,7 @@ def _check_unrecorded(context: Context, request: Request) -> None:
 
     To have no record is no failure: the container may be older than the wrapping, and Nomad would destroy its netns.
     """
-    from ..teardown.observe import own_part  # Few containers lack a record.
+    from ..teardown.configured import own_part  # Few containers lack a record.
 
     request.settings.delegate_problems.check()
     previous = request.previous()

@@ -18,7 +18,8 @@ from ..records.model import Record
 from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.execute import Outcome, collect
+from ..teardown.batches import collect
+from ..teardown.execute import Outcome
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
 

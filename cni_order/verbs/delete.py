@@ -7,9 +7,9 @@ from ..records.identity import is_later_life
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.errors import Failures
+from ..teardown.configured import from_config, usable_previous
 from ..teardown.execute import tear_down
 from ..teardown.facts import Cause, Source, Target
-from ..teardown.observe import from_config, usable_previous
 
 
 def delete(context: Context, request: Request) -> None:

@@ -21,15 +21,15 @@ from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace
+from ..teardown.configured import from_config
 from ..teardown.execute import tear_down
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
-from ..teardown.observe import from_config
 
 
 def refuse_repeat(context: Context, request: Request, record: Record) -> None:
     """Raise if this very attachment is still live. Only an ADD in chained mode may be repeated."""
-    liveness = NetnsSearch(context).look(record, request.parameters.netns, further=lambda _: False)
+    liveness = NetnsSearch(context).look(record, request.parameters.netns, needs_census=lambda _: False)
     if liveness.state == State.LIVE and liveness.netns and not (record.chained and request.settings.chained):
         message = f"{record.attachment} is already attached, in {liveness.netns.path}; DEL it first"
         raise CniError(INVALID_CONFIG, message)

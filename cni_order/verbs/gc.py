@@ -19,9 +19,9 @@ from ..spec import versions
 from ..spec.document import Json, describe, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
-from ..teardown.execute import collect, remove_unfinished_writes
+from ..teardown.batches import collect, remove_unfinished_writes
+from ..teardown.configured import from_config
 from ..teardown.facts import Cause, Source, Target
-from ..teardown.observe import from_config
 from ..teardown.unrecorded import LiveIds, Survey
 
 _LIST_KEYS = ("cni.dev/valid-attachments", "cni.dev/attachments")

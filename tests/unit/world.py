@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cni_order.config.chains import Chain, Delegate
 from cni_order.firewall.ruleset import Rule, Table
 from cni_order.objects import masquerade, ports
+from cni_order.objects.kind import kinds
 from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
 from cni_order.objects.sweep import Listings
 from cni_order.records.codec import from_json
@@ -13,9 +14,9 @@ from cni_order.spec.parameters import Attachment
 from cni_order.spec.results import read_result
 from cni_order.spec.value import replace
 from cni_order.teardown import actions as do
-from cni_order.teardown.actions import Attempt
 from cni_order.teardown.facts import RUNTIMES_OWN, Cause, Evidence, Facts, Holders, Node, Source, State, Target, judge
 from cni_order.teardown.plan import plan
+from cni_order.teardown.steps import Attempt
 from cni_order.teardown.unrecorded import as_leaks, marked_rules, with_leases
 from tests.lab.product import ROOT
 
@@ -176,7 +177,9 @@ class World:
             )
             for ip in {life.ip for life in self.lives}
         }
-        return Node(self.listings(), holders, "now", frozenset(life.folder for life in self.lives))
+        return Node(
+            self.listings(), holders, tuple(kinds().values()), "now", frozenset(life.folder for life in self.lives)
+        )
 
     def plan(self, targets, histories=None):
         census = any(target.cause not in RUNTIMES_OWN for target in targets)
@@ -214,8 +217,8 @@ class World:
             self.remove(lambda thing: thing in [command["delete"]["rule"]["handle"] for command in action.commands])
         elif isinstance(action, do.DeleteLinks):
             self.remove(lambda thing: thing[0] == "interface" and thing[1].index in action.indexes)
-        elif isinstance(action, do.Remove):
-            self.remove(lambda thing: thing[1] in [one.item for one in action.removals])
+        elif isinstance(action, do.RemoveLeases):
+            self.remove(lambda thing: thing[1] in action.leases)
         elif isinstance(action, do.Forget):
             del self.records[target.attachment]
         elif isinstance(action, do.Call):

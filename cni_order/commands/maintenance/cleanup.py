@@ -29,12 +29,13 @@ from ...spec.document import get
 from ...spec.errors import CniError, Failures
 from ...spec.parameters import Attachment
 from ...spec.value import replace, value
-from ...teardown.execute import Outcome, collect, remove_unfinished_writes
+from ...teardown.batches import collect, remove_unfinished_writes
+from ...teardown.configured import from_config
+from ...teardown.execute import Outcome
 from ...teardown.facts import Cause, Source, State, Target
 from ...teardown.liveness import NetnsSearch
-from ...teardown.observe import from_config
-from ...teardown.ownership import LEASE_GRACE
 from ...teardown.unrecorded import LiveIds, Survey
+from ...teardown.verdict import LEASE_GRACE
 from ..conflist.loading import files_in, load
 
 _NAMED = 20  # Of many things alike, this many are named.
