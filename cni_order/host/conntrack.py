@@ -17,8 +17,7 @@ from functools import partial
 
 from ..spec.addresses import Cidr
 from ..spec.value import value
-from .netns import Netns
-from .nlsocket import (
+from .netlink import (
     HEADER,
     NETLINK_NETFILTER,
     NFGENMSG,
@@ -28,6 +27,7 @@ from .nlsocket import (
     attribute,
     attributes,
 )
+from .netns import Netns
 from .rtmessages import FAMILY_OF_VERSION
 
 # <linux/netfilter/nfnetlink_conntrack.h>. A message's type has NFNL_SUBSYS_CTNETLINK in its upper byte.

@@ -9,8 +9,7 @@ from __future__ import annotations
 import errno
 
 from ..spec.errors import IO_FAILURE, CniError
-from .netns import Netns
-from .nlsocket import (
+from .netlink import (
     HEADER,
     NETLINK_NETFILTER,
     NFGENMSG,
@@ -21,6 +20,7 @@ from .nlsocket import (
     list_items,
     text,
 )
+from .netns import Netns
 
 # <linux/netfilter/nf_tables.h>. A message's type has NFNL_SUBSYS_NFTABLES in its upper byte.
 NFT_MSG_GETTABLE = 0xA01

@@ -10,7 +10,7 @@ from _socket import AF_INET, AF_INET6
 
 from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from ..spec.value import value
-from .nlsocket import HEADER, attribute, attributes, number, text
+from .netlink import HEADER, attribute, attributes, number, text
 
 # <linux/rtnetlink.h>
 RTM_NEWLINK = 16

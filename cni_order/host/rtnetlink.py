@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from . import rtmessages as rt
-from .nlsocket import (
+from .netlink import (
     CREATE_NEW,
     CREATE_OR_REPLACE,
     HEADER,

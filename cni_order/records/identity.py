@@ -45,7 +45,7 @@ def _has_recorded_mac(record: Record, netns: Netns) -> bool:
 def addresses_in(netns: Netns) -> set[str]:
     """The usable addresses on all interfaces of a netns."""
     from ..host.census import usable_addresses  # Only kernels without a cookie need these.
-    from ..host.netlink import Rtnetlink
+    from ..host.rtnetlink import Rtnetlink
 
     return {ip for ip, _ in usable_addresses(Rtnetlink(netns))}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cni_order.host import netlink
+from cni_order.host import conntrack, netlink
 from cni_order.host.netns import Netns
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, ptp, stock, wrapped
 from tests.lab.firewalls import Firewalld
@@ -482,7 +482,7 @@ def test_flows_are_forgotten_where_the_kernel_refuses_the_filter(lab):
     lacking_its_tuple = bytes([socket.AF_INET, 0, 0, 0]) + netlink.attribute(25 | 0x8000, netlink.attribute(2, 1))
     assert "dport=9000" in sh("conntrack -L -p udp")
 
-    netlink.forget_flows(Netns.own(), lambda flow: flow.dialled[1] == 9000, query=lacking_its_tuple)
+    conntrack.forget_flows(Netns.own(), lambda flow: flow.dialled[1] == 9000, query=lacking_its_tuple)
 
     assert "dport=9000" not in sh("conntrack -L -p udp")
 
