@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 
 from cni_order.config.chains import Chain, Delegate
 from cni_order.firewall.ruleset import Rule, Table
@@ -44,14 +45,28 @@ class Life:
 
     @property
     def folder(self):
+        """The folder in which host-local keeps the leases of its network."""
         return f"{DEFAULT_LEASE_ROOT}/{self.network}"
 
 
+def _is_deleted_by(change, thing):
+    """Whether the thing is a rule that this change to a table deletes, alone or with its chain."""
+    kind, rule, *_ = thing
+    return kind == change.table and (rule in change.delete or rule.chain in change.drop + change.reset)
+
+
 class World:
-    """`things` is all that exists, as hashable values. `has[life]` is what a life's ADD made or found in place."""
+    """A node on which these lives have been added.
+
+    `things` is all that exists, as hashable values. `has[life]` is what a life's ADD made or found in place.
+    """
 
     def __init__(self, *lives):
-        self.lives, self.things, self.has, self.records, self.done = lives, {}, {}, {}, []
+        self.lives = lives
+        self.things = {}
+        self.has = {}
+        self.records = {}
+        self.done = []  # The actions that were tried, in order.
         for number, life in enumerate(lives, 1):
             life.index, life.port = number + 1, 8000 + number
             life.netns = (sum(life.id.encode()), 0 if life.state != DEAD else number)
@@ -62,6 +77,7 @@ class World:
                 self.records[life.attachment] = self._record(life)
 
     def _chain(self, life):
+        """The life's chain of delegates, with the result of its ADD."""
         mappings = {"portMappings": [{"hostPort": life.port, "containerPort": 80, "protocol": "udp"}]}
         configs = (
             {"type": "bridge", "ipMasq": True, "ipam": {"type": "host-local" if life.leased else "static"}},
@@ -74,12 +90,14 @@ class World:
         return Chain(life.ifname, life.network, delegates, added=3, result=read_result(result, "1.0.0", "", "", ""))
 
     def _record(self, life):
+        """The record that the life's finished ADD would have written."""
         inside = {life.ifname: (life.index, f"mac{life.index}")}
         origin = replace(FROZEN.origin, netns=life.netns, boot_id="now")
         keys = {"chains": (life.chain,), "inside": inside, "outside": {}, "link": None, "config": {}, "finished": 1}
         return replace(FROZEN, attachment=life.attachment, origin=origin, **keys)
 
     def _make(self, life):
+        """Yield each thing that the life's ADD puts on the node, as a tuple that begins with its kind."""
         owner, host = owner_of(life.id, life.chain), f"{life.ip}/32"
         comment, port = f'name: "{life.network}" id: "{life.id}"', str(life.port)
         yield "filter", Rule("CNI-FORWARD", ("-s", host, "-j", "ACCEPT"))
@@ -104,15 +122,19 @@ class World:
         )
 
     def of_kind(self, kind):
+        """The things of one kind that exist now: "filter", "nat", "nft", "lease" or "interface"."""
         return [thing[1] if len(thing) == 2 else thing for thing in self.things if thing[0] == kind]
 
     def lost(self, life):
+        """The things that the life had after its ADD, and that no longer exist."""
         return self.has[life] - self.things.keys()
 
     def remove(self, doomed):
+        """Delete every thing for which `doomed` returns true."""
         self.things = {thing: None for thing in self.things if not doomed(thing)}
 
     def listings(self):
+        """The rules that exist now, as a listing of the firewall would give them."""
         listings = Listings()
         for name in ("filter", "nat"):
             listings.tables[TOOL, name] = Table(
@@ -127,52 +149,68 @@ class World:
         return listings
 
     def recorded(self, cause, *lives):
+        """The targets that tear down these lives by their records, or all that have one if none is named."""
         records = (self.records[life.attachment] for life in lives) if lives else self.records.values()
         return [Target(record.attachment, cause, Source.RECORD, record) for record in records]
 
     def from_stdin(self, life):
+        """The target, in a list, of a DEL that has only its config and no record of the life."""
         return [
             Target(life.attachment, Cause.DEL, Source.STDIN, replace(self._record(life), inside={}, state="adding"))
         ]
 
     def unrecorded(self, take_leases=True):
-        found = with_leases(marked_rules(self.listings()), self.of_kind("lease"))
-        ids = {(one.network, one.container_id) for one in self.records}
-        chosen = [m for m in found if (m.network, m.container_id) not in ids and (take_leases or found[m].chains)]
+        """The targets that `cleanup --unrecorded` would make of the rules and leases that have no record."""
+        by_mark = with_leases(marked_rules(self.listings()), self.of_kind("lease"))
+        ids = {(attachment.network, attachment.container_id) for attachment in self.records}
+        chosen = [
+            mark
+            for mark in by_mark
+            if (mark.network, mark.container_id) not in ids and (take_leases or by_mark[mark].chains)
+        ]
         folders = {mark: (f"{DEFAULT_LEASE_ROOT}/{mark.network}",) if mark.network else () for mark in chosen}
         return [
             Target(Attachment(leak.mark.network, leak.mark.container_id, ""), Cause.UNLISTED, Source.MARKS, leak=leak)
-            for leak in as_leaks(found, folders, take_leases=take_leases)
+            for leak in as_leaks(by_mark, folders, take_leases=take_leases)
         ]
 
     def facts(self, target):
-        own, record = target.attachment, target.record
-        lives = [life for life in self.lives if life.id == own.container_id and life.state != DEAD]
+        """What observing the node would tell the plan about one target."""
+        attachment = target.attachment
+        record = target.record
+        lives = [life for life in self.lives if life.id == attachment.container_id and life.state != DEAD]
         if target.source == Source.RECORD:
             lives = [life for life in lives if life.netns == record.origin.netns]
         there = [life for life in lives if ("interface", life) in self.things]
         seen = record and lives and (lives[0].state == ALIVE or target.cause == Cause.DEL)
         indexes = frozenset(life.index for life in there) if seen else None
-        others = (one for key, one in self.records.items() if key.container_id == own.container_id and key != own)
+        others = (
+            sibling
+            for key, sibling in self.records.items()
+            if key.container_id == attachment.container_id and key != attachment
+        )
         return Facts(
             target,
             judge(record, Evidence(indexes=indexes, thorough=not lives)) if record else State.UNKNOWN,
             inside={life.ifname: (life.index, f"mac{life.index}") for life in there} if seen else None,
             addresses_inside=tuple((life.ip, life.index) for life in there) if seen else (),
-            siblings=tuple(chain for one in others for chain in one.chains),
-            leases=tuple(one for one in self.of_kind("lease") if one.container_id == own.container_id and record),
+            siblings=tuple(chain for sibling in others for chain in sibling.chains),
+            leases=tuple(
+                lease for lease in self.of_kind("lease") if lease.container_id == attachment.container_id and record
+            ),
         )
 
     def node(self, census):
+        """What observing the node would tell the plan about all targets. With `census`, who has each address too."""
         holders = {
             ip: Holders(
                 ip,
                 tuple(record for record in self.records.values() if ip in record.ips),
                 tuple(lease for lease in self.of_kind("lease") if lease.ip == ip),
                 frozenset(
-                    (one.netns, one.index)
-                    for one in self.of_kind("interface")
-                    if census and (one.ip, one.state) == (ip, ALIVE)
+                    (holder.netns, holder.index)
+                    for holder in self.of_kind("interface")
+                    if census and (holder.ip, holder.state) == (ip, ALIVE)
                 ),
             )
             for ip in {life.ip for life in self.lives}
@@ -182,14 +220,20 @@ class World:
         )
 
     def plan(self, targets, histories=None):
+        """Run the real plan on these targets, given the attempts so far, and return it without executing it."""
         census = any(target.cause not in RUNTIMES_OWN for target in targets)
         return plan([self.facts(target) for target in targets], self.node(census), histories or {})
 
     def tear_down(self, targets, fail=lambda action: None):
-        """As `execute` does it. `fail` gives an action's error. Returns the last plan of each target."""
+        """Plan and perform until every target is done, as `execute` does, and return each one's last plan.
+
+        `fail` is given each action, and returns the error that it is to fail with, or None.
+        """
         histories, target_plans = {target: {} for target in targets}, {}
         for _ in range(20):
-            planned, disturbed = self.plan([one for one in targets if one not in target_plans], histories), set()
+            pending = [target for target in targets if target not in target_plans]
+            planned = self.plan(pending, histories)
+            disturbed = set()
             for step in planned.steps:
                 error = None
                 if disturbed.isdisjoint(step.targets):
@@ -200,19 +244,18 @@ class World:
                         histories[target].setdefault(step.name, []).append(Attempt(step.action, error))
                 if error or not disturbed.isdisjoint(step.targets):
                     disturbed.update(step.targets)
-            target_plans |= {
-                one.target: one for one in planned.target_plans if not (one.target in disturbed or one.unfinished)
-            }
+            for target_plan in planned.target_plans:
+                if target_plan.target not in disturbed and not target_plan.unfinished:
+                    target_plans[target_plan.target] = target_plan
             if len(target_plans) == len(targets):
                 return [target_plans[target] for target in targets]
         raise AssertionError("planning again never came to an end")
 
     def perform(self, target, action):
+        """Change the model as the action would change a real node."""
         if isinstance(action, do.Restore):
             for change in action.changes:
-                self.remove(
-                    lambda t, c=change: t[0] == c.table and (t[1] in c.delete or t[1].chain in c.drop + c.reset)
-                )
+                self.remove(partial(_is_deleted_by, change))
         elif isinstance(action, do.Commit):
             self.remove(lambda thing: thing in [command["delete"]["rule"]["handle"] for command in action.commands])
         elif isinstance(action, do.DeleteLinks):
@@ -225,17 +268,21 @@ class World:
             self._call(target.attachment.container_id, action)
 
     def _call(self, container_id, call):
-        """The stock plugins take whatever has their names."""
+        """Change the model as a stock plugin's DEL would: it takes whatever has its names."""
         chain, delegate = call.chain, call.delegate
         owner, key = owner_of(container_id, chain), (chain.network, container_id, chain.ifname)
         if delegate.ipam_type == "host-local":
-            self.remove(lambda t: t[0] == "lease" and (t[1].network, t[1].container_id, t[1].ifname) == key)
+            self.remove(
+                lambda thing: thing[0] == "lease" and (thing[1].network, thing[1].container_id, thing[1].ifname) == key
+            )
         if delegate.type == "bridge" and call.netns and not call.ipam:
-            self.remove(lambda t: t[0] == "interface" and (t[1].id, t[1].ifname) == key[1:])
+            self.remove(lambda thing: thing[0] == "interface" and (thing[1].id, thing[1].ifname) == key[1:])
             if delegate.masquerades and call.interface:
-                self.remove(lambda t: t[0] == "nat" and owner.masquerade_chain in (t[1].chain, t[1].target))
+                self.remove(
+                    lambda thing: thing[0] == "nat" and owner.masquerade_chain in (thing[1].chain, thing[1].target)
+                )
         elif delegate.type == "firewall":
-            self.remove(lambda t: t[0] == "filter" and t[1].source_ip in chain.ips)
+            self.remove(lambda thing: thing[0] == "filter" and thing[1].source_ip in chain.ips)
         elif delegate.port_mappings:
-            self.remove(lambda t: t[0] == "nat" and owner.dnat_chain in (t[1].chain, t[1].target))
-            self.remove(lambda t: t[0] == "nft" and t[2] == container_id)
+            self.remove(lambda thing: thing[0] == "nat" and owner.dnat_chain in (thing[1].chain, thing[1].target))
+            self.remove(lambda thing: thing[0] == "nft" and thing[2] == container_id)
