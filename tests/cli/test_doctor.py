@@ -15,6 +15,7 @@ from cni_order.records.locks import Locks
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, scripted, stock, wrapped
 from tests.lab.dhcp import advertise, start_daemon
 from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
+from tests.lab.manual import documented_findings
 from tests.lab.product import ROOT, STOCK_PLUGINS
 from tests.lab.reloads import troubles
 from tests.lab.tools import fetched
@@ -124,6 +125,7 @@ def test_each_ailment_fails_it_and_comes_with_a_remedy(lab, sound, ailment):
     reply = doctor(lab)
 
     assert (reply.status, ids - troubles(reply)) == (1, set()), reply.stdout
+    assert {finding["id"] for finding in reply.json["findings"]} <= documented_findings()
     bad = [one for one in reply.json["findings"] if one["severity"] in ("error", "warning")]
     assert all(one["remedy"] for one in bad) and "can't check" not in reply.stdout
     assert words in " ".join(one["message"] + one["remedy"] for one in bad)

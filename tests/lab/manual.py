@@ -10,6 +10,12 @@ def page(path):
     return (ROOT / path).read_text()
 
 
+def documented_findings():
+    """The finding ids that docs/findings.md lists."""
+    cells = re.findall(r"^\| (`.*?`) \|", page("docs/findings.md"), re.M)
+    return {name for cell in cells for name in re.findall(r"`(.*?)`", cell)}
+
+
 def sections(text):
     """The text under each second-level heading, by heading."""
     _, *parts = re.split(r"^## (.*)\n", text, flags=re.M)

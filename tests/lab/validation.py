@@ -6,6 +6,7 @@ A case is one conflist, or contents by file name. A file in a folder is a drop-i
 import json
 
 from .conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ptp, scripted, stock, wrapped
+from .manual import documented_findings
 
 ISOLATING = {**FIREWALL, "ingressPolicy": "same-bridge"}
 AUX = bridge(30, ifname="aux0")
@@ -43,7 +44,8 @@ def write_case(case, folder):
 
 
 def alarms(findings):
-    """The errors and warnings, each as "SEVERITY ID". Fails if one lacks its remedy."""
+    """The errors and warnings, each as "SEVERITY ID". Fails if one lacks its remedy, or the manual lacks an id."""
+    assert {finding["id"] for finding in findings} <= documented_findings()
     grave = [finding for finding in findings if finding["severity"] in ("error", "warning")]
     assert all(finding["remedy"] or finding["id"] == "config-invalid" for finding in grave)
     return [f"{finding['severity']} {finding['id']}" for finding in grave]

@@ -1,4 +1,4 @@
-"""The manual's links, and what it must name. test_findings.py has the finding ids."""
+"""The manual's links, and what it must name. The tests of `validate` and `doctor` look up the finding ids."""
 
 import re
 from pathlib import Path
