@@ -2,7 +2,7 @@
 
 import pytest
 
-from cni_order.commands.maintenance.watch import concerns
+from cni_order.commands.maintenance.sieve import concerns
 from cni_order.host.events import Event
 from cni_order.host.netlink import HEADER, attribute
 from cni_order.spec.addresses import Cidr, RoutingRule

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from cni_order.commands.maintenance.watch import Schedule
+from cni_order.commands.maintenance.schedule import Schedule
 
 INTERVAL = 300
 

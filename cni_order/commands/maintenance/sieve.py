@@ -1,0 +1,97 @@
+"""Which of the kernel's events should wake `watch` for a repair."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+
+from ...config.hostlink import PREFIX
+from ...context import Context
+from ...host import events, loopback
+from ...hostlink import bans, barrier, policy
+from ...known import plugins as known
+from ...known.runtimes import NOMAD_ADMIN_CHAIN
+from ...records.model import Record
+from ...spec.addresses import Cidr
+
+# What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
+_WORDS = (
+    *(b"CNI-", b"cni_", b"cni-br-iface-", PREFIX.encode(), NOMAD_ADMIN_CHAIN.encode()),
+    *(b"INPUT_ZONES", b"INPUT_POLICIES"),  # Where firewalld lists a zone's sources, on either of its back ends.
+)
+
+
+def concerns(
+    event: events.Event, subnets: Callable[[], Iterable[Cidr]], masters: Callable[[], Container[object]] = tuple
+) -> bool:
+    """Whether a kernel event may leave `repair` something to do. Pure.
+
+    `subnets` gives the linked containers' subnets, and `masters` all containers' masters. Each is slow, so it is called
+    only if the event needs it.
+    """
+    if event.device.startswith(PREFIX):
+        return not event.gained
+    if event.address:
+        return event.address.is_within(subnets())
+    if event.device and not event.table and not known.is_stock_veth(event.device):
+        return event.device in masters()
+    if (event.sets_filter_policy or _may_add_a_ban(event)) and list(subnets()):
+        return True  # A link's grants must get past a new policy, and stand behind a new ban.
+    if event.ipsec:
+        return event.deletes_any_of((*loopback.POLICIES, *barrier.POLICIES))
+    if event.rule:
+        return policy.is_ours(event.rule)
+    return event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS or any(map(event.deletes, _WORDS))
+
+
+def _may_add_a_ban(event: events.Event) -> bool:
+    """Whether the event adds a rule to a filter chain in which a program such as fail2ban may keep its bans."""
+    chains = set(event.extended_filter_chains()) - {"INPUT", "OUTPUT"}
+    return any(map(bans.may_hold_bans, chains))
+
+
+class Sieve:
+    """Picks out the events that concern `repair`, and caches what that needs from the records."""
+
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._cached_subnets: set[Cidr] | None = None
+        self._cached_masters: set[str | None] = set()
+        self._masters_stamp = 0  # The store's last change when they were read.
+
+    def sift(self, arrived: Iterable[events.Event]) -> bool:
+        """Consume all the events, and return whether any concerns `repair`."""
+        passed = False
+        for event in arrived:
+            if event.unknown or event.device.startswith(PREFIX):
+                self._cached_subnets = None
+            passed = passed or concerns(event, self._subnets, self._masters)
+        return passed
+
+    def _masters(self) -> set[str | None]:
+        """The masters that the records name. They are read again only after a container has come or gone."""
+        stamp = self._store.last_change()
+        if stamp != self._masters_stamp:
+            with suppress(OSError):
+                chains = (chain for entry in self._store.all() if isinstance(entry, Record) for chain in entry.chains)
+                self._cached_masters = {delegate.master for chain in chains for delegate in chain.delegates}
+                self._masters_stamp = stamp
+        return self._cached_masters
+
+    def _subnets(self) -> set[Cidr]:
+        """The subnets of the linked containers. They are read again only after a link has come or gone."""
+        if self._cached_subnets is None:
+            with suppress(OSError):  # `repair` reports it.
+                records = (entry for entry in self._store.all() if isinstance(entry, Record))
+                self._cached_subnets = {address.network for record in records for address in _linked_addresses(record)}
+        return self._cached_subnets or set()
+
+
+def _linked_addresses(record: Record) -> list[Cidr]:
+    """The container's addresses that its host link serves, with their prefix lengths.
+
+    They come from its chains' results too, which unlike its own are recorded before the link is made.
+    """
+    results = filter(None, (record.result, *(chain.result for chain in record.chains)))
+    addresses = (address.cidr for result in results for address in result.addresses)
+    return [address for address in addresses if record.link and address.alone in record.link.container]
