@@ -125,8 +125,8 @@ def test_other_changes_are_said_to_need_a_restart_and_the_live_keys_still_change
     reply = apply(lab, wrapped(macvlan(mtu=1400), hostLink=link, logLevel="debug"))
 
     assert (ids(reply), len(reply.json["changed"])) == ((0, ["apply-needs-restart"] * 2), 1)
-    assert [finding["message"].split()[0] for finding in reply.json["findings"]] == ["delegates", "hostLink.mtu"]
-    assert apply(lab, wrapped(macvlan())).ok()["findings"][0]["message"].startswith("hostLink is not")
+    assert [finding["message"].split()[-1] for finding in reply.json["findings"]] == ["delegates", "hostLink.mtu"]
+    assert apply(lab, wrapped(macvlan())).ok()["findings"][0]["message"].endswith("other settings for hostLink")
     assert ids(apply(lab, wrapped(macvlan(), hostLink={"allow": "any"}, name="unused"))) == (0, ["apply-no-links"])
 
 

@@ -72,7 +72,8 @@ def test_apply_says_that_a_new_reservation_takes_a_restart(lab):
 
     reply = lab.cli("apply", saved(network({"match": {"name": "dns"}, "ips": ["192.168.50.53"]})))
 
-    assert "what workloads reserves is not as it was at the start of default/dns (net/" in reply.ok()
+    assert "warning: default/dns (net/" in reply.ok()
+    assert "was started with other settings for the reservations in workloads" in reply.ok()
 
 
 @pytest.mark.parametrize("name", ["dns", "web"], ids=["it lacks its own", "it has another's"])

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...config.chains import Delegate
-from ...config.hostlink import ALLOW_REMEDY, KEYS
-from ...config.settings import DEFAULT_DATA_DIR, Settings, read_settings
+from ...config.hostlink import ALLOW_REMEDY
+from ...config.settings import DEFAULT_DATA_DIR, Settings
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ...hostlink import flows, reconfiguring
-from ...hostlink.plan import primary_addresses, with_settings
 from ...objects.kind import Difference, Obstacle
 from ...objects.state import HostState
 from ...records.model import ADDING, ATTACHED, Record
 from ...repair.loop import compare_and_write, exposure, link_kinds, under_locks
-from ...spec.document import get
 from ...spec.errors import CniError
 from ...spec.parameters import Attachment
 from ...spec.value import replace
@@ -25,18 +22,19 @@ from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from ..conflist.links import refused_keys
 from ..conflist.loading import Conflist, load, message_and_remedy
-
-# What takes effect only in an ADD.
-_FIXED_KEYS = ("delegates", "primary", "secondaryAddresses")
+from .drift import keys_needing_restart, workload_refusal, would_close_unasked
 
 
 def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool = False) -> Report:
-    """`name` serves if the file has none."""
+    """Give the live host links of a conflist's network its settings, and report what needs a restart instead.
+
+    `name` is the network's name if the file gives none.
+    """
     try:
         conflist = load(file, name)
     except CniError as error:
         return Report([Finding("conflist-unreadable", ERROR, f"{file}: {error.msg}")])
-    if faults := list(_faults(conflist)):
+    if faults := list(_reasons_not_to_apply(conflist)):
         return Report(faults)
     ((plugin, settings),) = conflist.ours.items()
     if settings.data_dir != DEFAULT_DATA_DIR:
@@ -46,7 +44,8 @@ def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool
     return _Applying(context, plugin, settings, dry_run).run(conflist.network)
 
 
-def _faults(conflist: Conflist) -> Iterator[Finding]:
+def _reasons_not_to_apply(conflist: Conflist) -> Iterator[Finding]:
+    """An error for each invalid or refused key, and for a conflist that hasn't exactly one cni-order entry."""
     for error in conflist.problems:
         fault, remedy = message_and_remedy(error)
         yield Finding("config-invalid", ERROR, f"{conflist.file}: {fault}", remedy)
@@ -56,97 +55,9 @@ def _faults(conflist: Conflist) -> Iterator[Finding]:
         yield replace(finding, message=f"{conflist.file}: {finding.message}")
 
 
-def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterator[Finding]:
-    """For `doctor`. Two runtimes may each have a network of one name, and a link need only agree with one."""
-    files: dict[str, list[tuple[str, Settings]]] = defaultdict(list)
-    for conflist in (one for one in conflists if not one.problems):
-        files[conflist.network] += [(conflist.file, settings) for settings in conflist.ours.values()]
-    behind: dict[tuple[str, Settings, str], list[Attachment]] = defaultdict(list)
-    left_open: dict[str, list[Attachment]] = defaultdict(list)
-    for record in records:
-        refusals = [_refusal(record, settings) for _, settings in files[record.attachment.network]]
-        if refusals and all(refusals):
-            yield from filter(None, refusals[:1])
-            continue
-        changes = [(*one, _changes(record, one[1])) for one in files[record.attachment.network]]
-        if changes and all(_would_close_unasked(record, settings) for _, settings, _ in changes):
-            left_open[changes[0][0]].append(record.attachment)
-        elif changes and all(words for *_, words in changes):
-            behind[changes[0]].append(record.attachment)
-        if changes and all(_lacks_reservation(record, one) or _has_anothers(record, one) for _, one, _ in changes):
-            message = f"{record.attachment}: its address or MAC isn't as workloads in {changes[0][0]} has it now"
-            yield Finding("apply-needs-restart", WARNING, message, "Restart the container.")
-    for file, attachments in left_open.items():
-        message = f'{first_of(attachments)}: reaches every port of the host until it restarts: {file} has no "allow"'
-        remedy = f"In hostLink, {ALLOW_REMEDY}. Then run cni-order apply {shlex.quote(file)}."
-        yield Finding("link-allow-missing", WARNING, message, remedy)
-    for (file, settings, words), attachments in behind.items():
-        # Without workloads, a file may be meant for new containers only, and that has never failed `doctor`.
-        message, severity = (
-            f"{first_of(attachments)}: {file} would change {words}",
-            WARNING if settings.workloads else NOTE,
-        )
-        yield Finding("apply-needed", severity, message, f"Run cni-order apply {shlex.quote(file)}.")
-
-
-def _refusal(record: Record, settings: Settings) -> Finding | None:
-    """The warning for a running container whose names leave its entry in doubt, as an ADD of it would be refused."""
-    if not settings.workloads or not (error := settings.workloads.refusal(record.cni_args)):
-        return None
-    message = f"{record.attachment} keeps its settings, and would be refused if it restarted: {error.fault}"
-    return Finding("workload-refused", WARNING, message, error.remedy)
-
-
-def _would_close_unasked(record: Record, settings: Settings) -> bool:
-    """Whether its link is open to every port, and the file would close it only because it doesn't state `allow`."""
-    wanted = settings.link_of(record.cni_args)
-    return bool(record.link and record.link.allow is None and wanted and not wanted.allow_is_stated)
-
-
-def _changes(record: Record, settings: Settings) -> str:
-    wanted, link = settings.link_of(record.cni_args), record.link
-    if not (wanted and link and record.result):
-        return ""
-    try:
-        plan = with_settings(link, wanted, primary_addresses(record.result, record.primary))
-    except CniError as error:
-        return f"its link, but can't: {error.msg}"
-    return ", and ".join(reconfiguring.changed_keys(link, plan))
-
-
-def _reserved_for(record: Record, settings: Settings) -> set[str]:
-    entry = settings.workloads and settings.workloads.entry_for(record.cni_args)
-    return set(entry.reservation.names if entry else ())
-
-
-def _in_use(record: Record) -> set[str]:
-    return {*record.ips, *(mac for _, mac in record.inside.values())}
-
-
-def _lacks_reservation(record: Record, settings: Settings) -> bool:
-    return not _reserved_for(record, settings) <= _in_use(record)
-
-
-def _has_anothers(record: Record, settings: Settings) -> bool:
-    reserved = settings.workloads.reservations.paths if settings.workloads else {}
-    return any(name in reserved for name in _in_use(record) - _reserved_for(record, settings))
-
-
-def _needing_restart(record: Record, plugin: Delegate, settings: Settings) -> Iterator[str]:
-    wanted = settings.host_link
-    if _lacks_reservation(record, settings) or _has_anothers(record, settings):
-        yield "what workloads reserves"
-    yield from (key for key in _FIXED_KEYS if get(record.config, key) != get(plugin.config, key))
-    added = read_settings(record.config, record.attachment.network, plugin.version, record.attachment.ifname).host_link
-    if bool(wanted) != bool(record.link):
-        yield "hostLink"
-    elif wanted and added and record.link:
-        added = replace(added, backend=wanted.backend)  # Whatever it says, the link is on nftables.
-        fixed = ((field, key) for field, key in KEYS.items() if not key.live)
-        yield from (f"hostLink.{key.name}" for field, key in fixed if getattr(added, field) != getattr(wanted, field))
-
-
 class _Applying:
+    """One run of `apply`."""
+
     def __init__(self, context: Context, plugin: Delegate, settings: Settings, dry_run: bool) -> None:
         self._context = context
         self._plugin = plugin
@@ -157,13 +68,15 @@ class _Applying:
         self._links = 0
 
     def run(self, network: str) -> Report:
-        context, records = self._context, []
-        for found in context.store.all(network):
-            if not isinstance(found, Record):
-                self._fail(found.msg, "Restart the container.")
-            elif found.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
-                records.append(found)
-        for left in under_locks(context, records, self._change, wait=True):
+        """Change the link of each live container on the network, under its lock, and return the report."""
+        context = self._context
+        records = []
+        for record in context.store.all(network):
+            if not isinstance(record, Record):
+                self._fail(record.msg, "Restart the container.")
+            elif record.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
+                records.append(record)
+        for left in under_locks(context, records, self._change_links, wait=True):
             whose = f"{left.record.attachment}: " if left.record else ""
             if left.obstacle == Obstacle.RESTART:
                 self._fail(whose + left.what, "Restart the container.")
@@ -172,33 +85,42 @@ class _Applying:
         self._conclude(network)
         return self._report
 
-    def _change(self, records: Sequence[Record]) -> list[Difference]:
-        """Each is saved with its new plan before its link is touched, so `repair` can finish the change."""
-        context, search, changed = self._context, NetnsSearch(self._context), []
-        for record in (context.store.load(one.attachment) for one in records):
+    def _change_links(self, records: Sequence[Record]) -> list[Difference]:
+        """Give these containers' links the new settings, and end the connections that are no longer allowed.
+
+        Hold their locks. Each record is saved with its new plan before its link is touched, so `repair` can finish the
+        change. Returns what came of writing the links.
+        """
+        context = self._context
+        search = NetnsSearch(context)
+        changed = []
+        for record in (context.store.load(earlier.attachment) for earlier in records):
             if isinstance(record, Record) and (new := self._save_new_plan(record, search)) and record.link:
                 changed.append((record.link, new))
         self._links += len(changed)
         if self._dry_run:
             return []
         live = [(new, search.opener(new)) for _, new in changed]
-        found = compare_and_write(HostState(context, live), link_kinds(live))
+        outcomes = compare_and_write(HostState(context, live), link_kinds(live))
         flows.end_revoked_connections(context.host, changed)
         flows.forget_stale_flows(context.host, changed)
-        return found
+        return outcomes
 
     def _save_new_plan(self, record: Record, search: NetnsSearch) -> Record | None:
-        """Its record, saved with the new settings, if it has a live link that can take them."""
+        """Save the record with its link's new plan, unless this is a dry run, and return it.
+
+        Returns None if it has no live link that can take the settings, and reports why if that is a fault.
+        """
         if (seen := search.look(record)).state not in (State.LIVE, State.UNKNOWN):
             return None
-        if doubt := _refusal(record, self._settings):
+        if doubt := workload_refusal(record, self._settings):
             self._report.findings.append(replace(doubt, severity=ERROR))
             return None
-        for key in _needing_restart(record, self._plugin, self._settings):
+        for key in keys_needing_restart(record, self._plugin, self._settings):
             self._restarts[key].append(record.attachment)
         if not (record.link and (wanted := self._settings.link_of(record.cni_args))):
             return None
-        if _would_close_unasked(record, self._settings):
+        if would_close_unasked(record, self._settings):
             message = f'{record.attachment}: its link reaches every port, and the file has no "allow"'
             self._fail(message, f"In hostLink, {ALLOW_REMEDY}.")
             return None
@@ -222,14 +144,18 @@ class _Applying:
         return replace(record, link=plan)
 
     def _conclude(self, network: str) -> None:
+        """Add the closing findings: who needs a restart, or that there was nothing to change."""
         findings = self._report.findings
         for key, attachments in self._restarts.items():
-            message = f"{key} is not as it was at the start of {first_of(attachments)}"
-            findings.append(Finding("apply-needs-restart", WARNING, message, "Restart those containers."))
+            were = "was" if len(attachments) == 1 else "were"
+            message = f"{first_of(attachments)} {were} started with other settings for {key}"
+            remedy = "Restart those containers to use the new settings."
+            findings.append(Finding("apply-needs-restart", WARNING, message, remedy))
         if not findings and not self._links:
             findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))
         elif not findings and not self._report.changed:
             findings.append(Finding("apply-unchanged", OK, f"the host links of {network} already have these settings"))
 
     def _fail(self, message: str, remedy: str = "Remove the cause, and apply the file again.") -> None:
+        """Add an `apply-failed` error to the report."""
         self._report.findings.append(Finding("apply-failed", ERROR, message, remedy))

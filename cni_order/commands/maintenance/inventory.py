@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
+from ...config.chains import Chain, Delegate
 from ...context import Context
 from ...findings import Report
 from ...hostlink import showing
@@ -26,11 +27,12 @@ from ...spec.value import replace
 from ...teardown.liveness import NetnsSearch
 from ...teardown.observe import list_places
 
+# An attachment in a message: NETWORK/ID/IFNAME, where that isn't part of a path.
 _ATTACHMENT = r"(?<![\w./-])\w[\w.-]*/\w[\w.-]*/[^\s/:,;()]+(?![\w/])"
 
 
 def attachments(context: Context) -> Iterator[Record | UnusableRecordError]:
-    """The records, and what is live on the adopted networks."""
+    """Every record, an error for each that is unusable, and the live containers of the adopted networks."""
     yield from context.store.all()
     if context.store.adopted():
         from ...repair.adoption import adopted  # It loads the teardown.
@@ -39,21 +41,24 @@ def attachments(context: Context) -> Iterator[Record | UnusableRecordError]:
 
 
 def summaries(
-    found: Iterable[Record | UnusableRecordError],
+    entries: Iterable[Record | UnusableRecordError],
     search: NetnsSearch,
     complain: Callable[[str], object] = lambda _: None,
 ) -> list[Json]:
-    """One record at a time, as thousands wouldn't fit in a small node's memory."""
+    """A summary of each entry, sorted. An unusable record is passed to `complain`, and listed as partial.
+
+    It takes one record at a time, as thousands wouldn't fit in a small node's memory.
+    """
     rows = []
-    for one in found:
-        if isinstance(one, Record):
-            rows.append(summary(one, search))
+    for entry in entries:
+        if isinstance(entry, Record):
+            rows.append(summary(entry, search))
             continue
-        complain(one.msg)
-        if one.attachment:
+        complain(entry.msg)
+        if entry.attachment:
             rows.append(
                 {
-                    **_identity(one.attachment),
+                    **_identity(entry.attachment),
                     **dict.fromkeys(("primary", "workload", "namespace", "created")),
                     "state": "partial",
                 }
@@ -62,30 +67,38 @@ def summaries(
 
 
 def _identity(attachment: Attachment) -> Json:
+    """The three JSON keys that name an attachment."""
     return {"network": attachment.network, "containerID": attachment.container_id, "ifname": attachment.ifname}
 
 
 def summary(record: Record, search: NetnsSearch) -> Json:
+    """One attachment as `list --json` gives it, with its state as its netns now shows it."""
     look = search.look(record)
-    return {
+    workload = identify(record.cni_args) or Workload()
+    row: Json = {
         **_identity(record.attachment),
         "primary": record.primary_ip,
         "state": look.word(record),
         "verified": look.visible,
         "workload": workload_label(record.cni_args),
-        "namespace": ((named := identify(record.cni_args)) and named.namespace) or None,
+        "namespace": workload.namespace or None,
         "created": int(record.created),
-        **({"adopted": True} if record.cache else {}),
     }
+    if record.cache:
+        row["adopted"] = True
+    return row
 
 
 def matching(records: list[Record], query: str) -> list[Record]:
-    """What names one attachment wins over a workload's name, that over the start of an ID, and that over a network."""
+    """The records that the query matches best.
+
+    What names one attachment wins over a workload's name, that over the start of an ID, and that over a network.
+    """
     exact = query
     with suppress(ValueError):
         exact = Cidr.host(query.partition("/")[0]).ip
     return (
-        [record for record in records if exact in _names(record)]
+        [record for record in records if exact in _exact_names(record)]
         or [record for record in records if query in _workload_names(record)]
         or [record for record in records if record.attachment.container_id.lower().startswith(exact.lower())]
         or [record for record in records if record.attachment.network == query]
@@ -93,6 +106,7 @@ def matching(records: list[Record], query: str) -> list[Record]:
 
 
 def _workload_names(record: Record) -> set[str | None]:
+    """Each way of writing the name of the record's workload that a query may use."""
     named = identify(record.cni_args) or Workload()
     return {workload_label(record.cni_args), named.name, str(named), f"{named}/{named.group}"} - {"", f"{named}/"}
 
@@ -102,20 +116,25 @@ def name_workloads(store: Store, report: Report) -> None:
 
     @cache
     def named(text: str) -> str:
+        """`WORKLOAD (ATTACHMENT)` for an attachment's text, or the text alone if its workload isn't known."""
         with suppress(OSError):
-            record = store.load(attachment := Attachment(*text.split("/"))) or load(name_of(attachment))
+            attachment = Attachment(*text.split("/"))
+            record = store.load(attachment) or load(name_of(attachment))
             if isinstance(record, Record) and (name := str(identify(record.cni_args) or "")):
                 return f"{name} ({text})"
         return text
 
     report.findings = [
-        replace(one, message=re.sub(_ATTACHMENT, lambda found: named(found[0]), one.message)) for one in report.findings
+        replace(finding, message=re.sub(_ATTACHMENT, lambda match: named(match[0]), finding.message))
+        for finding in report.findings
     ]
 
 
-def _names(record: Record) -> set[str]:
+def _exact_names(record: Record) -> set[str]:
+    """All that names this attachment exactly: itself, its ID, its addresses, host interfaces and firewall chains."""
     names = {str(record.attachment), record.attachment.container_id, *record.ips, *record.outside}
-    names.update(record.result.ips if record.result else ())
+    if record.result:
+        names.update(record.result.ips)
     names.update(name for owner in _owners(record) for name in (owner.masquerade_chain, owner.dnat_chain))
     if record.link:
         names |= {Names(record.attachment).host_end, *showing.chains(record)}
@@ -123,7 +142,7 @@ def _names(record: Record) -> set[str]:
 
 
 def details(context: Context, record: Record, search: NetnsSearch) -> Json:
-    """`rules` is left empty, since listing them may fail."""
+    """One attachment as `show --json` gives it. `rules` is left empty for the caller, since listing them may fail."""
     results = [record.result] if record.result else [chain.result for chain in record.chains if chain.result]
     all_reported = get(record.config, "secondaryAddresses") == "report"
     return {
@@ -133,41 +152,53 @@ def details(context: Context, record: Record, search: NetnsSearch) -> Json:
         "reason": record.reason,
         "addresses": [
             {
-                "address": str(a.cidr),
-                "ifname": a.interface[0],
-                "reported": all_reported or a.interface[0] == record.primary,
+                "address": str(address.cidr),
+                "ifname": address.interface[0],
+                "reported": all_reported or address.interface[0] == record.primary,
             }
             for result in results
-            for a in result.addresses
+            for address in result.addresses
         ],
         "links": [
             {"name": item.name, "mac": item.mac, "side": "container" if item.in_sandbox else "host"}
             for result in results
             for item in result.interfaces
         ],
-        "delegates": [
-            {"type": delegate.type, "ifname": chain.ifname, "network": chain.network, "cniVersion": delegate.version}
-            | ({"direct": delegate.direct, "reason": delegate.reason} if delegate.reason else {})
-            for chain in record.chains
-            for delegate in chain.delegates
-        ],
+        "delegates": [_delegate_details(chain, delegate) for chain in record.chains for delegate in chain.delegates],
         "reserved": list(record.reserved),
         "ports": [
-            {"hostIP": get(one, "hostIP") or None, "protocol": str(get(one, "protocol") or "tcp").lower()}
-            | {key: get(one, key) for key in ("hostPort", "containerPort")}
-            for one in record.port_mappings
+            {"hostIP": get(mapping, "hostIP") or None, "protocol": str(get(mapping, "protocol") or "tcp").lower()}
+            | {key: get(mapping, key) for key in ("hostPort", "containerPort")}
+            for mapping in record.port_mappings
         ],
-        "hostLink": record.link and record.link.to_json(),
+        "hostLink": record.link.to_json() if record.link else None,
         "rules": [],
     }
 
 
+def _delegate_details(chain: Chain, delegate: Delegate) -> Json:
+    """One delegate as `show --json` gives it, with who wrote its rules if it has any."""
+    row: Json = {
+        "type": delegate.type,
+        "ifname": chain.ifname,
+        "network": chain.network,
+        "cniVersion": delegate.version,
+    }
+    if delegate.reason:
+        row |= {"direct": delegate.direct, "reason": delegate.reason}
+    return row
+
+
 def _owners(record: Record) -> list[Owner]:
+    """The record's chains as owners of firewall rules, each as though all its addresses were being given up."""
     return [replace(owner_of(record.attachment.container_id, chain), free=chain.ips) for chain in record.chains]
 
 
 def rules(context: Context, record: Record) -> Iterator[str]:
-    """An attachment's rules are those that its teardown would remove."""
+    """The attachment's firewall rules as lines, which are those that its teardown would remove.
+
+    Raises CniError at the end if a table couldn't be listed.
+    """
     owned = [(owner, kind) for owner in _owners(record) for kind in kinds().values()]
     sweep = Sweep(list_places(context, [kind.places(owner) for owner, kind in owned]))
     for owner, kind in owned:
@@ -176,5 +207,6 @@ def rules(context: Context, record: Record) -> Iterator[str]:
         yield from (f"{edit.tool} -t {edit.table.name} {rule.line()}" for rule in edit.deleted)
     for rule in sweep.native_rules.values():
         yield f"nft {rule['family']} {rule['table']} {rule['chain']} {encode(rule.get('expr')).decode()}"
-    yield from showing.rules(context, record.attachment) if record.link else ()
+    if record.link:
+        yield from showing.rules(context, record.attachment)
     Failures(sweep.listings.errors.values()).check()

@@ -14,7 +14,7 @@ _WATCH, _TIMER = "cni-order-watch.service", "cni-order-maintenance.timer"
 
 
 def check_watch(context: Context) -> Iterator[Finding]:
-    """A note, unless `watch` or the timer runs. `watch` counts whoever started it, such as the DaemonSet."""
+    """A note if neither `watch` nor the timer runs. `watch` counts whoever started it, such as the DaemonSet."""
     if not _is_watch_running(context.host.inode) and not _is_timer_active(context):
         message = "nothing runs repair and cleanup here, so what a firewall reload takes stays lost"
         remedy = f"Run systemctl enable --now {_WATCH}, or have another supervisor run cni-order watch."
@@ -22,6 +22,7 @@ def check_watch(context: Context) -> Iterator[Finding]:
 
 
 def _is_watch_running(host_netns: int) -> bool:
+    """Whether a `cni-order watch` process runs in the netns with this inode, or in one that we may not see."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         # The name comes first, since reading another program's arguments can hang.
         with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as name:
@@ -36,6 +37,7 @@ def _is_watch_running(host_netns: int) -> bool:
 
 
 def _is_timer_active(context: Context) -> bool:
+    """Whether systemd runs here and has the maintenance timer active."""
     systemctl = context.runner.which("systemctl")
     if not systemctl or not os.path.isdir("/run/systemd/system"):
         return False
