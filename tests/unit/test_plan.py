@@ -302,6 +302,20 @@ def test_a_del_takes_its_own_and_nothing_of_an_owner_that_a_record_or_a_lease_na
 
 
 @given(LIVES)
+def test_planning_twice_from_the_same_facts_gives_the_same_steps(lives):
+    world = World(*lives)
+    observed = [world.facts(target) for target in without_the_runtimes_word(world)]
+    node = world.node(census=True)
+    histories = {facts.target: {} for facts in observed}
+
+    first = plan(observed, node, histories)
+    second = plan(observed, node, histories)
+
+    assert [str(step.action) for step in first.steps] == [str(step.action) for step in second.steps]
+    assert not any(histories.values())
+
+
+@given(LIVES)
 def test_planning_again_after_executing_gives_nothing_to_do(lives):
     world = World(*lives)
     # Rules under a dead record's marks that it doesn't explain are found once the record has gone.
