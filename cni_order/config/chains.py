@@ -149,10 +149,12 @@ class Chain:
 
     @property
     def masquerades(self) -> bool:
+        """Whether one of its delegates sets `ipMasq`."""
         return any(delegate.masquerades for delegate in self.delegates)
 
     @property
     def port_mappings(self) -> list[Json]:
+        """The entries of `portMappings` that its delegates were given."""
         return [mapping for delegate in self.delegates for mapping in delegate.port_mappings]
 
     @property

@@ -154,6 +154,7 @@ def _read_dns(reader: Reader, key: str) -> str | None:
 
 
 def _read_mtu(reader: Reader, key: str) -> int | None:
+    """Read the link's MTU. None if the key is absent or invalid."""
     mtu = reader.number(key, lambda n: n == int(n) and 68 <= n <= 65535, "must be an integer, 68 to 65535")
     return int(mtu) if mtu else None
 

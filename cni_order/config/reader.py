@@ -51,6 +51,7 @@ class Reader:
         self.problems.append(ConfigError(self.where(key), why, remedy, code))
 
     def unknown_keys(self) -> list[str]:
+        """The object's keys that aren't among the known ones, up to MAX_LIST of them."""
         return [key for key in self.fields if key not in self.keys][:MAX_LIST]
 
     def refuse_unknown_keys(self) -> None:

@@ -102,7 +102,8 @@ class Reservations:
             try:
                 place, address = self._find_place(item, placed)
                 if place in placed:
-                    raise ValueError(f"{address.ip} and {placed[place].ip} are alternatives, so only one can be had")
+                    both = f"{address.ip} and {placed[place].ip}"
+                    raise ValueError(f"the IPAM plugin can give a container only one of {both}; keep one")
                 self._reserve(address.ip, entry)
                 placed[place] = address
             except ValueError as error:

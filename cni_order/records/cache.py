@@ -12,10 +12,10 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ..config.chains import OUR_TYPE, Chain, Delegate, is_plugin_name
+from ..config.portmappings import is_valid_mapping
 from ..host.folders import list_folder, open_file
 from ..host.netns import Netns
 from ..known.runtimes import CACHE_FOLDER, CACHE_KIND
-from ..spec.addresses import Cidr
 from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, get, is_too_deep, objects, without
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
@@ -180,19 +180,8 @@ def _text(entry: Json, key: str) -> str:
 
 
 def _are_ports(mappings: object) -> bool:
-    """Whether this is a list of valid port mappings. Raises ValueError if a `hostIP` is no address."""
-    return isinstance(mappings, list) and all(map(_is_port_mapping, mappings))
-
-
-def _is_port_mapping(mapping: object) -> bool:
-    """Whether a port mapping has a valid protocol and ports. Raises ValueError if its `hostIP` is no address."""
-    if str(get(mapping, "protocol")).lower() not in ("tcp", "udp", "sctp"):
-        return False
-    ports = get(mapping, "hostPort"), get(mapping, "containerPort")
-    if not all(type(port) is int and 0 < port < 65536 for port in ports):
-        return False
-    host_ip = get(mapping, "hostIP")
-    return not host_ip or bool(Cidr.host(str(host_ip)))
+    """Whether this is a list of valid port mappings."""
+    return isinstance(mappings, list) and all(map(is_valid_mapping, mappings))
 
 
 @lru_cache(16)  # Most entries have the same.

@@ -8,7 +8,8 @@ the store finds it.
 from __future__ import annotations
 
 from ..config.chains import Chain
-from ..spec.document import Json, get, objects
+from ..config.portmappings import port_name
+from ..spec.document import Json, objects
 from ..spec.parameters import Attachment
 from ..spec.results import Result
 from ..spec.value import replace, value
@@ -18,15 +19,6 @@ if TYPE_CHECKING:
     from .link import LinkPlan
 
 ADDING, ATTACHED, DELETING = "adding", "attached", "deleting"
-
-
-def port_name(mapping: Json) -> str | None:
-    """The name under which a port mapping's host port is claimed, such as `tcp-8080`. None if it is invalid."""
-    protocol = str(get(mapping, "protocol") or "tcp").lower()
-    port = get(mapping, "hostPort")
-    if protocol in ("tcp", "udp", "sctp") and type(port) is int and port > 0:
-        return f"{protocol}-{port}"
-    return None
 
 
 def reservation_name(reserved: str) -> str:

@@ -124,7 +124,10 @@ def test_an_entry_is_hidden_by_a_wider_one_before_it(earlier, later, hides):
             netconf({"ips": ["fd00:50::5"]}, {"ips": ["FD00:50:0::5"]}),
             "workloads[1].ips[0]: fd00:50::5 is reserved twice",
         ),
-        (netconf({"ips": ["192.168.50.5", "192.168.50.6"]}), "workloads[0].ips[1]: 192.168.50.6 and 192.168.50.5 are"),
+        (
+            netconf({"ips": ["192.168.50.5", "192.168.50.6"]}),
+            "workloads[0].ips[1]: the IPAM plugin can give a container only one of",
+        ),
         (netconf({"ips": ["dns"]}), 'workloads[0].ips[0]: "dns" must be an address'),
         (netconf({"ips": "192.168.50.5"}), "workloads[0].ips: must be a list"),
         (netconf({"mac": "01:00:5e:10:00:53"}), "workloads[0].mac: 01:00:5e:10:00:53 is multicast"),

@@ -55,7 +55,9 @@ def _keys_in_wrong_case(conflist: Conflist) -> Iterator[Finding]:
         for meant in LIST_KEYS:
             if key != meant and key.lower() == meant.lower():
                 severity = WARNING if meant == "cniVersion" else ERROR
-                yield Finding("key-case", severity, f"{key}: runtimes don't see it", f'spell it "{meant}"')
+                yield Finding(
+                    "key-case", severity, f"{key}: runtimes ignore this key, because of its case", f'spell it "{meant}"'
+                )
 
 
 def _check_suffix(conflist: Conflist) -> Iterator[Finding]:
@@ -130,7 +132,7 @@ def _check_for_slips(settings: Settings) -> Iterator[Finding]:
                 continue
             for key in delegate.config:
                 if key != "name" and (key.lower() == "interface" or probably_meant(key, ["ifname"])):
-                    text = f"{at(delegate, key)}: is passed on as it is"
+                    text = f"{at(delegate, key)}: means nothing to cni-order, which passes it on to {delegate.type}"
                     yield Finding("ifname-misspelled", WARNING, text, 'did you mean "ifname"?')
         if chain.named and chain.ifname == FIRST_IFNAME and chain.delegates:
             text = f'{at(chain.delegates[0], "name")}: files its leases under "{chain.network}", unlike a bare plugin'

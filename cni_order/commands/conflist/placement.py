@@ -32,7 +32,7 @@ def placement(conflist: Conflist) -> Iterator[Finding]:
     before = conflist.plugins[:index]
     after = conflist.plugins[index + 1 :]
     if settings.chained and not before:
-        text = f"{at(wrapper, 'type')}: there is nothing to order"
+        text = f"{at(wrapper, 'type')}: cni-order is first and has no delegates, so it has nothing to order"
         yield Finding("misplaced", ERROR, text, 'add "delegates", or put other plugins before it')
     elif settings.chained and set(after) - set(conflist.drop_ins):
         text = f'{at(wrapper, "type")}: without "delegates", cni-order must be the last plugin'

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from ...context import Context, Request
-from ...findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count
+from ...findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count, first_of
 from ...host.netns import uptime
 from ...hostlink import removal as link_removal
 from ...hostlink.policy import Names
@@ -87,7 +87,7 @@ class _Cleanup:
         options = self._options
         if exposed := self._context.store.exposure():
             message = f"refusing to run plugins named in records: others can write {exposed}"
-            return self._refuse(Finding("cleanup-refused", ERROR, message, "make it root's alone"))
+            return self._refuse(Finding("cleanup-refused", ERROR, message, "chown it to root and chmod go-w"))
         self._read_records()
         if options.everything and not options.force and (in_use := self._possibly_live()):
             message = f"--all: {count(len(in_use), 'attachment')} may be live, such as {min(in_use)}"
@@ -301,7 +301,8 @@ class _Cleanup:
         unseen = [outcome for outcome in collect(self._context, targets, dry_run=True) if not outcome.spared]
         self._report.live += len(targets) - len(unseen)
         if unseen:
-            message = f"left {unseen[0].target} and {len(unseen) - 1} more, as not every container can be seen: {blind}"
+            targets_left = first_of([outcome.target for outcome in unseen])
+            message = f"left {targets_left} in place, as not every container can be seen: {blind}"
             remedy = "Run cleanup on the host itself. If you are sure that they are dead, use --unrecorded --force."
             self._report.findings.append(Finding("cleanup-blind", severity, message, remedy))
 

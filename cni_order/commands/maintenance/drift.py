@@ -49,7 +49,7 @@ def pending(conflists: Sequence[Conflist], records: Iterable[Record]) -> Iterato
         elif all(changes):
             behind[file, first_settings, changes[0]].append(record.attachment)
         if all(breaks_reservations(record, settings) for settings in candidates):
-            message = f"{record.attachment}: its address or MAC isn't as workloads in {file} has it now"
+            message = f"{record.attachment}: its address or MAC doesn't agree with the reservations in {file}"
             yield Finding("apply-needs-restart", WARNING, message, "Restart the container.")
     for file, attachments in left_open.items():
         message = f'{first_of(attachments)}: reaches every port of the host until it restarts: {file} has no "allow"'

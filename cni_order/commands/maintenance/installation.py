@@ -73,9 +73,11 @@ def check_iptables(context: Context) -> Iterator[Finding]:
     if not default:
         yield Finding("iptables-absent", NOTE, "iptables is not installed", "Plugins older than 1.6 need it.")
     elif used - {default.backend}:
-        mix = f"the default back end is {default.backend}, but there are rules in {' and '.join(sorted(used))}"
+        message = (
+            f"iptables: the default back end is {default.backend}, but there are rules in {' and '.join(sorted(used))}"
+        )
         remedy = "Packets must pass both. Choose one with update-alternatives, and reboot."
-        yield Finding("iptables-mixed", WARNING, f"iptables: a mix: {mix}", remedy)
+        yield Finding("iptables-mixed", WARNING, message, remedy)
     else:
         yield Finding("iptables", OK, f"iptables: back end {default.backend}")
 

@@ -71,6 +71,7 @@ def _chains_of_network(context: Context, network: str) -> Iterator[Chain]:
     for record in (*context.store.all(), *cache.entries({network}.intersection(context.store.adopted()))):
         if isinstance(record, Record):
             yield from (chain for chain in record.chains if chain.network == network)
-    for file in (file for folder in CONFLIST_FOLDERS for file in files_in(folder)):
-        with suppress(CniError):  # A runtime can't use it either.
-            yield from (chain for chain in load(file).chains if chain.network == network)
+    for folder in CONFLIST_FOLDERS:
+        for file in files_in(folder):
+            with suppress(CniError):  # A runtime can't use it either.
+                yield from (chain for chain in load(file).chains if chain.network == network)

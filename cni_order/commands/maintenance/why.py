@@ -214,7 +214,7 @@ def _causes(
     """
     causes = []
     if way.address.is_within(LOOPBACK):
-        remedy = "Offer the host's through hostLink.services."
+        remedy = "To reach a port on the host's loopback, offer it in hostLink.services."
         causes.append(Finding("not-allowed", ERROR, "that is the container's own loopback", remedy))
     elif plan and (refused := refusal_by_link(plan, way)):
         causes.append(refused)
@@ -254,7 +254,7 @@ def verdict(
     if causes:
         return [replace(causes[0], message=start + causes[0].message)]
     if not record.link and not any(chain.host_is_gateway for chain in record.chains):
-        message = "it has no host link, and a master can't reach what is on it, unless through a router"
+        message = "it has no host link, and a macvlan or ipvlan reaches its own host only through a router"
         return [Finding("not-allowed", ERROR, start + message, "Add hostLink to its network, and restart it.")]
     deed = "refuses" if outcome == Attempt.REFUSED else "drops"
     listens = " and a program listens" if sees_listeners else ""
