@@ -16,7 +16,10 @@ def main() -> None:
     if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
         from .commands.cli.main import run
 
-        sys.exit(run(sys.argv[1:]))
+        try:
+            sys.exit(run(sys.argv[1:]))
+        finally:
+            _keep_bytecode()
     gc.disable()  # A call is short and makes few cycles. Collecting during its imports only costs time.
     from .plugin import ABOUT, serve
 
@@ -28,7 +31,18 @@ def main() -> None:
             _write_all(2, ABOUT.encode())
     except (OSError, KeyboardInterrupt):  # Nobody is listening any more.
         status = 1
+    _keep_bytecode()
     os._exit(status)  # Nothing is buffered, and the interpreter's teardown takes milliseconds.
+
+
+def _keep_bytecode() -> None:
+    """Save what this process has had to compile, if it runs from a release that was installed under another Python."""
+    release = os.path.dirname(os.path.dirname(__file__))
+    is_compiled = os.path.exists(f"{release}/__pycache__/cni_order_compiled.{sys.implementation.cache_tag}.pyc")
+    if not is_compiled and os.path.exists(f"{release}/cni_order_compiled.py"):
+        from .bytecode import save_loaded  # It loads importlib, which a call otherwise does without.
+
+        save_loaded()
 
 
 def _occupy_standard_descriptors() -> None:

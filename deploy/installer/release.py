@@ -15,7 +15,6 @@ from wheels import Platform
 BY_PACKAGE = "its system package"
 SECONDS_FOR_CONFLISTS = 30
 CONFLISTS_UNCHECKED = "the conflists could not be checked for this release; run cni-order validate on them"
-_BYTECODE = INSTALLER / "bytecode.py"
 _AFFECTED = INSTALLER / "affected.py"
 _UNUSED = ("netaddr/eui/oui.", "netaddr/eui/iab.")  # The names of hardware vendors: half of all the bytes.
 _PROBE = """
@@ -32,7 +31,7 @@ def digest(target: Platform, without_orjson: Iterable[str] = ()) -> str:
     """
     total = hashlib.sha256(" ".join((*target, *without_orjson)).encode())
     modules = sorted((SOURCE / "cni_order").rglob("*.py"))
-    for path in (LOCK, _BYTECODE, _AFFECTED, INSTALLER / "release.py", *modules):
+    for path in (LOCK, _AFFECTED, INSTALLER / "release.py", *modules):
         total.update(f"\0{path.relative_to(SOURCE)}\0".encode() + path.read_bytes())
     return total.hexdigest()[:16]
 
@@ -66,17 +65,14 @@ def assemble(destination: Path, wheels: Iterable[Path]) -> None:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(destination, (name for name in archive.namelist() if not name.startswith(_UNUSED)))
     copy("cni_order", destination)
-    shutil.copyfile(_BYTECODE, destination / "cni_order_bytecode.py")
     shutil.copyfile(_AFFECTED, destination / "cni_order_affected.py")
-    (destination / "cni_order_compiled.py").write_text('"""See cni_order_bytecode.py."""\n')
-    with (destination / "cni_order/__init__.py").open("a") as file:  # Not in the executable, whose copies stay old.
-        file.write("\nimport cni_order_bytecode\n\ncni_order_bytecode.keep()\n")
+    (destination / "cni_order_compiled.py").write_text('"""See cni_order/bytecode.py."""\n')
 
 
 def prepare(folder: Path) -> bool:
     """Compile a release for the running Python, and prove that it loads. Returns whether it does so with orjson."""
     for failure, arguments in (
-        ("can't be compiled", [str(folder / "cni_order_bytecode.py")]),
+        ("can't be compiled", [str(folder / "cni_order/bytecode.py")]),
         ("does not load", ["-c", _PROBE, str(folder)]),
     ):
         done = subprocess.run([PYTHON, "-ISB", *arguments], capture_output=True, text=True)

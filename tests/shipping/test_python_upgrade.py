@@ -102,7 +102,7 @@ except AttributeError as error: print(errors.as_cni_error(error).trace)
 
     trace = succeeds(install.executable.read_text().split()[0].removeprefix("#!"), "-ISBc", code)
 
-    assert re.search(r'File "cni_order/spec/parameters.py", line \d+, in is_name\n.*text', trace)
+    assert re.search(r'File "\S*cni_order/spec/parameters.py", line \d+, in is_name\n.*text', trace)
 
 
 def test_a_dependency_can_read_its_own_data_files(install):

@@ -37,7 +37,7 @@ name_affected_conflists() {
 }
 
 installed() {
-    @@python -ISB "$release/cni_order_bytecode.py" || echo "cni-order: its first calls will compile it" >&2
+    @@python -ISB "$release/cni_order/bytecode.py" || echo "cni-order: its first calls will compile it" >&2
     systemd daemon-reload
     tell_neighbours
     if [ -d "${DPKG_ROOT:-}/opt/cni/cni-order/releases" ]; then
