@@ -80,6 +80,7 @@ def _large_shared_objects(config: Json) -> Json:
 
 
 def _links_to_json(links: dict[str, tuple[int, str]]) -> Json:
+    """The index and MAC of each interface, by name, as a record holds them."""
     return {name: {"index": index, "mac": mac} for name, (index, mac) in links.items()}
 
 
