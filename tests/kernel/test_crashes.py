@@ -346,7 +346,7 @@ def test_a_host_without_iptables_or_nft_has_none_of_their_rules(lab):
     container = lab.attached(conflist)
     container.destroy()
     lab.delete(conflist, container).ok()
-    assert "need nft or" in lab.add(wrapped(macvlan(), hostLink={}), lab.container()).error()
+    assert "needs the program nft" in lab.add(wrapped(macvlan(), hostLink={}), lab.container()).error()
 
     sh("umount", *hidden)
     assert lab.state() == before

@@ -107,7 +107,7 @@ def test_the_rules_are_written_in_one_transaction_before_the_link_exists_or_add_
     stand_in(
         "nft", 'ip -o link | grep -c cnio- >>/run/lab/links\n[ -e /run/lab/fail ] && exit 1\nexec /usr/sbin/nft "$@"'
     )
-    lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}))
+    lab.attached(wrapped(macvlan(), hostLink={"allow": ["22/tcp"]}))
     assert (HOME / "links").read_text() == "0\n"
     before, container = lab.state(), lab.container()
     (HOME / "fail").touch()
