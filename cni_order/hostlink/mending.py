@@ -13,7 +13,7 @@ from functools import cache
 from ..config.hostlink import NEEDS_NFT, NFTABLES
 from ..context import Context
 from ..host.rtnetlink import delete_links
-from ..objects.kind import Difference, Obstacle
+from ..live.outcome import Obstacle, Outcome, outcome_for
 from ..records.identity import Live, Opener
 from ..records.link import LinkPlan
 from ..records.model import Record
@@ -32,7 +32,7 @@ _STAGES: tuple[Stage, ...] = (VethPair.pair_defects, VethPair.device_defects, Ve
 _OUTDATED = "its host link, which an earlier release made and which must be made anew"
 
 
-def differences(context: Context, live: Live) -> Iterator[Difference]:
+def differences(context: Context, live: Live) -> Iterator[Outcome]:
     """How the host links of these attachments differ from their plans, starting with the rules that they share.
 
     Where a plan itself has changed, that is said in place of all that follows from it.
@@ -41,20 +41,20 @@ def differences(context: Context, live: Live) -> Iterator[Difference]:
     recorded_plans = _wires(context, live)
     host = View(context.host)
     current = [wire for wire, recorded in recorded_plans.items() if not recorded.is_outdated]
-    yield from map(Difference, sync_host_rules(context, host, current, write=False))
+    yield from map(outcome_for, sync_host_rules(context, host, current, write=False))
     for wire, recorded in recorded_plans.items():
         if recorded.is_outdated:
-            yield Difference(_OUTDATED, record=wire.record)
+            yield outcome_for(_OUTDATED, record=wire.record)
             continue
         of_link = _link_differences(context, host, wire)
         if of_link and wire.plan is not recorded:
-            yield Difference(_describe_plan_change(recorded, wire.plan), record=wire.record)
+            yield outcome_for(_describe_plan_change(recorded, wire.plan), record=wire.record)
             of_link = [difference for difference in of_link if difference.obstacle]
         yield from of_link
     yield from stuck
 
 
-def restore(context: Context, live: Live, found: list[Difference]) -> list[Difference]:
+def restore(context: Context, live: Live, found: list[Outcome]) -> list[Outcome]:
     """Put right the links that `found` concerns, and the rules that all share. Hold the containers' locks.
 
     Returns the differences that were mended, and for a link that couldn't be mended, those that say why not.
@@ -89,7 +89,7 @@ def restore(context: Context, live: Live, found: list[Difference]) -> list[Diffe
         unmended += _needing_restart(wire, errors)
     stuck = {difference.record.attachment for difference in unmended if difference.record}
     mended = [difference for difference in found if difference.record and difference.record.attachment not in stuck]
-    return [*map(Difference, shared), *mended, *unmended]
+    return [*map(outcome_for, shared), *mended, *unmended]
 
 
 def planner(context: Context) -> Callable[[Record], LinkPlan]:
@@ -120,7 +120,7 @@ def _wires(context: Context, live: Live) -> dict[VethPair, LinkPlan]:
     return recorded_plans
 
 
-def _split_off_stuck(context: Context, live: Live) -> tuple[Live, list[Difference]]:
+def _split_off_stuck(context: Context, live: Live) -> tuple[Live, list[Outcome]]:
     """The attachments whose link can be mended, and a difference for each outdated link that can't be made anew."""
     workable = []
     stuck = []
@@ -141,12 +141,12 @@ def _reason_not_to_remake(context: Context, opener: Opener) -> str | None:
     return None
 
 
-def _cannot_remake(record: Record, reason: str) -> Difference:
+def _cannot_remake(record: Record, reason: str) -> Outcome:
     """The report that a record's link is outdated and could not be made anew."""
-    return Difference(_OUTDATED, record=record, obstacle=Obstacle.FAILED, detail=reason)
+    return outcome_for(_OUTDATED, record=record, obstacle=Obstacle.FAILED, detail=reason)
 
 
-def _link_differences(context: Context, host: View, wire: VethPair) -> list[Difference]:
+def _link_differences(context: Context, host: View, wire: VethPair) -> list[Outcome]:
     """How one link's ends, and the rules in its container, differ from its plan.
 
     An error is returned as a difference too, since one link's trouble must not stop the work on the others.
@@ -158,17 +158,17 @@ def _link_differences(context: Context, host: View, wire: VethPair) -> list[Diff
             for stage in _STAGES:
                 for defect in stage(wire, end, view):
                     obstacle = None if defect.remedy else Obstacle.RESTART
-                    differing.append(Difference(defect.what, record=wire.record, obstacle=obstacle))
+                    differing.append(outcome_for(defect.what, record=wire.record, obstacle=obstacle))
         if wire.plan.keeps_client:
             for text in sync_container_rules(context, wire, write=False):
-                differing.append(Difference(text, record=wire.record))
+                differing.append(outcome_for(text, record=wire.record))
     return differing + _needing_restart(wire, failures)
 
 
-def _needing_restart(wire: VethPair, failures: Failures) -> list[Difference]:
+def _needing_restart(wire: VethPair, failures: Failures) -> list[Outcome]:
     """The errors that a link has met, as differences that only a restart of its container puts right."""
     texts = dict.fromkeys(error.problem if isinstance(error, LinkError) else error.msg for error in failures)
-    return [Difference(text, record=wire.record, obstacle=Obstacle.RESTART) for text in texts]
+    return [outcome_for(text, record=wire.record, obstacle=Obstacle.RESTART) for text in texts]
 
 
 def _describe_plan_change(old: LinkPlan, new: LinkPlan) -> str:

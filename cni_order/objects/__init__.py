@@ -1,1 +1,1 @@
-"""What the stock plugins put on the host. `kind` has the protocol, and `state` and `sweep` drive it."""
+"""The kinds of object that the stock plugins put on the host, one to a file. `kind` has their protocol. Pure."""

@@ -1,171 +1,195 @@
-"""The firewall plugin's two rules for an address. They carry no mark, so they are whoever's the address is."""
+"""The firewall plugin's two rules for an address. They carry no mark, so they are whoever's the address is.
+
+With firewalld the plugin puts the address in a zone instead. An `ingressPolicy` adds rules for the whole bridge, which
+outlive its containers, so those are restored but never swept.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from ..config.chains import Chain, Delegate
-from ..firewall.ruleset import Rule, Table
+from ..firewall.listing import ChainPlace, Listing
+from ..firewall.ruleset import Rule, Rules, Table, commented, rule_in
 from ..known import plugins as known
 from ..known.runtimes import BUILT_IN_BRIDGES, NOMAD_ADMIN_CHAIN
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.document import get
-from ..spec.value import value
-from .kind import FORWARDING, Difference, Kind, Places, Rules, commented, rule_in
+from .kind import FORWARDING, Kind, Places
 from .owner import Owner
-from .sweep import Listings, Sweep
+from .sweep import Sweep
+from .wanted import Wanted, ZoneSource
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..context import Context
-    from .state import HostState
+    from ..firewall.programs import Firewalls
+    from ..live.state import HostState
 
 CHAIN = "CNI-FORWARD"
 _STAGE_1, _STAGE_2 = "CNI-ISOLATION-STAGE-1", "CNI-ISOLATION-STAGE-2"
 
 
-@value
-class _ZoneSource:
-    """An address in a firewalld zone."""
-
-    zone: str
-    source: str
-
-
 class Forwarding(Kind):
-    name, rank = FORWARDING, 3
+    name = FORWARDING
     names_address = True
     leads_to_address = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
-        result = owner.chain.result
-        listed = (one.cidr.alone for one in result.addresses) if result else ()
-        addresses = [address for address in dict.fromkeys(listed) if address.ip in owner.chain.ips]
-        for delegate in (one for one in owner.chain.delegates if one.has(known.FORWARDS)):
-            policy, backend = get(delegate.config, "ingressPolicy"), get(delegate.config, "backend")
-            common = partial(_common_policy, state, owner, delegate)
-            if policy not in (None, "", "open") and result and state.supports(owner, delegate, known.INGRESS_POLICY):
-                for bridge in (item.name for item in result.interfaces[:1]):
-                    for version in sorted({address.version for address in addresses}):
-                        parts = _isolation(common(), version, bridge, policy)
-                        yield Difference(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+        """For each firewall plugin: its bridge's `ingressPolicy`, and each address's rules or place in a zone."""
+        addresses = _forwarded_addresses(owner.chain)
+        for delegate in owner.chain.delegates:
+            if not delegate.has(known.FORWARDS):
+                continue
+            yield from _wanted_isolation(owner, state, delegate, addresses)
+            backend = get(delegate.config, "backend")
             for address in addresses:
                 if backend == "iptables" or (backend != "firewalld" and not state.firewalld_runs()):
-                    parts = _parts(common, delegate, address) + _of_nomad(state.record_of(owner), delegate, address)
-                    yield Difference(f"the forwarding rules for {address.ip}", parts, address.ip)
+                    parts = _forwarding_parts(owner, state, delegate, address)
+                    parts += _nomad_parts(state.record_of(owner), delegate, address)
+                    yield Wanted(f"the forwarding rules for {address.ip}", parts, address.ip)
                 else:
                     zone = str(get(delegate.config, "firewalldZone") or "trusted")
-                    yield Difference(
-                        f"{address.ip} in firewalld's zone {zone}", (_ZoneSource(zone, str(address)),), address.ip
-                    )
+                    source = ZoneSource(zone, str(address))
+                    yield Wanted(f"{address.ip} in firewalld's zone {zone}", (source,), address.ip)
 
-    def compare(self, wanted: Difference, state: HostState) -> Difference | None:
-        if not isinstance(part := wanted.parts[0], _ZoneSource):
-            return super().compare(wanted, state)
-        # An operator may have put the address in another zone.
-        return wanted if state.zones is not None and part.source not in state.zones else None
-
-    def write(self, state: HostState, differences: list[Difference]) -> list[Difference]:
-        def add_sources(parts: list[_ZoneSource]) -> None:
-            for zone in dict.fromkeys(part.zone for part in parts):
-                sources = dict.fromkeys(part.source for part in parts if part.zone == zone)
-                state.context.firewalls.add_sources(zone, sources)
-
-        return state.write_parts(differences, _ZoneSource, add_sources)
-
-    def objection(self, delegate: Delegate, context: Context) -> str:
-        if not get(delegate.config, "backend") and context.firewalls.may_have_firewalld:
+    def reason_to_run_plugin(self, delegate: Delegate, firewalls: Firewalls) -> str:
+        """Why ADD can't write the forwarding rules itself: the plugin may choose firewalld. Otherwise empty."""
+        if not get(delegate.config, "backend") and firewalls.may_have_firewalld:
             return 'firewalld may be running, and "backend" doesn\'t say iptables'
         return ""
 
     def may_have(self, chain: Chain) -> bool:
-        """The rules carry no mark, so without that plugin they are somebody else's."""
+        """Whether the chain has the firewall plugin. The rules carry no mark, so otherwise they are somebody else's."""
         return chain.has(known.FORWARDS)
 
     def places(self, owner: Owner | None) -> Places:
-        return Places([("filter", CHAIN, "", Cidr.host(ip).version) for ip in (owner.ips if owner else ())])
+        """The shared forwarding chain, in each family in which the owner has an address."""
+        if not owner:
+            return Places()
+        return Places([ChainPlace("filter", CHAIN, version=Cidr.host(ip).version) for ip in owner.ips])
 
-    def has_unmarked_rules(self, ip: str, listings: Listings) -> bool:
-        return any(rules_in(table, [ip]) for _, table in listings.each("filter"))
+    def has_unmarked_rules(self, ip: str, listing: Listing) -> bool:
+        """Whether forwarding rules are listed for an address."""
+        return any(_listed_rules(table, ip) for table in listing.tables_named("filter"))
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
-        for edit in sweep.holding(owner, "filter", CHAIN, "") if owner.free else ():
+        """Have the forwarding rules deleted for those of the owner's addresses that nobody else holds."""
+        if not owner.free:
+            return
+        for edit in sweep.edits_with_chain(owner, "filter", CHAIN):
             for ip in owner.free:
-                if rules := rules_in(edit.table, [ip]):
+                if rules := _listed_rules(edit.table, ip):
                     edit.delete(rules)
                     sweep.found(owner).unforwarded.add(ip)
 
 
-def _rules_for(ip: str) -> list[Rule]:
-    host, established = str(Cidr.host(ip)), ("-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
-    return [Rule(CHAIN, ("-d", host, *established, "-j", "ACCEPT")), Rule(CHAIN, ("-s", host, "-j", "ACCEPT"))]
+def _forwarded_addresses(chain: Chain) -> list[Cidr]:
+    """The chain's own addresses, without prefixes, each once and in the order of its result."""
+    if not chain.result:
+        return []
+    addresses = dict.fromkeys(address.cidr.alone for address in chain.result.addresses)
+    return [address for address in addresses if address.ip in chain.ips]
 
 
-def rules_in(table: Table, ips: Collection[str]) -> list[Rule]:
-    """Duplicates are listed as often as they stand."""
-    return [rule for ip in sorted(ips) for rule in table.naming(str(Cidr.host(ip))) if rule in _rules_for(ip)]
+def _accept_rules(ip: str) -> tuple[Rule, ...]:
+    """The plugin's two rules for an address: they accept the replies to it, and all that comes from it."""
+    host = str(Cidr.host(ip))
+    return (
+        rule_in(CHAIN, "-d", host, "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED", "-j", "ACCEPT"),
+        rule_in(CHAIN, "-s", host, "-j", "ACCEPT"),
+    )
 
 
-def _common_policy(state: HostState, owner: Owner, delegate: Delegate) -> str:
+def _listed_rules(table: Table, ip: str) -> list[Rule]:
+    """The forwarding rules for an address that stand in a table. A duplicate is listed as often as it stands."""
+    accepts = _accept_rules(ip)
+    return [rule for rule in table.naming(str(Cidr.host(ip))) if rule in accepts]
+
+
+def _forwarding_parts(owner: Owner, state: HostState, delegate: Delegate, address: Cidr) -> list[Rules]:
+    """The iptables rules that forward one address: the two shared jumps, and then its own two rules."""
+    version = address.version
+    admin_chain = str(get(delegate.config, "iptablesAdminChainName") or "CNI-ADMIN")
+    admin = rule_in(CHAIN, *commented("CNI firewall plugin admin overrides"), "-j", admin_chain)
+    entry = rule_in("FORWARD", *commented("CNI firewall plugin rules"), "-j", CHAIN)
+
+    def isolation_entry() -> Rules:
+        """The jump to the isolation chains. Any network's ingressPolicy, wrapped or not, is void behind our entry."""
+        return _isolation_entry(_shared_policy_name(owner, state, delegate), version)
+
+    return [
+        Rules(version, "filter", (admin,), at_top=True),
+        Rules(version, "filter", (entry,), at_top=True, behind=(_STAGE_1, isolation_entry)),
+        Rules(version, "filter", _accept_rules(address.ip)),
+    ]
+
+
+def _nomad_parts(record: Record, delegate: Delegate, address: Cidr) -> list[Rules]:
+    """The rule with which Nomad itself accepts traffic to its built-in bridge. Empty on any other network.
+
+    Behind a forwarding policy of DROP, its host ports need that.
+    """
+    is_built_in = record.cache and record.attachment.network in BUILT_IN_BRIDGES
+    if not is_built_in or get(delegate.config, "iptablesAdminChainName") != NOMAD_ADMIN_CHAIN:
+        return []
+    (chain,) = record.chains
+    bridges = [plugin.bridge for plugin in chain.delegates if plugin.bridge]
+    networks = [cidr.network for cidr in chain.addresses if cidr.alone == address]
+    parts = []
+    for bridge in bridges:
+        for network in networks:
+            rule = rule_in(NOMAD_ADMIN_CHAIN, "-d", str(network), "-o", bridge, "-j", "ACCEPT")
+            parts.append(Rules(address.version, "filter", (rule,)))
+    return parts
+
+
+def _wanted_isolation(owner: Owner, state: HostState, delegate: Delegate, addresses: list[Cidr]) -> Iterator[Wanted]:
+    """The rules of the delegate's `ingressPolicy` in each family, if it has one and the installed plugin heeds it."""
+    policy, result = get(delegate.config, "ingressPolicy"), owner.chain.result
+    if policy in (None, "", "open") or not result or not state.supports(owner, delegate, known.INGRESS_POLICY):
+        return
+    if not result.interfaces:
+        return
+    bridge = result.interfaces[0].name
+    for version in sorted({address.version for address in addresses}):
+        parts = _isolation_parts(_shared_policy_name(owner, state, delegate), version, bridge, policy)
+        yield Wanted(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
+
+
+def _shared_policy_name(owner: Owner, state: HostState, delegate: Delegate) -> str:
     """How this release of the plugin names the policy in the rules that all bridges share."""
     return "same-bridge|isolated" if state.supports(owner, delegate, known.ISOLATED) else "same-bridge"
 
 
-def _parts(common: Callable[[], str], delegate: Delegate, address: Cidr) -> tuple[object, ...]:
-    admin_chain = str(get(delegate.config, "iptablesAdminChainName") or "CNI-ADMIN")
-    entry = rule_in("FORWARD", *commented("CNI firewall plugin rules"), "-j", CHAIN)
-    admin = rule_in(CHAIN, *commented("CNI firewall plugin admin overrides"), "-j", admin_chain)
-    version = address.version
-    return (
-        Rules(version, "filter", (admin,), at_top=True),
-        # Any network's ingressPolicy, wrapped or not, is void behind this jump.
-        Rules(version, "filter", (entry,), at_top=True, behind=(_STAGE_1, lambda: _isolation_entry(common(), version))),
-        Rules(version, "filter", tuple(_rules_for(address.ip))),
-    )
+def _isolation_parts(shared_name: str, version: int, bridge: str, policy: str) -> list[Rules]:
+    """The iptables rules that enforce an `ingressPolicy` on one bridge, in one family."""
+    comment, shared_comment = _policy_comment(policy), _policy_comment(shared_name)
+    leaving = [rule_in(_STAGE_1, "-i", bridge, "!", "-o", bridge, *comment, "-j", _STAGE_2)]
+    if policy == "isolated":
+        leaving.insert(0, rule_in(_STAGE_1, "-i", bridge, "-o", bridge, *comment, "-j", "DROP"))
+    arriving = rule_in(_STAGE_2, "-o", bridge, *shared_comment, "-j", "DROP")
+    parts = [
+        Rules(version, "filter", tuple(leaving), at_top=True, identity=_words_without_comment),
+        Rules(version, "filter", (arriving,), at_top=True, identity=_words_without_comment),
+    ]
+    for chain in (_STAGE_1, _STAGE_2):
+        last = rule_in(chain, *shared_comment, "-j", "RETURN")
+        parts.append(Rules(version, "filter", (last,), identity=_words_without_comment))
+    return [*parts, _isolation_entry(shared_name, version)]
 
 
-def _of_nomad(record: Record, delegate: Delegate, address: Cidr) -> tuple[object, ...]:
-    """What Nomad itself accepts for its built-in bridge. Behind a policy of DROP, its host ports need that."""
-    built_in = record.cache and record.attachment.network in BUILT_IN_BRIDGES
-    if not built_in or get(delegate.config, "iptablesAdminChainName") != NOMAD_ADMIN_CHAIN:
-        return ()
-    (chain,) = record.chains
-    return tuple(
-        Rules(
-            own.version, "filter", (rule_in(NOMAD_ADMIN_CHAIN, "-d", str(own.network), "-o", bridge, "-j", "ACCEPT"),)
-        )
-        for bridge in filter(None, (one.bridge for one in chain.delegates))
-        for own in chain.addresses
-        if own.alone == address
-    )
-
-
-def _isolation(common: str, version: int, bridge: str, policy: str) -> tuple[object, ...]:
-    own, shared = _policy_comment(policy), _policy_comment(common)
-    leaving = rule_in(_STAGE_1, "-i", bridge, "!", "-o", bridge, *own, "-j", _STAGE_2)
-    within = [rule_in(_STAGE_1, "-i", bridge, "-o", bridge, *own, "-j", "DROP")] if policy == "isolated" else []
-    arriving = rule_in(_STAGE_2, "-o", bridge, *shared, "-j", "DROP")
-    return (
-        Rules(version, "filter", (*within, leaving), at_top=True, identity=_without_comment),
-        Rules(version, "filter", (arriving,), at_top=True, identity=_without_comment),
-        *(
-            Rules(version, "filter", (rule_in(chain, *shared, "-j", "RETURN"),), identity=_without_comment)
-            for chain in (_STAGE_1, _STAGE_2)
-        ),
-        _isolation_entry(common, version),
-    )
-
-
-def _isolation_entry(common: str, version: int) -> Rules:
-    entry = rule_in("FORWARD", *_policy_comment(common), "-j", _STAGE_1)
-    return Rules(version, "filter", (entry,), at_top=True, identity=_without_comment)
+def _isolation_entry(shared_name: str, version: int) -> Rules:
+    """The jump from the top of FORWARD to the chains of `ingressPolicy`."""
+    entry = rule_in("FORWARD", *_policy_comment(shared_name), "-j", _STAGE_1)
+    return Rules(version, "filter", (entry,), at_top=True, identity=_words_without_comment)
 
 
 def _policy_comment(policy: str) -> tuple[str, ...]:
+    """The arguments that give a rule the plugin's comment for an `ingressPolicy`."""
     return commented(f"CNI firewall plugin rules (ingressPolicy: {policy})")
 
 
-def _without_comment(one: Rule) -> object:
-    return tuple(word for word in one.words if word != one.comment)
+def _words_without_comment(rule: Rule) -> object:
+    """A rule's words, less the text of its comment, which differs between releases of the plugin."""
+    return tuple(word for word in rule.words if word != rule.comment)

@@ -6,93 +6,109 @@ from collections.abc import Iterator
 
 from ..config.chains import Chain
 from ..firewall import native
-from ..firewall.native import NativeRules, base_chain, matching
+from ..firewall.native import NativeChain, NativeRules, base_chain, matching
 from ..known import plugins as known
 from ..spec.document import Json, get
-from .kind import SPOOFCHECK, Difference, Kind, Places
+from .kind import SPOOFCHECK, Kind, Places
 from .owner import Owner
 from .sweep import Sweep
+from .wanted import Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .state import HostState
+    from ..live.state import HostState
 
-ENTRY = ("bridge", "nat", "PREROUTING")
-_CHAIN = "cni-br-iface-"
-_TABLE = {"family": ENTRY[0], "name": ENTRY[1]}
+_TABLE = ("bridge", "nat")
+ENTRY = (*_TABLE, "PREROUTING")
+_CHAIN_PREFIX = "cni-br-iface-"
 
 
 class SpoofCheck(Kind):
-    name, rank = SPOOFCHECK, 5
+    name = SPOOFCHECK
     goes_with_interface = True
     named_after_ifname = True
     needs_whole_id = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Difference]:
+    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+        """The rules that hold the interface to its MAC, if its bridge plugin asks for them and can write them."""
         result = owner.chain.result
         for delegate in owner.chain.delegates:
             asked = delegate.has(known.ON_A_BRIDGE) and get(delegate.config, "macspoofchk") is True
             if not (asked and result and state.supports(owner, delegate, known.SPOOF_CHECK)):
                 continue
-            what, inner = f"the macspoofchk rules for {owner.chain.ifname}", result.interface(owner.chain.ifname)
-            if inner and (veth := next(iter(owner.chain.veths), None)):  # A result older than 0.3.0 names neither.
-                yield Difference(what, _parts(owner, veth, inner.mac), guards=True)
+            interface = result.interface(owner.chain.ifname)
+            veth = next(iter(owner.chain.veths), None)
+            if interface and veth:  # A result older than 0.3.0 names neither.
+                parts = _spoof_check_parts(owner, veth, interface.mac)
+                yield Wanted(f"the macspoofchk rules for {owner.chain.ifname}", parts, guards=True)
 
     def may_have(self, chain: Chain) -> bool:
+        """Whether the chain has the bridge plugin, or one that we don't know."""
         return chain.has(known.ON_A_BRIDGE) or chain.has_third_party
 
     def places(self, owner: Owner | None) -> Places:
-        own = chains(owner.container_id, owner.ifname) if owner and owner.ifname else []
-        return Places(native=[ENTRY] if owner else [], native_unread=own)
+        """The shared chain that holds an owner's jump, and its own two chains if its ifname is known."""
+        if not owner:
+            return Places()
+        if not owner.ifname:
+            return Places(native=[ENTRY])
+        return Places(native=[ENTRY], native_unread=_chains_of(owner.container_id, owner.ifname))
 
     def sweep(self, owner: Owner, sweep: Sweep) -> None:
-        listings = sweep.listings
-        jumps = listings.find(ENTRY, _possible_ids, owner.container_id)
-        ifnames = {owner.ifname} if owner.ifname else {_guarded(jump)[len(owner.container_id) + 1 :] for jump in jumps}
+        """Have the jumps and chains of an owner's interface deleted, or with no ifname those of all its interfaces."""
+        jumps = sweep.listing.find(ENTRY, _possible_container_ids, owner.container_id)
+        if owner.ifname:
+            ifnames = {owner.ifname}
+        else:
+            ifnames = {_guarded_name(jump).removeprefix(f"{owner.container_id}-") for jump in jumps}
         for ifname in sorted(ifnames):
-            own = [jump for jump in jumps if _guarded(jump) == f"{owner.container_id}-{ifname}"]
-            # One that guards a veth which is there, and isn't the owner's, belongs to a later ADD.
-            doomed = [
-                jump
-                for jump in own
-                if owner.veths is None or native.matched(jump, "iifname") not in listings.links - owner.veths
-            ]
-            sweep.delete_native(owner, SPOOFCHECK, doomed)
-            if doomed == own:
-                existing = (c for c in chains(owner.container_id, ifname) if c in listings.native or not owner.ifname)
-                sweep.native_chains |= dict.fromkeys(existing)
+            of_interface = [jump for jump in jumps if _guarded_name(jump) == f"{owner.container_id}-{ifname}"]
+            _sweep_interface(owner, sweep, ifname, of_interface)
 
 
-def mark(container_id: str, ifname: str) -> str:
-    return f"macspoofchk-{container_id}-{ifname}"[: native.COMMENT_LIMIT]
+def _sweep_interface(owner: Owner, sweep: Sweep, ifname: str, jumps: list[Json]) -> None:
+    """Have those of one interface's jumps deleted that are the owner's, and its chains if no jump is left."""
+    doomed = jumps
+    if owner.veths is not None:  # One that guards a veth which is there, and isn't the owner's, is a later ADD's.
+        later_veths = sweep.listing.links - owner.veths
+        doomed = [jump for jump in jumps if native.matched(jump, "iifname") not in later_veths]
+    sweep.delete_native(owner, SPOOFCHECK, doomed)
+    if doomed != jumps:
+        return
+    for chain in _chains_of(owner.container_id, ifname):
+        # With no ifname, the chains weren't looked for. The jump shows that they exist.
+        if chain in sweep.listing.native or not owner.ifname:
+            sweep.transaction.drop_native(chain)
 
 
-def chains(container_id: str, ifname: str) -> list[native.NativeChain]:
-    """The first jumps to the second."""
-    return [(*ENTRY[:2], f"{_CHAIN}{container_id}-{ifname}{end}") for end in ("", "-mac")]
+def _chains_of(container_id: str, ifname: str) -> list[NativeChain]:
+    """An interface's two chains. The first jumps to the second, which checks the MAC."""
+    name = f"{_CHAIN_PREFIX}{container_id}-{ifname}"
+    return [(*_TABLE, name), (*_TABLE, f"{name}-mac")]
 
 
-def _guarded(jump: Json) -> str:
-    """`ID-IFNAME`, if the jump's target and its comment agree on it."""
-    name = next((word for word in native.operands(jump.get("expr")) if word.startswith(_CHAIN)), "")[len(_CHAIN) :]
-    limit = native.COMMENT_LIMIT
+def _guarded_name(jump: Json) -> str:
+    """The `ID-IFNAME` that a jump is for. Empty unless its target and its comment agree on that."""
+    target = next((word for word in native.operands(jump.get("expr")) if word.startswith(_CHAIN_PREFIX)), "")
+    name, limit = target.removeprefix(_CHAIN_PREFIX), native.COMMENT_LIMIT
     return name if native.comment(jump)[:limit] == f"macspoofchk-{name}"[:limit] else ""
 
 
-def _possible_ids(jump: Json) -> list[str]:
-    """Both the ID and the ifname may hold a dash."""
-    words = _guarded(jump).split("-")
+def _possible_container_ids(jump: Json) -> list[str]:
+    """Each container ID that a jump may be for. Both the ID and the ifname may hold a dash, so there can be several."""
+    words = _guarded_name(jump).split("-")
     return ["-".join(words[:split]) for split in range(1, len(words))]
 
 
-def _parts(owner: Owner, veth: str, mac: str) -> tuple[NativeRules, ...]:
-    by_interface, by_mac = (name for *_, name in chains(owner.container_id, owner.ifname))
-    comment = mark(owner.container_id, owner.ifname)
+def _spoof_check_parts(owner: Owner, veth: str, mac: str) -> list[NativeRules]:
+    """The rules that drop what comes from a veth with any other MAC, from the innermost chain out to the jump."""
+    interface_chain, mac_chain = (name for *_, name in _chains_of(owner.container_id, owner.ifname))
+    comment = f"macspoofchk-{owner.container_id}-{owner.ifname}"[: native.COMMENT_LIMIT]
     from_veth = {"match": {"op": "==", "left": {"meta": {"key": "iifname"}}, "right": veth}}
     verdicts: tuple[list[Json], ...] = ([matching("ether", "saddr", mac), {"return": None}], [{"drop": None}])
     entry = base_chain(ENTRY[2], "filter", "prerouting", -300)
-    return (
-        NativeRules(_TABLE, {"name": by_mac}, verdicts, comment),
-        NativeRules(_TABLE, {"name": by_interface}, ([{"jump": {"target": by_mac}}],), comment),
-        NativeRules(_TABLE, entry, ([from_veth, {"jump": {"target": by_interface}}],), comment),
-    )
+    return [
+        NativeRules(_TABLE, {"name": mac_chain}, verdicts, comment),
+        NativeRules(_TABLE, {"name": interface_chain}, ([{"jump": {"target": mac_chain}}],), comment),
+        NativeRules(_TABLE, entry, ([from_veth, {"jump": {"target": interface_chain}}],), comment),
+    ]

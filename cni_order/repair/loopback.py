@@ -9,7 +9,7 @@ from ..context import Context
 from ..findings import ERROR, NOTE, WARNING, Finding, Report
 from ..host import loopback, xfrm
 from ..host.netns import is_sysctl_on
-from ..objects import localnet, loopback_ports
+from ..live import localnet, loopback_ports
 from ..records.model import Record
 from ..spec.errors import CniError
 

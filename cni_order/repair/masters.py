@@ -13,8 +13,8 @@ from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, packed_mac
 from ..host.rtnetlink import Rtnetlink
 from ..hostlink.policy import Names
 from ..known import plugins as known
-from ..objects import leases
-from ..objects.kind import Difference, Obstacle
+from ..live import leases
+from ..live.outcome import Obstacle, Outcome, outcome_for
 from ..objects.owner import lease_folder
 from ..records.identity import Opener, gone_interfaces
 from ..records.model import Record
@@ -24,20 +24,27 @@ from ..spec.results import Result
 from ..spec.value import replace
 
 
-def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) -> tuple[Record, list[Difference]]:
-    """Hold the container's lock. Returns the record as it is now, and what was gone: back unless it has an obstacle."""
-    gone, found = gone_interfaces(record, netns), []
-    for chain in (chain for chain in record.chains if chain.ifname in gone):
-        one, failures = _difference(context, record, chain, netns), Failures()
-        with failures:
-            record = record if one.obstacle or dry_run else _remake(context, record, chain, netns)
-        found.append(replace(one, obstacle=Obstacle.FAILED, detail=failures[0].msg) if failures else one)
-    stays_gone = any(one.obstacle for one in found) and record.primary in gone_interfaces(record, netns)
+def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) -> tuple[Record, list[Outcome]]:
+    """Make an attachment's lost interfaces again. If the primary one stays gone, set its host link down.
+
+    Hold the container's lock. Returns the record as it is now, and an outcome for each interface that was gone.
+    """
+    gone, outcomes = gone_interfaces(record, netns), []
+    for chain in [chain for chain in record.chains if chain.ifname in gone]:
+        outcome = _prospect_of_remaking(context, record, chain, netns)
+        if not outcome.obstacle and not dry_run:
+            failures = Failures()
+            with failures:
+                record = _remake(context, record, chain, netns)
+            if failures:
+                outcome = outcome.stopped_by(Obstacle.FAILED, failures[0].msg)
+        outcomes.append(outcome)
+    stays_gone = any(outcome.obstacle for outcome in outcomes) and record.primary in gone_interfaces(record, netns)
     if record.link and stays_gone and _has_master(record) and _link_is_up(context.host, record):
         if not dry_run:
             Rtnetlink(context.host).set_down(Names(record.attachment).host_end)
-        found.append(Difference("its health checks' view, by setting its host link down until then"))
-    return record, [replace(one, record=record) for one in found]
+        outcomes.append(outcome_for("its health checks' view, by setting its host link down until then"))
+    return record, [outcome_for(outcome.what, record, outcome.obstacle, outcome.detail) for outcome in outcomes]
 
 
 def is_cut(host: Netns, record: Record, opener: Opener) -> bool:
@@ -61,16 +68,16 @@ def _maker(chain: Chain) -> Delegate | None:
     return makers[0] if simple and chain.result and len(makers) == 1 and makers[0].has(known.ON_A_MASTER) else None
 
 
-def _difference(context: Context, record: Record, chain: Chain, netns: Netns) -> Difference:
+def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns: Netns) -> Outcome:
     name, maker = chain.ifname, _maker(chain)
     others = {netns.name(index) for index, one in Rtnetlink(netns).addresses() if one.ip in chain.ips}
     # One with its name and its MAC is what a repair made, before it was killed.
     taken = netns.mac(name) not in (None, record.inside[name][1]) or others - {name, record.link and record.link.ifname}
     if not maker or not maker.master or taken or _has_passed_on(context, record, chain, maker):
-        return Difference(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
+        return outcome_for(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
     if not (context.host.flags(maker.master) or 0) & IFF_UP:
-        return Difference(f"{name} is gone", obstacle=Obstacle.NO_MASTER, detail=maker.master)
-    return Difference(f"its interface {name}")
+        return outcome_for(f"{name} is gone", obstacle=Obstacle.NO_MASTER, detail=maker.master)
+    return outcome_for(f"its interface {name}")
 
 
 def _has_passed_on(context: Context, record: Record, chain: Chain, maker: Delegate) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from ..config.chains import Chain, Delegate, LentDevice
 from ..firewall.ruleset import Change
-from ..objects.kind import Removal
 from ..objects.owner import Lease
+from ..objects.sweep import Removal
 from ..records.model import Record
 from ..spec.document import Json, encode
 from ..spec.value import value

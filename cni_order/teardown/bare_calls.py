@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from ..context import Context
 from ..host.census import containers_in_calls
 from ..known import plugins as known
-from ..objects import leases
+from ..live import leases
 from .facts import Holders, Target
 
 

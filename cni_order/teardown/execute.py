@@ -6,8 +6,9 @@ round first does all else, for all targets, and then calls each target's delegat
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from ..context import Context
@@ -15,7 +16,8 @@ from ..firewall.programs import Iptables
 from ..host.conntrack import forget_mapped_udp
 from ..host.netns import Netns, boot_id
 from ..host.rtnetlink import delete_links
-from ..objects.kind import LEASES, Removal, kinds
+from ..live import leases
+from ..objects.sweep import HostDevice
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..spec.errors import IO_FAILURE, CallUnderWayError, CniError, Failures, RefusedError, as_cni_error
@@ -103,7 +105,7 @@ class _Teardown:
             except (CniError, OSError) as error:
                 self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in targets}
                 return
-            self._broken = node.listings.errors
+            self._broken = node.listing.errors
             self._namespaces = observer.namespaces
             self._holders = node.holders
             self._disturbed = set()
@@ -262,7 +264,7 @@ def _perform(
         case Call():
             _call_del(context, target, action, netns)
         case Remove() | RemoveLeases() | RemoveHostLinks():
-            return _remove(context, target, action)
+            return _remove(context, action)
         case Forget():
             _forget(context, target)
     return {}
@@ -321,18 +323,18 @@ def _drop_chains(tool: Iptables, action: DropChains) -> dict[Target, CniError]:
     return errors
 
 
-def _remove(
-    context: Context, target: Target, action: Remove | RemoveLeases | RemoveHostLinks
-) -> dict[Target, CniError]:
-    """Remove objects that aren't rules. Returns the errors of the targets whose objects stay."""
+def _remove(context: Context, action: Remove | RemoveLeases | RemoveHostLinks) -> dict[Target, CniError]:
+    """Remove objects that aren't rules. A failure is raised, but those of host links are returned, by target."""
     if isinstance(action, RemoveHostLinks):
         return _remove_host_links(context, action.targets)
-    if isinstance(action, Remove):
-        removals = [action.removal]
+    if isinstance(action, RemoveLeases):
+        leases.remove_unchanged(action.leases, context.timeout)
+    elif isinstance(action.removal.item, HostDevice):
+        delete_links(context.host, [action.removal.item.index])
     else:
-        removals = [Removal(LEASES, lease, "") for lease in action.leases]
-    errors = kinds()[removals[0].kind].remove(context, removals)
-    return {target: next(iter(errors.values()))} if errors else {}
+        with suppress(FileNotFoundError):
+            os.unlink(action.removal.item.path)
+    return {}
 
 
 def _remove_host_links(context: Context, targets: Sequence[Target]) -> dict[Target, CniError]:

@@ -14,7 +14,7 @@ from ..known import plugins as known
 from ..known.runtimes import LEASE_FOLDERS
 from ..objects.kind import Kind
 from ..objects.owner import Lease, Mark, Owner, lease_folder
-from ..objects.sweep import Listings
+from ..objects.sweep import HostListing
 from ..records.model import ATTACHED, Record
 from ..spec.addresses import Use
 from ..spec.errors import CniError
@@ -155,7 +155,7 @@ class Holders:
 class Node:
     """What was observed for all targets together."""
 
-    listings: Listings
+    listing: HostListing
     holders: Mapping[str, Holders]  # By address.
     kinds: tuple[Kind, ...]  # All the kinds of object that the stock plugins make.
     boot_id: str = ""
@@ -208,9 +208,9 @@ def possible_kinds(chain: Chain, kinds: Sequence[Kind]) -> tuple[Kind, ...]:
     return tuple(kind for kind in kinds if chain.inherited or kind.may_have(chain))
 
 
-def named_addresses(owner: Owner, listings: Listings, kinds: Sequence[Kind]) -> set[str]:
+def named_addresses(owner: Owner, listing: HostListing, kinds: Sequence[Kind]) -> set[str]:
     """The addresses that the rules under an owner's marks name."""
-    return {ip for kind in kinds for ip in kind.addresses(owner, listings)} - {""}
+    return {ip for kind in kinds for ip in kind.addresses(owner, listing)} - {""}
 
 
 def inherited_folders(facts: Facts) -> list[str]:

@@ -13,19 +13,19 @@ from functools import partial
 
 from ..config.chains import Chain
 from ..context import Context
-from ..firewall.programs import FIREWALLD_FOLDER, Iptables
-from ..firewall.ruleset import Table
+from ..firewall.programs import FIREWALLD_FOLDER
 from ..host.netns import Netns, boot_id
 from ..host.rtnetlink import Rtnetlink
-from ..objects import leases
-from ..objects.kind import Kind, Places, kinds
+from ..live import leases
+from ..live.places import list_places
+from ..objects.kind import Kind, Places
+from ..objects.kinds import kinds
 from ..objects.owner import Lease, Owner, lease_folder, owner_of
-from ..objects.sweep import Listings
 from ..records.identity import Opener
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
 from ..spec.addresses import Use
-from ..spec.errors import IO_FAILURE, CniError, Failures, as_cni_error
+from ..spec.errors import CniError, Failures, as_cni_error
 from ..spec.value import replace
 from .facts import (
     RUNTIMES_OWN,
@@ -48,8 +48,6 @@ from .facts import (
     unnoted_links,
 )
 from .liveness import NetnsSearch
-
-_WORTH_ASKING = 50  # With more chains than this, the whole table is about to be listed anyway.
 
 
 class Observer:
@@ -79,11 +77,11 @@ class Observer:
         places: list[Places] = []
         for facts in observed:
             places += [kind.places(owner) for owner, possible in owners[facts].items() for kind in possible]
-        listings = list_places(context, places, whole=whole, broken=broken)
+        listing = list_places(context, places, whole=whole, broken=broken)
 
         named_by_rules: dict[Facts, set[str]] = {}
         for facts in observed:
-            named = {ip for owner in owners[facts] for ip in named_addresses(owner, listings, self._kinds)}
+            named = {ip for owner in owners[facts] for ip in named_addresses(owner, listing, self._kinds)}
             named_by_rules[facts] = named
             ips |= named | {lease.ip for lease in facts.leases}
             if facts.target.source == Source.DAMAGED:
@@ -96,7 +94,7 @@ class Observer:
         lone_target = targets[0] if len(targets) == 1 else None
         holders = {ip: self._read_holders(ip, folders, frozenset(uses.get(ip, ())), lone_target) for ip in ips}
         existing = frozenset(filter(os.path.isdir, folders))
-        node = Node(listings, holders, self._kinds, boot_id(), existing, os.path.exists(FIREWALLD_FOLDER))
+        node = Node(listing, holders, self._kinds, boot_id(), existing, os.path.exists(FIREWALLD_FOLDER))
         return [self._with_addresses(facts, named_by_rules[facts]) for facts in observed], node
 
     def _take_census(self) -> Mapping[str, set[Use]]:
@@ -307,67 +305,3 @@ def _is_as_added(facts: Facts) -> bool:
         return False
     there = {name: index for name, (index, _) in facts.inside.items() if name != "lo"}
     return there == {name: index for name, (index, _) in record.inside.items() if name != "lo"}
-
-
-def list_places(
-    context: Context, places: Sequence[Places], *, whole: bool = False, broken: Mapping[str, CniError] = {}
-) -> Listings:
-    """As little as will do. `whole` also shows who else jumps to those chains.
-
-    A program in `broken` has failed, and isn't asked again.
-    """
-    listings, wanted = Listings(), {chain for one in places for chain in one.chains}
-    listings.errors.update(broken)
-    for tool in context.firewalls.all if wanted else ():
-        try:
-            for name in () if tool.name in broken else sorted({table for table, *_ in wanted}):
-                entries = {c: entry for table, c, entry, v in wanted if table == name and v in (0, tool.version)}
-                _add_table(context, listings, tool, _read_table(tool, name, entries, whole))
-        except (CniError, OSError) as error:
-            listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, places)
-    listings.devices = {name: index for one in places for name in one.devices if (index := context.host.index(name))}
-    listings.files = {path for one in places for path in one.files if os.path.lexists(path)}
-    return listings
-
-
-def list_marks(context: Context) -> Listings:
-    """All of the firewall that may have marks."""
-    listings, places = Listings(), [kind.places(None) for kind in kinds().values()]
-    wanted = [(table, chain) for one in places for table, chain, *_ in one.chains]
-    for tool in context.firewalls.all:
-        try:
-            for name in dict(wanted):
-                table = tool.survey(name, [chain for one, chain in wanted if one == name], whole=True)
-                _add_table(context, listings, tool, table)
-                if table.unreadable:
-                    why = f"{tool.name}: a native nft rule makes {name} {min(table.unreadable)} unreadable"
-                    raise CniError(IO_FAILURE, why)
-        except (CniError, OSError) as error:
-            listings.errors[tool.name] = as_cni_error(error)
-    _add_native(context, listings, places)
-    return listings
-
-
-def _read_table(tool: Iptables, table: str, entries: dict[str, str], whole: bool) -> Table:
-    """Where the kernel can say that a chain doesn't exist, the long chain that would jump to it isn't listed."""
-    chains = [chain for chain in entries if len(entries) > _WORTH_ASKING or tool.may_have(table, chain)]
-    return tool.survey(table, sorted({*chains, *map(entries.__getitem__, chains)} - {""}), whole and bool(chains))
-
-
-def _add_table(context: Context, listings: Listings, tool: Iptables, table: Table) -> None:
-    if table.text or table.unreadable:
-        listings.tables[tool.name, table.name] = table
-        if tool is context.firewalls.default(tool.version):
-            listings.defaults.add(tool.name)
-
-
-def _add_native(context: Context, listings: Listings, places: Sequence[Places]) -> None:
-    wanted = {chain for one in places for chain in one.native}
-    try:
-        for chain in sorted(wanted.union(*(one.native_unread for one in places))):
-            if context.nft.has(*chain):
-                listings.native[chain] = context.nft.rules(*chain) if chain in wanted else []
-        listings.links = frozenset(context.host.names() if listings.native else ())
-    except (CniError, OSError) as error:
-        listings.errors["nft"] = as_cni_error(error)

@@ -51,7 +51,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
     acting = [draft for draft in drafts if not draft.verdict.spared and not draft.failures]
     going = {draft.target.attachment.container_id if draft.target.leak else draft.target.attachment for draft in acting}
 
-    sweep = Sweep(node.listings)
+    sweep = Sweep(node.listing)
     for draft in acting:
         draft.chains = [with_free_addresses(draft, owned, node, going) for owned in draft.chains]
         draft.chains = [_return_device(draft, owned) for owned in draft.chains]

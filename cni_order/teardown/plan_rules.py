@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..config.portmappings import port_name
-from ..firewall import native
 from ..firewall.ruleset import Change
 from ..known import plugins as known
 from ..objects.sweep import Sweep
@@ -32,7 +31,7 @@ def with_free_addresses(draft: Draft, owned: Owned, node: Node, going: Going) ->
     free = unheld_addresses(draft.facts, owned, node, going, known.FORWARDS)
     for ip in sorted(owned.owner.ips - free):
         for kind in owned.kinds:
-            if not kind.has_unmarked_rules(ip, node.listings):
+            if not kind.has_unmarked_rules(ip, node.listing):
                 continue
             if error := why_holder_is_unknown(node.holders_of(ip)):
                 draft.failures.append(CniError(error.code, f"left the {kind.name} rules for {ip}: {error.msg}"))
@@ -57,7 +56,7 @@ def sweep_chain(draft: Draft, owned: Owned, sweep: Sweep) -> None:
     swept = sweep.found(owned.owner)
     in_force = [CniError(IO_FAILURE, reason) for reason in swept.in_force]
     if owned.has_rules:
-        in_force += sweep.listings.errors.values()
+        in_force += sweep.listing.errors.values()
     draft.failures += in_force
     draft.failures += [CniError(IO_FAILURE, reason) for reason in swept.empty]
     if in_force and owned.leads_to_address:
@@ -68,9 +67,9 @@ def rule_steps(drafts: Sequence[Draft], sweep: Sweep) -> list[Step]:
     """The transactions that remove the swept rules: one for each iptables program, and then one for nft."""
     drafts = [draft for draft in drafts if any(owned.has_rules for owned in draft.chains)]
     steps = []
-    for tool in dict.fromkeys(edit.tool for edit in sweep.edits):
+    for tool in dict.fromkeys(edit.tool for edit in sweep.transaction.edits):
         steps += _iptables_steps(drafts, sweep, tool)
-    if commands := native.removal(sweep.native_rules.values(), sweep.native_chains):
+    if commands := sweep.transaction.native_commands:
         steps += _transaction(drafts, Purpose.COMMIT, Commit(commands))
     return steps
 
@@ -81,8 +80,7 @@ def _iptables_steps(drafts: Sequence[Draft], sweep: Sweep, tool: str) -> list[St
     A refusal means that the rules have changed, or that a rule which we didn't list jumps to a chain. So the last try
     only empties the chains, and then drops each on its own.
     """
-    edits = [edit for edit in sweep.edits if edit.tool == tool]
-    changes = tuple(edit.change for edit in edits if edit.change)
+    changes = tuple(sweep.transaction.changes(tool))
     if not changes:
         return []
     name = Purpose.RESTORE, tool
@@ -90,7 +88,9 @@ def _iptables_steps(drafts: Sequence[Draft], sweep: Sweep, tool: str) -> list[St
         return _transaction(drafts, name, Restore(tool, changes))
     emptying = tuple(Change(change.table, delete=change.delete, reset=change.drop) for change in changes)
     target_of = {owned.owner: draft.target for draft in drafts for owned in draft.chains}
-    chains = {(edit.table.name, chain): target_of[owner] for edit in edits for chain, owner in edit.dropped.items()}
+    chains = {
+        (table, chain): target_of[owner] for (program, table, chain), owner in sweep.dropped.items() if program == tool
+    }
     return _transaction(drafts, name, Restore(tool, emptying)) + _drop_steps(drafts, DropChains(tool, chains))
 
 

@@ -13,16 +13,16 @@ from functools import cached_property
 
 from ..context import Context
 from ..hostlink.removal import linked_attachments
-from ..objects import leases
-from ..objects.kind import kinds
+from ..live import leases
+from ..live.places import list_marks
+from ..objects.kinds import kinds
 from ..objects.owner import Lease, Mark, whole_mark
-from ..objects.sweep import Listings
+from ..objects.sweep import HostListing
 from ..records.model import Record
 from ..spec.errors import Failures
 from ..spec.parameters import Attachment
 from ..spec.value import replace
 from .facts import Cause, Leak, Source, Target
-from .observe import list_marks
 
 
 class LiveIds:
@@ -53,11 +53,11 @@ class Marked:
         self.leases: list[Lease] = []
 
 
-def marked_rules(listings: Listings) -> dict[Mark, Marked]:
+def marked_rules(listing: HostListing) -> dict[Mark, Marked]:
     """The chains and addresses of all marked rules in the listings, by mark."""
     by_mark: dict[Mark, Marked] = {}
     for kind in kinds().values():
-        for mark, chain, ip in kind.marks(listings):
+        for mark, chain, ip in kind.marks(listing):
             marked = by_mark.setdefault(mark, Marked())
             marked.chains.add(chain)
             if ip:
@@ -127,9 +127,9 @@ class Survey:
         self._recorded = recorded
         self._context = context
         self._roots = lease_roots
-        listings = list_marks(context)
-        self.failures = Failures(listings.errors.values())
-        self._rules = marked_rules(listings)
+        listing = list_marks(context)
+        self.failures = Failures(listing.errors.values())
+        self._rules = marked_rules(listing)
         self._links: set[Attachment] = set()
         with self.failures:
             self._links = linked_attachments(context)

@@ -107,7 +107,7 @@ def _verdict_on_leak(facts: Facts, leak: Leak, node: Node) -> Verdict:
             return Verdict(facts, spared="it has a record now")
     ips = leak.ips
     if not leak.shared:  # It may have restarted, on another address, since it was found.
-        ips |= named_addresses(owner, node.listings, node.kinds)
+        ips |= named_addresses(owner, node.listing, node.kinds)
     for ip in sorted(ips):
         holders = node.holders_of(ip)
         if not mark.container_id and holders.claimants:
@@ -159,7 +159,7 @@ def _with_owned(verdict: Verdict, owned: Owned, node: Node) -> Verdict:
     """The verdict, extended by a chain's objects, except those that the container has through another ADD."""
     facts = verdict.facts
     chain = owned.chain
-    ips = owned.owner.ips | named_addresses(owned.owner, node.listings, node.kinds)
+    ips = owned.owner.ips | named_addresses(owned.owner, node.listing, node.kinds)
     in_later_use = _addresses_in_later_use(facts, chain, ips, node)
     if reason := _reason_to_wait(facts, owned, in_later_use, node):
         return Verdict(facts, spared=reason)

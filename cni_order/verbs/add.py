@@ -160,7 +160,7 @@ def _attempt(
 
             require_reservation_given(request, ordered, draft.netns)
         if settings.open_ports and draft.record.ports:
-            from ..objects.openports import open_ports  # Few networks ask for it.
+            from .open_ports import open_ports  # Few networks ask for it.
 
             draft.save()
             open_ports(context, draft.record)
@@ -236,7 +236,7 @@ def _shut_loopback(context: Context, record: Record) -> None:
 
     loopback.shut(context.host)
     if any(get(mapping, "hostIP") for mapping in record.port_mappings):
-        from ..objects import loopback_ports  # Few host ports are bound to one address.
+        from ..live import loopback_ports  # Few host ports are bound to one address.
 
         try:
             if loopback_ports.is_lacking(context, [record]):

@@ -139,7 +139,7 @@ def _refuse_existing_interfaces(request: Request, chains: tuple[Chain, ...], net
     for chain in chains:
         if chain.inherited or not chain.names_objects_after_network:
             continue
-        from ..objects import leases  # Most containers have no interface yet.
+        from ..live import leases  # Most containers have no interface yet.
         from ..objects.owner import lease_folder
 
         for lease in leases.in_folder(lease_folder(chain)):

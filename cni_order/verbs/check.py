@@ -12,12 +12,14 @@ from ..config.chains import Chain, Delegate
 from ..context import Context, Request, new_record
 from ..findings import Report
 from ..host.netns import Netns
-from ..objects.kind import Difference, kinds
-from ..objects.state import HostState, noting
+from ..live.outcome import Outcome, noting_failure
+from ..objects.wanted import Wanted
 from ..records.identity import gone_interfaces, is_recorded
 from ..records.model import ATTACHED, Record
 from ..repair import loopback
-from ..repair.loop import add_to_report, as_finding, compare_and_write, exposure, link_kinds
+from ..repair.comparison import Comparison, LinkComparison, compare_and_write, exposure
+from ..repair.plugins import PluginComparison
+from ..repair.reporting import add_to_report, as_finding
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
 from ..spec.results import Result
 from ..spec.value import replace
@@ -106,22 +108,28 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
         return Failures()
     loopback.mend(context, [record], report, dry_run=False)
     live = [(record, lambda: netns)]
-    of_link, of_plugins = list[Difference](), list[Difference]()
-    for chosen, own in ((link_kinds(live), of_link), (list(kinds().values()), of_plugins)):
-        with noting(own, Difference("", record=record)):
-            own.extend(compare_and_write(HostState(context, live, whole=False), chosen))
+    of_link = _mend_noting_failure(LinkComparison(context, live), record)
+    of_plugins = _mend_noting_failure(PluginComparison(context, live, whole=False), record)
     add_to_report(report, str(record.attachment), of_link + of_plugins)
     for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
         context.log.warning(line)
     if record.link and (record.link.is_outdated or not context.runner.which("nft")):
         of_link = []  # It works as an earlier release made it, and a new ADD might not.
-    known_missing = (one for one in of_plugins if one.obstacle and one.parts)
+    known_missing = (one for one in of_plugins if one.obstacle and (one.missing or one.in_the_way))
     return Failures(
         [
             *(one.error or CniError(INTERNAL, f"hostLink: {one.what}") for one in of_link if one.obstacle),
             *(CniError(INTERNAL, as_finding(one, record.attachment).message) for one in known_missing),
         ]
     )
+
+
+def _mend_noting_failure(comparison: Comparison, record: Record) -> list[Outcome]:
+    """Compare and write for one attachment, and return the outcomes. An error becomes one of them."""
+    outcomes: list[Outcome] = []
+    with noting_failure(outcomes, Wanted("", record=record)):
+        outcomes += compare_and_write(comparison)
+    return outcomes
 
 
 def _check_chains(context: Context, record: Record, netns_path: str, final: Result | None) -> Failures:

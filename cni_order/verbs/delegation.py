@@ -120,7 +120,7 @@ class Delegation:
         """A context in which leasing an address of our choice doesn't move host-local's place in its pool."""
         if not self._chosen_ips or not delegate.has(known.LEASES_IN_FILES):
             return nullcontext()
-        from ..objects.leases import keeping_place_in_pool  # Most addresses are host-local's own choice.
+        from ..live.leases import keeping_place_in_pool  # Most addresses are host-local's own choice.
         from ..objects.owner import lease_folder
 
         return keeping_place_in_pool(lease_folder(chain), self._chosen_ips, self._context.timeout)
@@ -207,7 +207,7 @@ class Delegation:
             self._draft.save()
         try:
             if delegate.rules is known.MAPS_PORTS:
-                from ..objects.localnet import add_portmap  # Many containers have no host port.
+                from ..live.localnet import add_portmap  # Many containers have no host port.
 
                 delegate, result = add_portmap(self._context, self._draft.record, delegate, chain)
             else:
@@ -222,7 +222,7 @@ class Delegation:
 
     def _backend_used(self, delegate: Delegate, chain: Chain) -> str:
         """The firewall back end in which a delegate has just written its rules."""
-        from ..objects.backends import backend_in_use  # Most ADDs write direct rules, and run no such delegate.
+        from ..live.backends import backend_in_use  # Most ADDs write direct rules, and run no such delegate.
         from ..objects.owner import owner_of
 
         owner = owner_of(self._request.attachment.container_id, chain)

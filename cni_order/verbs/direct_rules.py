@@ -117,7 +117,7 @@ class DirectRules:
             return f"its back end is {backend}"
         if delegate.has(known.MAKES_INTERFACE):
             return None
-        return self._transaction.kind(delegate).objection(delegate, self._context) or None
+        return self._transaction.kind(delegate).reason_to_run_plugin(delegate, self._context.firewalls) or None
 
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
         """The path of a delegate's verdict. Its name is a hash of all whose change calls for a new comparison."""

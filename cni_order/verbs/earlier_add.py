@@ -12,7 +12,7 @@ from ..config.chains import Chain, Delegate, declared_pools
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..objects import leases
+from ..live import leases
 from ..objects.owner import lease_folder
 from ..records.model import Record
 from ..spec.addresses import Cidr

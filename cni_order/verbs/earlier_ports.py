@@ -23,18 +23,17 @@ def with_earlier_ports(context: Context, record: Record) -> Record:
     """The record with those ports noted. If the rules can't be read, that is only a warning."""
     if get(record.config, "capabilities", "portMappings") or not _may_have_mappings(context.host):
         return record
-    from ..objects.owner import owner_of  # These are slow to load, and many hosts have no port mapping.
-    from ..objects.ports import host_ports_of
-    from ..objects.state import HostState
+    from ..live.state import HostState  # These are slow to load, and many hosts have no port mapping.
+    from ..objects.owner import owner_of
 
-    state, failures = HostState(context, [], whole=False), Failures()
+    state, failures = HostState(context, whole=False), Failures()
     ports: set[tuple[str, int]] = set()
     for chain in record.chains:
         if chain.inherited:
             # The plugins before us were called with the conflist's name, whatever our delegates have been given.
             owner = owner_of(record.attachment.container_id, replace(chain, network=record.attachment.network))
             with failures:
-                ports.update(host_ports_of(owner, state))
+                ports.update(state.translations.host_ports_of(owner))
     for error in failures:
         context.log.warning(f"a dead container may keep this one's host ports, which can't be read: {error.msg}")
     names = (port_name({"protocol": protocol, "hostPort": number}) for protocol, number in sorted(ports))

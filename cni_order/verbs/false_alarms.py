@@ -11,10 +11,9 @@ from ..context import Context
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..known import plugins as known
-from ..objects import ports
-from ..objects.kind import PORTS, kinds
-from ..objects.state import HostState
+from ..objects.kind import PORTS
 from ..records.model import Record
+from ..repair.plugins import PluginComparison
 from ..spec.document import get
 from ..spec.results import Result
 from ..spec.value import replace
@@ -71,9 +70,10 @@ def _has_addresses_and_routes(netns: Netns, chain: Chain) -> bool:
 
 def _has_port_rules(context: Context, record: Record, chain: Chain) -> bool:
     """Whether all the rules for a chain's host ports stand. It is False if they can't be worked out."""
-    state = HostState(context, [(replace(record, chains=(chain,)), lambda: None)], whole=False)
-    wanted = state.wanted(kinds()[PORTS])  # None, if they couldn't be worked out.
-    return bool(wanted) and not any(ports.lacking(one, state) for one in wanted)
+    live = [(replace(record, chains=(chain,)), lambda: None)]
+    comparison = PluginComparison(context, live, only=[PORTS], whole=False)
+    mappings = comparison.wanted
+    return bool(mappings) and not any(map(comparison.missing_rules, mappings))
 
 
 def _failed_on_its_config(delegate: Delegate, said: str) -> bool:

@@ -12,7 +12,7 @@ from ..config.chains import Chain
 from ..context import Context, Request
 from ..host.census import Census
 from ..host.netns import uptime
-from ..objects import leases
+from ..live import leases
 from ..objects.owner import lease_folder
 from ..records.model import Record
 from ..spec import versions

@@ -11,18 +11,19 @@ from contextlib import AbstractContextManager, suppress
 from ..config.chains import Chain, Delegate
 from ..context import Context
 from ..firewall.programs import Iptables
-from ..firewall.ruleset import Change, Rule, Table, restore_input
+from ..firewall.ruleset import Change, Rule, Rules, Table, parse_rule, restore_input
+from ..firewall.transaction import change_adding
 from ..known import plugins as known
-from ..objects.kind import LOCK, Kind, Rules, kinds_in
+from ..live.state import HostState
+from ..live.wants import LOCK, Wants
+from ..objects.kind import Kind
 from ..objects.owner import Owner, is_marked, owner_of
-from ..objects.state import HostState, Listed
 from ..records.model import Record
 from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, RefusedError
 from ..spec.value import replace
 
 _PATIENCE = 5.0  # The longest wait, in seconds, for another call to make the shared chains.
-_FILES = {known.MASQUERADES: "masquerade", known.FORWARDS: "forwarding", known.MAPS_PORTS: "ports"}  # Of the kinds.
 ByTool = dict[Iptables, dict[str, list[Rules]]]  # And then by table.
 Tables = Mapping[tuple[Iptables, str], Table]
 
@@ -40,8 +41,20 @@ class Transaction:
 
     @staticmethod
     def kind(delegate: Delegate) -> Kind:
-        assert delegate.rules
-        return kinds_in(_FILES[delegate.rules])[0]
+        """The kind of the rules that a delegate writes. Each is imported only here, so that an ADD loads no others."""
+        if delegate.rules is known.MASQUERADES:
+            from ..objects.masquerade import Masquerade
+
+            return Masquerade()
+        if delegate.rules is known.FORWARDS:
+            from ..objects.forwarding import Forwarding
+
+            return Forwarding()
+        assert delegate.rules is known.MAPS_PORTS
+        from ..live import localnet  # noqa: F401  # `write` will need it, and now is the time to load it.
+        from ..objects.ports import Ports
+
+        return Ports()
 
     def shared_lock(self) -> AbstractContextManager[None]:
         return self._context.locks.node_wide(LOCK, _PATIENCE)
@@ -49,7 +62,7 @@ class Transaction:
     def list_tables(self, chain: Chain) -> Tables:
         """What stands now where its rules would go."""
         state, wanted = self._wanted([chain])
-        return {(tool, name): state.table(tool, name).table for tool in wanted for name in wanted[tool]}
+        return {(tool, name): state.firewall.table(tool, name) for tool in wanted for name in wanted[tool]}
 
     def first_difference(self, chain: Chain, listed: Tables) -> str | None:
         """Between the rules that its delegate has just written, and ours. `listed` is from before."""
@@ -57,10 +70,10 @@ class Transaction:
         state, wanted = self._wanted([chain])
         for tool, tables in wanted.items():
             for name, parts in tables.items():
-                restore_input([Listed(Table(name)).change(parts)])  # Some words can't be written there.
-                found = state.table(tool, name).departure(parts, lambda rule: _is_own(rule, owner))
+                restore_input([change_adding(Table(name), parts)])  # Some words can't be written there.
+                found = _first_departure(state.firewall.table(tool, name), parts, owner)
                 if not found and (earlier := listed.get((tool, name))):
-                    found = next(filter(_is_shared, state.table(tool, name).gained(earlier, parts)), None)
+                    found = next(filter(_is_shared, _gained(earlier, state.firewall.table(tool, name), parts)), None)
                 # A listing doesn't spell these as they were written, so only iptables can compare them.
                 loose = (rule for part in parts if part.identity for rule in part.rules)
                 if found := found or next((rule for rule in loose if not tool.has_rule(name, rule)), None):
@@ -73,15 +86,19 @@ class Transaction:
         for tool, tables in wanted.items():
             self._write(state, tool, tables, owners)
         for chain in chains:
-            self.kind(chain.delegates[0]).finish(self._context, self._record, chain)
+            if chain.delegates[0].rules is known.MAPS_PORTS:
+                from ..live.localnet import finish_for_portmap  # Many containers have no host port.
+
+                finish_for_portmap(self._context, self._record, chain)
 
     def _wanted(self, chains: Sequence[Chain]) -> tuple[HostState, ByTool]:
         """In the order in which the plugins write them."""
         record = replace(self._record, chains=tuple(replace(chain, inherited=False) for chain in chains))
-        chosen = dict.fromkeys(self.kind(chain.delegates[0]) for chain in chains)
-        state = HostState(self._context, [(record, lambda: None)], whole=False, only=chosen)
+        kinds = {kind.name: kind for kind in (self.kind(chain.delegates[0]) for chain in chains)}
+        state = HostState(self._context, whole=False)
+        wants = Wants(state, [(record, lambda: None)], kinds.values())
         wanted: ByTool = {}
-        for part in sorted(state.rules_wanted(), key=lambda part: (part.version, part.order)):
+        for part in sorted(wants.iptables_rules(), key=lambda part: (part.version, part.order)):
             wanted.setdefault(state.default_tool(part.version), {}).setdefault(part.table, []).append(part)
         return state, wanted
 
@@ -92,7 +109,7 @@ class Transaction:
             if again:
                 state.forget()
             state.list_together(tool, list(tables))
-            return [state.table(tool, name).change(parts) for name, parts in tables.items()]
+            return [change_adding(state.firewall.table(tool, name), parts) for name, parts in tables.items()]
 
         if tool.backend == "nft" and _write_unlisted(tool, tables, owners):
             return
@@ -102,6 +119,27 @@ class Transaction:
             return
         with self.shared_lock():
             tool.converge(lambda _: changes(True))
+
+
+def _first_departure(table: Table, parts: Sequence[Rules], owner: Owner) -> Rule | None:
+    """A wanted rule that is missing, or whose chain has the owner's rules in another order or with one too many."""
+    if missing := next(filter(table.lacks, parts), None):
+        return missing.rules[0]
+    part_for = {rule.chain: part for part in parts for rule in part.rules if _is_own(rule, owner)}
+    fresh = change_adding(Table(table.name), parts)
+    for chain, part in part_for.items():
+        listed = [part.key(rule) for rule in table.rules(chain) if _is_own(rule, owner)]
+        ours = (rule for rule in (*fresh.insert, *fresh.append) if rule.chain == chain and _is_own(rule, owner))
+        if listed != [part.key(rule) for rule in ours]:
+            return part.rules[0]
+    return None
+
+
+def _gained(before: Table, after: Table, parts: Sequence[Rules]) -> list[Rule]:
+    """The rules that are new in the later of two listings of a table, except those that these parts want."""
+    wanted = {copy for part in parts for rule in part.rules for copy in after.copies(part, rule)}
+    new_lines = set(after.text.split("\n")).difference(before.text.split("\n"))
+    return [rule for rule in map(parse_rule, sorted(new_lines)) if rule and rule not in wanted]
 
 
 def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list[Owner]) -> bool:
@@ -118,7 +156,7 @@ def _write_unlisted(tool: Iptables, tables: dict[str, list[Rules]], owners: list
 def _unlisted_change(tool: Iptables, table: str, parts: list[Rules], owners: list[Owner]) -> Change:
     own_chains = {name for owner in owners for name in (owner.masquerade_chain, owner.dnat_chain)}
     shared = [part for part in parts if not _are_own(part.rules, owners)]
-    change = Listed(Table(table)).change(part for part in parts if part not in shared)
+    change = change_adding(Table(table), (part for part in parts if part not in shared))
     change.if_standing = list(dict.fromkeys(rule for part in shared for rule in part.rules))
     change.if_readable = [name for name in change.chains if name not in own_chains]  # For CHECK and DEL.
     change.create = [name for name in change.create if name in own_chains]

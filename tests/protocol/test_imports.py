@@ -80,7 +80,7 @@ def test_direct_rules_load_only_the_kinds_that_they_write(lab):
     modules = loaded(lab.add(conflist, lab.container(), runtime={"portMappings": []}, prefix=VERBOSE))
 
     assert {"cni_order.objects.masquerade", "cni_order.objects.forwarding"} <= modules
-    assert modules.isdisjoint({"cni_order.objects.leases", "cni_order.objects.spoofcheck", "importlib"})
+    assert modules.isdisjoint({"cni_order.live.leases", "cni_order.objects.spoofcheck", "importlib"})
 
 
 @pytest.mark.parametrize("first", [bridge(), macvlan()], ids=["bridge", "macvlan"])

@@ -13,7 +13,10 @@ from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import HOME, sh
 
 MANGLE_KIND = """
-from .kind import Difference, Kind, Places, Rules, commented, rule_in
+from ..firewall.listing import ChainPlace
+from ..firewall.ruleset import Rules, commented, rule_in
+from .kind import Kind, Places
+from .wanted import Wanted
 
 
 class Marking(Kind):
@@ -22,25 +25,31 @@ class Marking(Kind):
     def wanted(self, owner, state):
         chain = "MARK-" + owner.digest[:20]
         rules = rule_in(chain, "-j", "RETURN"), rule_in("PREROUTING", *commented(owner.comment), "-j", chain)
-        yield Difference("the marking", [Rules(4, "mangle", (rule,)) for rule in rules])
+        yield Wanted("the marking", [Rules(4, "mangle", (rule,)) for rule in rules])
 
     def places(self, owner):
-        return Places([("mangle", "MARK-" + owner.digest[:20], "PREROUTING", 4)] if owner else [])
+        return Places([ChainPlace("mangle", "MARK-" + owner.digest[:20], "PREROUTING", 4)] if owner else [])
 
     def sweep(self, owner, sweep):
-        for edit in sweep.holding(owner, "mangle", chain := "MARK-" + owner.digest[:20], "PREROUTING"):
+        for edit in sweep.edits_with_chain(owner, "mangle", chain := "MARK-" + owner.digest[:20], "PREROUTING"):
             edit.delete(jump for jump in edit.jumps_to(chain) if owner.wrote(jump.comment))
-            sweep.close(owner, edit, chain, edit.jumps_to(chain))
+            sweep.drop_if_unused(owner, edit, chain, edit.jumps_to(chain))
 """
 DEVICE_KIND = """
-from .devices import Device
+from .kind import Kind, Places
+from .sweep import HostDevice, Removal
 
 
-class Mirror(Device):
+class Mirror(Kind):
     name = "mirror"
+    has_rules = False
 
-    def name_of(self, owner):
-        return "mirror-" + owner.container_id
+    def places(self, owner):
+        return Places(devices=["mirror-" + owner.container_id] if owner else [])
+
+    def sweep(self, owner, sweep):
+        if index := sweep.listing.devices.get("mirror-" + owner.container_id):
+            sweep.found(owner).removals.append(Removal(self.name, HostDevice(index), "delete the mirror"))
 """
 NEW_KEY = """    colour: str | None = _key(
         "colour", lambda reader, key: reader.choice(key, ("red", "blue")), "Its colour.", {"type": "string"}, live=True
@@ -59,8 +68,16 @@ def edit(path, old, new):
     path.write_text(text.replace(old, new))
 
 
+def add_kind(source, name, text):
+    """Give a copy of the source one more kind: its file, and its place in the list."""
+    (source / f"cni_order/objects/{name.lower()}.py").write_text(text)
+    edit(
+        source / "cni_order/objects/kinds.py", "_KINDS = (", f"from .{name.lower()} import {name}\n_KINDS = ({name}(),"
+    )
+
+
 def test_a_kind_in_the_mangle_table_is_one_file_and_is_restored_and_swept(lab, source, tmp_path):
-    (source / "cni_order/objects/marking.py").write_text(MANGLE_KIND)
+    add_kind(source, "Marking", MANGLE_KIND)
     lab.executable, conflist = product.install(tmp_path, source), wrapped(macvlan())
     going, staying = lab.attached(conflist, "going"), lab.attached(conflist, "staying")
     assert lab.cli("repair").ok().count("the marking") == 2
@@ -73,7 +90,7 @@ def test_a_kind_in_the_mangle_table_is_one_file_and_is_restored_and_swept(lab, s
 
 
 def test_a_kind_of_device_is_one_file(lab, source, tmp_path):
-    (source / "cni_order/objects/mirror.py").write_text(DEVICE_KIND)
+    add_kind(source, "Mirror", DEVICE_KIND)
     lab.executable, conflist = product.install(tmp_path, source), wrapped(macvlan())
     container = lab.attached(conflist, "web")
     for name in ("mirror-web", "mirror-db"):

@@ -9,11 +9,12 @@ import pytest
 
 from cni_order.commands.conflist.pools import pools
 from cni_order.config.chains import Chain, Delegate
+from cni_order.firewall.listing import Listing
 from cni_order.firewall.native import NativeRules
 from cni_order.firewall.ruleset import Table
-from cni_order.objects import ports
+from cni_order.firewall.transaction import Transaction, change_adding
 from cni_order.objects.owner import owner_of
-from cni_order.objects.state import Listed, ListedNative
+from cni_order.objects.ports_wanted import wanted_mappings
 from cni_order.spec.results import read_result
 
 
@@ -26,7 +27,7 @@ def port_parts(backend, containers, mappings):
         result = read_result({"ips": [{"address": f"10.0.{number}.2/16"}]}, "1.0.0", "eth0", "/netns", "")
         chain = Chain("eth0", "net", (Delegate("", config, "1.0.0"),), result=result)
         state = SimpleNamespace(is_native=lambda *_: backend == "nftables", supports=lambda *_: True, record_of=id)
-        yield from (part for one in ports._of_portmap(owner_of(f"c{number}", chain), state) for part in one.parts)
+        yield from (part for one in wanted_mappings(owner_of(f"c{number}", chain), state) for part in one.parts)
 
 
 def restore_and_compare(backend, containers, mappings):
@@ -34,12 +35,15 @@ def restore_and_compare(backend, containers, mappings):
     parts = list(port_parts(backend, containers, mappings))
     if backend == "nftables":
         parts = [part for part in parts if isinstance(part, NativeRules)]
-        written = [command["add"] for command in ListedNative([]).commands(parts)]
-        listed = ListedNative(written)
+        transaction, listing = Transaction(Listing()), Listing()
+        transaction.add_native(parts)
+        written = [command["add"] for command in transaction.native_commands]
+        listing.add_native_table(parts[0].table, written)
+        lacks = listing.lacks_native
     else:
-        written = list(Listed(Table("nat")).change(parts).lines())
-        listed = Listed(Table("nat", "\n".join(line.replace("-I ", "-A ", 1) for line in written).encode()))
-    assert not any(map(listed.lacks, parts))
+        written = list(change_adding(Table("nat"), parts).lines())
+        lacks = (Table("nat", "\n".join(line.replace("-I ", "-A ", 1) for line in written).encode())).lacks
+    assert not any(map(lacks, parts))
     return sum("to-destination" in str(one) or "'dnat'" in str(one) for one in written)
 
 

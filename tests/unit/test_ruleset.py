@@ -6,7 +6,7 @@ from cni_order.firewall.ruleset import Change, Rule, Table, parse_rule, restore_
 from cni_order.objects.masquerade import Masquerade
 from cni_order.objects.owner import Owner, iptables_mark, rule_digest
 from cni_order.objects.ports import Ports
-from cni_order.objects.sweep import Listings, Sweep
+from cni_order.objects.sweep import HostListing, Sweep
 from tests.lab.product import ROOT
 
 DATA = ROOT / "tests/data"
@@ -29,14 +29,14 @@ def dump(name):
 
 def sweep(table, *owners):
     """The change, and why chains stay."""
-    listings = Listings()
-    listings.tables["iptables-nft", "nat"] = table
-    swept = Sweep(listings)
+    listing = HostListing()
+    listing.tables["iptables-nft", "nat"] = table
+    swept = Sweep(listing)
     for one in owners:
         for kind in (Masquerade(), Ports()):
             kind.sweep(one, swept)
-    assert all(mark.container_id for kind in (Masquerade(), Ports()) for mark, _, _ in kind.marks(listings))
-    return swept.edits[0].change, [why for one in owners for why in swept.found(one).empty]
+    assert all(mark.container_id for kind in (Masquerade(), Ports()) for mark, _, _ in kind.marks(listing))
+    return swept.transaction.edits[0].change, [why for one in owners for why in swept.found(one).empty]
 
 
 @given(WORDS, st.lists(WORDS))

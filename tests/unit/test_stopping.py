@@ -2,11 +2,14 @@
 
 import pytest
 
+from cni_order.commands.maintenance.stopping import Patience, losses
 from cni_order.config.chains import Chain, Delegate
-from cni_order.objects.kind import FORWARDING, LEASES, MASQUERADE, PORTS, Difference, Obstacle, Port, Rules, rule_in
+from cni_order.firewall.ruleset import Rules, rule_in
+from cni_order.live.outcome import Obstacle, Outcome
+from cni_order.objects.kind import FORWARDING, LEASES, MASQUERADE, PORTS
 from cni_order.objects.owner import Lease, owner_of
+from cni_order.objects.wanted import Wanted
 from cni_order.records.model import ATTACHED, Origin, Record
-from cni_order.repair.stopping import Patience, losses
 from cni_order.spec.parameters import Attachment
 from cni_order.spec.results import read_bounded
 from cni_order.spec.value import replace
@@ -39,23 +42,19 @@ def things(record):
         "translation": (PORTS, translation),
         "jump": (PORTS, jump, replace(translation, standing=True)),
         "hook": (PORTS, rules("PREROUTING", "-j", "CNI-HOSTPORT-DNAT"), jump, translation),
-        "obstruction": (PORTS, "a dead container's mapping"),
+        "obstruction": (PORTS,),
         "forwarding": (FORWARDING, rules("CNI-FORWARD", "-s", "10.88.0.2/32", "-j", "ACCEPT")),
         "lease": (LEASES, Lease("/leases", "10.88.0.2", "id")),
         "masquerade": (MASQUERADE, rules("POSTROUTING", "-s", "10.88.0.2/32", "-j", "CNI-0")),
     }
-    return {
-        name: (kind, Difference(name, own_parts, port=Port("tcp", 80, "") if kind == PORTS else None, record=record))
-        for name, (kind, *own_parts) in parts.items()
-    }
+    return {name: Wanted(name, own_parts, record=record, kind=kind) for name, (kind, *own_parts) in parts.items()}
 
 
 def lost(record, names, obstacle=None):
-    known, found = things(record), {}
-    for kind, difference in map(known.get, names.split()):
-        found.setdefault(kind, []).append(replace(difference, obstacle=obstacle))
-    wanted = {kind: [difference] for kind, difference in known.values()}
-    return losses(found, wanted)
+    known = things(record)
+    outcomes = [Outcome(wanted, wanted.parts, obstacle=obstacle) for wanted in map(known.get, names.split())]
+    one_of_each_kind = {wanted.kind: wanted for wanted in known.values()}
+    return losses(outcomes, one_of_each_kind.values())
 
 
 FIRST, SECOND = entry("first"), entry("second")
@@ -63,17 +62,17 @@ FIRST, SECOND = entry("first"), entry("second")
 
 @pytest.mark.parametrize("names", ["translation", "mapping", "mapping forwarding", "mapping forwarding lease"])
 def test_what_a_del_has_removed_so_far_is_waited_for(names):
-    assert Patience().postponed(lost(FIRST, names), 0) == {FIRST}
+    assert Patience().postpone(lost(FIRST, names), 0) == {FIRST}
 
 
 @pytest.mark.parametrize("names", ["jump", "hook", "obstruction", "forwarding", "mapping lease", "mapping masquerade"])
 def test_what_no_del_leaves_is_not_waited_for(names):
-    assert Patience().postponed(lost(FIRST, names), 0) == set()
+    assert Patience().postpone(lost(FIRST, names), 0) == set()
 
 
 def test_a_reload_that_one_container_shows_ends_the_wait_for_all_but_a_lasting_fault_does_not():
-    assert Patience().postponed(lost(FIRST, "mapping") + lost(SECOND, "hook"), 0) == set()
-    assert Patience().postponed(lost(FIRST, "mapping") + lost(SECOND, "lease", Obstacle.ADDRESS_TAKEN), 0) == {FIRST}
+    assert Patience().postpone(lost(FIRST, "mapping") + lost(SECOND, "hook"), 0) == set()
+    assert Patience().postpone(lost(FIRST, "mapping") + lost(SECOND, "lease", Obstacle.ADDRESS_TAKEN), 0) == {FIRST}
 
 
 def waits(*looks):
@@ -81,7 +80,7 @@ def waits(*looks):
     patience, ends = None, []
     for now, seen in looks:
         patience = Patience(patience)
-        ends.append(patience.due if patience.postponed(seen, now) else None)
+        ends.append(patience.due if patience.postpone(seen, now) else None)
     return ends
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from cni_order.config.chains import Chain, Delegate
 from cni_order.firewall.ruleset import Rule, Table
 from cni_order.objects import masquerade, ports
-from cni_order.objects.kind import kinds
+from cni_order.objects.kinds import kinds
 from cni_order.objects.owner import DEFAULT_LEASE_ROOT, Lease, owner_of
-from cni_order.objects.sweep import Listings
+from cni_order.objects.sweep import HostListing
 from cni_order.records.codec import from_json
 from cni_order.spec.parameters import Attachment
 from cni_order.spec.results import read_result
@@ -133,11 +133,11 @@ class World:
         """Delete every thing for which `doomed` returns true."""
         self.things = {thing: None for thing in self.things if not doomed(thing)}
 
-    def listings(self):
+    def listing(self):
         """The rules that exist now, as a listing of the firewall would give them."""
-        listings = Listings()
+        listing = HostListing()
         for name in ("filter", "nat"):
-            listings.tables[TOOL, name] = Table(
+            listing.tables[TOOL, name] = Table(
                 name, "".join(f"{rule.line()}\n" for rule in self.of_kind(name)).encode()
             )
         for thing in self.of_kind("nft"):
@@ -145,8 +145,8 @@ class World:
             match = {"match": {"op": "==", "left": {"payload": {"field": "saddr"}}, "right": ip}}
             expression = match if chain == masquerade.NATIVE[2] else {"dnat": {"addr": ip}}
             rule = {"family": family, "table": table, "chain": chain, "handle": thing, "comment": comment}
-            listings.native.setdefault(thing[1], []).append({**rule, "expr": [expression]})
-        return listings
+            listing.native.setdefault(thing[1], []).append({**rule, "expr": [expression]})
+        return listing
 
     def recorded(self, cause, *lives):
         """The targets that tear down these lives by their records, or all that have one if none is named."""
@@ -161,7 +161,7 @@ class World:
 
     def unrecorded(self, take_leases=True):
         """The targets that `cleanup --unrecorded` would make of the rules and leases that have no record."""
-        by_mark = with_leases(marked_rules(self.listings()), self.of_kind("lease"))
+        by_mark = with_leases(marked_rules(self.listing()), self.of_kind("lease"))
         ids = {(attachment.network, attachment.container_id) for attachment in self.records}
         chosen = [
             mark
@@ -216,7 +216,7 @@ class World:
             for ip in {life.ip for life in self.lives}
         }
         return Node(
-            self.listings(), holders, tuple(kinds().values()), "now", frozenset(life.folder for life in self.lives)
+            self.listing(), holders, tuple(kinds().values()), "now", frozenset(life.folder for life in self.lives)
         )
 
     def plan(self, targets, histories=None):

@@ -27,7 +27,7 @@ _LONGEST_CACHED_NAME = 251  # A file's name has 255 bytes, and an entry's also h
 def run_adopt(args: Namespace, context: Context, console: Console) -> int:
     """Adopt the named networks, or forget them, or with no names list those that are adopted."""
     from ...repair import loopback
-    from ...repair.adoption import Cached
+    from ..maintenance.adoption import Cached
 
     _check_adopt_arguments(args)
     if args.networks and os.geteuid() != 0:
@@ -72,7 +72,7 @@ def _check_adopt_arguments(args: Namespace) -> None:
 
 def run_repair(args: Namespace, context: Context, console: Console) -> int:
     """Restore what live containers have lost, and print what was done and what couldn't be."""
-    from ...repair.loop import repair
+    from ..maintenance.repair import repair
 
     report = repair(context, dry_run=args.dry_run or args.check, progress=console.progress)
     refusal = next((finding for finding in report.findings if finding.id == "data-folder-exposed"), None)

@@ -11,10 +11,9 @@ from ...config.settings import DEFAULT_DATA_DIR, Settings
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ...hostlink import flows, reconfiguring
-from ...objects.kind import Difference, Obstacle
-from ...objects.state import HostState
+from ...live.outcome import Obstacle, Outcome
 from ...records.model import ADDING, ATTACHED, Record
-from ...repair.loop import compare_and_write, exposure, link_kinds, under_locks
+from ...repair.comparison import LinkComparison, compare_and_write, exposure
 from ...spec.errors import CniError
 from ...spec.parameters import Attachment
 from ...spec.value import replace
@@ -23,6 +22,7 @@ from ...teardown.liveness import NetnsSearch
 from ..conflist.links import refused_keys
 from ..conflist.loading import Conflist, load, message_and_remedy
 from .drift import keys_needing_restart, workload_refusal, would_close_unasked
+from .mending import under_locks
 
 
 def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool = False) -> Report:
@@ -85,7 +85,7 @@ class _Applying:
         self._conclude(network)
         return self._report
 
-    def _change_links(self, records: Sequence[Record]) -> list[Difference]:
+    def _change_links(self, records: Sequence[Record]) -> list[Outcome]:
         """Give these containers' links the new settings, and end the connections that are no longer allowed.
 
         Hold their locks. Each record is saved with its new plan before its link is touched, so `repair` can finish the
@@ -101,7 +101,7 @@ class _Applying:
         if self._dry_run:
             return []
         live = [(new, search.opener(new)) for _, new in changed]
-        outcomes = compare_and_write(HostState(context, live), link_kinds(live))
+        outcomes = compare_and_write(LinkComparison(context, live))
         flows.end_revoked_connections(context.host, changed)
         flows.forget_stale_flows(context.host, changed)
         return outcomes

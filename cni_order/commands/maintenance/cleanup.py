@@ -14,12 +14,10 @@ from ...host.netns import uptime
 from ...hostlink import removal as link_removal
 from ...hostlink.policy import Names
 from ...known.runtimes import LEASE_FOLDERS
-from ...objects import leases
+from ...live import leases
 from ...records.model import Record
 from ...records.store import RUN_FOLDER, UnusableRecordError
 from ...repair import loopback
-from ...repair.adoption import Cached, take_back
-from ...repair.misdirected import close_misdirected_ports
 from ...spec import versions
 from ...spec.errors import CniError, Failures
 from ...spec.parameters import Attachment
@@ -31,7 +29,9 @@ from ...teardown.facts import Cause, Source, State, Target
 from ...teardown.liveness import NetnsSearch
 from ...teardown.unrecorded import LiveIds, Survey
 from ...teardown.verdict import LEASE_GRACE
+from .adoption import Cached, take_back
 from .leaks import blind_spot
+from .misdirected import close_misdirected_ports
 
 _NAMED = 20  # Of many things alike, this many are named.
 

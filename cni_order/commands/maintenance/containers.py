@@ -10,17 +10,18 @@ from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, count, first_
 from ...host.process import find_program
 from ...hostlink import surroundings
 from ...known import plugins as known
-from ...objects.kind import kinds
 from ...records.model import Record
 from ...records.store import UnusableRecordError
 from ...repair import loopback
-from ...repair.adoption import Cached
-from ...repair.loop import add_to_report, is_at_rest, living, mend, mend_links
-from ...repair.misdirected import close_misdirected_ports
+from ...repair.plugins import PluginComparison
+from ...repair.reporting import add_to_report
 from ...teardown.liveness import NetnsSearch
 from ..conflist.loading import Conflist
 from . import reachability
+from .adoption import Cached
 from .drift import pending
+from .mending import is_at_rest, living, mend, mend_links
+from .misdirected import close_misdirected_ports
 from .why import unserved_ports
 from .wiring import check_wiring
 
@@ -63,7 +64,7 @@ def check_live(context: Context, records: Sequence[Record], conflists: Sequence[
     yield Finding("attachments", OK, count(len(live), "live attachment"))
     yield from check_wiring(context, live)
     add_to_report(report, "the host links", mend_links(context, live, dry_run=True, wait=False))
-    add_to_report(report, "the rules", mend(context, kinds().values(), live, dry_run=True, wait=False))
+    add_to_report(report, "the rules", mend(context, PluginComparison, live, dry_run=True, wait=False))
     close_misdirected_ports(context, [record for record, _ in live], report, dry_run=True)
     yield from report.findings
     for _, what in report.changed:
@@ -88,7 +89,7 @@ def check_unadopted(context: Context, conflists: Sequence[Conflist]) -> Iterator
         if network not in adopted:
             unadopted += [record for record in records if record.origin.netns]
     outcomes = mend(
-        context, kinds().values(), [(record, search.opener(record)) for record in unadopted], dry_run=True, wait=False
+        context, PluginComparison, [(record, search.opener(record)) for record in unadopted], dry_run=True, wait=False
     )
     lost = {outcome.record: outcome.what for outcome in reversed(outcomes) if outcome.record and not outcome.obstacle}
     for network, records in sorted(by_network.items()):

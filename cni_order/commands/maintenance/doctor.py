@@ -15,7 +15,6 @@ from ...host.installed import absent_daemon
 from ...known.runtimes import CONFLIST_FOLDERS, LEASE_FOLDERS, is_podman
 from ...objects.owner import lease_folder
 from ...records.model import Record
-from ...repair.adoption import Cached
 from ...spec.document import Json, get
 from ...spec.errors import CniError, Failures
 from ...spec.value import replace
@@ -23,6 +22,7 @@ from ...teardown.liveness import NetnsSearch
 from ..conflist.loading import Conflist, files_in, load
 from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
+from .adoption import Cached
 from .containers import check_delegates, check_live, check_unadopted, check_unfinished
 from .installation import check_data_folder, check_iptables, check_plugins, check_python
 from .inventory import summaries

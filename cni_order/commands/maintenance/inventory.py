@@ -13,7 +13,8 @@ from ...findings import Report
 from ...hostlink import showing
 from ...hostlink.policy import Names
 from ...known.runtimes import Workload, identify, workload_label
-from ...objects.kind import kinds
+from ...live.places import list_places
+from ...objects.kinds import kinds
 from ...objects.owner import Owner, owner_of
 from ...objects.sweep import Sweep
 from ...records.cache import load, name_of
@@ -25,7 +26,6 @@ from ...spec.errors import Failures
 from ...spec.parameters import Attachment
 from ...spec.value import replace
 from ...teardown.liveness import NetnsSearch
-from ...teardown.observe import list_places
 
 # An attachment in a message: NETWORK/ID/IFNAME, where that isn't part of a path.
 _ATTACHMENT = r"(?<![\w./-])\w[\w.-]*/\w[\w.-]*/[^\s/:,;()]+(?![\w/])"
@@ -35,7 +35,7 @@ def attachments(context: Context) -> Iterator[Record | UnusableRecordError]:
     """Every record, an error for each that is unusable, and the live containers of the adopted networks."""
     yield from context.store.all()
     if context.store.adopted():
-        from ...repair.adoption import adopted  # It loads the teardown.
+        from .adoption import adopted  # It loads the teardown.
 
         yield from adopted(context).live
 
@@ -203,10 +203,10 @@ def rules(context: Context, record: Record) -> Iterator[str]:
     sweep = Sweep(list_places(context, [kind.places(owner) for owner, kind in owned]))
     for owner, kind in owned:
         kind.sweep(owner, sweep)
-    for edit in sweep.edits:
+    for edit in sweep.transaction.edits:
         yield from (f"{edit.tool} -t {edit.table.name} {rule.line()}" for rule in edit.deleted)
-    for rule in sweep.native_rules.values():
+    for rule in sweep.transaction.native_deleted.values():
         yield f"nft {rule['family']} {rule['table']} {rule['chain']} {encode(rule.get('expr')).decode()}"
     if record.link:
         yield from showing.rules(context, record.attachment)
-    Failures(sweep.listings.errors.values()).check()
+    Failures(sweep.listing.errors.values()).check()

@@ -20,9 +20,9 @@ from ...host.lan import Inquiry
 from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...known.runtimes import PORT_HOLDERS
-from ...objects.localnet import leads_off_the_node
+from ...live.localnet import leads_off_the_node
 from ...objects.openports import opens_ports
-from ...objects.ports import PortMapping
+from ...objects.ports_wanted import PortMapping
 from ...records.identity import Live
 from ...records.model import Record
 from ...spec.addresses import MAIN_TABLE, Cidr

@@ -23,14 +23,14 @@ from ...host.folders import last_change
 from ...host.installed import daemon_stamp
 from ...host.process import Runner
 from ...known.runtimes import CACHE_FOLDER
-from ...repair.adoption import SignsOfLife
-from ...repair.loop import RepairReport, is_unsettled, repair, resume_renewals
-from ...repair.stopping import Patience
 from ...spec.errors import as_cni_error
 from ...spec.value import comparable
+from .adoption import SignsOfLife
 from .cleanup import Options, cleanup
+from .repair import RepairReport, is_unsettled, repair, resume_renewals
 from .schedule import Schedule
 from .sieve import Sieve
+from .stopping import Patience
 
 _POLL = 1.0  # Seconds between looks at what sends no events.
 

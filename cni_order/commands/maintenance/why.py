@@ -17,13 +17,14 @@ from ...hostlink import policy
 from ...hostlink.surroundings import BLOCKED_REMEDY
 from ...records.link import LinkPlan
 from ...records.model import Record
-from ...repair.loop import add_to_report, mend_links
+from ...repair.reporting import add_to_report
 from ...spec.addresses import Cidr
 from ...spec.errors import INVALID_CONFIG, CniError
 from ...spec.value import replace, value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from .listeners import LO_INDEX, LOOPBACK, Listener, listeners
+from .mending import mend_links
 
 _PATIENCE = 1.5  # Seconds: TCP sends its first packet again after one.
 

@@ -15,7 +15,7 @@ from ...host.netns import Netns, forwarding_off
 from ...known import plugins as known
 from ...records.identity import Live
 from ...records.model import Record
-from ...repair.loop import is_at_rest
+from .mending import is_at_rest
 
 
 def check_wiring(context: Context, live: Live) -> Iterator[Finding]:

@@ -9,23 +9,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
-from ..context import Context
-from ..findings import ERROR, NOTE, Finding, Report
-from ..firewall.native import COMMENT_LIMIT
-from ..host.conntrack import Flow, forget_flows
-from ..objects import openports, ports
-from ..objects.kind import LOCK
-from ..objects.openports import Opening
-from ..objects.owner import owner_of
-from ..objects.ports import Mapped
-from ..objects.state import HostState
-from ..records.model import Record
-from ..spec.addresses import Cidr
-from ..spec.errors import Failures
-from ..spec.value import value
-from ..teardown.facts import State
-from ..teardown.liveness import NetnsSearch
+from ...context import Context
+from ...findings import ERROR, NOTE, Finding, Report
+from ...firewall.native import COMMENT_LIMIT
+from ...firewall.programs import Iptables
+from ...firewall.ruleset import Change, Rule
+from ...firewall.transaction import TableEdit
+from ...host.conntrack import Flow, forget_flows
+from ...live.state import HostState
+from ...live.translations import remove_translations
+from ...live.wants import LOCK
+from ...objects import openports
+from ...objects.owner import owner_of
+from ...objects.ports_listed import Translation
+from ...records.model import Record
+from ...spec.addresses import Cidr
+from ...spec.errors import Failures
+from ...spec.value import value
+from ...teardown.facts import State
+from ...teardown.liveness import NetnsSearch
+
+
+@value
+class _Opening:
+    """A jump of `openPorts`, which lets mapped connections to one address pass, as it stands on the host."""
+
+    tool: Iptables
+    jump: Rule
 
 
 @value
@@ -35,7 +47,7 @@ class _Suspect:
     description: str
     address: str
     owner_name: str  # The name of their chain, or the comment of a native rule.
-    rules: Mapped | Opening
+    rules: Translation | _Opening
     udp_port: int | None = None
 
 
@@ -49,7 +61,7 @@ def close_misdirected_ports(
             holders.setdefault(address, []).append(record)
     if not holders:
         return
-    failures, state = Failures(), HostState(context, [], whole=False)
+    failures, state = Failures(), HostState(context, whole=False)
     with failures:
         if suspects := [suspect for suspect in _unaccounted(state, live) if suspect.address in holders]:
             # While its holder is locked, an address can't pass back to the container that the rules name.
@@ -76,16 +88,23 @@ def _owner_names(record: Record) -> set[str]:
 
 
 def _unaccounted(state: HostState, live: Sequence[Record]) -> Iterator[_Suspect]:
-    """Only the chains that are no live record's are listed, so on a node that is well this reads little."""
+    """The port mappings and `openPorts` jumps that stand under no live record's name.
+
+    Only their chains are listed, so on a node that is well this reads little.
+    """
     known = {name for record in live for name in _owner_names(record)}
-    for protocol, number, mapped in ports.mappings_other_than(state, known):
-        if mapped.mark:
-            name = mapped.rules[-1].chain if mapped.rules else mapped.mark.container_id
-            description = f"the dead container {mapped.mark.container_id}'s mapping of host port {number}/{protocol}"
-            yield _Suspect(description, mapped.target, name, mapped, number if protocol == "udp" else None)
-    for opening in openports.openings(state.context):
-        if (name := opening.jump.target) not in known:
-            yield _Suspect(f"a dead container's openPorts chain {name}", opening.address, name, opening)
+    for translation in state.translations.other_than(known):
+        if not translation.mark:
+            continue
+        container_id, port, protocol = translation.mark.container_id, translation.host_port, translation.protocol
+        name = translation.rules[-1].chain if translation.rules else container_id
+        description = f"the dead container {container_id}'s mapping of host port {port}/{protocol}"
+        yield _Suspect(description, translation.target, name, translation, port if protocol == "udp" else None)
+    for tool in state.context.firewalls.all:
+        for jump in tool.read("filter", [openports.ENTRY]).rules(openports.ENTRY):
+            name, address = jump.target, openports.opened_address(jump)
+            if name.startswith(openports.CHAIN_PREFIX) and address and name not in known:
+                yield _Suspect(f"a dead container's openPorts chain {name}", address, name, _Opening(tool, jump))
 
 
 def _proved_dead(
@@ -116,7 +135,7 @@ def _proved_dead(
 
 def _may_serve_its_owner(state: HostState, search: NetnsSearch, suspect: _Suspect, holders: list[Record]) -> bool:
     """Whether the container that the rules were written for may have their address too, as on another bridge."""
-    mark = suspect.rules.mark if isinstance(suspect.rules, Mapped) else None
+    mark = suspect.rules.mark if isinstance(suspect.rules, Translation) else None
     if mark and any(mark.names(record.attachment.container_id) for record in holders):
         return True  # They are the holder's own, from a portmap that ran under another network's name.
     for claimant in state.context.store.claimants(suspect.address):
@@ -138,16 +157,31 @@ def _blind_spot(state: HostState, holders: list[Record]) -> str:
     return ""
 
 
+def _closing(tool: Iptables, jumps: set[Rule], _refused: bool) -> list[Change]:
+    """List FORWARD afresh, and return the change that deletes these jumps and each chain that they leave unused."""
+    edit = TableEdit(tool.read("filter", [openports.ENTRY]))
+    edit.delete(rule for rule in edit.rules(openports.ENTRY) if rule in jumps)
+    still_used = {rule.target for rule in edit.rules(openports.ENTRY)}
+    for chain in sorted({rule.target for rule in edit.deleted} - still_used):
+        edit.drop(chain)
+    return [edit.change]
+
+
 def _remove(state: HostState, dead: list[_Suspect]) -> None:
+    """Delete these suspects' rules, and have the kernel forget the UDP flows that they translated."""
     context = state.context
     with context.locks.node_wide(LOCK):
-        ports.remove_mappings(context, [suspect.rules for suspect in dead if isinstance(suspect.rules, Mapped)])
-        openports.remove_openings(context, [suspect.rules for suspect in dead if isinstance(suspect.rules, Opening)])
+        remove_translations(context, [suspect.rules for suspect in dead if isinstance(suspect.rules, Translation)])
+        openings = [suspect.rules for suspect in dead if isinstance(suspect.rules, _Opening)]
+        for tool in context.firewalls.all:
+            if jumps := {opening.jump for opening in openings if opening.tool is tool}:
+                tool.converge(partial(_closing, tool, jumps))
     # A UDP flow would go on being translated for as long as its client sends.
     translated = {(suspect.address, suspect.udp_port) for suspect in dead if suspect.udp_port}
     packed = {Cidr.host(address).packed for address, _ in translated}
 
     def came_by_a_dead_mapping(flow: Flow) -> bool:
+        """Whether a flow is UDP that one of the removed mappings has translated."""
         (dialled, port), (server, _) = flow.dialled, flow.server
         return flow.protocol == "udp" and dialled != server and (server.ip, port) in translated
 

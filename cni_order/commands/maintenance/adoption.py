@@ -14,22 +14,22 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..context import Context
-from ..findings import ERROR, NOTE, Finding, Report
-from ..host.census import settled_census
-from ..host.folders import list_folder
-from ..host.netns import Netns
-from ..objects import leases
-from ..objects.owner import lease_folder, owner_of, whole_mark
-from ..records import cache
-from ..records.locks import wait_for
-from ..records.model import Record
-from ..records.store import RUN_FOLDER, UnusableRecordError, make_run_folder
-from ..spec.parameters import sha512
-from ..spec.value import value
-from ..teardown.batches import collect
-from ..teardown.facts import Cause, Leak, Source, Target
-from ..teardown.liveness import NetnsSearch
+from ...context import Context
+from ...findings import ERROR, NOTE, Finding, Report
+from ...host.census import settled_census
+from ...host.folders import list_folder
+from ...host.netns import Netns
+from ...live import leases
+from ...objects.owner import lease_folder, owner_of, whole_mark
+from ...records import cache
+from ...records.locks import wait_for
+from ...records.model import Record
+from ...records.store import RUN_FOLDER, UnusableRecordError, make_run_folder
+from ...spec.parameters import sha512
+from ...spec.value import value
+from ...teardown.batches import collect
+from ...teardown.facts import Cause, Leak, Source, Target
+from ...teardown.liveness import NetnsSearch
 
 _COPIES = f"{RUN_FOLDER}/restored"
 _LOOKS, _PAUSE = 3, 0.03  # Between two plugins of one call, none runs.

@@ -12,6 +12,7 @@ from ..config.chains import Chain, Delegate
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host import loopback
+from ..host.conntrack import forget_udp_to
 from ..host.netns import Netns, is_sysctl_on, with_hidden
 from ..host.rtmessages import Link
 from ..host.rtnetlink import Rtnetlink
@@ -34,12 +35,23 @@ def add_portmap(context: Context, record: Record, delegate: Delegate, chain: Cha
     return add()
 
 
-def open_localnet(context: Context, record: Record, delegate: Delegate, chain: Chain) -> None:
-    """In portmap's place."""
-    if (link := _about_to_open(context, delegate, chain)) and not _must_stay_shut(context, record, chain, link):
+def finish_for_portmap(context: Context, record: Record, chain: Chain) -> None:
+    """Do what portmap does once its rules stand: set `route_localnet`, and forget the UDP flows to the host ports.
+
+    This is for direct rules, where portmap isn't run. It must be the chain's only delegate.
+    """
+    (delegate,) = chain.delegates
+    link = _about_to_open(context, delegate, chain)
+    if link and not _must_stay_shut(context, record, chain, link):
         _shut_loopback(context, link)
         with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
             file.write(b"1")
+    udp_entries = (entry for entry in delegate.port_mappings if get(entry, "protocol").lower() == "udp")
+    if ports := {get(entry, "hostPort") for entry in udp_entries}:
+        try:
+            forget_udp_to(context.host, ports, [address.version for address in chain.first_addresses])
+        except OSError as error:  # To portmap, too, that is no reason to fail.
+            context.log.warning(f"can't forget the UDP flows to the host ports: {error.strerror}")
 
 
 def _shut_loopback(context: Context, link: Link) -> None:

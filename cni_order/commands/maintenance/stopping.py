@@ -9,16 +9,18 @@ never takes what containers share, so most losses can't be from one. For the oth
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ..firewall.native import NativeRules
-from ..known import plugins as known
-from ..objects.kind import FORWARDING, LEASES, PORTS, Difference, Rules
-from ..objects.owner import owner_of
-from ..objects.ports import PluginRun
-from ..records.model import Record
-from ..spec.parameters import Attachment
-from ..spec.value import value
+from ...firewall.native import NativeRules
+from ...firewall.ruleset import Rules
+from ...known import plugins as known
+from ...live.outcome import Outcome
+from ...objects.kind import FORWARDING, LEASES, PORTS
+from ...objects.owner import owner_of
+from ...objects.wanted import Part, PortmapRun, Wanted
+from ...records.model import Record
+from ...spec.parameters import Attachment
+from ...spec.value import value
 
 PATIENCE = 10.0  # Seconds.
 # What a DEL removes while the interface still exists, by the trait of the plugin that does it.
@@ -27,61 +29,54 @@ _REMOVED_EARLY = ((known.MAPS_PORTS, PORTS), (known.FORWARDS, FORWARDING), (know
 
 @value
 class Loss:
-    """What one cached attachment lacks. Both mappings are by the name of the kind."""
+    """What one cached attachment lacks."""
 
     entry: Record
-    lost: Mapping[str, Sequence[Difference]]
-    wanted: Mapping[str, int]  # How many things it should have.
-
-    @property
-    def differences(self) -> list[Difference]:
-        return [difference for differences in self.lost.values() for difference in differences]
+    outcomes: Sequence[Outcome]
+    wanted_counts: Mapping[str, int]  # How many things it should have, by the name of their kind.
 
     @property
     def can_be_restored(self) -> bool:
-        return any(not difference.obstacle for difference in self.differences)
+        """Whether at least one of the lost things has no obstacle."""
+        return any(not outcome.obstacle for outcome in self.outcomes)
 
     def could_be_from_del(self) -> bool:
         """Whether a DEL that has got part of the way would leave the host just like this."""
         (chain,) = self.entry.chains
         order = [kind for plugin in reversed(chain.delegates) for trait, kind in _REMOVED_EARLY if plugin.has(trait)]
-        if not self.lost.keys() <= set(order):
+        lost_counts = Counter(outcome.wanted.kind for outcome in self.outcomes)
+        if not lost_counts.keys() <= set(order):
             return False
-        finished = order[: max(map(order.index, self.lost))]
-        if any(len(self.lost.get(kind, ())) < self.wanted.get(kind, 0) for kind in finished):
+        finished = order[: max(map(order.index, lost_counts))]
+        if any(lost_counts[kind] < self.wanted_counts.get(kind, 0) for kind in finished):
             return False
-        own = {owner_of(self.entry.attachment.container_id, chain).dnat_chain}
-        own.update(str(address.alone) for address in chain.addresses)
-        return all(_del_removes(part, own) for difference in self.differences for part in difference.parts)
+        own_words = {owner_of(self.entry.attachment.container_id, chain).dnat_chain}
+        own_words.update(str(address.alone) for address in chain.addresses)
+        return all(_del_removes(part, own_words) for outcome in self.outcomes for part in outcome.missing)
 
 
-def losses(found: Mapping[str, Sequence[Difference]], wanted: Mapping[str, Sequence[Difference]]) -> list[Loss]:
-    """Those of the cached attachments, given what differs and what is wanted, each by the name of the kind."""
-    lost: dict[Record, dict[str, list[Difference]]] = {}
-    for kind, differences in found.items():
-        for difference in filter(_is_missing, differences):
-            if difference.record and difference.record.cache:
-                lost.setdefault(difference.record, {}).setdefault(kind, []).append(difference)
-    counts = {kind: Counter(difference.record for difference in differences) for kind, differences in wanted.items()}
-    return [Loss(entry, own, {kind: counts[kind][entry] for kind in counts}) for entry, own in lost.items()]
+def losses(outcomes: Iterable[Outcome], all_wanted: Iterable[Wanted]) -> list[Loss]:
+    """The loss of each cached attachment that misses something, given a comparison's outcomes and all that it wants."""
+    lost: dict[Record, list[Outcome]] = {}
+    for outcome in outcomes:
+        if outcome.missing and outcome.record and outcome.record.cache:
+            lost.setdefault(outcome.record, []).append(outcome)
+    counts = {entry: Counter[str]() for entry in lost}
+    for wanted in all_wanted:
+        if wanted.record and wanted.record in counts:
+            counts[wanted.record][wanted.kind] += 1
+    return [Loss(entry, lost[entry], counts[entry]) for entry in lost]
 
 
-def _is_missing(difference: Difference) -> bool:
-    """Whether something is missing. A port may instead only have a dead container's mapping in its way."""
-    if difference.port:
-        return any(isinstance(part, Rules | NativeRules | PluginRun) for part in difference.parts)
-    return bool(difference.parts)
-
-
-def _del_removes(part: object, own: set[str]) -> bool:
-    """Whether a DEL can have removed it. `own` has the container's chain of mappings and its addresses."""
-    if isinstance(part, NativeRules | PluginRun):
+def _del_removes(part: Part, own_words: set[str]) -> bool:
+    """Whether a DEL can have removed a missing part. `own_words` are the container's DNAT chain and its addresses."""
+    if isinstance(part, NativeRules | PortmapRun):
         return bool(part.comment)  # The shared ones have none.
     if not isinstance(part, Rules):
         return True
     if part.standing:  # portmap empties its chain before it removes the jumps to it.
         return False
-    return all(own & {rule.chain, rule.target, rule.value("-s"), rule.value("-d")} for rule in part.rules)
+    return all(own_words & {rule.chain, rule.target, rule.value("-s"), rule.value("-d")} for rule in part.rules)
 
 
 class Patience:
@@ -93,7 +88,7 @@ class Patience:
         self.due = float("inf")  # When the first wait ends.
         self.waited_out: set[Attachment] = set()  # Those whose wait has ended.
 
-    def postponed(self, seen: Sequence[Loss], now: float) -> set[Record]:
+    def postpone(self, seen: Sequence[Loss], now: float) -> set[Record]:
         """Note the losses, and return the attachments that are to be left as they are for now."""
         suspects = [loss for loss in seen if loss.could_be_from_del()]
         if any(loss.can_be_restored for loss in set(seen).difference(suspects)):  # A reload is evident.
@@ -101,7 +96,7 @@ class Patience:
         waiting = set()
         for loss in suspects:
             # A DEL that gets further makes another loss of it, and the wait begins again.
-            key = loss.entry.attachment, loss.entry.created, frozenset(lost.what for lost in loss.differences)
+            key = loss.entry.attachment, loss.entry.created, frozenset(lost.what for lost in loss.outcomes)
             since = self._earlier.get(key, now)
             if now < since + PATIENCE:
                 waiting.add(loss.entry)
