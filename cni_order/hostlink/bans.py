@@ -21,7 +21,8 @@ ENTRY = "FORWARD"
 # Programs keep these chains for their own containers. They can be huge, and change every second.
 _PROGRAMS_CHAINS = ("CNI-", "KUBE-", "cali-", "CILIUM_", "DOCKER")
 _OPERATORS_CHAINS = ("DOCKER-USER",)
-_REFUSALS, _EXITS = ("DROP", "REJECT"), ("ACCEPT", "RETURN")
+_REFUSALS = ("DROP", "REJECT")
+_EXITS = ("ACCEPT", "RETURN")
 _KNOWN_OPTIONS = ("-m", "--comment", "-o", "-p", "--tcp-flags", "--ctstate", "--state")
 Chains = Mapping[str, Sequence[Rule]]
 
@@ -37,6 +38,8 @@ class _Reach(Enum):
 
 
 class _Role(Enum):
+    """What a rule is to the connections to linked containers."""
+
     BAN = auto()
     CATCH_ALL = auto()
     OURS = auto()
@@ -52,7 +55,11 @@ class Place:
 
 @value
 class _Step:
-    """A rule that matters. `before` is the place ahead of it, or of the jumps that lead to nothing else that does."""
+    """A ban, a catch-all or our own rule, at its `place`.
+
+    `before` is where a rule must go to be met just ahead of it: its own place, or that of the jump to its chain if it
+    is the first step in there.
+    """
 
     role: _Role
     place: Place
@@ -60,7 +67,7 @@ class _Step:
 
 
 def better_places(chains: Chains, ours: Rule) -> tuple[Place | None, list[Place]]:
-    """Where our rule should be put, or None if it stands well, and where detours are missing.
+    """Where our accepting rule should be put, or None if it stands well, and the places that lack a detour.
 
     `chains` are FORWARD and those that it leads to.
     """
@@ -76,6 +83,7 @@ def better_places(chains: Chains, ours: Rule) -> tuple[Place | None, list[Place]
 
 
 def may_hold_bans(chain: str) -> bool:
+    """Whether a chain of this name may have the operator's rules, as it isn't one that a program keeps."""
     return chain in _OPERATORS_CHAINS or not chain.startswith(_PROGRAMS_CHAINS)
 
 
@@ -86,11 +94,15 @@ def chains_to_read(rules: Iterable[Rule]) -> set[str]:
 
 
 def _walk(chains: Chains, chain: str, ours: Rule, callers: tuple[str, ...]) -> Iterator[_Step]:
-    """The rules that matter, in the order in which a connection meets them. A catch-all ends its own chain."""
+    """The bans, catch-alls and copies of our rule in a chain and in those it jumps to, as a connection meets them.
+
+    A catch-all ends its own chain. `callers` are the chains that led to this one.
+    """
     rules = chains.get(chain, ())
     has_exemptions = False  # Some connections have been sent back to the caller, so refusing the rest is a ban.
     for index, rule in enumerate(rules):
-        here, reach = Place(chain, index), _reach(rule)
+        here = Place(chain, index)
+        reach = _reach(rule)
         if rule.words == ours.words:
             yield _Step(_Role.OURS, here, here)
         elif reach is _Reach.ALL and not callers and (rule.target in _EXITS or rule.value("-g")):
@@ -113,7 +125,11 @@ def _walk(chains: Chains, chain: str, ours: Rule, callers: tuple[str, ...]) -> I
 
 
 def _seen_from_jump(steps: list[_Step], jump: Place, *, is_for_all: bool) -> list[_Step]:
-    """A chain's steps, as its caller sees them. Our rule goes into another chain only for a ban in there."""
+    """The steps of a chain, as they count for the chain that jumps to it at `jump`.
+
+    If only some connections take the jump, any refusal in there makes the jump one ban. If all do, the steps stay, but
+    the place before the first is the jump's: our rule goes into another chain only for a ban in there.
+    """
     if not is_for_all:
         refuses = any(step.role is not _Role.OURS for step in steps)
         return [_Step(_Role.BAN, jump, jump)] if refuses else []
@@ -133,24 +149,31 @@ def _starts_catch_all(rules: Sequence[Rule]) -> bool:
 
 
 def _reach(rule: Rule) -> _Reach:
-    found = {_reach_of_option(*option) for option in _options(rule)}
-    return next((reach for reach in (_Reach.NONE, _Reach.SOME, _Reach.TCP, _Reach.UDP) if reach in found), _Reach.ALL)
+    """How many of the connections to linked containers a rule matches: as many as its narrowest option does."""
+    reaches = {_reach_of_option(*option) for option in _options(rule)}
+    for narrowest in (_Reach.NONE, _Reach.SOME, _Reach.TCP, _Reach.UDP):
+        if narrowest in reaches:
+            return narrowest
+    return _Reach.ALL
 
 
 def _options(rule: Rule) -> Iterator[tuple[str, str, bool]]:
-    """Each option before the target, with the word after it and whether it is negated."""
-    words, negated = iter(rule.words), False
+    """Each option of a rule before its target, with its value if it is one that we know, and whether it is negated."""
+    words = iter(rule.words)
+    negated = False
     for word in words:
         if word in ("-j", "-g"):
             return
         if word == "--tcp-flags":  # The first of its two words only says which flags to look at.
             next(words, "")
         if word.startswith("-"):
-            yield word, next(words, "") if word in _KNOWN_OPTIONS else "", negated
+            setting = next(words, "") if word in _KNOWN_OPTIONS else ""
+            yield word, setting, negated
         negated = word == "!"
 
 
 def _reach_of_option(option: str, setting: str, negated: bool) -> _Reach:
+    """How many of the connections to linked containers one option of a rule matches."""
     if option in ("-m", "--comment"):
         return _Reach.ALL
     if option == "-o":
@@ -165,7 +188,10 @@ def _reach_of_option(option: str, setting: str, negated: bool) -> _Reach:
 
 
 def _reach_of_states(states: set[str], negated: bool) -> _Reach:
-    """By a connection's first packet, which is NEW, and may have been translated."""
+    """How many connections a match on these conntrack states takes in.
+
+    It goes by a connection's first packet, which is NEW, and may have been translated.
+    """
     if "NEW" in states:
         return _Reach.NONE if negated else _Reach.ALL
     if "DNAT" in states:

@@ -15,14 +15,17 @@ from .policy import UNJUDGED, UNJUDGED_MASK
 
 POLICIES = tuple(
     xfrm.Policy(direction, anywhere, anywhere, blocks=True, mark=(UNJUDGED, UNJUDGED_MASK))
-    for anywhere in (Cidr(bytes(4), 0), Cidr(bytes(16), 0))
+    for anywhere in (Cidr.everything(4), Cidr.everything(6))
     for direction in (xfrm.DELIVERED, xfrm.FORWARDED)
 )
 _IN_WORDS = "the XFRM policies that keep links shut during a firewall reload"
 
 
 def sync(host: Netns, write: bool) -> list[str]:
-    """Say whether they are missing, and add them if told to. A kernel without XFRM has nothing to put right."""
+    """Say whether the host lacks any of the barrier's policies. With `write`, add them too.
+
+    A kernel without XFRM has nothing to put right.
+    """
     with suppress(OSError):
         if absent := xfrm.missing(host, POLICIES):
             if write:
@@ -32,7 +35,7 @@ def sync(host: Netns, write: bool) -> list[str]:
 
 
 def is_possible(host: Netns) -> bool:
-    """Whether this kernel has XFRM."""
+    """Whether this kernel has XFRM, and so can have the barrier."""
     try:
         xfrm.missing(host, POLICIES)
     except OSError:
@@ -41,8 +44,10 @@ def is_possible(host: Netns) -> bool:
 
 
 def shared(host: Netns) -> list[str]:
+    """A list that names the barrier's policies in words if the host has any of them, and is empty if not."""
     return [_IN_WORDS] if xfrm.standing(host, POLICIES) else []
 
 
 def remove_shared(host: Netns) -> None:
+    """Delete those of the barrier's policies that the host has."""
     xfrm.delete(host, POLICIES)

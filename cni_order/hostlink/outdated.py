@@ -15,7 +15,8 @@ from ..records.link import LinkPlan
 from . import nftables, policy
 from .groups import Groups
 
-_CHAIN_PREFIX, _COMMENT = "CNI-ORDER-", "cni-order"
+_CHAIN_PREFIX = "CNI-ORDER-"
+_COMMENT = "cni-order"
 # By table, the built-in chains in which such links have rules.
 _HOOKS = {
     "mangle": ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"),
@@ -36,6 +37,7 @@ def _removal(tool: Iptables, owner: str, _refused: bool = False) -> list[Change]
 
 
 def _tools_with_remains(context: Context) -> list[Iptables]:
+    """Those of the host's iptables programs that list rules or chains of outdated links."""
     return [tool for tool in context.firewalls.all if any(_removal(tool, _COMMENT))]
 
 
@@ -45,18 +47,21 @@ def remains(context: Context) -> list[str]:
 
 
 def sweep(context: Context, groups: Groups, write: bool) -> list[str]:
-    """Say which rules of outdated links can go, and remove them if told to. None can while a link may need them."""
+    """Say which rules of outdated links can go. With `write`, remove them too.
+
+    None can go while there is a link whose policy lacks its nftables chains, since that link may need them.
+    """
     if not groups.used <= nftables.numbers_with_rules(context):
         return []
-    found = nftables.prune_unknown_chains(context, write) + remains(context)
-    if write and found:
+    unused = nftables.prune_unknown_chains(context, write) + remains(context)
+    if write and unused:
         for tool in _tools_with_remains(context):
             tool.converge(partial(_removal, tool, _COMMENT))
-    return found
+    return unused
 
 
 def clear_container(context: Context, netns: Netns, plan: LinkPlan) -> None:
-    """Remove the iptables rules by which a container kept its clients' addresses."""
+    """Remove, inside a container, the iptables rules by which its outdated link kept its clients' addresses."""
     owner = f"{_COMMENT}-{policy.inner_number(plan):08x}"
     with netns.entered():
         for tool in Firewalls(context.runner, netns).all:

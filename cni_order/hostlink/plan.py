@@ -14,24 +14,31 @@ from ..spec.value import replace, value
 from . import guard, policy
 from .policy import Names, of_family
 
-# Set when an end comes up, and never checked. NetworkManager resets this one on every interface as it exits.
+# These are set when an end comes up, and never checked.
+# NetworkManager resets addr_gen_mode on every interface as it exits.
 UNCHECKED_SYSCTLS = ("ipv6/addr_gen_mode",)
+_IPV6_MIN_MTU = 1280
 
 
 def refusal(why: str, key: str = "") -> CniError:
+    """The error for a link that its settings make impossible. `key` names the key of `hostLink` at fault, if one is."""
     return CniError(INVALID_CONFIG, f"hostLink.{key}: {why}") if key else LinkError(why, INVALID_CONFIG)
 
 
 def make_plan(wanted: HostLink, primary: list[Cidr], mtu: int, maps_ports: bool, of_host: list[Cidr]) -> LinkPlan:
-    """`primary` are the addresses of the container's primary interface, and `mtu` is its MTU."""
+    """The plan of a new link, still without its policy's number. Raises CniError if there can be no such link.
+
+    `primary` and `mtu` are the addresses and the MTU of the container's primary interface, and `of_host` are the host's
+    addresses.
+    """
     fixed = [address for address in wanted.fixed if of_family(primary, address.version)]
     usable = [address for address in primary if of_family(fixed, address.version)]
     if not usable:
         families = " or ".join(f"IPv{address.version}" for address in wanted.fixed)
         raise refusal(f"the container's primary interface has no {families} address")
     mtu = wanted.mtu or mtu
-    if mtu < 1280 and of_family(fixed, 6):
-        raise refusal(f"{mtu} is too small for IPv6, which needs 1280", "mtu")
+    if mtu < _IPV6_MIN_MTU and of_family(fixed, 6):
+        raise refusal(f"{mtu} is too small for IPv6, which needs {_IPV6_MIN_MTU}", "mtu")
     for address in usable:
         if address.alone in (*of_host, *fixed):
             raise refusal(f"the primary address {address.ip} is an address of the host")
@@ -42,18 +49,23 @@ def make_plan(wanted: HostLink, primary: list[Cidr], mtu: int, maps_ports: bool,
 
 
 def primary_addresses(result: Result, ifname: str | None) -> list[Cidr]:
+    """The addresses that a result gives one of the container's interfaces, except IPv6 link-local ones."""
     return [cidr for cidr in result.addresses_of(ifname) if not (cidr.version == 6 and cidr.is_link_local)]
 
 
 def with_host(plan: LinkPlan, primary: list[Cidr], of_host: Iterable[Cidr]) -> LinkPlan:
-    """The plan with those of the host's addresses that are in the primary's subnets."""
+    """The plan with its `host` set to those of the host's addresses that are in the primary interface's subnets."""
     subnets = [address for address in primary if address.alone in plan.container]
-    near = (one for one in of_host if one not in (*plan.container, *plan.fixed) and one.is_within(subnets))
+    of_link = (*plan.container, *plan.fixed)
+    near = (address for address in of_host if address not in of_link and address.is_within(subnets))
     return replace(plan, host=tuple(dict.fromkeys(near)))
 
 
 def numbered(plan: LinkPlan, before: LinkPlan | None = None) -> LinkPlan:
-    """With the number that its settings ask for first. It is `before` itself if that has them, and needs no change."""
+    """The plan with the first number that its settings hash to. Raises CniError if its guard would be too long.
+
+    If `before` has the same settings and a number already, that very plan is returned instead.
+    """
     if before and policy.settings(before) == policy.settings(plan) and before.group:
         return before
     if not guard.fits(plan):
@@ -62,7 +74,11 @@ def numbered(plan: LinkPlan, before: LinkPlan | None = None) -> LinkPlan:
 
 
 def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> LinkPlan:
-    """The plan with those settings that can change under a running container."""
+    """The plan with the `wanted` values of those settings that can change under a running container.
+
+    Routes and clients of an IP version that the link doesn't carry are left out. Raises CniError for a service of such
+    a version, and for a route to one of the `primary` addresses' own subnets.
+    """
     used = policy.versions(plan)
     routes = tuple(route for route in wanted.routes if route.version in used)
     subnets = {address.network for address in primary}
@@ -74,16 +90,14 @@ def with_settings(plan: LinkPlan, wanted: HostLink, primary: list[Cidr]) -> Link
             why = f"{service.offered} goes to an IPv{version} address, and the container's primary interface has none"
             raise refusal(why, "services" if service in wanted.services else "dns")
     clients = tuple(cidr for cidr in wanted.clients if cidr.version in used)
-    services = tuple(
-        sorted((*wanted.services, *wanted.dns_services), key=lambda service: (service.port, service.protocol))
-    )
+    services = sorted((*wanted.services, *wanted.dns_services), key=lambda service: (service.port, service.protocol))
     live: Json = {field: getattr(wanted, field) for field, key in KEYS.items() if key.live}
-    return replace(replace(plan, **live), routes=routes, services=services, clients=clients)
+    return replace(replace(plan, **live), routes=routes, services=tuple(services), clients=clients)
 
 
 @value
 class End:
-    """What one end of a link should have. Sysctls are its own alone, by family and name."""
+    """What one end of a link should have. `sysctls` are those of its own interface, by keys like "ipv4/rp_filter"."""
 
     on_host: bool
     name: str
@@ -97,6 +111,7 @@ class End:
 
     @property
     def side(self) -> str:
+        """Where the end is, as a word for messages: "host" or "container"."""
         return "host" if self.on_host else "container"
 
     def __str__(self) -> str:
@@ -104,9 +119,9 @@ class End:
 
 
 def host_end(names: Names, plan: LinkPlan) -> End:
-    group = plan.group
+    """What the link's end on the host should have."""
     # Without an IPv6 primary we write no IPv6 rules, so the link must not carry it.
-    sysctls = {"ipv6/disable_ipv6": "1", **_sysctls(plan)}
+    sysctls = {"ipv6/disable_ipv6": "1", **_common_sysctls(plan)}
     if plan.maps_ports or any(service.on_loopback for service in plan.services):  # A host port is on 127.0.0.1 too.
         sysctls["ipv4/route_localnet"] = "1"
     # Its rules check the source strictly, and only then unmark the replies that `ASIDE` is about.
@@ -120,25 +135,46 @@ def host_end(names: Names, plan: LinkPlan) -> End:
         for address in of_family(plan.container, fixed.version)
     ]
     return End(
-        True, names.host_end, names.host_mac, names.container_mac, group, sysctls, plan.fixed, plan.container, routes
+        on_host=True,
+        name=names.host_end,
+        mac=names.host_mac,
+        peer_mac=names.container_mac,
+        group=plan.group,
+        sysctls=sysctls,
+        addresses=plan.fixed,
+        neighbours=plan.container,
+        routes=routes,
     )
 
 
 def container_end(names: Names, plan: LinkPlan) -> End:
-    group, routes = policy.inner_number(plan) if plan.keeps_client else 0, []
+    """What the link's end in the container should have."""
+    number = policy.inner_number(plan) if plan.keeps_client else 0
+    routes = []
     for fixed in plan.fixed:
         source = next(address for address in plan.container if address.version == fixed.version)
-        beyond = (cidr for cidr in policy.reachable(plan, fixed.version) if cidr != fixed)
-        routes += [KernelRoute(fixed, source), *(KernelRoute(cidr, source, fixed) for cidr in beyond)]
-        routes += [KernelRoute(Cidr(bytes(len(fixed.packed)), 0), source, fixed, group)] if group else []
-    # Without an address here, the container's own REDIRECT rules and reverse-path filter drop what arrives.
-    copies = plan.container
+        routes.append(KernelRoute(fixed, source))
+        for cidr in policy.reachable(plan, fixed.version):
+            if cidr != fixed:
+                routes.append(KernelRoute(cidr, source, gateway=fixed))
+        if plan.keeps_client:
+            routes.append(KernelRoute(Cidr.everything(fixed.version), source, gateway=fixed, table=number))
     return End(
-        False, plan.ifname, names.container_mac, names.host_mac, group, _sysctls(plan), copies, plan.fixed, routes
+        on_host=False,
+        name=plan.ifname,
+        mac=names.container_mac,
+        peer_mac=names.host_mac,
+        group=number,
+        sysctls=_common_sysctls(plan),
+        # Without an address here, the container's own REDIRECT rules and reverse-path filter drop what arrives.
+        addresses=plan.container,
+        neighbours=plan.fixed,
+        routes=routes,
     )
 
 
-def _sysctls(plan: LinkPlan) -> dict[str, str]:
+def _common_sysctls(plan: LinkPlan) -> dict[str, str]:
+    """The sysctls that both ends of a link get."""
     sysctls = {"ipv6/addr_gen_mode": "1", "ipv6/accept_ra": "0"}
     if 6 in policy.versions(plan):
         sysctls["ipv6/disable_ipv6"] = "0"
