@@ -7,21 +7,25 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from .spec.value import comparable
 
 ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
-# Told how many of how many steps are done, and of what.
+# A function that is told the number of steps that are done, the number of all steps, and what they are.
 Progress = Callable[[int, int, str], object]
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, which gets an "s" unless the number is 1: "3 rules"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def first_of(items: Sequence[object]) -> str:
-    return f"{items[0]}" + f" and {len(items) - 1} more" * (len(items) > 1)
+    """The first item in words, followed by how many more there are, if any: "web and 2 more"."""
+    if len(items) == 1:
+        return str(items[0])
+    return f"{items[0]} and {len(items) - 1} more"
 
 
 @comparable
 class Finding:
-    """`id` names the kind of finding. It is public: scripts and alerts match on it."""
+    """Something that a command has to tell. `id` names its kind, and is public: scripts and alerts match on it."""
 
     id: str
     severity: str
@@ -30,21 +34,27 @@ class Finding:
 
 
 class Report:
-    """`changed` holds a verb and its object, such as `restored` and a rule. A dry run's verbs start with `would`."""
+    """A command's findings and changes.
+
+    `changed` holds a verb and its object, such as `restored` and a rule. A dry run's verbs start with `would`.
+    """
 
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self.findings = list(findings)
         self.changed: list[tuple[str, str]] = []
 
     def status(self, *, check: bool = False, failing: Container[str] = (ERROR, WARNING)) -> int:
-        """The exit status. With `check`, having something to change is a failure too."""
-        return int(any(one.severity in failing for one in self.findings) or (check and bool(self.changed)))
+        """The exit status: 1 if a finding has a `failing` severity, or with `check` if there are changes, else 0."""
+        if check and self.changed:
+            return 1
+        return 1 if any(finding.severity in failing for finding in self.findings) else 0
 
     def to_json(self) -> dict[str, object]:
+        """The report as the object that `--json` prints."""
         return {
             "findings": [
-                {"id": one.id, "severity": one.severity, "message": one.message, "remedy": one.remedy}
-                for one in self.findings
+                {"id": finding.id, "severity": finding.severity, "message": finding.message, "remedy": finding.remedy}
+                for finding in self.findings
             ],
             "changed": [f"{verb}: {what}" for verb, what in self.changed],
         }

@@ -1,1 +1,1 @@
-"""The machine: processes, namespaces, netlink, firewalls and the stock plugins' files."""
+"""The machine: processes, files, network namespaces, and the kernel's networking over netlink."""

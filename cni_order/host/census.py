@@ -1,4 +1,8 @@
-"""The node's network namespaces, found through mounts, threads and open files, and the addresses in use in them."""
+"""Finding all of the node's network namespaces, and who holds each.
+
+A netns lives for as long as it is mounted somewhere, a thread is in it, or a process has it open. A census looks for
+all three in /proc, and notes what it couldn't read, since only a complete census proves that a container is gone.
+"""
 
 from __future__ import annotations
 
@@ -17,47 +21,55 @@ from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
 from .process import environment_of
 from .rtnetlink import Rtnetlink
 
-_FIRST_PID_NAMESPACE = 0xEFFFFFFC
-_FIRST_NAMESPACE_INODE = 0xE0000000
-_LO = 1
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+_NAMESPACE_INODES = range(0xE000_0000, 0x1_0000_0000)
+_PF_EXITING = 0x4
+_LO = 1  # The index of the loopback interface.
 
 
 def sees_all_processes() -> bool:
+    """Whether we run in the machine's first PID namespace, so that /proc shows every process."""
     return namespace_of("pid") == _FIRST_PID_NAMESPACE
 
 
 class Census:
-    """One walk of /proc. Make a new one to look again."""
+    """The network namespaces that one walk of /proc found, each known by its inode number. Make a new one to look
+    again.
+    """
 
     def __init__(self, host: Netns) -> None:
         self._host = host
         self._paths: dict[int, list[str]] = {}  # The ways to each netns, by inode number.
         self._mounted: dict[int, dict[str, int]] = {}  # The mount namespaces that have it, by a thread of each.
         self._inhabitants: dict[int, dict[str, str]] = {}  # The processes in each, with a thread that is there.
-        self._openers: dict[int, set[str]] = {}  # The processes that have it open,
-        self._visitors: dict[int, set[str]] = {}  # and apart from those, the ones that are cni-order.
-        self._views: set[tuple[int, str]] = set()
+        self._openers: dict[int, set[str]] = {}  # The processes that have it open, other than cni-order.
+        self._visitors: dict[int, set[str]] = {}  # The cni-order processes that have it open.
+        self._views: set[tuple[int, str]] = set()  # Each mount namespace and root folder whose mounts were read.
         self._mount_namespaces: set[tuple[int, int | None]] = set()
         self.unread: list[str] = []  # What couldn't be read, and so may hold any netns.
         self.closed: set[int] = set()  # Namespaces that are there, but can't be opened.
-        self._forbidden: list[str] = []
+        self._forbidden: list[str] = []  # The threads whose namespaces we may not look at.
         for pid in sorted(filter(str.isdigit, os.listdir("/proc")), key=int):
             with self._reading(pid):
-                self._process(pid)
+                self._read_process(pid)
         if self._forbidden:
-            self._place_forbidden()
+            self._account_for_forbidden()
 
-    def _process(self, pid: str) -> None:
-        before = len(self._forbidden)
+    def _read_process(self, pid: str) -> None:
+        """Note the namespaces that a process's threads are in, see mounted, or have open."""
+        forbidden_before = len(self._forbidden)
         for thread in os.listdir(f"/proc/{pid}/task"):
             with self._reading(pid):
-                self._thread(f"{pid}/task/{thread}")
-        for fd in os.listdir(f"/proc/{pid}/fd") if len(self._forbidden) == before else ():
+                self._read_thread(f"{pid}/task/{thread}")
+        if len(self._forbidden) > forbidden_before:  # Then we may not look at its files either.
+            return
+        for fd in os.listdir(f"/proc/{pid}/fd"):
             with self._reading(pid):
-                self._open_file(pid, fd)
+                self._read_descriptor(pid, fd)
 
     @contextmanager
     def _reading(self, pid: str) -> Iterator[None]:
+        """A context for reading about a process. An OSError ends it, and is noted unless the process is exiting."""
         try:
             yield
         except OSError as error:
@@ -65,7 +77,8 @@ class Census:
             if error.errno not in (errno.ENOENT, errno.ESRCH, errno.EINVAL) and not _is_exiting(pid):
                 self.unread.append(f"{error.filename or '/proc/' + pid}: {error.strerror}")
 
-    def _thread(self, thread: str) -> None:
+    def _read_thread(self, thread: str) -> None:
+        """Note the netns that a thread is in, and the netns mounts that it sees. `thread` is "PID/task/TID"."""
         path = f"/proc/{thread}/ns/net"
         pid = thread.partition("/")[0]
         view = 0, pid
@@ -84,13 +97,15 @@ class Census:
             self._views.add(view)
             self._mount_namespaces.add(mount_namespace(thread))
 
-    def _place_forbidden(self) -> None:
-        """A process with more privileges than ours, often init, shows its mounts but not its netns or its files.
+    def _account_for_forbidden(self) -> None:
+        """Note as unread each thread that we may not look at, unless it is in a netns that we have found.
 
-        Each netns has files of its own in /proc, so those say whether it shares one with a process that we can see.
+        A process with more privileges than ours, often init, shows its mounts but not its netns or its files. But each
+        netns has files of its own in /proc, so those say whether it shares one with a process that we can see.
         """
         seen = set()
-        for thread in (next(iter(inside.values())) for inside in self._inhabitants.values()):
+        for threads in self._inhabitants.values():
+            thread = next(iter(threads.values()))
             with suppress(OSError):
                 seen.add(os.stat(f"/proc/{thread}/net/dev").st_ino)
         for thread in self._forbidden:
@@ -98,14 +113,15 @@ class Census:
                 if os.stat(f"/proc/{thread}/net/dev").st_ino not in seen and not _is_exiting(thread):
                     self.unread.append(f"/proc/{thread}/ns/net: Permission denied")
 
-    def _open_file(self, pid: str, fd: str) -> None:
+    def _read_descriptor(self, pid: str, fd: str) -> None:
+        """If a process's open file is a namespace, note that the process holds it, or is only a visitor."""
         path = f"/proc/{pid}/fd/{fd}"
         if os.readlink(path).startswith(("socket:", "pipe:", "anon_inode:", "/dev/")):
             return
         # Asking the file itself could hang on a network file system, so rule out what can be ruled out first.
         with open(f"/proc/{pid}/fdinfo/{fd}", "rb", buffering=0) as file:
             info = dict(line.split(b":\t", 1) for line in file.read(200).split(b"\n")[:4] if b":\t" in line)
-        if int(info.get(b"ino", _FIRST_NAMESPACE_INODE)) >> 29 != _FIRST_NAMESPACE_INODE >> 29:
+        if b"ino" in info and int(info[b"ino"]) not in _NAMESPACE_INODES:
             return
         status = os.stat(path)
         if status.st_dev != os.fstat(self._host.fd).st_dev:
@@ -117,25 +133,32 @@ class Census:
             self._paths.setdefault(status.st_ino, []).append(path)
 
     def has_view(self, mount_ns: tuple[int, int | None], pid_ns: int | None) -> bool:
-        """Whether it has seen all that a process in these namespaces could."""
+        """Whether this census has seen all that a process in these mount and PID namespaces could see."""
         return mount_ns in self._mount_namespaces and (pid_ns == namespace_of("pid") or sees_all_processes())
 
     def is_held(self, inode: int) -> bool:
-        """Whether anything but dhcp's daemon keeps a netns."""
-        holders = {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())}
-        return self.is_mounted(inode) or not all(map(self._is_daemon, holders))
+        """Whether a netns is kept alive by a mount, or by any process other than dhcp's daemon."""
+        return self.is_mounted(inode) or not all(map(self._is_daemon, self._holders(inode)))
+
+    def _holders(self, inode: int) -> set[str]:
+        """The PIDs of the processes that are in a netns, or that have it open and aren't cni-order."""
+        return {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())}
 
     def lacks_daemon(self, inode: int) -> bool:
         """Whether dhcp's daemon provably doesn't hold a netns."""
-        if any(map(self._is_daemon, {*self._inhabitants.get(inode, ()), *self._openers.get(inode, ())})):
+        if any(map(self._is_daemon, self._holders(inode))):
             return False
         return sees_all_processes() or any(map(self._is_daemon, self._inhabitants.get(self._host.inode, ())))
 
     def is_mounted(self, inode: int) -> bool:
+        """Whether a netns is mounted in any mount namespace that we have seen."""
         return inode in self._mounted
 
     def task(self, inode: int) -> str | None:
-        """In words, a process in a netns that would lose by losing its network."""
+        """The name and PID of a process in a netns that would suffer from losing its network, in words, or None.
+
+        A pause container, dhcp's daemon, cni-order and a process that is exiting don't count.
+        """
         for pid, thread in self._inhabitants.get(inode, {}).items():  # Its main thread may have ended.
             argv = _arguments(thread)
             harmless = is_pause(argv) or self._is_daemon(pid) or pid in self._visitors.get(inode, ())
@@ -144,10 +167,11 @@ class Census:
         return None
 
     def _is_daemon(self, pid: str) -> bool:
-        """Unlike a container's own, the host's has a thread on the host."""
+        """Whether a process is the host's dhcp daemon. Unlike a container's own, that has a thread on the host."""
         return pid in self._inhabitants.get(self._host.inode, ()) and is_dhcp_daemon(_arguments(pid))
 
     def open(self, inode: int) -> Netns | None:
+        """Open a netns by any path that led to it. If none works, return None, and note in `closed` if it lives."""
         for path in self._paths.get(inode, ()):
             try:
                 netns = Netns.open(path)
@@ -160,114 +184,137 @@ class Census:
                 return netns
         for thread in self._mounted.get(inode, ()):  # A mount that is still there is covered by another.
             with suppress(OSError):
-                self.closed |= {inode} & {mounted for mounted, _ in _mounts(thread)}
+                if any(mounted == inode for mounted, _ in _mounts(thread)):
+                    self.closed.add(inode)
         return None
 
     def uses(self) -> dict[str, set[Use]]:
-        """Where each address is. A netns that can't be read may have any, so that is an error."""
+        """For each IP address of a container, where it is in use.
+
+        Raises CniError if a netns can't be read, since that may have any address.
+        """
         if self.interfaces.unread:
             raise CniError(IO_FAILURE, self.interfaces.unread[0])
         return self.interfaces.uses
 
     @cached_property
     def interfaces(self) -> Interfaces:
-        own = mount_namespace()[0]
-        namespaces = filter(None, (self.open(inode) for inode in self._paths if inode != self._host.inode))
-        found = Interfaces(
-            self._host,
-            ((one, own in self._mounted.get(one.inode, {}).values(), self.is_held(one.inode)) for one in namespaces),
-        )
-        found.gaps += [f"can't read {what}" for what in self.unread]
-        return found
+        """The interfaces and addresses in the namespaces that were found, read when first asked for."""
+        interfaces = Interfaces(self._host, self._open_all())
+        interfaces.gaps += [f"can't read {what}" for what in self.unread]
+        return interfaces
+
+    def _open_all(self) -> Iterator[tuple[Netns, bool, bool]]:
+        """Open each netns but the host's in turn, with whether it is mounted where we are, and whether it is held."""
+        our_mounts, _ = mount_namespace()
+        for inode in self._paths:
+            if inode != self._host.inode and (netns := self.open(inode)):
+                yield netns, our_mounts in self._mounted.get(inode, {}).values(), self.is_held(inode)
 
 
 def settled_census(host: Netns) -> Census:
-    """A netns that has just been destroyed keeps its interfaces for a moment, and they look like a hidden one's."""
-    if not (census := Census(host)).interfaces.gaps:
+    """A census, which is taken again after a short pause if the first has gaps.
+
+    A netns that has just been destroyed keeps its interfaces for a moment, and they look like a hidden one's.
+    """
+    census = Census(host)
+    if not census.interfaces.gaps:
         return census
     time.sleep(0.3)
     return Census(host)
 
 
 def containers_in_calls(host: Netns, plugins: Iterable[str]) -> set[str]:
-    """The IDs that these plugins are running for on this host. No other's environment is read, since that can hang.
+    """The IDs of the containers that a plugin with one of these names is now running for on this host.
 
-    To walk thousands of processes takes as long as a plugin's DEL. So those that have started meanwhile are looked at
-    in a second, short walk, which makes the answer fresh when it is given.
+    No other process's environment is read, since that can hang. To walk thousands of processes takes as long as a
+    plugin's DEL, so those that have started meanwhile are looked at in a second, short walk, which makes the answer
+    fresh when it is given.
     """
-    names = {os.fsencode(plugin)[:15] + b"\n" for plugin in plugins}
-    found: set[str] = set()
+    names = {os.fsencode(plugin)[:15] + b"\n" for plugin in plugins}  # As /proc/PID/comm has them.
+    container_ids: set[str] = set()
     seen: set[str] = set()
     for _ in range(2):
         pids = [name for name in os.listdir("/proc") if name.isdigit() and name not in seen]
         seen.update(pids)
         for pid in pids:
             with suppress(OSError, KeyError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
-                # Some of a plugin's threads may be in the container's netns.
-                threads = os.listdir(f"/proc/{pid}/task") if file.read(32) in names else ()
+                if file.read(32) not in names:
+                    continue
+                threads = os.listdir(f"/proc/{pid}/task")  # Some of them may be in the container's netns.
                 if any(namespace_of("net", f"{pid}/task/{thread}") == host.inode for thread in threads):
-                    found.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
-    return found
+                    container_ids.add(os.fsdecode(environment_of(pid)[b"CNI_CONTAINERID"]))
+    return container_ids
 
 
 def _mounts(thread: str) -> list[tuple[int, str]]:
+    """The inode number and the mount point of each netns that a thread sees mounted."""
     with open(f"/proc/{thread}/mountinfo", "rb") as file:
         lines = [line.split(b" ") for line in file if b" - nsfs " in line]
     return [(_inode(words[3].decode()), _unescape(words[4])) for words in lines if words[3].startswith(b"net:[")]
 
 
 def _arguments(pid: str) -> list[str]:
-    """One that is empty, if the process has gone or is the kernel's."""
+    """A process's command line. It is one empty string if the process has gone or is the kernel's."""
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         return os.fsdecode(file.read(4096)).removesuffix("\0").split("\0")
     return [""]
 
 
 def _inode(link: str) -> int:
+    """The inode number in a namespace's name, such as "net:[4026531840]"."""
     return int(link.partition("[")[2].partition("]")[0])
 
 
 def _unescape(path: bytes) -> str:
+    """A path from mountinfo, with its octal escapes undone."""
     for code in (b"040", b"011", b"012", b"134"):
         path = path.replace(b"\\" + code, bytes([int(code, 8)]))
     return os.fsdecode(path)
 
 
 def _is_exiting(pid: str) -> bool:
+    """Whether a process is exiting, or has gone already."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return bool(int(file.read().rpartition(b")")[2].split()[6]) & 0x4)  # PF_EXITING
+            fields_after_name = file.read().rpartition(b")")[2].split()
+        return bool(int(fields_after_name[6]) & _PF_EXITING)
     except OSError as error:
         return error.errno in (errno.ENOENT, errno.ESRCH)
 
 
 class Interfaces:
-    """Only this host's containers count. One whose interfaces all lead to another netns has its own host there."""
+    """The addresses that this host's containers have, and any signs of containers that couldn't be seen.
+
+    A netns whose interfaces all lead to another netns has its own host there, and doesn't count.
+    """
 
     def __init__(self, host: Netns, namespaces: Iterable[tuple[Netns, bool, bool]]) -> None:
-        """Each netns comes with whether it is mounted where we are, and whether it is alive."""
+        """Read the namespaces, each of which comes with whether it is mounted where we are, and whether it is alive."""
         self.uses: dict[str, set[Use]] = {}
         self.kinds: dict[str, str] = {}  # The kind of interface that has each address.
         self.gaps: list[str] = []  # Why there may be containers that weren't seen.
         self.unread: list[str] = []  # Those of the gaps that are failed reads.
-        self._peers: set[int] = set()
+        self._peers: set[int] = set()  # The indexes of the host's links that a container's interface leads to.
         netlink = Rtnetlink(host)
         links = {link.index: link for link in netlink.links("")}
         self._macs = {link.mac for link in links.values()}
         listed = macs_on_masters(host)
         for netns, mounted_here, alive in namespaces:
             try:
-                self._add(host, netns, mounted_here, alive)
+                self._add_netns(host, netns, mounted_here, alive)
             except (CniError, OSError) as error:
                 self.unread.append(f"can't read the interfaces of a netns: {as_cni_error(error).msg}")
         self.gaps += self.unread
         for link in links.values():
             if link.kind == "veth" and link.leads_to and link.index not in self._peers and host.index(link.name):
                 self.gaps.append(f"the other end of {link.name} can't be seen")
-        for mac in sorted(listed.keys() & macs_on_masters(host).keys() - self._macs):
+        throughout = listed.keys() & macs_on_masters(host).keys()  # Others came or went during the walk.
+        for mac in sorted(throughout - self._macs):
             self.gaps.append(f"{host.name(listed[mac])} has an interface, {mac}, that can't be seen")
 
-    def _add(self, host: Netns, netns: Netns, mounted_here: bool, alive: bool) -> None:
+    def _add_netns(self, host: Netns, netns: Netns, mounted_here: bool, alive: bool) -> None:
+        """Note which of the host's links a netns accounts for and, if it is alive, its addresses."""
         netlink = Rtnetlink(netns)
         links = {link.index: link for link in netlink.links("")}
         host_id = netlink.id_of(host)  # Listing the links is what makes the kernel number the namespaces.
@@ -278,28 +325,32 @@ class Interfaces:
         self._macs |= {link.mac for link in links.values()}
         if not alive:
             return
-        found = usable_addresses(netlink)
-        for ip, index in found:
+        addresses = usable_addresses(netlink)
+        for ip, index in addresses:
             self.uses.setdefault(ip, set()).add(((netns.inode, netns.cookie), index))
             self.kinds.setdefault(ip, links[index].kind if index in links else "")
-        if all(index == _LO for _, index in found):  # A sandbox such as gVisor takes the addresses for itself.
+        if all(index == _LO for _, index in addresses):  # A sandbox such as gVisor takes the addresses for itself.
             self.gaps += [f"a container's {link.name} is up and has no address" for link in ours if link.up]
 
 
 def macs_on_masters(host: Netns) -> dict[str, int]:
-    """Those of the macvlans that are up, each with its master's index."""
-    found = Rtnetlink(host).extra_macs()
-    masters = {index for index in {index for index, _ in found} if lists_its_macvlans(host, host.name(index) or "lo")}
-    return {mac: index for index, mac in found if index in masters}
+    """The MAC of each macvlan that is up on a master of the host's, with that master's index."""
+    extra_macs = Rtnetlink(host).extra_macs()
+    indexes = {index for index, _ in extra_macs}
+    masters = {index for index in indexes if lists_its_macvlans(host, host.name(index) or "lo")}
+    return {mac: index for index, mac in extra_macs if index in masters}
 
 
 def lists_its_macvlans(host: Netns, master: str) -> bool:
-    """A vxlan lists other machines' MACs instead."""
+    """Whether the extra MACs that an interface lists are its macvlans'. A vxlan's are other machines'."""
     link = Rtnetlink(host).link(master)
     return not link or link.kind != "vxlan"
 
 
 def usable_addresses(netlink: Rtnetlink) -> list[tuple[str, int]]:
-    """Those that a container can be given, each with its interface's index."""
-    found = ((one.ip, index) for index, one in netlink.addresses() if not (one.version == 6 and one.is_link_local))
-    return [(ip, index) for ip, index in found if ip not in ("127.0.0.1", "::1")]
+    """A namespace's IP addresses, except 127.0.0.1, ::1 and IPv6 link-local ones, each with its link's index."""
+    return [
+        (address.ip, index)
+        for index, address in netlink.addresses()
+        if address.ip not in ("127.0.0.1", "::1") and not (address.version == 6 and address.is_link_local)
+    ]

@@ -19,24 +19,27 @@ from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 from ..spec.addresses import Cidr, RoutingRule
 from ..spec.value import value
 from . import xfrm
-from .netlink import HEADER, attribute, text
+from .netlink import HEADER, NFGENMSG, attribute, text
+from .nf_tables import NFT_NAME_MAXLEN, NFTA_TABLE_NAME
 
-_RCVBUFFORCE = 33
+_SO_RCVBUFFORCE = 33
 # A transaction's events come all at once, and kube-proxy's has tens of thousands. Only what waits takes memory.
 _BACKLOG = 64 << 20
 _ROUTE_GROUPS = (
     rtnl.RTMGRP_LINK | rtnl.RTMGRP_TC | rtnl.RTMGRP_IPV4_IFADDR | rtnl.RTMGRP_IPV6_IFADDR
     | rtnl.RTMGRP_IPV4_ROUTE | rtnl.RTMGRP_IPV6_ROUTE | rtnl.RTMGRP_IPV4_RULE | rtnl.RTMGRP_IPV6_RULE
 )  # fmt: skip
-_NFTABLES_GROUP = 1 << nfnetlink.NFNLGRP_NFTABLES - 1
+_NFTABLES_GROUP = 1 << (nfnetlink.NFNLGRP_NFTABLES - 1)
 _NFTABLES = nfnetlink.NFNL_SUBSYS_NFTABLES << 8
 _NFTABLES_DELETIONS = [
     _NFTABLES | getattr(nftsocket, f"NFT_MSG_DEL{what}") for what in ("TABLE", "CHAIN", "RULE", "SET", "SETELEM")
 ]
-_NEW_RULE, _RULE_TABLE = _NFTABLES | nftsocket.NFT_MSG_NEWRULE, attribute(1, "filter")
-_XFRM_POLICY_GROUP = 1 << 3
-_NEW_DEVICE = 0xFFFFFFFF
-_GET_INFO, _INFO_SIZE = 64, 84
+_NEW_RULE = _NFTABLES | nftsocket.NFT_MSG_NEWRULE
+_IN_FILTER_TABLE = attribute(NFTA_TABLE_NAME, "filter")
+_XFRM_POLICY_GROUP = 1 << 3  # XFRMNLGRP_POLICY, as a bit.
+_NEW_DEVICE = 0xFFFFFFFF  # A new link's message says that all of its flags have changed.
+_IPT_SO_GET_INFO = 64  # <linux/netfilter_ipv4/ip_tables.h>
+_INFO_SIZE = 84  # Of struct ipt_getinfo.
 _LOSSES = (
     rtnl.RTM_DELLINK,
     rtnl.RTM_DELADDR,
@@ -49,7 +52,10 @@ _LIBC = ctypes.CDLL(None)
 
 
 def _parser(classes: dict[int, object]) -> Any:
-    """Of any other message it decodes only the header, as a router's new routes can be very many."""
+    """A parser of netlink messages that decodes the types in `classes`, and of any other only the header.
+
+    That saves time, as a router's new routes can be very many.
+    """
     parser = Marshal()
     parser.msg_map = classes
     return parser
@@ -61,7 +67,10 @@ _FIREWALL_PARSER = _parser({_NFTABLES | nftsocket.NFT_MSG_NEWCHAIN: nftsocket.nf
 
 @value
 class Event:
-    """Something is gone or down, unless it is an address or a device that is `gained`. Other fields are unset."""
+    """A change on the host: something is gone or down, unless it is an address or a device that is `gained`.
+
+    Only the fields that concern that kind of change are set.
+    """
 
     device: str = ""  # Empty too if the device has gone since, which is an event of its own.
     address: Cidr | None = None
@@ -76,46 +85,59 @@ class Event:
         """Whether nftables lost something with this in its name, in its table's or chain's, or in a rule's text."""
         if word not in self.firewall:
             return False
-        gone = (one for one in _FIREWALL_PARSER.parse(self.firewall) if one["header"]["type"] in _NFTABLES_DELETIONS)
-        return any(self.firewall.find(word, one.offset, one.offset + one.length) >= 0 for one in gone)
+        for message in _FIREWALL_PARSER.parse(self.firewall):
+            is_deletion = message["header"]["type"] in _NFTABLES_DELETIONS
+            if is_deletion and word in self.firewall[message.offset : message.offset + message.length]:
+                return True
+        return False
 
     def deletes_any_of(self, policies: Iterable[xfrm.Policy]) -> bool:
-        """Whether XFRM's policies were flushed, or one of these was deleted."""
+        """Whether this event says that XFRM's policies were flushed, or that one of these was deleted."""
         kind = HEADER.unpack_from(self.ipsec)[1] if self.ipsec else None
-        return kind == xfrm.FLUSH or (kind == xfrm.DELETE and any(one.selector in self.ipsec for one in policies))
+        if kind == xfrm.XFRM_MSG_DELPOLICY:
+            return any(policy.selector in self.ipsec for policy in policies)
+        return kind == xfrm.XFRM_MSG_FLUSHPOLICY
 
     def extended_filter_chains(self) -> Iterator[str]:
-        """The chains of a table named filter that have gained a rule. A rule's message starts with those two names."""
-        start = self.firewall.find(_RULE_TABLE)
+        """The names of the chains, in a table named filter, that this event says have gained a rule.
+
+        They are found without decoding, since a rule's message starts with its table's name and its chain's.
+        """
+        start = self.firewall.find(_IN_FILTER_TABLE)
         while start >= 0:
-            header = start - HEADER.size - 4
+            header = start - HEADER.size - NFGENMSG.size
             if header >= 0 and HEADER.unpack_from(self.firewall, header)[1] == _NEW_RULE:
-                yield text(self.firewall[(name := start + len(_RULE_TABLE) + 4) : name + 256])
-            start = self.firewall.find(_RULE_TABLE, start + 1)
+                chain = start + len(_IN_FILTER_TABLE) + 4  # Past the next attribute's length and type.
+                yield text(self.firewall[chain : chain + NFT_NAME_MAXLEN])
+            start = self.firewall.find(_IN_FILTER_TABLE, start + 1)
 
     @property
     def sets_filter_policy(self) -> bool:
         """Whether iptables' INPUT or FORWARD has been made, or given another policy."""
         if b"INPUT\0" not in self.firewall and b"FORWARD\0" not in self.firewall:
             return False
-        chains = (one for one in _FIREWALL_PARSER.parse(self.firewall) if isinstance(one, nftsocket.nft_chain_msg))
-        return any(one.get("table") == "filter" and one.get("name") in ("INPUT", "FORWARD") for one in chains)
+        messages = _FIREWALL_PARSER.parse(self.firewall)
+        chains = (message for message in messages if isinstance(message, nftsocket.nft_chain_msg))
+        return any(chain.get("table") == "filter" and chain.get("name") in ("INPUT", "FORWARD") for chain in chains)
 
 
 class Events:
-    """One netlink socket, which `select` can wait for. pyroute2's own keep a queue that it can't see."""
+    """A subscription to netlink events, which `select` can wait for. This base class is the one for nftables.
+
+    It has a socket of its own, because pyroute2's keep a queue that `select` can't see.
+    """
 
     def __init__(self, protocol: int, groups: int) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
         self._socket.bind((0, groups))
         with suppress(PermissionError):  # In a user namespace.
-            self._socket.setsockopt(socket.SOL_SOCKET, _RCVBUFFORCE, _BACKLOG)
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BACKLOG)
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def take(self) -> Iterator[Event]:
-        """What has arrived."""
+        """Read the events that have arrived, without waiting for more."""
         for _ in range(1000):  # A stream without end must not keep the caller from acting.
             try:
                 data = self._socket.recv(1 << 17)
@@ -129,16 +151,22 @@ class Events:
                 yield from self._read(data)
 
     def _read(self, data: bytes) -> Iterator[Event]:
+        """The events in one datagram from the kernel."""
         yield Event(firewall=data)
 
 
 class _PolicyEvents(Events):
+    """A subscription to changes of XFRM policies."""
+
     def _read(self, data: bytes) -> Iterator[Event]:
         yield Event(ipsec=data)
 
 
 class _RouteEvents(Events):
-    """It remembers the host's addresses, since the kernel announces one that is refreshed just like a new one."""
+    """A subscription to changes of links, addresses, routes, routing rules and tc filters.
+
+    It remembers the host's addresses, since the kernel announces one that is refreshed just like a new one.
+    """
 
     def __init__(self) -> None:
         super().__init__(NETLINK_ROUTE, _ROUTE_GROUPS)
@@ -152,26 +180,42 @@ class _RouteEvents(Events):
 
     def _read(self, data: bytes) -> Iterator[Event]:
         for message in _ROUTE_PARSER.parse(data):
-            if (kind := message["header"]["type"]) not in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
-                yield from filter(None, [_loss(kind, message)])
-                yield from _under_alternative_names(kind, message)
+            kind = message["header"]["type"]
+            if kind in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
+                yield from self._note_address(*_address_in(message), gained=kind == rtnl.RTM_NEWADDR)
                 continue
-            (index, address), gained = _address(message), kind == rtnl.RTM_NEWADDR
-            if not (gained and (index, address) in self._addresses):
-                (self._addresses.add if gained else self._addresses.discard)((index, address))
-                yield Event(_name(index), address, gained)
+            if event := _event_for(kind, message):
+                yield event
+            yield from _under_alternative_names(kind, message)
+
+    def _note_address(self, index: int, address: Cidr, *, gained: bool) -> Iterator[Event]:
+        """Remember that a link has gained or lost an address, and yield the event unless it was only refreshed."""
+        if not gained:
+            self._addresses.discard((index, address))
+        elif (index, address) in self._addresses:
+            return
+        else:
+            self._addresses.add((index, address))
+        yield Event(_name_of(index), address, gained)
 
 
-def _address(message: Any) -> tuple[int, Cidr]:
+def _address_in(message: Any) -> tuple[int, Cidr]:
+    """The link index and the address in a message about an address."""
     return message["index"], Cidr.host(message.get("local") or message.get("address"))
 
 
 def _all_addresses() -> set[tuple[int, Cidr]]:
+    """Every IP address that the host has now, after its link's index."""
     with IPRoute() as route:
-        return {_address(one) for one in route.get_addr() if one["family"] in (socket.AF_INET, socket.AF_INET6)}
+        families = (socket.AF_INET, socket.AF_INET6)
+        return {_address_in(message) for message in route.get_addr() if message["family"] in families}
 
 
-def _loss(kind: int, message: Any) -> Event | None:
+def _event_for(kind: int, message: Any) -> Event | None:
+    """The event for a message about a link, route, routing rule or tc filter. None if it is of no interest.
+
+    A link is of interest when it comes up, goes down or is deleted, and the others only when they are deleted.
+    """
     match kind:
         case rtnl.RTM_NEWLINK if message["change"] & message["flags"] & IFF_UP:
             return Event(str(message.get("ifname") or ""), gained=True)
@@ -180,9 +224,9 @@ def _loss(kind: int, message: Any) -> Event | None:
         case rtnl.RTM_NEWLINK | rtnl.RTM_DELLINK:
             return Event(str(message.get("ifname") or ""))
         case rtnl.RTM_DELQDISC | rtnl.RTM_DELTFILTER:
-            return Event(_name(message["index"]))
+            return Event(_name_of(message["index"]))
         case rtnl.RTM_DELROUTE:
-            return Event(_name(message.get_attr("RTA_OIF") or 0), table=message.get_attr("RTA_TABLE") or 0)
+            return Event(_name_of(message.get_attr("RTA_OIF") or 0), table=message.get_attr("RTA_TABLE") or 0)
         case rtnl.RTM_DELRULE:
             priority, table = (message.get_attr(name) or 0 for name in ("FRA_PRIORITY", "FRA_TABLE"))
             return Event(rule=RoutingRule(4 if message["family"] == socket.AF_INET else 6, priority, table))
@@ -190,19 +234,24 @@ def _loss(kind: int, message: Any) -> Event | None:
 
 
 def _under_alternative_names(kind: int, message: Any) -> Iterator[Event]:
-    """A config may know a master by such a name. Any change counts, since the name itself may be what is new."""
+    """An event for each alternative name of the link that a message is about.
+
+    A config may know a master by such a name. Any change counts, since the name itself may be what is new.
+    """
     if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK) and (names := message.get_attr("IFLA_PROP_LIST")):
         for name in names.get_attrs("IFLA_ALT_IFNAME"):
             yield Event(str(name), gained=kind == rtnl.RTM_NEWLINK)
 
 
-def _name(index: int) -> str:
+def _name_of(index: int) -> str:
+    """The name of the host's interface with this index, or an empty string if it has gone."""
     with suppress(OSError, OverflowError):
         return socket.if_indextoname(index)
     return ""
 
 
 def subscribe() -> list[Events]:
+    """Subscribe to the events of routing, and to those of nftables and XFRM if this kernel has them."""
     sources: list[Events] = [_RouteEvents()]
     with suppress(OSError):  # A kernel without nf_tables has only legacy rules.
         sources.append(Events(NETLINK_NETFILTER, _NFTABLES_GROUP))
@@ -212,7 +261,10 @@ def subscribe() -> list[Events]:
 
 
 def legacy_sizes() -> list[bytes]:
-    """The number and size of each legacy table's rules. It takes microseconds, and starts no program."""
+    """For each table of legacy iptables, bytes that change with the number or the size of its rules.
+
+    It takes microseconds, and starts no program.
+    """
     sizes = []
     for name, family, level in (
         ("ip", socket.AF_INET, socket.IPPROTO_IP),
@@ -223,6 +275,6 @@ def legacy_sizes() -> list[bytes]:
             for table in tables.read().split():
                 info, size = ctypes.create_string_buffer(table, _INFO_SIZE), ctypes.c_int(_INFO_SIZE)
                 with socket.socket(family, socket.SOCK_DGRAM) as asking:
-                    _LIBC.getsockopt(asking.fileno(), level, _GET_INFO, info, ctypes.byref(size))
+                    _LIBC.getsockopt(asking.fileno(), level, _IPT_SO_GET_INFO, info, ctypes.byref(size))
                 sizes.append(info.raw)
     return sizes

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 def list_folder(path: str) -> list[str]:
-    """A missing folder is an empty one. One that can't be read, or isn't a folder, is not."""
+    """The sorted names in a folder, or none if it is missing. One that can't be read raises OSError."""
     try:
         return sorted(os.listdir(path))
     except OSError as error:
@@ -20,14 +20,17 @@ def list_folder(path: str) -> list[str]:
 
 
 def last_change(folder: str) -> int:
-    """When an entry last came or went. It says only whether to look again."""
+    """The time in nanoseconds at which an entry last came or went in a folder, or 0 if that can't be read.
+
+    It is good only for deciding whether to look again.
+    """
     with suppress(OSError):
         return os.stat(folder).st_mtime_ns
     return 0
 
 
 def open_regular(path: str, flags: int) -> int:
-    """Anything but a regular file is an OSError. Opening a FIFO must not hang."""
+    """Open a regular file, and return its descriptor. Anything else raises OSError, and a FIFO doesn't hang."""
     fd = os.open(path, flags | os.O_NONBLOCK, 0o600)
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         os.close(fd)
@@ -36,11 +39,12 @@ def open_regular(path: str, flags: int) -> int:
 
 
 def open_file(path: str) -> io.FileIO:
+    """Open a regular file for reading, unbuffered. Anything else raises OSError, and a FIFO doesn't hang."""
     return io.FileIO(open_regular(path, os.O_RDONLY))
 
 
 def make_private_folder(path: str) -> bool:
-    """Says whether it is new."""
+    """Make a folder that only its owner can enter, unless it exists. Returns whether it was made."""
     if os.path.isdir(path):
         return False
     os.makedirs(path, 0o700, exist_ok=True)
@@ -48,6 +52,7 @@ def make_private_folder(path: str) -> bool:
 
 
 def sync_folder(path: str) -> None:
+    """Wait until a folder's list of entries is on the disk."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)

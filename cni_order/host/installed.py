@@ -16,24 +16,29 @@ _DHCP_SOCKET = "/run/cni/dhcp.sock"
 
 
 def supports(program: str | None, feature: str) -> bool:
-    """`feature` is one of those in `known.plugins`. It is assumed of a script, and of whatever can't be read."""
+    """Whether a plugin's binary has a feature, which is one of the texts in `known.plugins`.
+
+    The feature is assumed of a script, of a plugin that isn't a stock build, and of whatever can't be read.
+    """
+    if not program:
+        return True
     try:
         stamp = fingerprint(program)
-        return not program or _holds(program, stamp, feature) or not _holds(program, stamp, IN_EVERY_BUILD)
+        return _is_binary_with(program, stamp, feature) or not _is_binary_with(program, stamp, IN_EVERY_BUILD)
     except (OSError, ValueError):
         return True
 
 
 def is_stock_build(program: str, package: str) -> bool:
-    """`package` is the stock plugin's Go package."""
+    """Whether a program is a compiled build of the stock plugin that has this Go package."""
     try:
-        return _holds(program, fingerprint(program), package)
+        return _is_binary_with(program, fingerprint(program), package)
     except (OSError, ValueError):
         return False
 
 
 def fingerprint(program: str | None) -> str:
-    """It changes when the file is replaced or written to."""
+    """A text that changes whenever a file is replaced or written to. It is empty if no path is given."""
     if not program:
         return ""
     status = os.stat(program)
@@ -41,8 +46,11 @@ def fingerprint(program: str | None) -> str:
 
 
 @cache
-def _holds(program: str, _fingerprint: str, text: str) -> bool:
-    """Whether it is compiled, and has that text in it. `_fingerprint` keeps an answer from outliving an upgrade."""
+def _is_binary_with(program: str, _fingerprint: str, text: str) -> bool:
+    """Whether a program is an ELF binary with this text in it.
+
+    `_fingerprint` only keeps a cached answer from outliving an upgrade of the program.
+    """
     import mmap  # Every DEL loads this module, and none comes here.
 
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
@@ -50,8 +58,11 @@ def _holds(program: str, _fingerprint: str, text: str) -> bool:
 
 
 def absent_daemon(chains: Iterable[Chain]) -> str | None:
-    """What is wrong, if one of these chains needs the daemon and it isn't listening."""
-    for delegate in (one for chain in chains for one in chain.delegates if one.has(known.NEEDS_DAEMON)):
+    """A message if one of these chains needs dhcp's daemon and that isn't listening, and else None."""
+    delegates = (delegate for chain in chains for delegate in chain.delegates)
+    for delegate in delegates:
+        if not delegate.has(known.NEEDS_DAEMON):
+            continue
         path = str(get(delegate.config, "ipam", "daemonSocketPath") or _DHCP_SOCKET)
         try:
             _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK).connect(path)
@@ -63,7 +74,7 @@ def absent_daemon(chains: Iterable[Chain]) -> str | None:
 
 
 def daemon_stamp() -> str:
-    """It changes when dhcp's daemon makes its usual socket anew. Empty if there is none."""
+    """A text that changes when dhcp's daemon makes its usual socket anew. It is empty if there is no socket."""
     try:
         return fingerprint(_DHCP_SOCKET)
     except OSError:

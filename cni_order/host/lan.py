@@ -13,18 +13,34 @@ from .netns import Netns
 from .rtmessages import IFF_UP, RTPROT_RA, packed_mac
 from .rtnetlink import Rtnetlink
 
-_HAS_NO_NEIGHBOURS = 0x8 | 0x10 | 0x80  # Loopback, point-to-point, or no ARP.
-_SOLICITATION, _ADVERTISEMENT, _OVERRIDE, _SOURCE_MAC, _TARGET_MAC = 135, 136, 0x20, 1, 2
-_ND = struct.Struct("!B3xB3x16sBB6s")  # Type, flags, target, and one option with a MAC.
-_ARP, _ARP_TYPE, _OVER_ETHERNET = struct.Struct("!6sH6s4s6s4s"), 0x806, bytes.fromhex("000108000604")
+_HAS_NO_NEIGHBOURS = 0x8 | 0x10 | 0x80  # IFF_LOOPBACK, IFF_POINTOPOINT and IFF_NOARP.
+
+# Neighbour discovery, RFC 4861.
+_ND = struct.Struct("!B3xB3x16sBB6s")  # Type, flags, target, and one option: its type, its length and a MAC.
+_SOLICITATION = 135
+_ADVERTISEMENT = 136
+_OVERRIDE = 0x20
+_SOURCE_MAC = 1
+_TARGET_MAC = 2
+
+# ARP, RFC 826.
+_ARP = struct.Struct("!6sH6s4s6s4s")  # Types and sizes, operation, and the MAC and IP of the sender and of the target.
+_ARP_TYPE = 0x806
+_OVER_ETHERNET = bytes.fromhex("000108000604")
+_ARP_REQUEST = 1
 
 
 def _mac_on_a_lan(netns: Netns, name: str) -> bytes | None:
-    mac, flags = netns.mac(name) or "", netns.flags(name) or 0
-    return packed_mac(mac) if mac.strip("0:") and flags & (IFF_UP | _HAS_NO_NEIGHBOURS) == IFF_UP else None
+    """An interface's packed MAC, if it is up and of a kind that has neighbours. Else None."""
+    mac = netns.mac(name) or ""
+    flags = netns.flags(name) or 0
+    if mac.strip("0:") and flags & IFF_UP and not flags & _HAS_NO_NEIGHBOURS:
+        return packed_mac(mac)
+    return None
 
 
-def _icmpv6(netns: Netns, index: int) -> _socket.socket:
+def _open_icmpv6_socket(netns: Netns, index: int) -> _socket.socket:
+    """A raw ICMPv6 socket for neighbour discovery on one interface. It doesn't block."""
     with netns.entered():
         sender = _socket.socket(_socket.AF_INET6, _socket.SOCK_RAW | _socket.SOCK_NONBLOCK, _socket.IPPROTO_ICMPV6)
     options = {_socket.IPV6_MULTICAST_HOPS: 255, _socket.IPV6_MULTICAST_LOOP: 0, _socket.IPV6_MULTICAST_IF: index}
@@ -34,18 +50,24 @@ def _icmpv6(netns: Netns, index: int) -> _socket.socket:
 
 
 def _ask_by_arp(netns: Netns, name: str, mac: bytes, sender: bytes, address: Cidr) -> _socket.socket:
-    """Returns the socket on which answers arrive."""
+    """Broadcast an ARP request for `address`, as from the IP `sender`, and return the socket for its answers."""
     with netns.entered():
         asking = _socket.socket(_socket.AF_PACKET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
     asking.bind((name, _ARP_TYPE))
-    request = _ARP.pack(_OVER_ETHERNET, 1, mac, sender, bytes(6), address.packed)
+    request = _ARP.pack(_OVER_ETHERNET, _ARP_REQUEST, mac, sender, bytes(6), address.packed)
     asking.sendto(request, (name, _ARP_TYPE, 0, 0, b"\xff" * 6))
     return asking
 
 
 def announce(netns: Netns, name: str, addresses: Sequence[Cidr]) -> None:
-    """Neighbours keep an address's last MAC for up to 50 seconds. This waits for nothing, and may raise OSError."""
-    if not (mac := _mac_on_a_lan(netns, name)) or not (index := netns.index(name)):
+    """Tell an interface's LAN that these addresses now have its MAC, by gratuitous ARP or a neighbour advertisement.
+
+    Neighbours would otherwise keep an address's last MAC for up to 50 seconds. This waits for nothing, and may raise
+    OSError.
+    """
+    mac = _mac_on_a_lan(netns, name)
+    index = netns.index(name)
+    if not mac or not index:
         return
     for number, address in enumerate(addresses):
         if address.version == 4 and not address.is_within(addresses[:number]):
@@ -59,7 +81,8 @@ def announce(netns: Netns, name: str, addresses: Sequence[Cidr]) -> None:
 
 
 def _advertise(netns: Netns, index: int, address: Cidr, mac: bytes) -> bool:
-    with suppress(OSError), closing(_icmpv6(netns, index)) as sender:
+    """Send all nodes a neighbour advertisement for an IPv6 address, and return whether it could be sent."""
+    with suppress(OSError), closing(_open_icmpv6_socket(netns, index)) as sender:
         sender.bind((address.ip, 0, 0, index))
         sender.sendto(
             _ND.pack(_ADVERTISEMENT, _OVERRIDE, address.packed, _TARGET_MAC, 1, mac), ("ff02::1", 0, 0, index)
@@ -70,53 +93,71 @@ def _advertise(netns: Netns, index: int, address: Cidr, mac: bytes) -> bool:
 
 def routers_at_risk(host: Netns) -> list[str]:
     """The interfaces whose default route is from a router's advertisement, and would go if the host forwarded IPv6."""
-    found = []
+    names = []
     for index, routes in Rtnetlink(host).routes(6, MAIN_TABLE).items():
-        if any(by == RTPROT_RA and not route.destination.prefix for route, by in routes.items()):
-            # With 0, a daemon listens to the routers in the kernel's place.
-            with suppress(OSError), open(f"/proc/sys/net/ipv6/conf/{(name := host.name(index))}/accept_ra") as file:
-                found += [name] if name and file.read().strip() == "1" else []
-    return found
+        from_a_router = any(
+            protocol == RTPROT_RA and not route.destination.prefix for route, protocol in routes.items()
+        )
+        if not from_a_router:
+            continue
+        with suppress(OSError):
+            name = host.name(index)
+            with open(f"/proc/sys/net/ipv6/conf/{name}/accept_ra") as file:
+                if (
+                    name and file.read().strip() == "1"
+                ):  # With 0, a daemon listens to the routers in the kernel's place.
+                    names.append(name)
+    return names
 
 
 def forwarding_remedy(host: Netns, version: int, setting: str) -> str:
-    """`setting` is the sysctl that turns it on."""
-    kept = [f"net/ipv6/conf/{name}/accept_ra=2" for name in (routers_at_risk(host) if version == 6 else ())]
-    first = f"Set {' and '.join(kept)}, or the host loses its own default route. Then set" if kept else "Set"
+    """The advice on turning on forwarding of an IP version, for which `setting` is the sysctl."""
+    first = "Set"
+    if version == 6 and (at_risk := routers_at_risk(host)):
+        sysctls = " and ".join(f"net/ipv6/conf/{name}/accept_ra=2" for name in at_risk)
+        first = f"Set {sysctls}, or the host loses its own default route. Then set"
     return f"{first} {setting}=1. The host then routes between all of its networks, as far as its firewall lets it."
 
 
 def wait_for_router(netns: Netns, name: str, seconds: float) -> list[Cidr]:
-    """The usable addresses that an interface has made from a router's advertisement. Empty if none comes in time."""
-    netlink, deadline = Rtnetlink(netns), time.monotonic() + seconds
-    while not (found := netlink.autoconfigured(netns.index(name) or 0)) and time.monotonic() < deadline:
+    """Wait for an interface to make usable addresses from a router's advertisement, and return them.
+
+    The list is empty if none comes in time.
+    """
+    netlink = Rtnetlink(netns)
+    deadline = time.monotonic() + seconds
+    while True:
+        addresses = netlink.autoconfigured(netns.index(name) or 0)
+        if addresses or time.monotonic() >= deadline:
+            return addresses
         time.sleep(0.02)
-    return found
 
 
 class Inquiry:
-    """Asks an interface's LAN for one of its own addresses, in a way that changes no neighbour's entry for it."""
+    """A question to an interface's LAN: who else has this address of ours? It changes no neighbour's entry for it."""
 
     def __init__(self, netns: Netns, name: str, address: Cidr) -> None:
-        """Raises OSError where it can't ask."""
-        index, mac = netns.index(name), _mac_on_a_lan(netns, name)
+        """Send the question, by ARP or as a neighbour solicitation. Raises OSError if it can't be sent."""
+        index = netns.index(name)
+        mac = _mac_on_a_lan(netns, name)
         if not index or not mac:
             raise OSError(f"{name} has no neighbours")
-        self._address, self._mac = address, mac
+        self._address = address
+        self._mac = mac
         if address.version == 4:
             self._socket = _ask_by_arp(netns, name, mac, bytes(4), address)
             return
         # From its link-local address, or the answer would go to the other holder itself.
-        own = [
-            one for at, one in Rtnetlink(netns).addresses() if at == index and one.version == 6 and one.is_link_local
-        ]
-        self._socket, group = _icmpv6(netns, index), Cidr.host("ff02::1:ff00:0").packed[:13] + address.packed[13:]
-        self._socket.bind((own[0].ip if own else "fe80::", 0, 0, index))
+        on_interface = [cidr for link_index, cidr in Rtnetlink(netns).addresses() if link_index == index]
+        link_local = [cidr.ip for cidr in on_interface if cidr.version == 6 and cidr.is_link_local]
+        self._socket = _open_icmpv6_socket(netns, index)
+        self._socket.bind((link_local[0] if link_local else "fe80::", 0, 0, index))
+        solicited_node_group = Cidr.from_packed(Cidr.host("ff02::1:ff00:0").packed[:13] + address.packed[13:])
         solicitation = _ND.pack(_SOLICITATION, 0, address.packed, _SOURCE_MAC, 1, mac)
-        self._socket.sendto(solicitation, (Cidr(group, 128).ip, 0, 0, index))
+        self._socket.sendto(solicitation, (solicited_node_group.ip, 0, 0, index))
 
     def other_mac(self) -> str | None:
-        """Of a machine that has answered so far."""
+        """The MAC of another machine that has answered for the address so far, or None. It doesn't wait."""
         with suppress(OSError):
             for _ in range(1000):
                 data = self._socket.recv(64).ljust(64, b"\0")
@@ -124,7 +165,8 @@ class Inquiry:
                     _, _, mac, address, _, _ = _ARP.unpack_from(data)
                 else:
                     kind, _, address, _, _, mac = _ND.unpack_from(data)
-                    address = address if kind == _ADVERTISEMENT else b""
+                    if kind != _ADVERTISEMENT:
+                        continue
                 if address == self._address.packed and mac != self._mac and any(mac):
                     return str(mac.hex(":"))
         return None

@@ -13,7 +13,8 @@ from .netns import Netns
 from .rtmessages import IFLA_IFALIAS, IFLA_IFNAME, Link
 from .rtnetlink import Rtnetlink
 
-_RETURN_SECONDS, _PAUSE = 2, 0.02  # The kernel dismantles a netns in its own time.
+_RETURN_SECONDS = 2  # The kernel dismantles a netns in its own time.
+_PAUSE = 0.02
 
 
 def put_names_back(netns: Netns, index: int, ifname: str, own_name: str) -> None:
@@ -27,7 +28,10 @@ def put_names_back(netns: Netns, index: int, ifname: str, own_name: str) -> None
 
 
 def move_to_host(netns: Netns, index: int, host: Netns, own_name: str) -> None:
-    """Do what host-device's DEL does with a device. An empty `own_name` is taken from its alias."""
+    """Move a device from a container to the host under its own name, as host-device's DEL does.
+
+    An empty `own_name` is taken from the device's alias. Raises FileExistsError if the host has that name in use.
+    """
     netlink = Rtnetlink(netns)
     if not (link := netlink.link(netns.name(index) or "")):
         return
@@ -38,13 +42,15 @@ def move_to_host(netns: Netns, index: int, host: Netns, own_name: str) -> None:
 
 
 def rename_returned(host: Netns, own_name: str, identity: tuple[int, str], *, physical: bool) -> None:
-    """Give its own name to a device that the kernel has returned. `identity` is its index and MAC in the container.
+    """Give its own name back to a device that the kernel has returned to the host from a dead netns.
 
-    One that is up stays as it is, since something on the host is using it under its present name.
+    `identity` is the index and MAC that it had in the container. A `physical` device is waited for. One that is up
+    stays as it is, since something on the host is using it under its present name.
     """
-    netlink, deadline = Rtnetlink(host), time.monotonic() + (_RETURN_SECONDS if physical else 0)
+    netlink = Rtnetlink(host)
+    deadline = time.monotonic() + (_RETURN_SECONDS if physical else 0)
     while not host.index(own_name):
-        if link := _returned(netlink.links(""), own_name, identity):
+        if link := _find_returned(netlink.links(""), own_name, identity):
             if not link.up:
                 netlink.set_link(link.index, IFLA_IFNAME, own_name)
                 netlink.set_link(link.index, IFLA_IFALIAS, b"")
@@ -54,8 +60,11 @@ def rename_returned(host: Netns, own_name: str, identity: tuple[int, str], *, ph
         time.sleep(_PAUSE)
 
 
-def _returned(links: list[Link], own_name: str, identity: tuple[int, str]) -> Link | None:
-    """A container may have changed its alias, or its MAC, and the kernel its index. Any two of those still tell."""
+def _find_returned(links: list[Link], own_name: str, identity: tuple[int, str]) -> Link | None:
+    """The link that matches a lent device in at least two of its alias, its index and its MAC.
+
+    A container may have changed the alias or the MAC, and the kernel the index.
+    """
     index, mac = identity
     for link in links:
         if [link.alias == own_name, link.index == index, link.mac == mac].count(True) >= 2:

@@ -7,7 +7,6 @@ also cover a port that is published on 127.0.0.1, and leave alone what is transl
 
 from __future__ import annotations
 
-import struct
 from _socket import AF_INET
 from contextlib import suppress
 
@@ -15,23 +14,25 @@ from ..spec.addresses import Cidr
 from . import xfrm
 from .netlink import CREATE_NEW, NETLINK_ROUTE, NetlinkSocket, attribute
 from .netns import Netns
+from .rtmessages import FIB_RULE_HDR, FR_ACT_NOP, FRA_PRIORITY, RTM_DELRULE, RTM_NEWRULE
 
-LOOPBACK, _ANYWHERE = Cidr.parse("127.0.0.0/8"), Cidr(bytes(4), 0)
+LOOPBACK = Cidr.parse("127.0.0.0/8")
+_ANYWHERE = Cidr.everything(4)
 POLICIES = (
     xfrm.Policy(xfrm.DELIVERED, LOOPBACK, LOOPBACK, blocks=False),
     xfrm.Policy(xfrm.DELIVERED, _ANYWHERE, LOOPBACK, blocks=True, priority=1),
     xfrm.Policy(xfrm.FORWARDED, _ANYWHERE, LOOPBACK, blocks=True),
 )
-_NEW_RULE, _DELETE_RULE, _DO_NOTHING, _PRIORITY = 32, 33, 3, 6
+_BRIEF_RULE_PRIORITY = 0x636E69  # "cni" in ASCII, which no other rule is likely to have.
 
 
 def is_shut(host: Netns) -> bool:
-    """It raises OSError on a kernel that can't shut it."""
+    """Whether the host has all the policies that keep outside packets from its loopback. Without XFRM, OSError."""
     return not xfrm.missing(host, POLICIES)
 
 
 def shut(host: Netns) -> bool:
-    """Shut it if it is open, and say whether it is shut now. That fails only on a kernel without XFRM."""
+    """Keep outside packets from the host's loopback, and return whether that is now so. It fails only without XFRM."""
     try:
         if not is_shut(host):
             with suppress(OSError):  # The policies are worth having without that.
@@ -49,8 +50,8 @@ def _refuse_forged_sources(host: Netns) -> None:
     with the interfaces' addresses alone.
     """
     socket = NetlinkSocket(NETLINK_ROUTE, host)
-    rule = struct.pack("=B6xB4x", AF_INET, _DO_NOTHING) + attribute(_PRIORITY, 0x636E69)
+    rule = FIB_RULE_HDR.pack(AF_INET, 0, FR_ACT_NOP, 0) + attribute(FRA_PRIORITY, _BRIEF_RULE_PRIORITY)
     with suppress(FileExistsError):  # Another call is doing the same.
-        socket.request(_NEW_RULE, CREATE_NEW, rule)
+        socket.request(RTM_NEWRULE, CREATE_NEW, rule)
     with suppress(FileNotFoundError):
-        socket.request(_DELETE_RULE, 0, rule)
+        socket.request(RTM_DELRULE, 0, rule)

@@ -1,6 +1,6 @@
 """An open network namespace: who it is and which interfaces it has, and the system calls for namespaces.
 
-These few questions are asked on every call, so they use ioctls and don't load pyroute2.
+These few questions are asked on every call, so they use ioctls, which need no netlink module loaded.
 """
 
 from __future__ import annotations
@@ -27,30 +27,47 @@ if TYPE_CHECKING:
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_SYNC
-_SIOCGIFNAME, _SIOCGIFFLAGS, _SIOCGIFMTU, _SIOCGIFHWADDR, _SIOCGIFINDEX = 0x8910, 0x8913, 0x8921, 0x8927, 0x8933
+
+# <linux/sockios.h>. Each takes a struct ifreq: an interface's name, and then the value that is asked or given.
+_SIOCGIFNAME = 0x8910
+_SIOCGIFFLAGS = 0x8913
+_SIOCGIFMTU = 0x8921
+_SIOCGIFHWADDR = 0x8927
+_SIOCGIFINDEX = 0x8933
+_IFNAMSIZ = 16
+_IFREQ_SIZE = 40
+
+# <linux/sched.h> and <linux/mount.h>
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
-MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
 
 
 def abi_numbers(machine: str) -> tuple[int, int, int]:
-    """NS_GET_NSTYPE, NS_GET_MNTNS_ID and SO_NETNS_COOKIE, which some architectures number in their own way."""
-    none, read = 0, 0x8000_0000
+    """The values of NS_GET_NSTYPE, NS_GET_MNTNS_ID and SO_NETNS_COOKIE on an architecture, as `uname -m` names it."""
+    ioc_none, ioc_read = 0, 0x8000_0000  # The bits of an ioctl's number that give its direction.
     if machine.startswith(("ppc", "powerpc", "mips", "sparc", "alpha")):
-        none, read = 0x2000_0000, 0x4000_0000
+        ioc_none, ioc_read = 0x2000_0000, 0x4000_0000
     elif machine.startswith("parisc"):
-        read = 0x4000_0000
-    cookie = 0x50 if machine.startswith("sparc") else 0x4045 if machine.startswith("parisc") else 71
-    return none | 0xB703, read | 0x8_B705, cookie
+        ioc_read = 0x4000_0000
+    cookie = 71
+    if machine.startswith("sparc"):
+        cookie = 0x50
+    elif machine.startswith("parisc"):
+        cookie = 0x4045
+    return ioc_none | 0xB703, ioc_read | 0x8_B705, cookie
 
 
 _NS_GET_NSTYPE, _NS_GET_MNTNS_ID, _SO_NETNS_COOKIE = abi_numbers(os.uname().machine)
 
 
 class Netns:
-    """While this is open the namespace lives, so its inode number can't pass to another."""
+    """An open network namespace. While this object lives so does the netns, and no other gets its inode number."""
 
     def __init__(self, path: str, fd: int, own_inode: int | None = None) -> None:
+        """Take over the descriptor `fd`, opened at `path`. `own_inode` is that of this thread's netns, if known."""
         self.path = path
         self.fd = fd
         self.inode = os.fstat(fd).st_ino
@@ -61,17 +78,19 @@ class Netns:
 
     @classmethod
     def open(cls, path: str) -> Netns | None:
-        """None if the path is empty, missing or not a network namespace."""
+        """Open the netns at a path. None if the path is empty, missing or not a network namespace."""
         try:
-            if os.stat(path).st_dev != (own := os.stat(OWN)).st_dev:
+            status = os.stat(path)
+            ours = os.stat(OWN)
+            if status.st_dev != ours.st_dev:
                 return None
             _prepare_to_enter()
-            netns = cls(path, os.open(path, OPEN_FLAGS), own.st_ino)
+            netns = cls(path, os.open(path, OPEN_FLAGS), ours.st_ino)
             if fcntl.ioctl(netns.fd, _NS_GET_NSTYPE) != CLONE_NEWNET:
                 return None
             # A file that was opened through a mount keeps `umount` from working, so open it again from inside.
             with suppress(CniError), netns.entered():
-                again = cls(path, os.open(OWN, OPEN_FLAGS), own.st_ino)
+                again = cls(path, os.open(OWN, OPEN_FLAGS), ours.st_ino)
                 again._socket = _new_socket()  # That spares another visit.
                 return again
             return netns
@@ -84,10 +103,12 @@ class Netns:
 
     @classmethod
     def own(cls) -> Netns:
+        """Open the netns that this thread is in."""
         return cls(OWN, os.open(OWN, os.O_RDONLY))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """A context in which this thread is inside the namespace. A socket made in there stays in it."""
         if self.is_own:
             yield
             return
@@ -105,11 +126,12 @@ class Netns:
 
     @property
     def held_path(self) -> str:
-        """A path for other programs, which leads here for as long as this is open."""
+        """A path under /proc by which other programs can open this netns, for as long as this object lives."""
         return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
 
     @property
     def still_at_path(self) -> bool:
+        """Whether the path at which this netns was opened still leads to it."""
         try:
             return os.path.samestat(os.stat(self.path), os.fstat(self.fd))
         except OSError:
@@ -117,6 +139,7 @@ class Netns:
 
     @cached_property
     def _socket(self) -> _socket.socket:
+        """A socket inside the namespace, on which to make ioctls."""
         with self.entered():
             return _new_socket()
 
@@ -131,48 +154,56 @@ class Netns:
             return None
 
     def names(self) -> list[str]:
+        """The names of all interfaces in the namespace."""
         with self.entered():
             return [name for _, name in _socket.if_nameindex()]
 
     def name(self, index: int) -> str | None:
-        answer = self._ioctl(_SIOCGIFNAME, bytes(16) + index.to_bytes(4, sys.byteorder))
-        return os.fsdecode(answer[:16].partition(b"\0")[0]) if answer else None
+        """The name of the interface with this index. None if there is none."""
+        answer = self._ioctl(_SIOCGIFNAME, bytes(_IFNAMSIZ) + index.to_bytes(4, sys.byteorder))
+        return os.fsdecode(answer[:_IFNAMSIZ].partition(b"\0")[0]) if answer else None
 
     def index(self, name: str) -> int | None:
-        answer = self._ask(_SIOCGIFINDEX, name)
+        """The index of the interface with this name. None if there is none."""
+        answer = self._ask_about(_SIOCGIFINDEX, name)
         return int.from_bytes(answer[:4], sys.byteorder) if answer else None
 
     def identities(self, names: Iterable[str]) -> dict[str, tuple[int, str]]:
-        """The index and MAC of each of these interfaces that exists."""
+        """The index and MAC of each of these interfaces that exists, by its name."""
         return {name: (index, self.mac(name) or "") for name in names if (index := self.index(name))}
 
     def mtu(self, name: str) -> int | None:
-        answer = self._ask(_SIOCGIFMTU, name)
+        """The MTU of an interface. None if there is no such interface."""
+        answer = self._ask_about(_SIOCGIFMTU, name)
         return int.from_bytes(answer[:4], sys.byteorder) if answer else None
 
     def flags(self, name: str) -> int | None:
-        answer = self._ask(_SIOCGIFFLAGS, name)
+        """The IFF_ flags of an interface. None if there is no such interface."""
+        answer = self._ask_about(_SIOCGIFFLAGS, name)
         return int.from_bytes(answer[:2], sys.byteorder) if answer else None
 
     def mac(self, name: str) -> str | None:
-        answer = self._ask(_SIOCGIFHWADDR, name)
+        """The MAC of an interface, with colons. None if there is no such interface."""
+        answer = self._ask_about(_SIOCGIFHWADDR, name)
         return answer[2:8].hex(":") if answer else None
 
-    def _ask(self, request: int, name: str) -> bytes | None:
+    def _ask_about(self, request: int, name: str) -> bytes | None:
+        """Make an ioctl about an interface by any of its names, and return the value. None if it doesn't exist."""
         raw = name.encode(errors="surrogateescape")
         if not raw or b"\0" in raw:
             return None
-        if len(raw) > 15 or b":" in raw:  # An alternative name can be like that, and an ioctl would cut it short.
-            from .rtnetlink import Rtnetlink  # That module imports this one.
+        if len(raw) >= _IFNAMSIZ or b":" in raw:  # An ioctl would cut such an alternative name short.
+            from .rtnetlink import Rtnetlink  # Most calls load it later, while their first delegate runs.
 
             link = Rtnetlink(self).link(name)
-            return self._ask(request, link.name) if link else None
+            return self._ask_about(request, link.name) if link else None
         answer = self._ioctl(request, raw)
-        return answer and answer[16:]
+        return answer[_IFNAMSIZ:] if answer else None
 
     def _ioctl(self, request: int, start: bytes) -> bytes | None:
+        """Make an ioctl with a struct ifreq that begins with `start`, and return it filled in. None for ENODEV."""
         try:
-            return fcntl.ioctl(self._socket.fileno(), request, start.ljust(40, b"\0"))
+            return fcntl.ioctl(self._socket.fileno(), request, start.ljust(_IFREQ_SIZE, b"\0"))
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise
@@ -180,11 +211,13 @@ class Netns:
 
 
 def _new_socket() -> _socket.socket:
+    """A UDP socket in the netns that this thread is in."""
     return _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
 
 
 @cache
 def boot_id() -> str:
+    """The kernel's random ID for the present boot."""
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()
 
@@ -195,14 +228,14 @@ def uptime() -> float:
 
 
 def is_sysctl_on(interface: str, setting: str, family: str = "ipv4") -> bool:
-    """Whether a setting of an interface, or of `all`, is on. It is off if the interface is gone."""
+    """Whether a sysctl of an interface, or of `all`, is other than 0. It is off if the interface is gone."""
     with suppress(FileNotFoundError), open(f"/proc/sys/net/{family}/conf/{interface}/{setting}", "rb") as file:
         return file.read().strip() != b"0"
     return False
 
 
 def forwarding_off(version: int) -> str | None:
-    """The sysctl that would have this host forward that family, if it doesn't."""
+    """The name of the sysctl that turns on forwarding of this IP version if that is off, and else None."""
     setting = "net.ipv4.ip_forward" if version == 4 else "net.ipv6.conf.all.forwarding"
     with open("/proc/sys/" + setting.replace(".", "/")) as file:
         return setting if file.read().strip() == "0" else None
@@ -217,8 +250,12 @@ def namespace_of(kind: str, process: str = "self") -> int | None:
 
 
 def mount_namespace(process: str = "self") -> tuple[int, int | None]:
-    """Its inode number, and from Linux 6.11 a cookie that is never reused. Inode 0 is out of our sight."""
-    inode, cookie = 0, None
+    """The inode number of a process's mount namespace, and from Linux 6.11 an ID that is never reused.
+
+    The inode number is 0 if the process is gone or out of our sight.
+    """
+    inode = 0
+    cookie = None
     with suppress(OSError), open(f"/proc/{process}/ns/mnt", "rb", buffering=0) as file:
         inode = os.fstat(file.fileno()).st_ino
         cookie = int.from_bytes(fcntl.ioctl(file, _NS_GET_MNTNS_ID, bytes(8)), sys.byteorder)
@@ -243,12 +280,16 @@ def _libc(name: str, *args: object) -> None:
 
 
 def _prepare_to_enter() -> None:
-    """Loading it takes long, and a file that is open meanwhile keeps `umount` from working."""
+    """Load the C library's `setns` now, if this Python has none of its own.
+
+    Loading it takes long, and a netns file that is open meanwhile keeps `umount` from working.
+    """
     if not hasattr(os, "setns"):
         _libc_function("setns")
 
 
 def _enter_netns(fd: int) -> None:
+    """Move this thread into the netns that the descriptor refers to."""
     if setns := getattr(os, "setns", None):
         setns(fd, CLONE_NEWNET)
     else:
@@ -256,19 +297,22 @@ def _enter_netns(fd: int) -> None:
 
 
 def unshare(flags: int) -> None:
+    """Move this thread into new namespaces of the kinds that the CLONE_ flags name."""
     _libc("unshare", flags)
 
 
 def mount(source: str, target: str, kind: str = "none", flags: int = 0) -> None:
-    from ctypes import c_ulong
+    """Make the system call `mount`, with `kind` as the type of file system. A failure raises OSError."""
+    from ctypes import c_ulong  # It takes 2 ms to load, and few calls mount anything.
 
     _libc("mount", os.fsencode(source), os.fsencode(target), kind.encode(), c_ulong(flags), None)
 
 
 def with_hidden(folder: str, work: Callable[[], T]) -> T:
-    """Run `work` where a folder under /proc is empty, for it and all that it starts. A kill leaves nothing of that.
+    """Run `work` where a folder under /proc looks empty, to it and to all that it starts, and return its result.
 
-    It takes a thread, as there is no way back. Where mounting is forbidden, it sees the real folder.
+    It runs in a thread with a mount namespace of its own, since there is no way back, and a kill leaves nothing of
+    that. Where mounting is forbidden, it sees the real folder.
     """
     answers: list[T] = []
     errors: list[BaseException] = []

@@ -21,10 +21,13 @@ DEADLINE = "CNI_ORDER_DEADLINE"
 _STDERR_KEPT = 16 * 1024
 _SIGKILL = 9
 _IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a child would go on ignoring.
-Input = bytes | Callable[[], bytes]  # A function is called while the program starts.
+_BUSY_RETRIES = 25
+Input = bytes | Callable[[], bytes]  # A program's stdin. A function is called while the program starts.
 
 
 class Finished:
+    """The exit status and the output of a program that has run. Of stderr, only the end is kept."""
+
     def __init__(self) -> None:
         self.status = 0  # Negative for a signal.
         self.stdout = bytearray()
@@ -32,38 +35,47 @@ class Finished:
 
     @property
     def complaint(self) -> str:
+        """What the program wrote to stderr, as text."""
         return self.stderr.decode(errors="replace").strip()
 
 
 def environment_of(pid: str) -> dict[bytes, bytes]:
+    """The environment with which a process was started. Raises OSError if it can't be read."""
     with open(f"/proc/{pid}/environ", "rb") as file:
-        return dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
+        assignments = (item.partition(b"=") for item in file.read().split(b"\0"))
+    return {name: setting for name, _, setting in assignments}
 
 
 def find_program(name: str, folders: Sequence[str]) -> str | None:
+    """The path of the executable file of this name in the first of the folders that has one, or None."""
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 class Runner:
+    """Runs programs with one environment and one timeout, and finds them on a PATH that has the system's folders."""
+
     def __init__(self, env: Mapping[str, str], timeout: float) -> None:
         given = [folder for folder in env.get("PATH", "").split(":") if folder.startswith("/")]
         self._folders = list(dict.fromkeys((*given, *_SYSTEM_PATH)))
         self._env = {**{key: value for key, value in env.items() if key}, "PATH": ":".join(self._folders)}
-        self._found: dict[str, str | None] = {}
+        self._paths: dict[str, str | None] = {}
         self.timeout = timeout
         # Work for the time that we would spend waiting for the next child.
         self.meanwhile: list[Callable[[], object]] = []
 
     def with_timeout(self, timeout: float) -> Runner:
-        other = Runner(self._env, timeout)
-        other._found, other.meanwhile = self._found, self.meanwhile
-        return other
+        """A runner like this one with another timeout. The two share `meanwhile`."""
+        runner = Runner(self._env, timeout)
+        runner._paths = self._paths
+        runner.meanwhile = self.meanwhile
+        return runner
 
     def which(self, name: str) -> str | None:
-        if name not in self._found:
-            self._found[name] = find_program(name, self._folders)
-        return self._found[name]
+        """The path of a program on the runner's PATH, or None if it isn't there. The answer is remembered."""
+        if name not in self._paths:
+            self._paths[name] = find_program(name, self._folders)
+        return self._paths[name]
 
     def run(
         self,
@@ -75,20 +87,25 @@ class Runner:
         limit: int | None = None,
         grace: float = 0,
     ) -> Finished:
-        """Run to the end. `grace` extends the timeout, for a program that keeps the timeout itself."""
+        """Run a program to its end, and return its status and output. A status other than zero is no error.
+
+        `env` is added to the runner's environment, and `label` names the program in errors. `grace` extends the
+        timeout, for a program that keeps the timeout itself. Raises NoAnswerError if its time is up, and CniError if it
+        can't be started or prints more than `limit` bytes. Then it is killed, with all that it has started.
+        """
         label = label or os.path.basename(argv[0])
         child = _Child()
         try:
             allowed = self.timeout + grace
-            own = {DEADLINE: f"{time.monotonic() + allowed:.1f}"}
-            child.start(argv, {**self._env, **(env or {"LC_ALL": "C"}), **own}, label)
+            child_env = {**self._env, **(env or {"LC_ALL": "C"}), DEADLINE: f"{time.monotonic() + allowed:.1f}"}
+            child.start(argv, child_env, label)
             child.unsent = memoryview(stdin() if callable(stdin) else stdin)
             deadline = time.monotonic() + allowed  # Starting may have waited for an upgrade.
             child.pump(0)
             while self.meanwhile:
                 self.meanwhile.pop(0)()
             while True:
-                exited = child.has_exited()
+                exited = child.reap()
                 moved = child.pump(0 if exited else deadline - time.monotonic())
                 late = time.monotonic() > deadline
                 if limit and len(child.finished.stdout) > limit:
@@ -97,7 +114,7 @@ class Runner:
                     )
                 if exited and (late or not moved):  # A daemon that it left may keep the pipes open.
                     return child.finished
-                if late and not child.has_exited():
+                if late and not child.reap():
                     raise NoAnswerError(
                         TRY_AGAIN_LATER, f"{label}: no answer within {self.timeout:g} s", child.finished.complaint
                     )
@@ -117,10 +134,12 @@ class _Child:
         self._poller = select.poll()
 
     def start(self, argv: Sequence[str], env: Mapping[str, str], label: str) -> None:
+        """Start the program, with pipes for its stdin, stdout and stderr. Raises CniError if it can't be run."""
         theirs = []
         try:
             for sink in (None, self.finished.stdout, self.finished.stderr):
-                far, near = os.pipe()[:: 1 if sink is None else -1]
+                read_end, write_end = os.pipe()
+                near, far = (write_end, read_end) if sink is None else (read_end, write_end)
                 theirs.append(far)
                 self._sinks[near] = sink
                 os.set_blocking(near, False)
@@ -135,24 +154,34 @@ class _Child:
             self._pidfd = os.pidfd_open(self._pid)
             self._poller.register(self._pidfd, select.POLLIN)
 
-    def has_exited(self) -> bool:
-        if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self._pid, self.finished.status = None, os.waitstatus_to_exitcode(ended[1])
+    def reap(self) -> bool:
+        """Collect the exit status if the process has ended, without waiting. Returns whether it has ended."""
+        if self._pid:
+            reaped, status = os.waitpid(self._pid, os.WNOHANG)
+            if reaped:
+                self._pid = None
+                self.finished.status = os.waitstatus_to_exitcode(status)
         return self._pid is None
 
     def pump(self, seconds: float) -> bool:
-        """Move what can be moved, waiting for that or for its exit. Says whether anything was read."""
+        """Write to the process's stdin and read its output, and return whether anything was read.
+
+        It waits up to `seconds` for a pipe to be ready, or for the process to exit.
+        """
         patience = 0.005 if self._pidfd is None else 60  # Without a pidfd, an exit must be polled for.
         moved = False
         for fd, _ in self._poller.poll(max(0, min(seconds, patience)) * 1000):
             if fd == self._pidfd:
                 continue
-            if (sink := self._sinks[fd]) is None:
-                finished = self._feed(fd)
+            sink = self._sinks[fd]
+            if sink is None:
+                pipe_is_done = self._feed(fd)
             else:
-                sink += (data := os.read(fd, 1 << 16))
-                moved, finished = moved or bool(data), not data
-            if finished:
+                data = os.read(fd, 1 << 16)
+                sink += data
+                moved = moved or bool(data)
+                pipe_is_done = not data
+            if pipe_is_done:
                 self._poller.unregister(fd)
                 del self._sinks[fd]
                 os.close(fd)
@@ -160,6 +189,7 @@ class _Child:
         return moved
 
     def _feed(self, fd: int) -> bool:
+        """Write as much of the unsent input as the pipe takes. Returns whether that pipe can now be closed."""
         try:
             self.unsent = self.unsent[os.write(fd, self.unsent) :]
         except BrokenPipeError:
@@ -167,19 +197,26 @@ class _Child:
         return not self.unsent
 
     def close(self) -> None:
+        """Kill the process's group unless the process has been reaped, and close our descriptors."""
         if self._pid:
             os.killpg(self._pid, _SIGKILL)
             os.waitpid(self._pid, 0)
-        for fd in (*self._sinks, *([] if self._pidfd is None else [self._pidfd])):
+        for fd in self._sinks:
             os.close(fd)
+        if self._pidfd is not None:
+            os.close(self._pidfd)
 
 
-def _spawn(argv: Sequence[str], env: Mapping[str, str], streams: list[int], tries: int = 25) -> int:
+def _spawn(argv: Sequence[str], env: Mapping[str, str], streams: list[int], retries: int = _BUSY_RETRIES) -> int:
+    """Start a program in a new process group, with `streams` as its stdin, stdout and stderr, and return its PID.
+
+    While its file is busy being written, it is tried again, for up to five seconds.
+    """
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
     try:
         return os.posix_spawn(argv[0], list(argv), env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON)
     except OSError as error:
-        if error.errno != errno.ETXTBSY or not tries:
+        if error.errno != errno.ETXTBSY or not retries:
             raise
     time.sleep(0.2)  # It is being upgraded in place.
-    return _spawn(argv, env, streams, tries - 1)
+    return _spawn(argv, env, streams, retries - 1)

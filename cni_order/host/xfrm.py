@@ -9,20 +9,27 @@ from __future__ import annotations
 
 import errno
 import struct
-from _socket import AF_INET, AF_INET6
 from collections.abc import Iterable
 
 from ..spec.addresses import Cidr
 from ..spec.value import comparable
-from .netlink import NetlinkSocket, attribute
+from .netlink import NETLINK_XFRM, NetlinkSocket, attribute
 from .netns import Netns
 
-PROTOCOL = 6
-DELIVERED, FORWARDED = 0, 2  # Which packets a policy judges: `ip xfrm` says "dir in" and "dir fwd".
-DELETE, FLUSH = 0x14, 0x1D
-_GET, _UPDATE = 0x15, 0x19
-_TYPE, _MARK = 16, 21
-SUB_POLICY = attribute(_TYPE, struct.pack("=B5x", 1))
+PROTOCOL = NETLINK_XFRM
+
+# <linux/xfrm.h>
+DELIVERED = 0  # XFRM_POLICY_IN: the policy judges packets for the host itself.
+FORWARDED = 2  # XFRM_POLICY_FWD
+XFRM_MSG_DELPOLICY = 0x14
+XFRM_MSG_GETPOLICY = 0x15
+XFRM_MSG_UPDPOLICY = 0x19
+XFRM_MSG_FLUSHPOLICY = 0x1D
+XFRMA_POLICY_TYPE = 16
+XFRMA_MARK = 21
+XFRM_POLICY_TYPE_SUB = 1
+
+SUB_POLICY = attribute(XFRMA_POLICY_TYPE, struct.pack("=B5x", XFRM_POLICY_TYPE_SUB))
 _SELECTOR = struct.Struct("=16s16s8xHBB12x")  # Destination, source, family, and the two prefix lengths.
 _NO_LIMIT = 2**64 - 1
 
@@ -40,28 +47,30 @@ class Policy:
 
     @property
     def selector(self) -> bytes:
+        """The packed struct xfrm_selector that matches the policy's two networks."""
         source, destination = self.source, self.destination
-        family = AF_INET if source.version == 4 else AF_INET6
-        return _SELECTOR.pack(destination.packed, source.packed, family, destination.prefix, source.prefix)
+        return _SELECTOR.pack(destination.packed, source.packed, source.family, destination.prefix, source.prefix)
 
     @property
     def mark_attribute(self) -> bytes:
-        return attribute(_MARK, struct.pack("=II", *self.mark)) if self.mark else b""
+        """The packed attribute with the policy's mark, or no bytes if it has none."""
+        return attribute(XFRMA_MARK, struct.pack("=II", *self.mark)) if self.mark else b""
 
 
 def missing(host: Netns, policies: Iterable[Policy]) -> list[Policy]:
-    """Those that the kernel doesn't have. It raises OSError if the kernel has no XFRM, or we may not ask."""
-    socket, absent = NetlinkSocket(PROTOCOL, host), []
+    """Those of the policies that the kernel doesn't have. Raises OSError if it has no XFRM, or we may not ask."""
+    socket = NetlinkSocket(PROTOCOL, host)
+    absent = []
     for policy in policies:
         try:
-            _request(socket, _GET, _identity(policy))
+            _request(socket, XFRM_MSG_GETPOLICY, _identity(policy))
         except FileNotFoundError:
             absent.append(policy)
     return absent
 
 
 def standing(host: Netns, policies: Iterable[Policy]) -> list[Policy]:
-    """Those that the kernel has."""
+    """Those of the policies that the kernel has, which is none if it can't be asked."""
     try:
         return [policy for policy in policies if not missing(host, [policy])]
     except OSError:
@@ -69,23 +78,27 @@ def standing(host: Netns, policies: Iterable[Policy]) -> list[Policy]:
 
 
 def add(host: Netns, policies: Iterable[Policy]) -> None:
+    """Add the policies to the kernel, each in place of any with the same networks, direction and mark."""
     socket = NetlinkSocket(PROTOCOL, host)
     for policy in policies:
         lifetimes = struct.pack("=4Q64x", *[_NO_LIMIT] * 4)
         verdict = struct.pack("@I4xBB2x0Q", policy.priority, policy.direction, policy.blocks)
-        _request(socket, _UPDATE, policy.selector + lifetimes + verdict + policy.mark_attribute)
+        _request(socket, XFRM_MSG_UPDPOLICY, policy.selector + lifetimes + verdict + policy.mark_attribute)
 
 
 def delete(host: Netns, policies: Iterable[Policy]) -> None:
+    """Delete those of the policies that the kernel has."""
     for policy in standing(host, policies):
-        _request(NetlinkSocket(PROTOCOL, host), DELETE, _identity(policy))
+        _request(NetlinkSocket(PROTOCOL, host), XFRM_MSG_DELPOLICY, _identity(policy))
 
 
 def _identity(policy: Policy) -> bytes:
+    """The message by which the kernel finds a policy: its selector, direction and mark."""
     return policy.selector + struct.pack("=4xB3x", policy.direction) + policy.mark_attribute
 
 
 def _request(socket: NetlinkSocket, kind: int, message: bytes) -> None:
+    """Send a message about a policy as a sub-policy, or as an ordinary one if this kernel has no sub-policies."""
     try:
         socket.request(kind, 0, message + SUB_POLICY)
     except OSError as error:

@@ -14,8 +14,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from pyroute2.protocols import udpmsg
-
 from ..host.netns import Netns
 from ..spec.addresses import Cidr
 from ..spec.value import value
@@ -156,11 +154,10 @@ def _read_tap(tap: socket.socket) -> _Seen:
 
 def _tcp_ports(packet: bytes) -> tuple[int, ...]:
     """The source and destination port of an IP packet, or nothing if it isn't TCP."""
-    if packet[:1] >= b"\x60":  # IPv6, whose header pyroute2 can't decode.
+    if packet[:1] >= b"\x60":  # Its first four bits are its IP version.
         protocol, header_length = packet[6:7], 40
     else:
         protocol, header_length = packet[9:10], 20
     if protocol != bytes([socket.IPPROTO_TCP]):
         return ()
-    ports = udpmsg(buf=packet.ljust(64, b"\0"), offset=header_length).decode()  # TCP's header starts alike.
-    return ports["sport"], ports["dport"]
+    return struct.unpack_from("!HH", packet.ljust(64, b"\0"), header_length)

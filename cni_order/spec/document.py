@@ -39,12 +39,15 @@ def on_fallback() -> bool:
 
 
 def parse(data: bytes) -> Any:
-    """Read any value that a program wrote, of any size. Raises ValueError."""
+    """Parse JSON of any size and with any kind of value at its top, such as a program's output. Raises ValueError."""
     return orjson.loads(data)
 
 
 def decode(data: bytes, what: str) -> Json:
-    """Read an object. `null` is an empty one, as it is in Go."""
+    """Parse a JSON object of up to 4 MiB, or raise a CniError that names it `what`.
+
+    `null` counts as an empty object, as it does in Go.
+    """
     if len(data) > MAX_BYTES:
         raise CniError(DECODING_FAILURE, f"{what} is larger than the limit of 4 MiB")
     data = data.removeprefix(BOM)
@@ -60,6 +63,7 @@ def decode(data: bytes, what: str) -> Json:
 
 
 def _diagnose(data: bytes, error: orjson.JSONDecodeError) -> str:
+    """Say where and why data isn't valid JSON, with advice for the common mistakes."""
     if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in data[:2]:
         return "it is UTF-16 or UTF-32; save it as UTF-8"
     try:
@@ -67,11 +71,11 @@ def _diagnose(data: bytes, error: orjson.JSONDecodeError) -> str:
     except UnicodeDecodeError as bad:
         line = data.count(b"\n", 0, bad.start) + 1
         return f"line {line}: a byte that is not UTF-8; save it as UTF-8"
-    before, after = text[: error.pos].rstrip(), text[error.pos :].lstrip()
-    closes = after[1:].lstrip()[:1] if after.startswith(",") else after[:1] if before.endswith(",") else ""
+    before = text[: error.pos].rstrip()
+    after = text[error.pos :].lstrip()
     if after.startswith(("//", "/*", "#")):
         cause = "a comment, which JSON does not allow; remove it"
-    elif closes in ("]", "}"):
+    elif _is_at_trailing_comma(before, after):
         cause = "a trailing comma, which JSON does not allow; remove it"
     elif after.startswith(("'", "\u201c", "\u201d")):
         cause = 'a string that is not in plain double quotes; use "'
@@ -80,8 +84,15 @@ def _diagnose(data: bytes, error: orjson.JSONDecodeError) -> str:
     return f"line {error.lineno}, column {error.colno}: {cause}"
 
 
+def _is_at_trailing_comma(before: str, after: str) -> bool:
+    """Whether the place between two parts of a JSON text is just before or after a comma that ends a list or object."""
+    if after.startswith(","):
+        return after[1:].lstrip().startswith(("]", "}"))
+    return before.endswith(",") and after.startswith(("]", "}"))
+
+
 def encode(value: object, *, indent: bool = False) -> bytes:
-    """Write with sorted keys, so that equal documents are equal bytes."""
+    """A value as JSON with sorted keys, so that equal documents are equal bytes. Raises CniError if it can't be."""
     try:
         return orjson.dumps(value, option=orjson.OPT_SORT_KEYS | (orjson.OPT_INDENT_2 if indent else 0))
     except orjson.JSONEncodeError as error:
@@ -89,7 +100,7 @@ def encode(value: object, *, indent: bool = False) -> bytes:
 
 
 def describe(value: object) -> str:
-    """A value as an error message shows it."""
+    """A JSON value as an error message shows it: "an object", "a list", or its text cut to 80 characters."""
     if isinstance(value, dict):
         return "an object"
     if isinstance(value, list):
@@ -99,30 +110,33 @@ def describe(value: object) -> str:
 
 
 def get(source: object, *path: str) -> Any:
-    """Follow keys into somebody else's document, as Go would. None if the path isn't there."""
+    """The value at a path of keys in a JSON document, or None. Keys match in any letter case, as they do in Go."""
     for key in path:
         if not isinstance(source, dict):
             return None
-        fields, source, wanted = source, None, key.lower()
-        for name in fields:
+        fields = source
+        wanted = key.lower()
+        source = None
+        for name in fields:  # As in Go, the last of several spellings wins.
             if name.lower() == wanted:
                 source = fields[name]
     return source
 
 
 def objects(source: object, *path: str) -> list[Json]:
-    """The objects in the list at a path, if there is one."""
+    """The objects in the list at a path of keys. Other items are left out, and it is empty if there is no list."""
     value = get(source, *path)
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def without(source: Json, keys: Iterable[str]) -> Json:
+    """A copy of an object that lacks the given keys, in any letter case."""
     unwanted = set(map(str.lower, keys))
     return {key: value for key, value in source.items() if key.lower() not in unwanted}
 
 
 def respell(source: Json, keys: Iterable[str]) -> Json:
-    """A copy in which the given keys are spelled as given, and left out if null."""
+    """A copy of an object in which the given keys have the given letter case, and are left out if they are null."""
     spelling = {key.lower(): key for key in keys}
     return {
         spelling.get(key.lower(), key): value
@@ -132,6 +146,7 @@ def respell(source: Json, keys: Iterable[str]) -> Json:
 
 
 def is_too_deep(value: object) -> bool:
+    """Whether a value has lists or objects nested more than MAX_DEPTH levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
@@ -142,7 +157,7 @@ def is_too_deep(value: object) -> bool:
 
 
 def excess(entries: object, kind: str) -> str | None:
-    """What is wrong with the length of a list, if it is one. `kind` is a key of MAX_ENTRIES."""
+    """A complaint if `entries` is a list that is longer than MAX_ENTRIES allows for its `kind`, and else None."""
     if isinstance(entries, list) and len(entries) > MAX_ENTRIES[kind]:
         return f"has {len(entries)} entries; the limit is {MAX_ENTRIES[kind]}"
     return None

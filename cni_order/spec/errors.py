@@ -58,7 +58,7 @@ class LinkError(CniError):
 
 
 class MissingPluginError(ConfigError):
-    pass
+    """A delegate's executable is in none of the plugin folders."""
 
 
 class NoAnswerError(CniError):
@@ -82,12 +82,13 @@ class DirectRulesError(CniError):
 
 
 def as_cni_error(error: Exception) -> CniError:
+    """Any exception as a CniError. An OSError is an I/O failure, and anything else an internal error with its trace."""
     if isinstance(error, CniError):
         return error
     if isinstance(error, OSError):
         cause = error.strerror or str(error)
         return CniError(IO_FAILURE, f"{error.filename}: {cause}" if error.filename else cause)
-    from traceback import format_exception
+    from traceback import format_exception  # It loads `re` and more, which a call otherwise does without.
 
     failure = CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
     failure.trace = "".join(format_exception(error))
@@ -101,16 +102,18 @@ class Failures(list[CniError]):
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        """Note the block's exception and suppress it, unless it is one like KeyboardInterrupt."""
         if isinstance(error, Exception):
             self.append(as_cni_error(error))
         return isinstance(error, Exception)
 
     def check(self) -> None:
+        """Raise all noted errors as one, if there are any."""
         if self:
             raise self.merged()
 
     def merged(self) -> CniError:
-        """All as one error, which asks for a retry if any of them does."""
+        """All noted errors as one, with the first one's code, or with "try again later" if any has that."""
         retry = any(error.code == TRY_AGAIN_LATER for error in self)
         merged = CniError(
             TRY_AGAIN_LATER if retry else self[0].code,
@@ -123,9 +126,13 @@ class Failures(list[CniError]):
 
 @contextmanager
 def charged_to(accounts: Iterable[Failures]) -> Iterator[Failures]:
-    """For work done on behalf of many: a failure is noted for each of them, and in the list that is yielded."""
+    """A context for work that is done on behalf of many, whose failure is suppressed and noted for each of them.
+
+    The failure is also noted in the list that is yielded.
+    """
     common = Failures()
     with common:
         yield common
-    for failures in accounts if common else ():
-        failures.extend(common)
+    if common:
+        for failures in accounts:
+            failures.extend(common)

@@ -32,6 +32,7 @@ class Attachment:
 
     @property
     def digest(self) -> str:
+        """The SHA-512 of "network/container ID/interface", in hex."""
         return sha512(str(self))
 
     def __str__(self) -> str:
@@ -58,6 +59,7 @@ def is_name(text: str) -> bool:
 
 
 def is_ifname(text: str) -> bool:
+    """Whether this is a valid name for a network interface."""
     return (
         _is_utf8(text)
         and 0 < len(text.encode()) <= 15
@@ -68,18 +70,23 @@ def is_ifname(text: str) -> bool:
 
 
 def _is_utf8(text: str) -> bool:
+    """Whether a text can be written as UTF-8. One that came from other bytes in the environment can't."""
     return text.encode(errors="replace").decode() == text
 
 
 def split_path(text: str) -> tuple[str, ...]:
+    """The folders in a CNI_PATH, made absolute, or the usual plugin folders if it has none."""
     return tuple(os.path.abspath(folder) for folder in text.split(":") if folder) or DEFAULT_PATH
 
 
 def split_args(text: str) -> dict[str, str]:
-    return {key: value for key, _, value in (pair.partition("=") for pair in text.split(";")) if key}
+    """The keys and values in a CNI_ARGS, such as "K1=V1;K2=V2"."""
+    pairs = (pair.partition("=") for pair in text.split(";"))
+    return {key: setting for key, _, setting in pairs if key}
 
 
 def read_environment(env: Mapping[str, str]) -> Parameters:
+    """A call's CNI_* variables. Raises CniError if one that its verb needs is missing or invalid."""
     verb = env.get("CNI_COMMAND", "")
     required = REQUIRED.get(verb, ())
     if missing := [name for name in required if not env.get(name)]:
@@ -88,9 +95,10 @@ def read_environment(env: Mapping[str, str]) -> Parameters:
         raise CniError(INVALID_ENVIRONMENT, f"CNI_CONTAINERID {env['CNI_CONTAINERID']!r} {NAME_RULE}")
     if required and not is_ifname(env["CNI_IFNAME"]):
         raise CniError(INVALID_ENVIRONMENT, f"CNI_IFNAME {env['CNI_IFNAME']!r} {IFNAME_RULE}")
-    for name in ("CNI_NETNS", "CNI_ARGS", "CNI_PATH") if verb == "ADD" else ():  # These are recorded.
-        if not _is_utf8(env.get(name, "")):
-            raise CniError(INVALID_ENVIRONMENT, f"{name} is not valid UTF-8")
+    if verb == "ADD":
+        for name in ("CNI_NETNS", "CNI_ARGS", "CNI_PATH"):  # These are recorded.
+            if not _is_utf8(env.get(name, "")):
+                raise CniError(INVALID_ENVIRONMENT, f"{name} is not valid UTF-8")
     netns = env.get("CNI_NETNS", "")
     return Parameters(
         verb=verb,
@@ -104,6 +112,7 @@ def read_environment(env: Mapping[str, str]) -> Parameters:
 
 
 def read_network_name(netconf: Json) -> str:
+    """The `name` in a network's config. Raises CniError if it is missing or invalid."""
     name = get(netconf, "name")
     if name in (None, ""):
         raise CniError(INVALID_CONFIG, "name: missing network name")
@@ -113,6 +122,7 @@ def read_network_name(netconf: Json) -> str:
 
 
 def read_version(netconf: Json, verb: str) -> str:
+    """The `cniVersion` in a network's config, or the default. Raises CniError if it is unknown or lacks the verb."""
     if verb not in versions.INTRODUCED:
         raise CniError(INVALID_ENVIRONMENT, f"unknown CNI_COMMAND {verb!r}")
     version = get(netconf, "cniVersion")
@@ -137,4 +147,5 @@ except ImportError:
 
 
 def sha512(text: str) -> str:
+    """The SHA-512 of a text, in hex."""
     return str(_sha512(text.encode(errors="surrogateescape")).hexdigest())

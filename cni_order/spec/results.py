@@ -34,15 +34,20 @@ class Interface:
 
     @property
     def mac(self) -> str:
+        """The MAC in lower case, or an empty string if the entry has none."""
         return str(self.fields.get("mac", "")).lower()
 
     @property
     def in_sandbox(self) -> bool:
+        """Whether the entry names a sandbox, and so isn't an interface of the host."""
         return bool(self.fields.get("sandbox"))
 
     @property
     def key(self) -> InterfaceKey:
-        return self.name, str(self.fields["sandbox"]) if self.foreign else self.in_sandbox
+        """The name and place by which an address refers to this interface."""
+        if self.foreign:
+            return self.name, str(self.fields["sandbox"])
+        return self.name, self.in_sandbox
 
 
 @value
@@ -70,6 +75,7 @@ class Route:
 
     @property
     def table(self) -> int:
+        """The number of the route's table, which is the main one if it names none."""
         return int(self.fields.get("table") or MAIN_TABLE)
 
     @property
@@ -88,32 +94,38 @@ class Result:
 
     @property
     def ips(self) -> frozenset[str]:
-        """The addresses that can be this container's alone, which those of `lo` can't."""
-        return frozenset(a.cidr.ip for a in self.addresses if a.interface != ("lo", True))
+        """The result's IP addresses as text, except those on the container's `lo`, which aren't its alone."""
+        return frozenset(address.cidr.ip for address in self.addresses if address.interface != ("lo", True))
 
     @property
     def stated(self) -> Result:
-        """Without implied interfaces, so that it is written as its plugin wrote it."""
+        """The result without its implied interfaces, so that it is written as its plugin wrote it."""
         return replace(self, interfaces=tuple(item for item in self.interfaces if not item.implied))
 
     def confirmed(self, mac_of: Callable[[str], str | None]) -> Result:
-        """An implied interface is listed with its MAC, or left out if there is none: podman insists on a MAC."""
-        interfaces = (
-            Interface({**item.fields, "mac": mac}) if item.implied and (mac := mac_of(item.name)) else item
-            for item in self.interfaces
-        )
-        return replace(self, interfaces=tuple(interfaces)).stated
+        """The result with each implied interface listed with the MAC that `mac_of` gives for its name.
+
+        One that has no MAC is left out, since podman insists on a MAC.
+        """
+        interfaces = []
+        for interface in self.interfaces:
+            if not interface.implied:
+                interfaces.append(interface)
+            elif mac := mac_of(interface.name):
+                interfaces.append(Interface({**interface.fields, "mac": mac}))
+        return replace(self, interfaces=tuple(interfaces))
 
     def addresses_of(self, ifname: str | None) -> list[Cidr]:
-        """Those of one interface in the container."""
+        """The addresses of the container's interface of this name."""
         return [address.cidr for address in self.addresses if address.interface == (ifname, True)]
 
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
+        """The entry for the interface of this name in the container, or else on the host, as asked. None if absent."""
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)
 
 
 def read_bounded(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
-    """`read_result` for what another program sent. One that is past a limit is refused unread."""
+    """Read a result that another program sent, like `read_result`, but first refuse one that is too large or deep."""
     if document.is_too_deep(value):
         raise CniError(DECODING_FAILURE, f"{source} {document.TOO_DEEP}")
     for path in (("interfaces",), ("ips",), ("routes",), ("ip4", "routes"), ("ip6", "routes")):
@@ -123,7 +135,7 @@ def read_bounded(value: object, version: str, ifname: str, netns: str, source: s
 
 
 def read_result(value: object, version: str, ifname: str, netns: str, source: str) -> Result:
-    """Read a result of any version; `version` applies if it states none.
+    """Read a result of any version from its JSON, or raise CniError. `version` applies if it states none.
 
     An address with no interface belongs to `ifname` in `netns`. `source` names the result in errors.
     """
@@ -132,13 +144,16 @@ def read_result(value: object, version: str, ifname: str, netns: str, source: st
         if isinstance(stated, str) and stated not in versions.SUPPORTED:
             raise CniError(INCOMPATIBLE_VERSION, f"{source} has the unknown cniVersion {describe(stated)}")
         document = _typed({} if value is None else value, "", **_TOP)
-        return _read(document, ifname, netns)
+        return _read_document(document, ifname, netns)
     except ValueError as error:
         raise CniError(DECODING_FAILURE, f"{source} is invalid: {error}") from None
 
 
 def _typed(value: object, path: str, **kinds: type) -> Json:
-    """An object whose named keys, where present, have the given types."""
+    """A copy of a JSON object in which the keys of `kinds` are spelled as given, and left out if they are null.
+
+    Raises ValueError, with `path` in its message, if it isn't an object or one of those keys has another type.
+    """
     if not isinstance(value, dict):
         raise ValueError(f"{path or 'it'} must be an object, not {describe(value)}")
     for key in value:  # Commands read thousands of results, and nearly all are spelled as they should be.
@@ -153,7 +168,8 @@ def _typed(value: object, path: str, **kinds: type) -> Json:
     return fields
 
 
-def _read(document: Json, ifname: str, netns: str) -> Result:
+def _read_document(document: Json, ifname: str, netns: str) -> Result:
+    """The result in a JSON object of any version, whose top-level keys are known to have the right types."""
     interfaces = [
         Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
         for i, item in enumerate(document.get("interfaces", ()))
@@ -167,14 +183,15 @@ def _read(document: Json, ifname: str, netns: str) -> Result:
             old = _typed(document[key], key, ip=str, routes=list)
             ips.append((key, {**without(old, ("ip", "routes")), "address": old.get("ip")}))
             routes += [(f"{key}.routes[{i}]", item) for i, item in enumerate(old.get("routes", ()))]
-    own = ifname, bool(netns)
-    addresses = [_address(item, path, interfaces, own) for path, item in ips]
-    if own in [a.interface for a in addresses] and own not in [i.key for i in interfaces]:
+    default_interface = ifname, bool(netns)
+    addresses = [_read_address(item, path, interfaces, default_interface) for path, item in ips]
+    is_listed = any(interface.key == default_interface for interface in interfaces)
+    if not is_listed and any(address.interface == default_interface for address in addresses):
         interfaces.append(Interface({"name": ifname, "sandbox": netns}, implied=True))
     return Result(
         tuple(interfaces),
         tuple(addresses),
-        tuple(_route(item, path) for path, item in routes),
+        tuple(_read_route(item, path) for path, item in routes),
         {key: document[key] for key in document if key not in _STRUCTURE},
     )
 
@@ -193,22 +210,26 @@ def _foreign_sandboxes(interfaces: list[Interface], netns: str) -> set[str]:
     return sandboxes - (matching or paths or sandboxes)
 
 
-def _address(value: object, path: str, interfaces: list[Interface], own: InterfaceKey) -> Address:
+def _read_address(value: object, path: str, interfaces: list[Interface], default_interface: InterfaceKey) -> Address:
+    """Read one entry of `ips`, or raise ValueError. If it names no interface, it is on `default_interface`."""
     fields = _typed(value, path, address=str, gateway=str, interface=int)
     index = fields.pop("interface", -1)
     if not -1 <= index < len(interfaces):
         raise ValueError(f"{path}.interface is {index}, but there are {len(interfaces)} interfaces")
-    cidr, gateway = _target(path, fields.get("address", ""), fields.get("gateway"))
-    return Address(cidr, gateway, own if index == -1 else interfaces[index].key, without(fields, ["version"]))
+    cidr, gateway = _parse_cidr_and_gateway(path, fields.get("address", ""), fields.get("gateway"))
+    interface = default_interface if index == -1 else interfaces[index].key
+    return Address(cidr, gateway, interface, without(fields, ["version"]))
 
 
-def _route(value: object, path: str) -> Route:
+def _read_route(value: object, path: str) -> Route:
+    """Read one entry of `routes`, or raise ValueError."""
     fields = _typed(value, path, dst=str, gw=str, table=int, priority=int)
-    return Route(*_target(path, fields.get("dst", ""), fields.get("gw")), fields)
+    return Route(*_parse_cidr_and_gateway(path, fields.get("dst", ""), fields.get("gw")), fields)
 
 
 @lru_cache(16)  # A record has each of them twice.
-def _target(path: str, cidr: str, gateway: str | None) -> tuple[Cidr, Cidr | None]:
+def _parse_cidr_and_gateway(path: str, cidr: str, gateway: str | None) -> tuple[Cidr, Cidr | None]:
+    """Parse the CIDR and the optional gateway of the entry at `path`, or raise ValueError."""
     try:
         return Cidr.parse(cidr), Cidr.host(gateway) if gateway else None
     except ValueError as error:
@@ -216,32 +237,41 @@ def _target(path: str, cidr: str, gateway: str | None) -> tuple[Cidr, Cidr | Non
 
 
 def read_previous(netconf: Json, version: str, ifname: str, netns: str) -> Result | None:
+    """The `prevResult` in a network's config, or None if it has none. Raises CniError if it is invalid."""
     previous = get(netconf, "prevResult")
     return None if previous is None else read_bounded(previous, version, ifname, netns, "prevResult")
 
 
 def write_result(result: Result, version: str = versions.LATEST) -> Json:
-    body = _modern(result, version) if versions.at_least(version, "0.3.0") else _one_per_family(result)
+    """A result as the JSON object that this version of the specification has for it."""
+    body = _with_lists(result, version) if versions.at_least(version, "0.3.0") else _one_per_family(result)
     return {**result.fields, **body, "cniVersion": version}
 
 
-def _modern(result: Result, version: str) -> Json:
-    old = not versions.at_least(version, "1.0.0")
+def _with_lists(result: Result, version: str) -> Json:
+    """The `interfaces`, `ips` and `routes` of a result, as versions from 0.3.0 have them. An empty one is left out."""
+    before_1_0 = not versions.at_least(version, "1.0.0")
     index = {item.key: i for i, item in reversed(list(enumerate(result.interfaces)))}
     lists = {
-        "interfaces": [without(item.fields, _SINCE_1_0 if old else ()) for item in result.interfaces],
-        "ips": [_address_json(address, index.get(address.interface), old) for address in result.addresses],
+        "interfaces": [without(item.fields, _SINCE_1_0 if before_1_0 else ()) for item in result.interfaces],
+        "ips": [_address_json(address, index.get(address.interface), before_1_0) for address in result.addresses],
         "routes": [route.fields for route in result.routes],
     }
     return {key: items for key, items in lists.items() if items}
 
 
-def _address_json(address: Address, index: int | None, old: bool) -> Json:
-    added = {"interface": index, "version": str(address.cidr.version) if old else None}
-    return {**address.fields, **{key: value for key, value in added.items() if value is not None}}
+def _address_json(address: Address, index: int | None, before_1_0: bool) -> Json:
+    """One entry of `ips`, with the index of its interface if that is listed, and before 1.0.0 its IP version."""
+    entry = dict(address.fields)
+    if index is not None:
+        entry["interface"] = index
+    if before_1_0:
+        entry["version"] = str(address.cidr.version)
+    return entry
 
 
 def _one_per_family(result: Result) -> Json:
+    """The `ip4` and `ip6` of a result, as versions before 0.3.0 have them: each family's first address and routes."""
     body: Json = {}
     for address in reversed(result.addresses):
         family = address.cidr.version
