@@ -43,7 +43,8 @@ def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) ->
     if record.link and stays_gone and _has_master(record) and _link_is_up(context.host, record):
         if not dry_run:
             Rtnetlink(context.host).set_down(Names(record.attachment).host_end)
-        outcomes.append(outcome_for("its health checks' view, by setting its host link down until then"))
+        what = f"{record.primary} is gone, so its host link must be down, which makes its health checks fail"
+        outcomes.append(outcome_for(what))
     return record, [outcome_for(outcome.what, record, outcome.obstacle, outcome.detail) for outcome in outcomes]
 
 

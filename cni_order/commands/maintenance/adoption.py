@@ -32,51 +32,60 @@ from ...teardown.facts import Cause, Leak, Source, Target
 from ...teardown.liveness import NetnsSearch
 
 _COPIES = f"{RUN_FOLDER}/restored"
-_LOOKS, _PAUSE = 3, 0.03  # Between two plugins of one call, none runs.
+# Between two plugins of one call, none runs. So we look this many times, with this pause in seconds.
+_LOOKS = 3
+_PAUSE = 0.03
 
 
 class Cached:
-    """The cache's entries for these networks, or for all, but for those that were wrapped."""
+    """The cache's entries for unwrapped containers, as live, stale and unusable ones. `networks` None is all."""
 
     def __init__(self, context: Context, networks: Collection[str] | None) -> None:
         self.networks = networks
-        self.stale: list[Record] = []
+        self.stale: list[Record] = []  # Their containers are gone.
         self.unusable: list[Finding] = []
-        search, newest = NetnsSearch(context), dict[object, Record]()
-        for found in cache.entries(networks):
-            if isinstance(found, UnusableRecordError):
+        search = NetnsSearch(context)
+        newest: dict[object, Record] = {}
+        for entry in cache.entries(networks):
+            if isinstance(entry, UnusableRecordError):
                 remedy = "Restart its container, or if that is gone, delete the entry."
-                self.unusable.append(Finding("cache-unusable", NOTE, found.msg, remedy))
-            elif not cache.is_wrapped(found) and not os.path.lexists(context.store.path(found.attachment)):
-                if not (placed := search.place(found)):
-                    self.stale.append(found)
+                self.unusable.append(Finding("cache-unusable", NOTE, entry.msg, remedy))
+            elif not cache.is_wrapped(entry) and not os.path.lexists(context.store.path(entry.attachment)):
+                if not (placed := search.place(entry)):
+                    self.stale.append(entry)
                     continue
                 # A successor may have been given its netns's path, its MAC and its address.
                 where = placed.origin.netns or placed.attachment, placed.attachment.ifname
-                newest[where] = max(placed, newest.get(where, placed), key=lambda one: one.created)
-        self.live = list(newest.values())  # Or out of sight.
+                newest[where] = max(placed, newest.get(where, placed), key=lambda record: record.created)
+        self.live = list(newest.values())  # Those that are out of sight count as live.
 
     @property
     def lease_roots(self) -> list[str]:
-        roots = {os.path.dirname(lease_folder(one.chains[0])) for one in (*self.live, *self.stale)}
+        """The existing host-local `dataDir`s that the entries' configs name."""
+        roots = {os.path.dirname(lease_folder(entry.chains[0])) for entry in (*self.live, *self.stale)}
         return sorted(filter(os.path.isdir, roots))
 
 
 def adopted(context: Context) -> Cached:
+    """The cache's entries for the adopted networks."""
     return Cached(context, context.store.adopted())
 
 
 def in_calls(context: Context, records: Iterable[Record]) -> set[str]:
     """The IDs of those cached attachments that a runtime is calling a plugin for, or was a moment ago."""
-    entries, found = [record for record in records if record.cache], set[str]()
-    for number in range(_LOOKS if entries else 0):
-        time.sleep(_PAUSE if number else 0)
-        found |= cache.in_calls(context.host, entries)
-    return found
+    entries = [record for record in records if record.cache]
+    if not entries:
+        return set()
+    container_ids: set[str] = set()
+    for number in range(_LOOKS):
+        if number:
+            time.sleep(_PAUSE)
+        container_ids |= cache.in_calls(context.host, entries)
+    return container_ids
 
 
 def _copy_name(entry: Record) -> str:
-    """A container that starts again has another entry of the same name."""
+    """The file name of an entry's copy. It includes the entry's time, as a restarted container's has the same name."""
     return sha512(f"{entry.attachment} {entry.created}")[:32]
 
 
@@ -95,7 +104,10 @@ def restoring(records: Iterable[Record]) -> Iterator[None]:
 
 
 def _keep_copy(entry: Record) -> str:
-    """Return the copy's path. If /run is full there is no copy, and what a DEL then leaves is for `cleanup`."""
+    """Copy the entry into /run, and return the copy's path.
+
+    If /run is full there is no copy, and what a DEL then leaves is for `cleanup`.
+    """
     copy = f"{_COPIES}/{_copy_name(entry)}"
     unfinished = f"{copy}.tmp"
     try:
@@ -109,8 +121,11 @@ def _keep_copy(entry: Record) -> str:
 
 
 def await_calls(context: Context, restored: Collection[Record], *, wait: bool) -> list[Finding]:
-    """A DEL may have begun as their rules were written."""
-    if wait_for(lambda: not in_calls(context, restored), context.timeout * wait):
+    """Return a note if a plugin is running for one of these containers, as a DEL may have begun as they were restored.
+
+    With `wait`, first wait for such calls to end, up to the timeout.
+    """
+    if wait_for(lambda: not in_calls(context, restored), context.timeout if wait else 0):
         return []
     return [Finding("container-busy", NOTE, "a container is stopping as its rules are restored")]
 
@@ -125,7 +140,8 @@ def take_back(
     targets = dict(_stopped(context, cached))
     outcomes = list(collect(context, list(targets), dry_run=True))
     if due := [outcome.target for outcome in outcomes if outcome.steps]:
-        outcomes = outcomes if dry_run else list(collect(context, list(targets)))
+        if not dry_run:
+            outcomes = list(collect(context, list(targets)))
         if any(outcome.target in due and not outcome.spared for outcome in outcomes):
             what = "what was restored for containers that have stopped since"
             report.changed.append(("would remove" if dry_run else "removed", what))
@@ -139,13 +155,16 @@ def take_back(
 
 
 def _copy_names(cached: Cached) -> set[str]:
-    listed = list_folder(_COPIES) if cached.networks and os.path.isdir(_COPIES) else []
-    return {name for name in listed if not name.endswith(".tmp")}
+    """The file names of the finished copies. None are returned unless `cached` is for particular networks."""
+    if not cached.networks or not os.path.isdir(_COPIES):
+        return set()
+    return {name for name in list_folder(_COPIES) if not name.endswith(".tmp")}
 
 
 def _stopped(context: Context, cached: Cached) -> Iterator[tuple[Target, str]]:
     """What to remove for each copy whose container has stopped, with the copy's name."""
-    names, search = _copy_names(cached), NetnsSearch(context)
+    names = _copy_names(cached)
+    search = NetnsSearch(context)
     if names:
         names -= {_copy_name(entry) for entry in cached.live if cache.is_unchanged(entry)}
     for name in sorted(names):
@@ -171,14 +190,19 @@ def _has_left_the_host(host: Netns, entry: Record) -> bool:
 
 
 def _as_leak(copy: Record, later: Record | None) -> Target:
-    """The entry's rules and leases, except those that a `later` ADD of the container now uses."""
-    attachment, (chain,) = copy.attachment, copy.chains
-    owner, folder = owner_of(attachment.container_id, chain), lease_folder(chain)
+    """A target for the copy's rules and leases, except those that a `later` ADD of the container now uses."""
+    attachment = copy.attachment
+    (chain,) = copy.chains
+    owner = owner_of(attachment.container_id, chain)
+    folder = lease_folder(chain)
     ips = chain.ips - later.ips if later else chain.ips
-    found = filter(None, (leases.read(folder, ip) for ip in sorted(ips)))
-    own = tuple(one for one in found if one.container_id == attachment.container_id and one.written <= copy.created)
-    mark, chains = whole_mark(chain.network, attachment.container_id), (owner.masquerade_chain, owner.dnat_chain)
-    leak = Leak(mark, frozenset(chains), ips, ips, (folder,), own, shared=bool(later))
+    present = filter(None, (leases.read(folder, ip) for ip in sorted(ips)))
+    its_leases = tuple(
+        lease for lease in present if lease.container_id == attachment.container_id and lease.written <= copy.created
+    )
+    mark = whole_mark(chain.network, attachment.container_id)
+    chains = (owner.masquerade_chain, owner.dnat_chain)
+    leak = Leak(mark, frozenset(chains), ips, ips, (folder,), its_leases, shared=bool(later))
     return Target(attachment, Cause.UNLISTED, Source.MARKS, leak=leak, since=copy.created)
 
 
@@ -190,11 +214,13 @@ class SignsOfLife:
     netns_paths: frozenset[str] = frozenset()  # Of those that have no veth.
 
     def gone(self, host: Netns) -> set[str]:
+        """The veths and netns paths among these that no longer exist."""
         veths = {name for name in self.veths if not host.index(name)}
         return veths | {path for path in self.netns_paths if not os.path.exists(path)}
 
 
 def signs_of_life(cached: Cached) -> SignsOfLife:
+    """The veths, or else the netns paths, of the live containers that something was restored for."""
     names = _copy_names(cached)
     entries = [entry for entry in cached.live if _copy_name(entry) in names]
     return SignsOfLife(
