@@ -25,6 +25,7 @@ _HEADER = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 def save_loaded() -> None:
     """Write the missing bytecode of each of the release's modules that this process has loaded, if that is possible."""
     sources = [getattr(module, "__file__", None) or "" for module in list(sys.modules.values())]
+    sources.append(_RELEASE + "orjson/__init__.py")  # A Python that has no orjson compiles this, and then drops it.
     with suppress(OSError):  # We aren't root, or the disk is full or read-only. The call matters more.
         for source in sources:
             if source.startswith(_RELEASE) and _lacks_bytecode(source):
