@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from ..config.chains import Chain
 from ..firewall.listing import ChainPlace
 from ..firewall.ruleset import Rules
 from ..known import plugins as known
@@ -11,7 +12,7 @@ from ..objects.kind import Kind
 from ..objects.owner import Owner, owner_of
 from ..objects.wanted import Wanted
 from ..records.cache import plugins_around_us
-from ..records.identity import Live, Opener, gone_interfaces
+from ..records.identity import Live, gone_interfaces
 from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures
 from ..spec.value import replace
@@ -28,19 +29,38 @@ class Wants:
     The kinds are asked at once, and `state` is told which chains they name, so that a table is listed once for all.
     """
 
-    def __init__(self, state: HostState, live: Live, kinds: Collection[Kind]) -> None:
+    def __init__(self, state: HostState, kinds: Collection[Kind]) -> None:
+        """Start with nothing wanted. `of_live` and `of_chains` fill it in."""
         self.by_kind: dict[str, list[Wanted]] = {kind.name: [] for kind in kinds}
         self.unchecked: list[Outcome] = []  # For each attachment or plugin whose wants couldn't be worked out.
         self._state = state
         self._kinds = kinds
+
+    @classmethod
+    def of_live(cls, state: HostState, live: Live, kinds: Collection[Kind]) -> Wants:
+        """What live attachments want, for each interface that they still have."""
+        wants = cls(state, kinds)
         owners: dict[Record, list[Owner]] = {}
         for record, opener in live:
-            with noting_failure(self.unchecked, _everything_of(record)):
-                owners[record] = self._register_interfaces(record, opener)
+            with noting_failure(wants.unchecked, _everything_of(record)):
+                gone = gone_interfaces(record, opener())
+                chains = [chain for chain in record.chains if chain.ifname not in gone]
+                owners[record] = wants._register_interfaces(record, chains, record.ips)
         for record, interfaces in owners.items():
-            with noting_failure(self.unchecked, _everything_of(record)):
-                self._ask_kinds(record, interfaces)
-        self._announce_what_to_list()
+            with noting_failure(wants.unchecked, _everything_of(record)):
+                wants._ask_kinds(record, interfaces)
+        wants._announce_what_to_list()
+        return wants
+
+    @classmethod
+    def of_chains(cls, state: HostState, record: Record, chains: Sequence[Chain], kinds: Collection[Kind]) -> Wants:
+        """What these chains want, whatever the record's own are. The record gives only the call's config and paths."""
+        wants = cls(state, kinds)
+        ips = frozenset(ip for chain in chains for ip in chain.ips)
+        with noting_failure(wants.unchecked, _everything_of(record)):
+            wants._ask_kinds(record, wants._register_interfaces(record, chains, ips))
+        wants._announce_what_to_list()
+        return wants
 
     @property
     def all(self) -> list[Wanted]:
@@ -55,18 +75,16 @@ class Wants:
             raise CniError(IO_FAILURE, "they aren't all in iptables")
         return [part for part in parts if isinstance(part, Rules)]
 
-    def _register_interfaces(self, record: Record, opener: Opener) -> list[Owner]:
-        """Make an owner for each interface that an attachment still has, note it in the state, and return them all.
+    def _register_interfaces(self, record: Record, chains: Sequence[Chain], ips: frozenset[str]) -> list[Owner]:
+        """Make an owner for each of an attachment's chains, note it in the state, and return them all.
 
-        The first also gets the plugins before us, where the runtime's cache names them.
+        The first also gets the plugins before us, where the runtime's cache has an entry with these `ips`.
         """
-        gone = gone_interfaces(record, opener())
-        chains = [chain for chain in record.chains if chain.ifname not in gone]
         owners = []
         for number, chain in enumerate(chains):
             around = None
             if number == 0 and not record.cache:
-                around = plugins_around_us(record.attachment, record.ips)
+                around = plugins_around_us(record.attachment, ips)
             before, after = around or ((), ())
             delegates = (*before, *chain.delegates) if chain.inherited else chain.delegates
             owner = owner_of(record.attachment.container_id, replace(chain, delegates=delegates))

@@ -39,7 +39,7 @@ class PluginComparison(Comparison):
     @cached_property
     def _wants(self) -> Wants:
         """What the attachments want of all kinds, and not only of those that are compared."""
-        return Wants(self._state, self.live, kinds().values())
+        return Wants.of_live(self._state, self.live, kinds().values())
 
     @property
     def wanted(self) -> list[Wanted]:
@@ -74,46 +74,14 @@ class PluginComparison(Comparison):
                 zones = self._state.zones()
                 # Any zone will do, as an operator may have put the address in another.
                 return Outcome(wanted, [source]) if zones is not None and source.source not in zones else None
-        missing = self.missing_rules(wanted)
+        missing = missing_rules(self._state, wanted)
         return Outcome(wanted, missing) if missing else None
-
-    def missing_rules(self, wanted: Wanted) -> list[Part]:
-        """Those parts of a wanted thing that are rules, in iptables or nftables, and don't stand."""
-        firewall = self._state.firewall
-        missing: list[Part] = [
-            part for part in wanted.parts if isinstance(part, PortmapRun) and not self._has_run(part)
-        ]
-        missing += self._missing_in_iptables([part for part in wanted.parts if isinstance(part, Rules)])
-        for part in wanted.parts:
-            if isinstance(part, NativeRules) and firewall.with_native_table(part.table).lacks_native(part):
-                missing.append(part)
-        return missing
-
-    def _missing_in_iptables(self, parts: list[Rules]) -> list[Rules]:
-        """The parts that plain iptables lacks. Empty if all stand in a back end that the host has switched from."""
-        state, table = self._state, self._state.firewall.table
-        missing = [part for part in parts if table(state.default_tool(part.version), part.table).lacks(part)]
-        if not missing:
-            return []
-        for tool in self.context.firewalls.all:
-            if tool.version == missing[0].version and not any(table(tool, part.table).lacks(part) for part in parts):
-                return []
-        return missing
-
-    def _has_run(self, run: PortmapRun) -> bool:
-        """Whether the rules stand that this run of portmap would write."""
-        listing = self._state.firewall.with_native_table(run.table)
-        for chain in run.chains:
-            rules = listing.with_comment((*run.table, chain), run.comment)
-            if not any(not run.ip or run.ip in native.operands(rule) for rule in rules):
-                return False
-        return True
 
     def _compare_mapping(self, wanted: Wanted) -> Outcome | None:
         """How the host differs from a wanted port mapping, counting others' of that port. None if it doesn't."""
         if not wanted.parts:
             return Outcome(wanted, obstacle=Obstacle.UNRECORDED)
-        missing = self.missing_rules(wanted)
+        missing = missing_rules(self._state, wanted)
         translations = self._state.translations.of_port(wanted)
         stale = [translation for translation in translations if self._is_stale(translation, wanted)]
         targets = {translation.target for translation in translations if translation not in stale}
@@ -150,6 +118,39 @@ class PluginComparison(Comparison):
         return (
             not users and not census.interfaces.gaps and census.has_view(record.origin.mount_ns, record.origin.pid_ns)
         )
+
+
+def missing_rules(state: HostState, wanted: Wanted) -> list[Part]:
+    """Those parts of a wanted thing that are rules, in iptables or nftables, and don't stand."""
+    firewall = state.firewall
+    missing: list[Part] = [part for part in wanted.parts if isinstance(part, PortmapRun) and not _has_run(state, part)]
+    missing += _missing_in_iptables(state, [part for part in wanted.parts if isinstance(part, Rules)])
+    for part in wanted.parts:
+        if isinstance(part, NativeRules) and firewall.with_native_table(part.table).lacks_native(part):
+            missing.append(part)
+    return missing
+
+
+def _missing_in_iptables(state: HostState, parts: list[Rules]) -> list[Rules]:
+    """The parts that plain iptables lacks. Empty if all stand in a back end that the host has switched from."""
+    table = state.firewall.table
+    missing = [part for part in parts if table(state.default_tool(part.version), part.table).lacks(part)]
+    if not missing:
+        return []
+    for tool in state.context.firewalls.all:
+        if tool.version == missing[0].version and not any(table(tool, part.table).lacks(part) for part in parts):
+            return []
+    return missing
+
+
+def _has_run(state: HostState, run: PortmapRun) -> bool:
+    """Whether the rules stand that this run of portmap would write."""
+    listing = state.firewall.with_native_table(run.table)
+    for chain in run.chains:
+        rules = listing.with_comment((*run.table, chain), run.comment)
+        if not any(not run.ip or run.ip in native.operands(rule) for rule in rules):
+            return False
+    return True
 
 
 def _compare_lease(wanted: Wanted, lease: Lease) -> Outcome | None:

@@ -163,7 +163,7 @@ def _attempt(
             from .open_ports import open_ports  # Few networks ask for it.
 
             draft.save()
-            open_ports(context, draft.record)
+            open_ports(context, draft.record, draft.netns)
         if settings.host_link:
             ordered = _link(context, request, draft, ordered)
         ordered = shaping.with_dns(ordered, settings.dns, draft.record.link)

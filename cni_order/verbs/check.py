@@ -92,36 +92,56 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
 
 
 def _mend(context: Context, record: Record, netns: Netns) -> Failures:
-    """What can't be looked at is left to the delegates to judge."""
-    report, refusal = Report(), exposure(context, record.attachment)
+    """Put back an attachment's lost interfaces, host link and rules, and return failures for what stays broken.
+
+    What can't be looked at is left to the delegates to judge. Nothing is written if others can change the record.
+    """
+    report = Report()
+    refusal = exposure(context, record.attachment)
     if not refusal and gone_interfaces(record, netns):
         from ..repair import masters  # As a rule they are all there.
 
-        record, found = masters.restore(context, record, netns, dry_run=False)
-        add_to_report(report, "", [one for one in found if not one.obstacle])
+        record, outcomes = masters.restore(context, record, netns, dry_run=False)
+        add_to_report(report, "", [outcome for outcome in outcomes if not outcome.obstacle])
         if record.link and masters.is_cut(context.host, record, lambda: netns):
             return Failures([CniError(INTERNAL, f"hostLink: it is down while {record.primary} is gone")])
     if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
-        return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")] if record.link else [])
+        if record.link:
+            return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")])
+        return Failures()
     if refusal:
         context.log.warning(refusal.message)
         return Failures()
+
     loopback.mend(context, [record], report, dry_run=False)
     live = [(record, lambda: netns)]
     of_link = _mend_noting_failure(LinkComparison(context, live), record)
     of_plugins = _mend_noting_failure(PluginComparison(context, live, whole=False), record)
     add_to_report(report, str(record.attachment), of_link + of_plugins)
-    for line in (*map(" ".join, report.changed), *(one.message for one in report.findings)):
-        context.log.warning(line)
-    if record.link and (record.link.is_outdated or not context.runner.which("nft")):
-        of_link = []  # It works as an earlier release made it, and a new ADD might not.
-    known_missing = (one for one in of_plugins if one.obstacle and (one.missing or one.in_the_way))
-    return Failures(
-        [
-            *(one.error or CniError(INTERNAL, f"hostLink: {one.what}") for one in of_link if one.obstacle),
-            *(CniError(INTERNAL, as_finding(one, record.attachment).message) for one in known_missing),
-        ]
-    )
+    for change in report.changed:
+        context.log.warning(" ".join(change))
+    for finding in report.findings:
+        context.log.warning(finding.message)
+    return _failures_after_mending(context, record, of_link, of_plugins)
+
+
+def _failures_after_mending(
+    context: Context, record: Record, of_link: list[Outcome], of_plugins: list[Outcome]
+) -> Failures:
+    """An error for each fault of the host link that stays, and for each plugin's object that is known to be missing.
+
+    A link that can't be mended because an earlier release made it, or nft is gone, fails no CHECK. It works as it was
+    made, and a new ADD might not.
+    """
+    failures = Failures()
+    is_link_excused = record.link and (record.link.is_outdated or not context.runner.which("nft"))
+    for outcome in of_link:
+        if outcome.obstacle and not is_link_excused:
+            failures.append(outcome.error or CniError(INTERNAL, f"hostLink: {outcome.what}"))
+    for outcome in of_plugins:
+        if outcome.obstacle and (outcome.missing or outcome.in_the_way):
+            failures.append(CniError(INTERNAL, as_finding(outcome, record.attachment).message))
+    return failures
 
 
 def _mend_noting_failure(comparison: Comparison, record: Record) -> list[Outcome]:

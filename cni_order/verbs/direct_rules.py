@@ -3,7 +3,7 @@
 Trust is earned. The first ADD for an executable and a config runs the plugin, and compares its rules with those that
 we would write. The verdict is a file under /run, so a reboot, which may bring another kernel, forgets it.
 
-`delegation` asks for the verdict and runs the plugins. `transaction` spells, compares and writes the rules.
+`delegation` asks for the verdict and runs the plugins. `rule_writer` spells, compares and writes the rules.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from ..spec.value import replace, value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .transaction import Tables, Transaction
+    from .rule_writer import RuleWriter, Tables
 
 _VERDICTS = f"{RUN_FOLDER}/verdicts"
 _DISTRUST_SECONDS = 600  # It ends, since a firewall reload at the wrong moment can make a good plugin seem to differ.
@@ -75,18 +75,18 @@ class DirectRules:
         self._record = record
         # Each of these chains has one delegate, and that one's result. With it is the path of its verdict.
         self.queued: dict[Chain, str] = {}
-        context.runner.meanwhile.append(self._prepare_transaction)
+        context.runner.meanwhile.append(self._prepare_writer)
 
-    def _prepare_transaction(self) -> None:
+    def _prepare_writer(self) -> None:
         """Load what spells and writes the rules. This is called while the first delegate runs."""
-        self._transaction.prepare()
+        self._writer.prepare()
 
     @cached_property
-    def _transaction(self) -> Transaction:
+    def _writer(self) -> RuleWriter:
         """What compares and writes this ADD's rules. It is loaded when it is first used."""
-        from .transaction import Transaction  # The plugin that makes the interface needn't wait for it.
+        from .rule_writer import RuleWriter  # The plugin that makes the interface needn't wait for it.
 
-        return Transaction(self._context, self._record)
+        return RuleWriter(self._context, self._record)
 
     def look_up(self, delegate: Delegate, chain: Chain) -> Case:
         """Find the verdict on a delegate, if there is one. A program that isn't a stock build gets its verdict now."""
@@ -117,14 +117,14 @@ class DirectRules:
             return f"its back end is {backend}"
         if delegate.has(known.MAKES_INTERFACE):
             return None
-        return self._transaction.kind(delegate).reason_to_run_plugin(delegate, self._context.firewalls) or None
+        return self._writer.kind_of(delegate).reason_to_run_plugin(delegate, self._context.firewalls) or None
 
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
         """The path of a delegate's verdict. Its name is a hash of all whose change calls for a new comparison."""
         programs = (program, self._context.runner.which("iptables"), self._context.runner.which("ip6tables"))
         variant, result_shape = None, None
         if previous := _input_result(delegate, chain):
-            variant = self._transaction.kind(delegate).variant(delegate)
+            variant = self._writer.kind_of(delegate).variant(delegate)
             result_shape = [sorted(previous.fields), [(cidr.version, cidr.prefix) for cidr in chain.addresses]]
         facts = [
             [__version__, *map(installed.fingerprint, programs)],
@@ -141,7 +141,7 @@ class DirectRules:
         """
         if delegate.has(known.MAKES_INTERFACE):
             return nullcontext()
-        return self._transaction.shared_lock()
+        return self._writer.shared_lock()
 
     def list_baseline(self, delegate: Delegate, chain: Chain) -> Baseline:
         """List the tables that a plugin is about to write to, if the result before it tells which they are."""
@@ -149,7 +149,7 @@ class DirectRules:
         failures = Failures()
         with failures:
             if _input_result(delegate, chain):
-                tables = self._transaction.list_tables(replace(chain, delegates=(delegate,)))
+                tables = self._writer.list_tables(replace(chain, delegates=(delegate,)))
         return Baseline(tables, failures)
 
     def compare(self, case: Case, delegate: Delegate, chain: Chain, result: Result, baseline: Baseline) -> str:
@@ -165,7 +165,7 @@ class DirectRules:
         else:
             with failures:
                 added = replace(chain, delegates=(delegate,), result=result)
-                reason = self._transaction.first_difference(added, baseline.tables) or ""
+                reason = self._writer.first_difference(added, baseline.tables) or ""
         if failures:
             reason = f"its rules couldn't be compared with cni-order's: {failures[0].msg}"
         _save_verdict(case.path, Verdict(reason, delegate.version))
@@ -183,7 +183,7 @@ class DirectRules:
         queued = self.queued
         self.queued = {}
         try:
-            self._transaction.write(list(queued))
+            self._writer.write(list(queued))
         except (CniError, OSError, ValueError) as cause:
             error = as_cni_error(cause)
             if error.code == TRY_AGAIN_LATER:  # The plugins would only wait as long again.

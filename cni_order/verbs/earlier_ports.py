@@ -20,13 +20,17 @@ from ..spec.value import replace
 
 
 def with_earlier_ports(context: Context, record: Record) -> Record:
-    """The record with those ports noted. If the rules can't be read, that is only a warning."""
+    """The record, with the host ports that an earlier portmap has mapped for this container in `seen_ports`.
+
+    If the rules can't be read, that is only a warning.
+    """
     if get(record.config, "capabilities", "portMappings") or not _may_have_mappings(context.host):
         return record
     from ..live.state import HostState  # These are slow to load, and many hosts have no port mapping.
     from ..objects.owner import owner_of
 
-    state, failures = HostState(context, whole=False), Failures()
+    state = HostState(context, whole=False)
+    failures = Failures()
     ports: set[tuple[str, int]] = set()
     for chain in record.chains:
         if chain.inherited:

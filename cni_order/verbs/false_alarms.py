@@ -11,12 +11,14 @@ from ..context import Context
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..known import plugins as known
+from ..live.state import HostState
+from ..live.wants import Wants
 from ..objects.kind import PORTS
+from ..objects.kinds import kinds
 from ..records.model import Record
-from ..repair.plugins import PluginComparison
+from ..repair.plugins import missing_rules
 from ..spec.document import get
 from ..spec.results import Result
-from ..spec.value import replace
 from .expectations import with_cni_args, with_key
 
 
@@ -70,10 +72,9 @@ def _has_addresses_and_routes(netns: Netns, chain: Chain) -> bool:
 
 def _has_port_rules(context: Context, record: Record, chain: Chain) -> bool:
     """Whether all the rules for a chain's host ports stand. It is False if they can't be worked out."""
-    live = [(replace(record, chains=(chain,)), lambda: None)]
-    comparison = PluginComparison(context, live, only=[PORTS], whole=False)
-    mappings = comparison.wanted
-    return bool(mappings) and not any(map(comparison.missing_rules, mappings))
+    state = HostState(context, whole=False)
+    mappings = Wants.of_chains(state, record, [chain], kinds().values()).by_kind[PORTS]
+    return bool(mappings) and not any(missing_rules(state, mapping) for mapping in mappings)
 
 
 def _failed_on_its_config(delegate: Delegate, said: str) -> bool:

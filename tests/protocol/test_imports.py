@@ -93,7 +93,7 @@ def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
     assert reply.status == 0
     before, _, rest = reply.stderr.partition("ADD delegates[0]")
     during, _, after = rest.partition("cni-order: debug")
-    names = ("firewall.ruleset", "verbs.transaction", "objects.ports", "config.hostlink")
+    names = ("firewall.ruleset", "verbs.rule_writer", "objects.ports", "config.hostlink")
     late = {f"cni_order.{name}" for name in names}
     assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 
