@@ -26,7 +26,10 @@ _RULES = [
 
 
 def publishes_on_loopback(record: Record) -> bool:
-    """Whether one of its host ports is bound there. The runtime's cache tells of those that we weren't offered."""
+    """Whether one of an attachment's host ports is bound to the host's loopback.
+
+    The runtime's cache tells of the ports that we weren't offered.
+    """
     mappings = record.port_mappings
     if not mappings and not record.cache and (around := plugins_around_us(record.attachment, record.ips)):
         mappings = [mapping for plugins in around for plugin in plugins for mapping in plugin.port_mappings]
@@ -38,7 +41,7 @@ def publishes_on_loopback(record: Record) -> bool:
 
 
 def is_lacking(context: Context, records: Iterable[Record]) -> bool:
-    """Whether one of these attachments needs the rule, and it is missing and can be written."""
+    """Whether one of these attachments needs the rule that guards its ports, and it is missing but writable."""
     on_bridges = (record for record in records if any(chain.may_have(known.ON_A_BRIDGE) for chain in record.chains))
     if not any(map(publishes_on_loopback, on_bridges)) or not context.runner.which("nft"):
         return False
@@ -46,14 +49,17 @@ def is_lacking(context: Context, records: Iterable[Record]) -> bool:
 
 
 def write(context: Context) -> None:
+    """Write the nftables rules that drop what comes to a loopback address from outside, replacing any earlier ones."""
     chain = f"inet {TABLE} {_CHAIN}"
     declarations = [f"add table inet {TABLE}", f"add chain {chain} {{ type filter hook prerouting priority raw; }}"]
     context.nft.load([*declarations, f"flush chain {chain}", *(f"add rule {chain} {rule}" for rule in _RULES)])
 
 
 def exists(context: Context) -> bool:
+    """Whether the nftables table that guards host ports on the loopback exists."""
     return nft_exists(context.host, "inet", TABLE)
 
 
 def remove(context: Context) -> None:
+    """Delete the nftables table that guards host ports on the loopback, if it exists."""
     context.nft.load([f"add table inet {TABLE}", f"delete table inet {TABLE}"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .kind import BANDWIDTH, Kind, Places
+from .kind import Kind, Places
 from .owner import Owner
 from .sweep import HostDevice, Removal, Sweep
 
@@ -10,7 +10,7 @@ from .sweep import HostDevice, Removal, Sweep
 class Bandwidth(Kind):
     """The device goes after the delegates' DEL, which may look for it."""
 
-    name = BANDWIDTH
+    name = "bandwidth"
     has_rules = False
     name_may_collide = True
 
@@ -22,4 +22,4 @@ class Bandwidth(Kind):
         """Have the owner's device deleted, if it exists."""
         if index := sweep.listing.devices.get(owner.ifb):
             removal = Removal(self.name, HostDevice(index), f"delete link {index} on the host")
-            sweep.found(owner).removals.append(removal)
+            sweep.about(owner).removals.append(removal)

@@ -81,7 +81,7 @@ class Forwarding(Kind):
             for ip in owner.free:
                 if rules := _listed_rules(edit.table, ip):
                     edit.delete(rules)
-                    sweep.found(owner).unforwarded.add(ip)
+                    sweep.about(owner).unforwarded.add(ip)
 
 
 def _forwarded_addresses(chain: Chain) -> list[Cidr]:

@@ -27,9 +27,6 @@ LEASES = "leases"
 PORTS = "ports"
 FORWARDING = "forwarding"
 MASQUERADE = "masquerade"
-SPOOFCHECK = "macspoofchk"
-BANDWIDTH = "bandwidth"
-TUNING = "tuning"
 RENEWALS = "renewals"  # The one kind that is slow to write.
 
 

@@ -117,9 +117,9 @@ def _sweep_table(owner: Owner, sweep: Sweep, edit: TableEdit) -> None:
         edit.delete(rule for rule in edit.rules(chain) if owner.wrote(rule.comment))
         sweep.drop_if_unused(owner, edit, chain, edit.jumps_to(chain) + edit.rules(chain))
     if chain in edit.dropped:
-        sweep.found(owner).removed.add(MASQUERADE)
+        sweep.about(owner).removed.add(MASQUERADE)
     else:
-        sweep.found(owner).shared.add(MASQUERADE)
+        sweep.about(owner).shared.add(MASQUERADE)
 
 
 def _iptables_marks(table: Table) -> Iterator[tuple[Mark, str, str]]:

@@ -109,7 +109,7 @@ class Ports(Kind):
 
 def _sweep_table(owner: Owner, sweep: Sweep, edit: TableEdit) -> None:
     """Have an owner's jumps and mappings deleted from one nat table, and its chain unless another shares that."""
-    chain, swept = owner.dnat_chain, sweep.found(owner)
+    chain, swept = owner.dnat_chain, sweep.about(owner)
     doomed_rules = edit.rules(chain)
     marked_jumps = [jump for jump in edit.jumps_to(chain) if jump.chain == ENTRY and is_marked(jump.comment)]
     doomed_jumps = [jump for jump in marked_jumps if owner.wrote(jump.comment)]
@@ -147,7 +147,7 @@ def _foreign_translations(owner: Owner, rules: list[Rule], foreign_jumps: list[R
 
 def _sweep_native(owner: Owner, sweep: Sweep) -> None:
     """Have the container's nftables rules deleted, for each address that it has on this network alone."""
-    swept, comment = sweep.found(owner), native_comment(owner.container_id)
+    swept, comment = sweep.about(owner), native_comment(owner.container_id)
     rules = [rule for chain in NATIVE for rule in sweep.listing.with_comment(chain, comment)]
     doomed = [rule for rule in rules if native_target(rule) in owner.ips - owner.elsewhere]
     sweep.delete_native(owner, PORTS, doomed)

@@ -9,7 +9,7 @@ from ..firewall import native
 from ..firewall.native import NativeChain, NativeRules, base_chain, matching
 from ..known import plugins as known
 from ..spec.document import Json, get
-from .kind import SPOOFCHECK, Kind, Places
+from .kind import Kind, Places
 from .owner import Owner
 from .sweep import Sweep
 from .wanted import Wanted
@@ -24,7 +24,7 @@ _CHAIN_PREFIX = "cni-br-iface-"
 
 
 class SpoofCheck(Kind):
-    name = SPOOFCHECK
+    name = "macspoofchk"
     goes_with_interface = True
     named_after_ifname = True
     needs_whole_id = True
@@ -72,7 +72,7 @@ def _sweep_interface(owner: Owner, sweep: Sweep, ifname: str, jumps: list[Json])
     if owner.veths is not None:  # One that guards a veth which is there, and isn't the owner's, is a later ADD's.
         later_veths = sweep.listing.links - owner.veths
         doomed = [jump for jump in jumps if native.matched(jump, "iifname") not in later_veths]
-    sweep.delete_native(owner, SPOOFCHECK, doomed)
+    sweep.delete_native(owner, SpoofCheck.name, doomed)
     if doomed != jumps:
         return
     for chain in _chains_of(owner.container_id, ifname):

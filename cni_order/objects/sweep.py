@@ -49,7 +49,7 @@ class Removal:
     step: str  # What a dry run prints.
 
 
-class Found:
+class Swept:
     """What a sweep has learned of one owner's objects."""
 
     def __init__(self) -> None:
@@ -69,11 +69,11 @@ class Sweep:
         self.listing = listing
         self.transaction = Transaction(listing)
         self.dropped: dict[tuple[str, str, str], Owner] = {}  # For whom each chain goes, by program, table and name.
-        self._found: dict[Owner, Found] = {}
+        self._swept: dict[Owner, Swept] = {}
 
-    def found(self, owner: Owner) -> Found:
-        """What has been learned of an owner so far. Kinds add to it."""
-        return self._found.setdefault(owner, Found())
+    def about(self, owner: Owner) -> Swept:
+        """What the sweep has learned of an owner's objects so far. Kinds add to it."""
+        return self._swept.setdefault(owner, Swept())
 
     def edits_with_chain(self, owner: Owner, table: str, chain: str, entry: str = "") -> Iterator[TableEdit]:
         """The edit of the table in each back end and family that has the chain.
@@ -85,7 +85,7 @@ class Sweep:
                 continue
             if unreadable := edit.table.unreadable & {chain, entry}:
                 why = f"{edit.tool}: left {chain}: a native nft rule makes {min(unreadable)} unreadable"
-                self.found(owner).in_force.append(why)
+                self.about(owner).in_force.append(why)
             else:
                 yield edit
 
@@ -98,10 +98,10 @@ class Sweep:
             edit.drop(chain)
             self.dropped[edit.tool, edit.table.name, chain] = owner
         elif not any(is_marked(rule.comment) for rule in users):
-            self.found(owner).empty.append(f"{edit.tool}: left {chain}, for a rule that isn't ours: {users[0].line()}")
+            self.about(owner).empty.append(f"{edit.tool}: left {chain}, for a rule that isn't ours: {users[0].line()}")
 
     def delete_native(self, owner: Owner, kind: str, rules: Iterable[Json]) -> None:
         """Have nftables rules deleted, and note that the owner's rules of this kind go if there are any."""
         if doomed := list(rules):
             self.transaction.delete_native(doomed)
-            self.found(owner).removed.add(kind)
+            self.about(owner).removed.add(kind)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..known import plugins as known
 from ..spec.document import get
-from .kind import TUNING, Kind, Places
+from .kind import Kind, Places
 from .owner import Owner
 from .sweep import HostFile, Removal, Sweep
 
@@ -12,7 +12,7 @@ _DEFAULT_FOLDER = "/run/cni/tuning"
 
 
 class Tuning(Kind):
-    name = TUNING
+    name = "tuning"
     has_rules = False
     named_after_ifname = True
 
@@ -24,7 +24,7 @@ class Tuning(Kind):
         """Have the owner's backup file deleted, if it exists."""
         path = _backup_path(owner)
         if path in sweep.listing.files:
-            sweep.found(owner).removals.append(Removal(self.name, HostFile(path), f"remove {path}"))
+            sweep.about(owner).removals.append(Removal(self.name, HostFile(path), f"remove {path}"))
 
 
 def _backup_path(owner: Owner) -> str:

@@ -1,1 +1,1 @@
-"""Making the host as the records of live attachments say. CHECK and the commands share this."""
+"""Comparing the host with the records of live attachments, and writing the difference. CHECK and commands share it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from ..config.chains import Chain, Delegate, secondary_args
@@ -49,31 +48,36 @@ def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) ->
 
 
 def is_cut(host: Netns, record: Record, opener: Opener) -> bool:
-    """Whether its link is down, and is to stay so."""
-    down = host.index(Names(record.attachment).host_end) and not _link_is_up(host, record)
-    return bool(down) and _has_master(record) and record.primary in gone_interfaces(record, opener())
+    """Whether an attachment's host link is down, and is to stay so because its primary interface is gone."""
+    if not host.index(Names(record.attachment).host_end) or _link_is_up(host, record):
+        return False
+    return _has_master(record) and record.primary in gone_interfaces(record, opener())
 
 
 def _link_is_up(host: Netns, record: Record) -> bool:
+    """Whether the host end of an attachment's host link exists and is up."""
     return bool((host.flags(Names(record.attachment).host_end) or 0) & IFF_UP)
 
 
 def _has_master(record: Record) -> bool:
+    """Whether an attachment's primary interface is built on a master, as a macvlan is."""
     return any(chain.ifname == record.primary and chain.has(known.ON_A_MASTER) for chain in record.chains)
 
 
 def _maker(chain: Chain) -> Delegate | None:
-    """None unless it, and `tuning`, are all that it takes to make the interface as it was."""
-    makers = [one for one in chain.delegates if one.has(known.MAKES_INTERFACE)]
+    """The plugin that made a chain's interface on a master. None unless it and `tuning` can make that as it was."""
+    makers = [delegate for delegate in chain.delegates if delegate.has(known.MAKES_INTERFACE)]
     simple = not (chain.inherited or chain.has_third_party or chain.moves_routes or chain.has(known.SHAPES))
     return makers[0] if simple and chain.result and len(makers) == 1 and makers[0].has(known.ON_A_MASTER) else None
 
 
 def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns: Netns) -> Outcome:
+    """The outcome for a lost interface. It has no obstacle if the interface can be made again now."""
     name, maker = chain.ifname, _maker(chain)
-    others = {netns.name(index) for index, one in Rtnetlink(netns).addresses() if one.ip in chain.ips}
+    with_its_address = {netns.name(index) for index, cidr in Rtnetlink(netns).addresses() if cidr.ip in chain.ips}
+    our_names = {name, record.link.ifname} if record.link else {name}
     # One with its name and its MAC is what a repair made, before it was killed.
-    taken = netns.mac(name) not in (None, record.inside[name][1]) or others - {name, record.link and record.link.ifname}
+    taken = netns.mac(name) not in (None, record.inside[name][1]) or bool(with_its_address - our_names)
     if not maker or not maker.master or taken or _has_passed_on(context, record, chain, maker):
         return outcome_for(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
     if not (context.host.flags(maker.master) or 0) & IFF_UP:
@@ -82,15 +86,19 @@ def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns:
 
 
 def _has_passed_on(context: Context, record: Record, chain: Chain, maker: Delegate) -> bool:
-    """Whether another container may have been given one of its addresses since."""
-    found = (leases.read(lease_folder(chain), ip) for ip in chain.ips if chain.has(known.LEASES_IN_FILES))
-    if any(lease and lease.container_id not in ("", record.attachment.container_id) for lease in found):
-        return True
-    return any(
-        not isinstance(other, Record)
-        or any(_is_same_master(context.host, one, maker) for its in other.chains for one in its.delegates)
-        for other in context.store.claimants(*chain.ips, but=record.attachment)
-    )
+    """Whether another container may have been given one of a lost interface's addresses since."""
+    if chain.has(known.LEASES_IN_FILES):
+        for ip in chain.ips:
+            lease = leases.read(lease_folder(chain), ip)
+            if lease and lease.container_id not in ("", record.attachment.container_id):
+                return True
+    for claimant in context.store.claimants(*chain.ips, but=record.attachment):
+        if not isinstance(claimant, Record):
+            return True
+        delegates = (delegate for their_chain in claimant.chains for delegate in their_chain.delegates)
+        if any(_is_same_master(context.host, delegate, maker) for delegate in delegates):
+            return True
+    return False
 
 
 def _is_same_master(host: Netns, first: Delegate, second: Delegate) -> bool:
@@ -101,32 +109,45 @@ def _is_same_master(host: Netns, first: Delegate, second: Delegate) -> bool:
 
 
 def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Record:
-    """By its own plugin, with `static` in its IPAM's place. That one's lease still stands."""
-    name, maker, mac = chain.ifname, _maker(chain), record.inside[chain.ifname][1]
+    """Make a lost interface again with its old addresses and MAC, and save and return the updated record.
+
+    Its own plugin makes it, with `static` in its IPAM plugin's place. That one's lease still stands.
+    """
+    name, maker = chain.ifname, _maker(chain)
+    _, mac = record.inside[name]
     assert maker and chain.result
-    path, delegates = netns.path if netns.still_at_path else netns.held_path, context.delegates(record)
+    path = netns.path if netns.still_at_path else netns.held_path
+    delegates = context.delegates(record)
     if not netns.index(name):
         config = without(maker.config, ("ipam", "args", "runtimeConfig")) | {"runtimeConfig": {"mac": mac}}
-        config |= {"ipam": _as_static(chain.result)} if chain.addresses else {}
-        unasked = context.delegates(replace(record, cni_args=secondary_args(record.cni_args)))
-        unasked.add(replace(maker, config=config), replace(chain, result=None), path)
+        if chain.addresses:
+            config["ipam"] = _as_static(chain.result)
+        without_requests = context.delegates(replace(record, cni_args=secondary_args(record.cni_args)))
+        without_requests.add(replace(maker, config=config), replace(chain, result=None), path)
     with suppress(OSError):  # An ipvlan can't have another than its master's.
         if netns.mac(name) != mac:
             Rtnetlink(netns).set_link(netns.index(name) or 0, IFLA_ADDRESS, packed_mac(mac))
-    for delegate in (one for one in chain.delegates if one.has(known.TUNES)):
-        delegates.add(delegate, chain, path)
+    for delegate in chain.delegates:
+        if delegate.has(known.TUNES):
+            delegates.add(delegate, chain, path)
     with suppress(CniError):  # The daemon still renews through the old interface. The next step has it start anew.
         if maker.has(known.NEEDS_DAEMON):
             delegates.release_lease(maker, chain)
-    context.store.save(record := replace(record, inside=record.inside | netns.identities([name])))
+    record = replace(record, inside=record.inside | netns.identities([name]))
+    context.store.save(record)
     with suppress(OSError):
         lan.announce(netns, name, chain.addresses)
     return record
 
 
 def _as_static(result: Result) -> Json:
-    def addresses() -> Iterator[Json]:
-        for one in (one for one in result.addresses if one.interface[0] != "lo"):
-            yield {"address": str(one.cidr)} | ({"gateway": one.gateway.ip} if one.gateway else {})
-
-    return {"type": known.STATIC_IPAM, "addresses": list(addresses()), "routes": [one.fields for one in result.routes]}
+    """The `ipam` config with which the static plugin gives a result's addresses and routes."""
+    addresses = []
+    for address in result.addresses:
+        if address.interface[0] == "lo":
+            continue
+        entry = {"address": str(address.cidr)}
+        if address.gateway:
+            entry["gateway"] = address.gateway.ip
+        addresses.append(entry)
+    return {"type": known.STATIC_IPAM, "addresses": addresses, "routes": [route.fields for route in result.routes]}

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from ..known import plugins as known
 from ..objects.owner import Lease, lease_folder
-from ..objects.sweep import Found, Sweep
+from ..objects.sweep import Sweep, Swept
 from ..records.model import ATTACHED, DELETING
 from ..spec.value import replace
 from .actions import (
@@ -70,7 +70,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
 
     for draft in acting:
         for owned in draft.chains:
-            swept = sweep.found(owned.owner)
+            swept = sweep.about(owned.owner)
             plan_calls(draft, owned, swept, node)
             _remove_after_calls(draft, owned, swept)
             _remove_orphaned_leases(draft, owned, node, going)
@@ -134,7 +134,7 @@ def _holds_device(facts: Facts, ifname: str, identity: IndexAndMac) -> bool:
 
 def _delete_inside(draft: Draft, sweep: Sweep, node: Node) -> None:
     """Plan to delete, as one group, the target's interfaces in the netns that no delegate needs to find."""
-    early = [owned for owned in draft.chains if _can_delete_early(owned, sweep.found(owned.owner), node)]
+    early = [owned for owned in draft.chains if _can_delete_early(owned, sweep.about(owned.owner), node)]
     indexes = [owned.index for owned in early if owned.index]
     record = draft.target.record
     if draft.verdict.host_end and record and record.link:
@@ -150,7 +150,7 @@ def _delete_inside(draft: Draft, sweep: Sweep, node: Node) -> None:
                 draft.chains[position] = replace(owned, interface=InterfaceState.MISSING)
 
 
-def _can_delete_early(owned: Owned, swept: Found, node: Node) -> bool:
+def _can_delete_early(owned: Owned, swept: Swept, node: Node) -> bool:
     """Whether we may delete a chain's interface before its delegates run, and leave them nothing to miss."""
     if not owned.index:
         return False
@@ -197,7 +197,7 @@ def _host_link_steps(drafts: Sequence[Draft]) -> list[Step]:
     return [Step(Purpose.REMOVE_HOST_LINKS, RemoveHostLinks(tuple(due)), tuple(due))]
 
 
-def _remove_after_calls(draft: Draft, owned: Owned, swept: Found) -> None:
+def _remove_after_calls(draft: Draft, owned: Owned, swept: Swept) -> None:
     """Plan to remove what a delegate's DEL needs to find and may leave: the chain's veths, devices and files."""
     if draft.unfinished:
         return

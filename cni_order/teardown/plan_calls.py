@@ -9,7 +9,7 @@ from __future__ import annotations
 from ..config.chains import Chain, Delegate
 from ..known import plugins as known
 from ..objects.owner import lease_folder
-from ..objects.sweep import Found
+from ..objects.sweep import Swept
 from ..spec.document import get
 from ..spec.errors import INVALID_NETNS, TRY_AGAIN_LATER, UNKNOWN_CONTAINER, CniError, DelegateError, NoAnswerError
 from ..spec.value import replace
@@ -22,7 +22,7 @@ from .steps import Draft, Purpose, StepName
 _NO_NETNS = (UNKNOWN_CONTAINER, INVALID_NETNS)
 
 
-def plan_calls(draft: Draft, owned: Owned, swept: Found, node: Node) -> None:
+def plan_calls(draft: Draft, owned: Owned, swept: Swept, node: Node) -> None:
     """Plan the DEL of a chain's delegates, last first, and deal with those that failed in an earlier round."""
     if owned.interface == InterfaceState.SUPERSEDED:
         return
@@ -103,7 +103,7 @@ def _is_call_due(draft: Draft, owned: Owned, delegate: Delegate) -> bool:
     return False
 
 
-def _delegate_for_del(draft: Draft, owned: Owned, delegate: Delegate, swept: Found, node: Node) -> Delegate:
+def _delegate_for_del(draft: Draft, owned: Owned, delegate: Delegate, swept: Swept, node: Node) -> Delegate:
     """The delegate, with a config that asks its DEL neither to repeat the sweep nor to take another's rules."""
     may_take_nothing = owned.owner.shared or draft.blocked
     is_stock = delegate.is_stock
@@ -113,7 +113,7 @@ def _delegate_for_del(draft: Draft, owned: Owned, delegate: Delegate, swept: Fou
     return delegate
 
 
-def _chain_for_del(owned: Owned, delegate: Delegate, swept: Found, node: Node) -> Chain:
+def _chain_for_del(owned: Owned, delegate: Delegate, swept: Swept, node: Node) -> Chain:
     """The chain, with only those addresses in its result on which the delegate's DEL may act."""
     chain = owned.chain
     if not chain.result:

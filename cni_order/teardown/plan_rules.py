@@ -53,7 +53,7 @@ def sweep_chain(draft: Draft, owned: Owned, sweep: Sweep) -> None:
             kind.sweep_ahead_of_plugin(owned.owner, sweep)
         else:
             kind.sweep(owned.owner, sweep)
-    swept = sweep.found(owned.owner)
+    swept = sweep.about(owned.owner)
     in_force = [CniError(IO_FAILURE, reason) for reason in swept.in_force]
     if owned.has_rules:
         in_force += sweep.listing.errors.values()
@@ -159,6 +159,6 @@ def _addresses_with_flows(draft: Draft, sweep: Sweep, node: Node, going: Going) 
     ips: set[str] = set()
     for owned in draft.chains:
         if any(kind.translates_flows for kind in owned.kinds):
-            mapped = owned.owner.ips if maps_udp else sweep.found(owned.owner).udp_targets
+            mapped = owned.owner.ips if maps_udp else sweep.about(owned.owner).udp_targets
             ips |= unheld_addresses(draft.facts, owned, node, going, known.MAPS_PORTS) & mapped
     return ips

@@ -49,7 +49,7 @@ class Mirror(Kind):
 
     def sweep(self, owner, sweep):
         if index := sweep.listing.devices.get("mirror-" + owner.container_id):
-            sweep.found(owner).removals.append(Removal(self.name, HostDevice(index), "delete the mirror"))
+            sweep.about(owner).removals.append(Removal(self.name, HostDevice(index), "delete the mirror"))
 """
 NEW_KEY = """    colour: str | None = _key(
         "colour", lambda reader, key: reader.choice(key, ("red", "blue")), "Its colour.", {"type": "string"}, live=True

@@ -36,7 +36,7 @@ def sweep(table, *owners):
         for kind in (Masquerade(), Ports()):
             kind.sweep(one, swept)
     assert all(mark.container_id for kind in (Masquerade(), Ports()) for mark, _, _ in kind.marks(listing))
-    return swept.transaction.edits[0].change, [why for one in owners for why in swept.found(one).empty]
+    return swept.transaction.edits[0].change, [why for one in owners for why in swept.about(one).empty]
 
 
 @given(WORDS, st.lists(WORDS))

@@ -17,7 +17,6 @@ from ...known.runtimes import LEASE_FOLDERS
 from ...live import leases
 from ...records.model import Record
 from ...records.store import RUN_FOLDER, UnusableRecordError
-from ...repair import loopback
 from ...spec import versions
 from ...spec.errors import CniError, Failures
 from ...spec.parameters import Attachment
@@ -29,6 +28,7 @@ from ...teardown.facts import Cause, Source, State, Target
 from ...teardown.liveness import NetnsSearch
 from ...teardown.unrecorded import LiveIds, Survey
 from ...teardown.verdict import LEASE_GRACE
+from . import loopback
 from .adoption import Cached, take_back
 from .leaks import blind_spot
 from .misdirected import close_misdirected_ports

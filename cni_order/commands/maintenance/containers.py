@@ -12,12 +12,11 @@ from ...hostlink import surroundings
 from ...known import plugins as known
 from ...records.model import Record
 from ...records.store import UnusableRecordError
-from ...repair import loopback
 from ...repair.plugins import PluginComparison
 from ...repair.reporting import add_to_report
 from ...teardown.liveness import NetnsSearch
 from ..conflist.loading import Conflist
-from . import reachability
+from . import loopback, reachability
 from .adoption import Cached
 from .drift import pending
 from .mending import is_at_rest, living, mend, mend_links

@@ -61,7 +61,8 @@ def close_misdirected_ports(
             holders.setdefault(address, []).append(record)
     if not holders:
         return
-    failures, state = Failures(), HostState(context, whole=False)
+    failures = Failures()
+    state = HostState(context, whole=False)
     with failures:
         if suspects := [suspect for suspect in _unaccounted(state, live) if suspect.address in holders]:
             # While its holder is locked, an address can't pass back to the container that the rules name.
