@@ -150,6 +150,7 @@ def forget_flows(
 
 
 def _contains_any(needles: Iterable[bytes], entry: bytes) -> bool:
+    """Whether an undecoded entry has any of these byte strings in it."""
     return any(needle in entry for needle in needles)
 
 
@@ -180,6 +181,7 @@ def _udp_query(version: int, *, port: int | None = None, server: bytes | None = 
 
 
 def _decode_flow(entry: bytes) -> Flow:
+    """The flow that one of the kernel's messages describes."""
     fields = attributes(entry, HEADER.size + NFGENMSG.size)
     protocol, (client, client_port), dialled = _decode_direction(fields[CTA_TUPLE_ORIG])
     _, server, _ = _decode_direction(fields[CTA_TUPLE_REPLY])

@@ -131,6 +131,7 @@ def packed_mac(mac: str) -> bytes:
 
 
 def decode_link(reply: bytes) -> Link:
+    """The link that one of the kernel's replies describes."""
     index, flags, _ = IFINFOMSG.unpack_from(reply, HEADER.size)
     fields = attributes(reply, HEADER.size + IFINFOMSG.size)
     leads_to = None

@@ -34,6 +34,7 @@ def forget_stale_flows(host: Netns, links: ChangedLinks, others: Mapping[Cidr, i
     ports = {port for _, record in links for port in _mapped_udp_ports(record)}
 
     def is_stale(flow: Flow) -> bool:
+        """Whether a flow is unanswered UDP that concerns these links, or uses something that a plan has dropped."""
         if flow.protocol == "udp" and not flow.answered:
             ends = {flow.client, flow.dialled[0], flow.server[0]}
             return bool(ends & addresses) or flow.dialled[1] in ports or flow.client.is_within(clients)

@@ -54,12 +54,12 @@ def differences(context: Context, live: Live) -> Iterator[Outcome]:
     yield from stuck
 
 
-def restore(context: Context, live: Live, found: list[Outcome]) -> list[Outcome]:
-    """Put right the links that `found` concerns, and the rules that all share. Hold the containers' locks.
+def restore(context: Context, live: Live, compared: list[Outcome]) -> list[Outcome]:
+    """Put right the links that `compared` says differ, and the rules that all share. Hold the containers' locks.
 
     Returns the differences that were mended, and for a link that couldn't be mended, those that say why not.
     """
-    differing = {difference.record.attachment for difference in found if difference.record}
+    differing = {difference.record.attachment for difference in compared if difference.record}
     live, unmended = _split_off_stuck(context, live)
     with context.locks.node_wide(LOCK):
         recorded_plans = _wires(context, live)
@@ -88,7 +88,7 @@ def restore(context: Context, live: Live, found: list[Outcome]) -> list[Outcome]
     for wire, errors in failures.items():
         unmended += _needing_restart(wire, errors)
     stuck = {difference.record.attachment for difference in unmended if difference.record}
-    mended = [difference for difference in found if difference.record and difference.record.attachment not in stuck]
+    mended = [difference for difference in compared if difference.record and difference.record.attachment not in stuck]
     return [*map(outcome_for, shared), *mended, *unmended]
 
 

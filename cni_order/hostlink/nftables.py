@@ -249,6 +249,7 @@ def _map_changes(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, 
     changes = Changes()
 
     def lead(name: str, key: int | str, verdict: str, chain: str, present_chain: str | None) -> None:
+        """Add the commands that make one key of a map lead to `chain`, unless it does already."""
         if present_chain == chain:
             return
         lines = changes.setdefault(f"@{name}", [])

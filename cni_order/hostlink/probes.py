@@ -84,6 +84,7 @@ def _start_probes(stack: ExitStack, host: Netns, wire: VethPair) -> Iterator[_Pr
     """
 
     def dial(netns: Netns, address: Cidr, port: int, what: str) -> Iterator[_Probe]:
+        """Begin a connection from a netns, and yield its probe unless it has failed or succeeded at once."""
         with netns.entered():
             client = stack.enter_context(socket.socket(address.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
         # Hold back the handshake's last ACK and end with a reset, so that a service is seldom bothered.
