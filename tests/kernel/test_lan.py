@@ -390,7 +390,7 @@ def test_open_ports_does_not_open_a_port_of_the_hosts_loopback(lab, servers):
     servers.listen(container.netns, 80)
     sysctl("net.ipv4.conf.all.route_localnet", 1), sysctl("net.ipv4.conf.all.route_localnet", 1, lab.lan.netns)
     lab.lan.sh("ip addr flush dev lo"), lab.lan.sh(f"ip route add 127.0.0.1 via {HOST}")
-    sh("ip xfrm policy flush ptype sub")  # As on a kernel that can't shut the loopback.
+    sh("ip xfrm policy flush ptype sub"), sh("nft delete table inet cni_order_loopback")  # The loopback's own guards.
     assert ask(lab.lan.netns, "127.0.0.1", 8080)
 
     sh("iptables -P FORWARD DROP")
