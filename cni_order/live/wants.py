@@ -16,7 +16,6 @@ from ..records.identity import Live, gone_interfaces
 from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures
 from ..spec.value import replace
-from .outcome import Obstacle, Outcome, noting_failure, outcome_for
 from .state import HostState
 
 # Held while rules are written to the chains that all containers share.
@@ -32,7 +31,9 @@ class Wants:
     def __init__(self, state: HostState, kinds: Collection[Kind]) -> None:
         """Start with nothing wanted. `of_live` and `of_chains` fill it in."""
         self.by_kind: dict[str, list[Wanted]] = {kind.name: [] for kind in kinds}
-        self.unchecked: list[Outcome] = []  # For each attachment or plugin whose wants couldn't be worked out.
+        self.failures: dict[Record, Failures] = {}  # What kept each attachment's wants from being worked out, if any.
+        # The types of the plugins whose objects nothing describes. An empty type stands for unseen ones.
+        self.unknown_plugins: list[tuple[Record, str]] = []
         self._state = state
         self._kinds = kinds
 
@@ -42,12 +43,12 @@ class Wants:
         wants = cls(state, kinds)
         owners: dict[Record, list[Owner]] = {}
         for record, opener in live:
-            with noting_failure(wants.unchecked, _everything_of(record)):
+            with wants.failures.setdefault(record, Failures()):
                 gone = gone_interfaces(record, opener())
                 chains = [chain for chain in record.chains if chain.ifname not in gone]
                 owners[record] = wants._register_interfaces(record, chains, record.ips)
         for record, interfaces in owners.items():
-            with noting_failure(wants.unchecked, _everything_of(record)):
+            with wants.failures.setdefault(record, Failures()):
                 wants._ask_kinds(record, interfaces)
         wants._announce_what_to_list()
         return wants
@@ -57,7 +58,7 @@ class Wants:
         """What these chains want, whatever the record's own are. The record gives only the call's config and paths."""
         wants = cls(state, kinds)
         ips = frozenset(ip for chain in chains for ip in chain.ips)
-        with noting_failure(wants.unchecked, _everything_of(record)):
+        with wants.failures.setdefault(record, Failures()):
             wants._ask_kinds(record, wants._register_interfaces(record, chains, ips))
         wants._announce_what_to_list()
         return wants
@@ -69,7 +70,7 @@ class Wants:
 
     def iptables_rules(self) -> list[Rules]:
         """All wanted parts, each once. Raises CniError if any couldn't be worked out, or isn't in iptables."""
-        Failures(outcome.error for outcome in self.unchecked if outcome.error).check()
+        Failures(error for errors in self.failures.values() for error in errors).check()
         parts = dict.fromkeys(part for wanted in self.all for part in wanted.parts)
         if not all(isinstance(part, Rules) for part in parts):
             raise CniError(IO_FAILURE, "they aren't all in iptables")
@@ -95,7 +96,7 @@ class Wants:
             if owner.unseen_plugins:
                 unknown_types.append("")
                 self._state.firewall.expect(place for kind in self._kinds for place in kind.places(owner).chains)
-            self.unchecked += [outcome_for(name, record, Obstacle.UNKNOWN_PLUGIN) for name in unknown_types]
+            self.unknown_plugins += [(record, name) for name in unknown_types]
             self._state.records[owner] = record
             owners.append(owner)
         return owners
@@ -120,8 +121,3 @@ class Wants:
         ports = (wanted.port for wanted in everything if wanted.port)
         self._state.wanted_ports.update((port.protocol, str(port.number)) for port in ports)
         self._state.forget()
-
-
-def _everything_of(record: Record) -> Wanted:
-    """What to report a failure against, if it concerns all of an attachment's rules. Nothing is granted without it."""
-    return Wanted("the stock plugins' rules", guards=True, record=record)

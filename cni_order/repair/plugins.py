@@ -11,7 +11,7 @@ from ..firewall.native import NativeRules
 from ..firewall.ruleset import Rules
 from ..host.netns import boot_id
 from ..live import leases
-from ..live.outcome import Obstacle, Outcome, noting_failure
+from ..live.outcome import Obstacle, Outcome, noting_failure, outcome_for
 from ..live.state import HostState
 from ..live.wants import Wants
 from ..objects.kind import PORTS
@@ -48,7 +48,7 @@ class PluginComparison(Comparison):
 
     def differences(self) -> Iterator[Outcome]:
         """An outcome for each wanted thing that the host lacks, and last for each that couldn't be compared."""
-        unchecked = list(self._wants.unchecked)
+        unchecked = _not_worked_out(self._wants)
         for wanted in self.wanted:
             outcome = None
             with noting_failure(unchecked, wanted):
@@ -151,6 +151,16 @@ def _has_run(state: HostState, run: PortmapRun) -> bool:
         if not any(not run.ip or run.ip in native.operands(rule) for rule in rules):
             return False
     return True
+
+
+def _not_worked_out(wants: Wants) -> list[Outcome]:
+    """An outcome for each plugin, and each attachment, of which it couldn't be said what it wants."""
+    outcomes = [outcome_for(name, record, Obstacle.UNKNOWN_PLUGIN) for record, name in wants.unknown_plugins]
+    for record, errors in wants.failures.items():
+        # It counts as a guard, so that nothing is granted to this attachment.
+        everything = Wanted("the stock plugins' rules", guards=True, record=record)
+        outcomes += [Outcome(everything, obstacle=Obstacle.FAILED, detail=error.msg, error=error) for error in errors]
+    return outcomes
 
 
 def _compare_lease(wanted: Wanted, lease: Lease) -> Outcome | None:
