@@ -16,7 +16,15 @@ import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .netns import Netns
+    from contextlib import AbstractContextManager
+    from typing import Protocol
+
+    class Namespace(Protocol):
+        """A network namespace in which a socket can be made, such as a `netns.Netns`."""
+
+        def entered(self) -> AbstractContextManager[None]:
+            """A context in which this thread is inside the namespace."""
+
 
 NETLINK_ROUTE = 0
 NETLINK_SOCK_DIAG = 4
@@ -92,7 +100,7 @@ def number(value: bytes | None) -> int:
 class NetlinkSocket:
     """A socket of one netlink protocol in one network namespace, for requests that wait for their replies."""
 
-    def __init__(self, protocol: int, netns: Netns, *, strict: bool = False) -> None:
+    def __init__(self, protocol: int, netns: Namespace, *, strict: bool = False) -> None:
         """Open the socket. Only on a `strict` one does the kernel heed a dump's filter, such as one routing table."""
         with netns.entered():
             self._socket = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, protocol)

@@ -193,9 +193,10 @@ class Netns:
         if not raw or b"\0" in raw:
             return None
         if len(raw) >= _IFNAMSIZ or b":" in raw:  # An ioctl would cut such an alternative name short.
-            from .rtnetlink import Rtnetlink  # Most calls load it later, while their first delegate runs.
+            from .link_lookup import find_link  # Most calls load netlink later, while their first delegate runs.
+            from .netlink import NETLINK_ROUTE, NetlinkSocket
 
-            link = Rtnetlink(self).link(name)
+            link = find_link(NetlinkSocket(NETLINK_ROUTE, self), name)
             return self._ask_about(request, link.name) if link else None
         answer = self._ioctl(request, raw)
         return answer[_IFNAMSIZ:] if answer else None

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from ..spec.addresses import Cidr, KernelRoute, RoutingRule
 from . import rtmessages as rt
+from .link_lookup import find_link
 from .netlink import (
     CREATE_NEW,
     CREATE_OR_REPLACE,
@@ -44,15 +45,7 @@ class Rtnetlink:
 
     def link(self, name: str) -> Link | None:
         """The link that has this name, as its own or as an alternative one. None if there is none."""
-        if "\0" in name or len(name.encode(errors="surrogateescape")) >= rt.ALTIFNAMSIZ:
-            return None
-        query = bytes(IFINFOMSG.size) + attribute(rt.IFLA_ALT_IFNAME, name)
-        try:
-            return rt.decode_link(self.socket.request(rt.RTM_GETLINK, 0, query)[0])
-        except OSError as error:
-            if error.errno != errno.ENODEV:
-                raise
-            return None
+        return find_link(self.socket, name)
 
     def links(self, prefix: str, group: int | None = None) -> list[Link]:
         """The links whose names start with `prefix`. With a `group`, only those in that device group."""

@@ -21,13 +21,16 @@ from . import backends
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..host.census import Census
+    from ..objects.ports_listed import Translation
+    from ..objects.wanted import Wanted
     from .translations import Translations
 
 
 class HostState:
-    """Each thing is read once, and only if it is asked for. Without `whole`, only the needed chains are listed."""
+    """The host as it is now, for comparing. Each thing is read once, and only if it is asked for."""
 
     def __init__(self, context: Context, *, whole: bool = True) -> None:
+        """Read nothing yet. Without `whole`, only the needed chains will be listed, and not whole tables."""
         self.context = context
         self.firewall = Reader(context.firewalls, context.nft, Listing(), whole=whole)
         self.records: dict[Owner, Record] = {}  # The live interfaces, as `Wants` has found them.
@@ -100,6 +103,10 @@ class HostState:
         if self._translations is None:
             self._translations = Translations(self.firewall, self.wanted_ports)
         return self._translations
+
+    def translations_of(self, wanted: Wanted) -> Sequence[Translation]:
+        """The rules of portmap that now take a wanted mapping's host port, whoever's they are."""
+        return self.translations.of_port(wanted)
 
     def zones(self) -> dict[str, str] | None:
         """firewalld's zone for each source address. None if it isn't running.

@@ -23,8 +23,7 @@ from .wanted import Wanted, ZoneSource
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..firewall.programs import Firewalls
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 CHAIN = "CNI-FORWARD"
 _STAGE_1, _STAGE_2 = "CNI-ISOLATION-STAGE-1", "CNI-ISOLATION-STAGE-2"
@@ -35,7 +34,7 @@ class Forwarding(Kind):
     names_address = True
     leads_to_address = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """For each firewall plugin: its bridge's `ingressPolicy`, and each address's rules or place in a zone."""
         addresses = _forwarded_addresses(owner.chain)
         for delegate in owner.chain.delegates:
@@ -53,9 +52,9 @@ class Forwarding(Kind):
                     source = ZoneSource(zone, str(address))
                     yield Wanted(f"{address.ip} in firewalld's zone {zone}", (source,), address.ip)
 
-    def reason_to_run_plugin(self, delegate: Delegate, firewalls: Firewalls) -> str:
+    def reason_to_run_plugin(self, delegate: Delegate, *, may_have_firewalld: bool) -> str:
         """Why ADD can't write the forwarding rules itself: the plugin may choose firewalld. Otherwise empty."""
-        if not get(delegate.config, "backend") and firewalls.may_have_firewalld:
+        if not get(delegate.config, "backend") and may_have_firewalld:
             return 'firewalld may be running, and "backend" doesn\'t say iptables'
         return ""
 
@@ -107,7 +106,7 @@ def _listed_rules(table: Table, ip: str) -> list[Rule]:
     return [rule for rule in table.naming(str(Cidr.host(ip))) if rule in accepts]
 
 
-def _forwarding_parts(owner: Owner, state: HostState, delegate: Delegate, address: Cidr) -> list[Rules]:
+def _forwarding_parts(owner: Owner, state: HostQuestions, delegate: Delegate, address: Cidr) -> list[Rules]:
     """The iptables rules that forward one address: the two shared jumps, and then its own two rules."""
     version = address.version
     admin_chain = str(get(delegate.config, "iptablesAdminChainName") or "CNI-ADMIN")
@@ -144,7 +143,9 @@ def _nomad_parts(record: Record, delegate: Delegate, address: Cidr) -> list[Rule
     return parts
 
 
-def _wanted_isolation(owner: Owner, state: HostState, delegate: Delegate, addresses: list[Cidr]) -> Iterator[Wanted]:
+def _wanted_isolation(
+    owner: Owner, state: HostQuestions, delegate: Delegate, addresses: list[Cidr]
+) -> Iterator[Wanted]:
     """The rules of the delegate's `ingressPolicy` in each family, if it has one and the installed plugin heeds it."""
     policy, result = get(delegate.config, "ingressPolicy"), owner.chain.result
     if policy in (None, "", "open") or not result or not state.supports(owner, delegate, known.INGRESS_POLICY):
@@ -157,7 +158,7 @@ def _wanted_isolation(owner: Owner, state: HostState, delegate: Delegate, addres
         yield Wanted(f"the IPv{version} ingressPolicy of {bridge}", parts, guards=True)
 
 
-def _shared_policy_name(owner: Owner, state: HostState, delegate: Delegate) -> str:
+def _shared_policy_name(owner: Owner, state: HostQuestions, delegate: Delegate) -> str:
     """How this release of the plugin names the policy in the rules that all bridges share."""
     return "same-bridge|isolated" if state.supports(owner, delegate, known.ISOLATED) else "same-bridge"
 

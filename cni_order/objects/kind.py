@@ -17,9 +17,8 @@ from .owner import Mark, Owner
 from .sweep import Sweep
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:  # A kind may ask these about the host, but can't reach the host without being given one.
-    from ..firewall.programs import Firewalls
-    from ..live.state import HostState
+if TYPE_CHECKING:
+    from .questions import HostQuestions
     from .wanted import Wanted
 
 # The names of the kinds that other modules single out.
@@ -60,13 +59,13 @@ class Kind:
 
     # For a live attachment.
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterable[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterable[Wanted]:
         """All objects of this kind that one live interface should have, whether or not they are there."""
         return ()
 
     # For an ADD with direct rules, which writes what is `wanted` and so doesn't run the plugin.
 
-    def reason_to_run_plugin(self, delegate: Delegate, firewalls: Firewalls) -> str:
+    def reason_to_run_plugin(self, delegate: Delegate, *, may_have_firewalld: bool) -> str:
         """Why only the plugin itself can write this delegate's rules. Empty if ADD may write them directly."""
         return ""
 

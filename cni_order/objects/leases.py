@@ -11,7 +11,7 @@ from .wanted import Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 
 class Leases(Kind):
@@ -20,7 +20,7 @@ class Leases(Kind):
     name = LEASES
     has_rules = False
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """A lease for each of the interface's addresses, if host-local gave them."""
         if not owner.chain.has(known.LEASES_IN_FILES):
             return

@@ -27,7 +27,7 @@ from .wanted import Part, Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 ENTRY = "POSTROUTING"
 _MULTICAST = {4: Cidr.parse("224.0.0.0/4"), 6: Cidr.parse("ff00::/8")}
@@ -39,7 +39,7 @@ class Masquerade(Kind):
     goes_with_interface = True
     marks_every_holder = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """The masquerade rules for each of the interface's addresses, in the back end that its plugin uses."""
         for delegate in owner.chain.delegates:
             if delegate.masquerades and delegate.has(known.MASQUERADES):

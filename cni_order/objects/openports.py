@@ -24,7 +24,7 @@ from .wanted import Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 ENTRY = "FORWARD"
 CHAIN_PREFIX = "CNI-OPEN-"
@@ -34,7 +34,7 @@ _PROTOCOL_NUMBERS = {"tcp": "6", "udp": "17", "sctp": "132"}
 class OpenPorts(Kind):
     name = "openPorts"
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """The rules that open the interface's host ports, for each address that portmap maps them to."""
         if not opens_ports(state.record_of(owner)):
             return

@@ -26,8 +26,7 @@ from .wanted import Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..firewall.programs import Firewalls
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 
 class Ports(Kind):
@@ -37,13 +36,13 @@ class Ports(Kind):
     translates_flows = True
     mark_may_lack_network = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """The interface's port mappings. Of a portmap whose config is unknown, only those that are seen to be lost."""
         yield from wanted_mappings(owner, state)
         if owner.unseen_plugins and not owner.chain.port_mappings:
             yield from _lost_by_unseen_portmap(owner, state)
 
-    def reason_to_run_plugin(self, delegate: Delegate, firewalls: Firewalls) -> str:
+    def reason_to_run_plugin(self, delegate: Delegate, *, may_have_firewalld: bool) -> str:
         """Why ADD can't write the mappings itself: one has something that we don't know. Otherwise empty."""
         for number, entry in enumerate(get(delegate.config, "runtimeConfig", "portMappings")):
             if not is_plain_mapping(entry):
@@ -156,7 +155,7 @@ def _sweep_native(owner: Owner, sweep: Sweep) -> None:
         swept.shared.add(PORTS)
 
 
-def _lost_by_unseen_portmap(owner: Owner, state: HostState) -> Iterator[Wanted]:
+def _lost_by_unseen_portmap(owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
     """The mappings that a portmap before us has evidently lost. Its config is unknown, so they have no parts."""
     offered = objects(state.record_of(owner).config, "runtimeConfig", "portMappings")
     for target in owner.chain.first_addresses:
@@ -164,7 +163,7 @@ def _lost_by_unseen_portmap(owner: Owner, state: HostState) -> Iterator[Wanted]:
             if not mapping.serves(target):
                 continue
             wanted = mapping.wanted(target, ())
-            if all(translation.target != target.ip for translation in state.translations.of_port(wanted)):
+            if all(translation.target != target.ip for translation in state.translations_of(wanted)):
                 yield wanted
         nat = state.default_nat(target.version)
         if not offered and owner.dnat_chain in nat and not nat.jumps_to(owner.dnat_chain):

@@ -19,7 +19,7 @@ from .wanted import Part, Port, PortmapRun, Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 _SET_MARK, _MASQUERADE = "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"
 _DEFAULT_MARK_BIT = 13
@@ -65,7 +65,7 @@ class PortMapping:
         return Wanted(what, parts, target.ip, port=port)
 
 
-def wanted_mappings(owner: Owner, state: HostState) -> Iterator[Wanted]:
+def wanted_mappings(owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
     """All that the portmap plugins of an interface write, each in the back end that it uses."""
     for delegate in owner.chain.delegates:
         if not (delegate.has(known.MAPS_PORTS) and delegate.port_mappings):
@@ -81,7 +81,7 @@ def wanted_mappings(owner: Owner, state: HostState) -> Iterator[Wanted]:
 class _Portmap:
     """The settings of one call of portmap, for one of the container's addresses."""
 
-    def __init__(self, owner: Owner, state: HostState, delegate: Delegate, target: Cidr) -> None:
+    def __init__(self, owner: Owner, state: HostQuestions, delegate: Delegate, target: Cidr) -> None:
         self.owner = owner
         self.state = state
         self.delegate = delegate

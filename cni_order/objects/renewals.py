@@ -12,7 +12,7 @@ from .wanted import Renewal, Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 
 class Renewals(Kind):
@@ -23,7 +23,7 @@ class Renewals(Kind):
         """Always false: the delegate's DEL ends a renewal, so a teardown needn't look for one."""
         return False
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """A renewal for each of the interface's plugins that uses dhcp.
 
         A cached attachment wants none: a renewal that began under its DEL would keep its netns for ever.

@@ -16,7 +16,7 @@ from .wanted import Wanted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..live.state import HostState
+    from .questions import HostQuestions
 
 _TABLE = ("bridge", "nat")
 ENTRY = (*_TABLE, "PREROUTING")
@@ -29,7 +29,7 @@ class SpoofCheck(Kind):
     named_after_ifname = True
     needs_whole_id = True
 
-    def wanted(self, owner: Owner, state: HostState) -> Iterator[Wanted]:
+    def wanted(self, owner: Owner, state: HostQuestions) -> Iterator[Wanted]:
         """The rules that hold the interface to its MAC, if its bridge plugin asks for them and can write them."""
         result = owner.chain.result
         for delegate in owner.chain.delegates:
