@@ -30,6 +30,7 @@ class Delegates:
     def __init__(
         self, runner: Runner, log: Log, path: Sequence[str], attachment: Attachment | None = None, args: str = ""
     ) -> None:
+        """Prepare to call the plugins in the folders `path`, with `args` as their CNI_ARGS."""
         self._runner = runner
         self._log = log
         self._path = tuple(dict.fromkeys(path))

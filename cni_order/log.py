@@ -91,6 +91,7 @@ class SyslogLine:
     """
 
     def __init__(self, env: Mapping[str, str]) -> None:
+        """Start timing the call that this environment describes. Nothing is sent yet."""
         self._env = env
         self._began = time.monotonic()
         self.cni_args = env.get("CNI_ARGS", "")

@@ -86,6 +86,7 @@ class Reservations:
     """All that one network's entries reserve. Reservations are for the primary interface, which is that of `chain`."""
 
     def __init__(self, chain: Chain | None) -> None:
+        """Start with no address or MAC reserved. `chain` is the primary interface's delegates, if that is known."""
         self.chain = chain
         self.paths: dict[str, str] = {}  # The entry that reserves each address and MAC.
         self._addresses: list[Cidr] = []

@@ -22,6 +22,7 @@ class Reader:
     """Lists the host's firewall into `listing`. Without `whole`, no table is listed where a few chains will do."""
 
     def __init__(self, firewalls: Firewalls, nft: Nftables, listing: Listing, *, whole: bool) -> None:
+        """Read nothing yet. What is asked for goes into `listing`: whole tables if `whole`, else single chains."""
         self.firewalls = firewalls
         self.listing = listing
         self.whole = whole

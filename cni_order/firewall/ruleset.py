@@ -183,6 +183,7 @@ class Table:
     """
 
     def __init__(self, name: str, listing: bytes = b"", unreadable: frozenset[str] = frozenset()) -> None:
+        """Keep the text that iptables listed for the table `name`. Rules are parsed only when they are asked for."""
         self.name = name
         self.text = listing.decode(errors="surrogateescape")
         self.unreadable = unreadable  # Chains that exist but can't be listed. They are not empty chains.

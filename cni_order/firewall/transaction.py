@@ -18,6 +18,7 @@ class TableEdit:
     """The additions to one iptables table, and the removals from it."""
 
     def __init__(self, table: Table, tool: str = "") -> None:
+        """Start with no change to a table that the program `tool` has listed."""
         self.table = table
         self.tool = tool  # The program that listed it, such as iptables-nft.
         self.deleted: list[Rule] = []  # A rule that stands twice is here twice.
@@ -96,6 +97,7 @@ class Transaction:
     """Edits to all that one listing shows: a change for each iptables table, and one list of commands for `nft`."""
 
     def __init__(self, listing: Listing) -> None:
+        """Start an empty edit for each table in the listing."""
         self.edits = [TableEdit(table, tool) for (tool, _), table in listing.tables.items()]
         self.native_deleted: dict[tuple[object, ...], Json] = {}  # By family, table and handle.
         self._listing = listing

@@ -38,6 +38,7 @@ class Census:
     """
 
     def __init__(self, host: Netns) -> None:
+        """Walk /proc now, and note each network namespace that a process is in, has open or has mounted."""
         self._host = host
         self._paths: dict[int, list[str]] = {}  # The ways to each netns, by inode number.
         self._mounted: dict[int, dict[str, int]] = {}  # The mount namespaces that have it, by a thread of each.

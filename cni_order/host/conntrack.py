@@ -105,6 +105,7 @@ def forget_udp_to(host: Netns, ports: Collection[int], versions: Iterable[int]) 
         return flow.protocol == "udp" and flow.dialled[1] in ports
 
     def has_a_port(entry: bytes) -> bool:
+        """Whether an entry's bytes have one of the ports as the one dialled, which spares decoding the others."""
         start = entry.find(attribute_header)  # The original direction comes first.
         return entry[start : start + 8] in port_attributes
 

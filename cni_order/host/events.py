@@ -128,6 +128,7 @@ class Events:
     """
 
     def __init__(self, protocol: int, groups: int) -> None:
+        """Open a netlink socket of this protocol, and subscribe it to the multicast groups in the bit mask `groups`."""
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
         self._socket.bind((0, groups))
         with suppress(PermissionError):  # In a user namespace.
@@ -169,6 +170,7 @@ class _RouteEvents(Events):
     """
 
     def __init__(self) -> None:
+        """Subscribe, and list the host's present addresses."""
         super().__init__(NETLINK_ROUTE, _ROUTE_GROUPS)
         self._addresses = _all_addresses()
 

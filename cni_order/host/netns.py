@@ -320,6 +320,7 @@ def with_hidden(folder: str, work: Callable[[], T]) -> T:
     running = _thread.allocate_lock()
 
     def run() -> None:
+        """In the thread: hide the folder, do the work, keep its result or its error, and wake the caller."""
         try:
             with suppress(OSError):
                 unshare(CLONE_NEWNS)

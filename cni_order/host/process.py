@@ -56,6 +56,7 @@ class Runner:
     """Runs programs with one environment and one timeout, and finds them on a PATH that has the system's folders."""
 
     def __init__(self, env: Mapping[str, str], timeout: float) -> None:
+        """Keep the environment for children, with the system's folders added to its PATH, and their time limit."""
         given = [folder for folder in env.get("PATH", "").split(":") if folder.startswith("/")]
         self._folders = list(dict.fromkeys((*given, *_SYSTEM_PATH)))
         self._env = {**{key: value for key, value in env.items() if key}, "PATH": ":".join(self._folders)}

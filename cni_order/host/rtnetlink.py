@@ -40,6 +40,7 @@ class Rtnetlink:
     """The links, addresses and routing of one network namespace. The kernel's refusals are OSErrors."""
 
     def __init__(self, netns: Netns) -> None:
+        """Open an rtnetlink socket inside the namespace."""
         self.netns = netns
         self.socket = NetlinkSocket(NETLINK_ROUTE, netns, strict=True)
 

@@ -87,7 +87,7 @@ def add(host: Netns, policies: Iterable[Policy]) -> None:
 
 
 def delete(host: Netns, policies: Iterable[Policy]) -> None:
-    """Delete those of the policies that the kernel has."""
+    """Delete these XFRM policies from the host's netns, passing over any that aren't there."""
     for policy in standing(host, policies):
         _request(NetlinkSocket(PROTOCOL, host), XFRM_MSG_DELPOLICY, _identity(policy))
 

@@ -80,7 +80,10 @@ def _group_lacks_its_rules(context: Context, plan: LinkPlan) -> bool:
 
 
 def _configure_ends(wire: VethPair, host: View) -> None:
-    """Give both ends of a new veth pair their settings, bring them up, and then add their addresses and routes."""
+    """Give both ends of a new veth pair their settings, bring them up, and then add their addresses and routes.
+
+    This is the code that repairs a link: everything that a new pair lacks is a defect, and is put right.
+    """
     sides = list(wire.sides(host))
     for stage in (wire.device_defects, wire.routing_defects):
         for end, view in sides:

@@ -109,6 +109,7 @@ def end_revoked_connections(host: Netns, links: ChangedLinks) -> None:
     plans = {address: plan for plan in changed for address in plan.container}
 
     def end_if_revoked(flow: Flow) -> bool:
+        """Reset a container's TCP connection to a port that its link no longer allows. Always returns False."""
         if flow.protocol == "tcp" and flow.client in plans and not _allows(plans[flow.client], flow):
             end_connection(host, flow.server, (flow.client, flow.client_port))
         return False  # The flow stays tracked, since the reset needs it on its way to the container.

@@ -87,6 +87,7 @@ def ingress(plan: LinkPlan) -> bytes:
     """The assembled filter for packets from the container: only from its primary addresses, to what it may dial."""
 
     def family(version: int) -> Program:
+        """The instructions that pass or drop a packet of one IP version that the container has sent."""
         from_primary = f"from primary {version}"
         dialled = f"dialled {version}"
         to_elsewhere: Program = _pass_only_replies(version) if plan.keeps_client else [_do(_JUMP, _DROP)]
@@ -120,6 +121,7 @@ def egress(plan: LinkPlan) -> bytes:
     """
 
     def family(version: int) -> Program:
+        """The instructions that pass or drop a packet of one IP version that is on its way to the container."""
         known = f"known {version}"
         from_known: Program = [_do(_JUMP, _PASS)] if plan.allow is None else _pass_all_but_syn_acks(version)
         return [

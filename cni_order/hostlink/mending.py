@@ -97,6 +97,7 @@ def planner(context: Context) -> Callable[[Record], LinkPlan]:
     cached_host_addresses = cache(lambda fixed: host_addresses(context, but=fixed))
 
     def present_plan(record: Record) -> LinkPlan:
+        """The record's link as it should be now, on nftables and with the host's present addresses."""
         assert record.link and record.result
         plan = replace(record.link, backend=NFTABLES)
         with suppress(CniError):  # A host with too many addresses for the guard keeps those that it had.

@@ -97,6 +97,7 @@ def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], wr
     """
 
     def compare() -> Changes:
+        """List the host's table, and return the changes that it needs for these links."""
         listed = _Listing(context.host)
         changes = _changes_for(listed, policies, addresses)
         matches_sockets = any(nftrules.WILDCARD_SOCKET in line for lines in changes.values() for line in lines)
@@ -117,6 +118,7 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
     table = nftrules.container_table(plan)
 
     def compare() -> Changes:
+        """List the table inside the container, and return the changes that make it what the plan wants."""
         if not plan.keeps_client:
             return {table: [f"delete table inet {table}"]} if nft_exists(netns, "inet", table) else {}
         changes = _Listing(netns, table).chain_changes(nftrules.container_chains(plan))
@@ -157,6 +159,7 @@ def prune_unknown_chains(context: Context, write: bool) -> list[str]:
     """Say which chains of our table are neither shared nor a policy's. With `write`, delete them too."""
 
     def compare() -> Changes:
+        """The change that deletes the chains of our table that are neither shared nor a policy's, if there are any."""
         unknown = sorted(name for name in _Listing(context.host).chains - SHARED_CHAINS.keys() if not number_in(name))
         if not unknown:
             return {}
@@ -229,7 +232,11 @@ def _lacks_socket_match(context: Context) -> bool:
 def _changes_for(
     listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int], *, can_match_sockets: bool = True
 ) -> Changes:
-    """The changes that give the host's table the shared chains, and all that these policies and addresses need."""
+    """The changes that give the host's table the shared chains, and all that these policies and addresses need.
+
+    `policies` has the links' settings by number, and `addresses` the number for each container address. Without
+    `can_match_sockets` the rules avoid nftables' `socket` match.
+    """
     wanted = dict(SHARED_CHAINS)
     changes = Changes()
     for number, plan in policies.items():

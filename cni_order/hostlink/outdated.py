@@ -42,7 +42,7 @@ def _tools_with_remains(context: Context) -> list[Iptables]:
 
 
 def remains(context: Context) -> list[str]:
-    """The iptables rules of outdated links, in words."""
+    """A description of each iptables back end that still has rules of an earlier release's host links."""
     return [f"the rules of an earlier release's host links in {tool.name}" for tool in _tools_with_remains(context)]
 
 

@@ -180,6 +180,7 @@ class Names:
     """The name, MACs and alias of a link. They follow from the attachment, so it can be removed without its record."""
 
     def __init__(self, attachment: Attachment) -> None:
+        """Derive the host end's name and alias, and both ends' MACs, from the attachment."""
         digest = attachment.digest
         self.host_end = PREFIX + digest[:10]
         # Explicit, because systemd rewrites generated MACs, which would break the permanent neighbours.

@@ -59,6 +59,7 @@ class View:
     """
 
     def __init__(self, netns: Netns, *, blank: bool = False) -> None:
+        """Open a netlink socket in the namespace. With `blank`, its link is taken to be new, and nothing is listed."""
         self.netlink = Rtnetlink(netns)
         self.blank = blank
         self._routes: dict[tuple[int, int], dict[int, dict[KernelRoute, int]]] = {}
@@ -114,6 +115,7 @@ class VethPair:
     """
 
     def __init__(self, host: Netns, record: Record, open_netns: Opener) -> None:
+        """Work out what both ends of the record's link should have. `open_netns` opens the container's netns."""
         assert record.link
         self._host = host
         self.record = record
@@ -276,6 +278,7 @@ class VethPair:
         in_the_way = [route for route in unwanted if (route.destination, route.table) in places]
 
         def stray(route: KernelRoute) -> Defect:
+            """The defect for a route that shouldn't be there. Its remedy deletes the route."""
             remedy = partial(view.netlink.delete_route, link.index, route)
             return Defect(f"{end} has a stray route to {route.destination}", remedy)
 

@@ -34,7 +34,7 @@ def add_portmap(context: Context, record: Record, delegate: Delegate, chain: Cha
     if link and _must_stay_shut(context, record, chain, link):
         return with_hidden(f"{_FOLDER}/{link.name}", add)
     if link:
-        _shut_loopback(context, link)
+        _guard_host_loopback(context, link)
     return add()
 
 
@@ -46,7 +46,7 @@ def finish_for_portmap(context: Context, record: Record, chain: Chain) -> None:
     (delegate,) = chain.delegates
     link = _link_that_portmap_opens(context, delegate, chain)
     if link and not _must_stay_shut(context, record, chain, link):
-        _shut_loopback(context, link)
+        _guard_host_loopback(context, link)
         with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
             file.write(b"1")
     udp_entries = (entry for entry in delegate.port_mappings if get(entry, "protocol").lower() == "udp")
@@ -57,7 +57,7 @@ def finish_for_portmap(context: Context, record: Record, chain: Chain) -> None:
             context.log.warning(f"can't forget the UDP flows to the host ports: {error.strerror}")
 
 
-def _shut_loopback(context: Context, link: Link) -> None:
+def _guard_host_loopback(context: Context, link: Link) -> None:
     """Keep others away from the host's loopback before `link` is opened, or warn that this kernel can't."""
     if not loopback.shut(context.host):
         context.log.warning(f"this kernel has no XFRM, so the host's 127.0.0.1 can be reached through {link.name}")

@@ -25,6 +25,7 @@ class Translations:
     """portmap's translations, in every back end, as one reader lists them."""
 
     def __init__(self, reader: Reader, wanted_ports: Collection[tuple[str, str]]) -> None:
+        """Read nothing yet. `wanted_ports` has the protocol and number of each host port that will be asked about."""
         self._reader = reader
         self._wanted_ports = wanted_ports
         self._by_version: dict[int, _ByPort | CniError] = {}

@@ -82,6 +82,7 @@ class _Portmap:
     """The settings of one call of portmap, for one of the container's addresses."""
 
     def __init__(self, owner: Owner, state: HostQuestions, delegate: Delegate, target: Cidr) -> None:
+        """Read the delegate's port mappings and masquerade settings, for the container's address `target`."""
         self.owner = owner
         self.state = state
         self.delegate = delegate

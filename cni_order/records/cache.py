@@ -86,7 +86,7 @@ def is_unchanged(entry: Record) -> bool:
 
 
 def in_calls(host: Netns, entries: Collection[Record]) -> set[str]:
-    """The IDs of those entries' containers for which one of their plugins is running at this moment."""
+    """The IDs of the containers, among these cache entries, for which /proc shows a plugin running on this host."""
     from ..host.census import containers_in_calls  # Every ADD loads this module, and none asks this.
 
     plugins = {plugin.type for entry in entries for plugin in entry.chains[0].delegates}

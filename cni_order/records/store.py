@@ -36,6 +36,7 @@ class UnusableRecordError(CniError):
     def __init__(
         self, path: str, why: str, *, newer: bool = False, damaged: bool = False, noun: str = "the record"
     ) -> None:
+        """Make the error for the file at `path`, which is in a `newer` format, `damaged`, or else just unreadable."""
         super().__init__(IO_FAILURE, f"can't use {noun} {path}: {why}")
         self.path = path
         self.newer = newer

@@ -75,6 +75,7 @@ def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns:
     """The outcome for a lost interface. It has no obstacle if the interface can be made again now."""
     name, maker = chain.ifname, _maker(chain)
     with_its_address = {netns.name(index) for index, cidr in Rtnetlink(netns).addresses() if cidr.ip in chain.ips}
+    with_its_address.discard(None)  # That interface has gone since the addresses were listed.
     our_names = {name, record.link.ifname} if record.link else {name}
     # One with its name and its MAC is what a repair made, before it was killed.
     taken = netns.mac(name) not in (None, record.inside[name][1]) or bool(with_its_address - our_names)

@@ -31,6 +31,7 @@ class PluginComparison(Comparison):
     """The comparison for the kinds named in `only`, or for all. Without `whole`, only the needed chains are listed."""
 
     def __init__(self, context: Context, live: Live, *, only: Collection[str] = (), whole: bool = True) -> None:
+        """Prepare to compare the kinds named in `only`, or all. Without `whole`, only the needed chains are listed."""
         super().__init__(context, live)
         self._kind_names = only or list(kinds())
         self._state = HostState(context, whole=whole)

@@ -35,6 +35,7 @@ class ConfigError(CniError):
     """What is wrong with the key at `path`, such as `delegates[1].type`."""
 
     def __init__(self, path: str, problem: str, remedy: str = "", code: int = INVALID_CONFIG) -> None:
+        """Make an error whose message is the key's path, the problem and, if there is one, the remedy."""
         self.path = path
         self.fault = f"{path}: {problem}" if path else problem
         self.remedy = remedy
@@ -45,6 +46,7 @@ class DelegateError(CniError):
     """A delegate ran and failed. `said` is the `msg` of its own error, with nothing of ours."""
 
     def __init__(self, code: int, msg: str, details: str, said: str) -> None:
+        """Make the error with our message `msg`, and keep the delegate's own message as `said`."""
         super().__init__(code, msg, details)
         self.said = said
 

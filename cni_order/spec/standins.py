@@ -24,6 +24,7 @@ class _DecodeError(ValueError):
     """Stands in for `json.JSONDecodeError`, from which orjson derives its own."""
 
     def __init__(self, msg: str, doc: str, pos: int) -> None:
+        """Make the error for a fault at index `pos` of the JSON text `doc`, with its line and column."""
         self.msg = msg
         self.pos = pos
         self.lineno = doc.count("\n", 0, pos) + 1

@@ -14,7 +14,7 @@ from ..host.netns import boot_id, uptime
 from ..records.model import Record
 from ..records.store import UnusableRecordError
 from ..spec.value import replace
-from .execute import Outcome, busy_outcome, tear_down
+from .execute import TargetOutcome, busy_outcome, tear_down
 from .facts import Source, Target
 
 # The sizes of a batch. The kernel's list of locks gets slow as it grows.
@@ -22,7 +22,9 @@ _RECORDS_AT_ONCE = 100
 _MARKS_AT_ONCE = 2000
 
 
-def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = False, held: str = "") -> Iterator[Outcome]:
+def collect(
+    context: Context, targets: Sequence[Target], *, dry_run: bool = False, held: str = ""
+) -> Iterator[TargetOutcome]:
     """Lock and tear down the targets, a batch at a time, and yield the outcome of each that hasn't gone meanwhile.
 
     `held` is the ID of a container whose lock the caller has.
@@ -34,7 +36,7 @@ def collect(context: Context, targets: Sequence[Target], *, dry_run: bool = Fals
             yield from _collect_batch(context, group[start : start + size], dry_run=dry_run, held=held)
 
 
-def _collect_batch(context: Context, batch: Sequence[Target], *, dry_run: bool, held: str) -> Iterator[Outcome]:
+def _collect_batch(context: Context, batch: Sequence[Target], *, dry_run: bool, held: str) -> Iterator[TargetOutcome]:
     """Tear down those targets of one batch that are idle, and yield the outcomes once the locks are released."""
     with context.locks.without_writing() if dry_run else nullcontext(), ExitStack() as stack:
         locks = _BatchLocks(context, stack, held)
@@ -64,6 +66,7 @@ class _BatchLocks:
     """The locks on the containers of one batch, which narrow to one target's while its delegates run."""
 
     def __init__(self, context: Context, stack: ExitStack, held: str) -> None:
+        """Take no lock yet. Locks will go on `stack`, but for that of the container `held`, which the caller has."""
         self._context = context
         self._stack = stack
         self._held_by_caller = held

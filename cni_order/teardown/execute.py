@@ -50,7 +50,7 @@ Hold = Callable[[Sequence[Target]], Sequence[Target]]
 
 
 @value
-class Outcome:
+class TargetOutcome:
     """What became of one target."""
 
     target: Target
@@ -60,14 +60,19 @@ class Outcome:
     busy: bool = False  # It was spared only because another call is working on it.
 
 
-def busy_outcome(target: Target) -> Outcome:
+def busy_outcome(target: Target) -> TargetOutcome:
     """The outcome of a target that is spared because another call is working on its container."""
-    return Outcome(target, Failures(), "a call is working on it", busy=True)
+    return TargetOutcome(target, Failures(), "a call is working on it", busy=True)
+
+
+def _keep_all_locks(targets: Sequence[Target]) -> Sequence[Target]:
+    """The `Hold` of a caller that keeps every target's lock throughout. It returns all the targets."""
+    return targets
 
 
 def tear_down(
-    context: Context, targets: Sequence[Target], hold: Hold = list, *, dry_run: bool = False
-) -> list[Outcome]:
+    context: Context, targets: Sequence[Target], hold: Hold = _keep_all_locks, *, dry_run: bool = False
+) -> list[TargetOutcome]:
     """Tear down the targets, going on past any failure, and return the outcome of each in their order.
 
     The caller holds the containers' locks, and may give `hold` to have them narrowed while a delegate runs. A dry run
@@ -88,7 +93,7 @@ class _Teardown:
         self._dry_run = dry_run
         self._histories: dict[Target, dict[StepName, list[Attempt]]] = {target: {} for target in targets}
         self._broken: dict[str, CniError] = {}  # The firewall programs that have failed to list, by name.
-        self.outcomes: dict[Target, Outcome] = {}
+        self.outcomes: dict[Target, TargetOutcome] = {}
         # These three are of the current round.
         self._namespaces: Mapping[Target, Opener] = {}
         self._holders: Mapping[str, Holders] = {}
@@ -103,7 +108,7 @@ class _Teardown:
             try:
                 observed, node = observer.observe(targets, address_locks, whole=whole, broken=self._broken)
             except (CniError, OSError) as error:
-                self.outcomes |= {target: Outcome(target, Failures([as_cni_error(error)])) for target in targets}
+                self.outcomes |= {target: TargetOutcome(target, Failures([as_cni_error(error)])) for target in targets}
                 return
             self._broken = node.listing.errors
             self._namespaces = observer.namespaces
@@ -120,7 +125,7 @@ class _Teardown:
         self._record_outcomes(planned)
 
     def _was_refused(self, target: Target) -> bool:
-        """Whether the kernel has refused any of the target's transactions."""
+        """Whether the kernel has refused a change of rules for this target in an earlier round of the teardown."""
         history = self._histories[target]
         return any(isinstance(attempt.error, RefusedError) for attempts in history.values() for attempt in attempts)
 
@@ -141,7 +146,9 @@ class _Teardown:
             needs_another_round = not self._dry_run and (target in self._disturbed or target_plan.unfinished)
             if target in self.outcomes or needs_another_round:
                 continue
-            self.outcomes[target] = Outcome(target, target_plan.failures, target_plan.spared, tuple(shown[target]))
+            self.outcomes[target] = TargetOutcome(
+                target, target_plan.failures, target_plan.spared, tuple(shown[target])
+            )
             for note in target_plan.notes:
                 self._context.log.warning(f"{target}: {note}" if len(self._histories) > 1 else note)
 
@@ -151,7 +158,7 @@ class _Teardown:
             return
         if target.only_rules:
             spared = "its rules are gone, and its delegates are left for cleanup"
-            self.outcomes[target] = Outcome(target, Failures(), spared)
+            self.outcomes[target] = TargetOutcome(target, Failures(), spared)
         elif self._lock([target]):
             for step in steps:
                 self._run_step(step, observed_earlier=node)
@@ -186,7 +193,10 @@ class _Teardown:
                 self._context.log.info(line)
 
     def _perform_if_current(self, step: Step, observed_earlier: Node | None) -> Mapping[Target, CniError] | None:
-        """Perform a step and return its errors by target. Returns None, undone, if its address or netns has changed."""
+        """Perform a step and return its errors by target.
+
+        If its address has a new holder or its netns has gone, don't perform it, and return None.
+        """
         context = self._context
         action = step.action
         target = step.targets[0]

@@ -209,7 +209,7 @@ def possible_kinds(chain: Chain, kinds: Sequence[Kind]) -> tuple[Kind, ...]:
 
 
 def named_addresses(owner: Owner, listing: HostListing, kinds: Sequence[Kind]) -> set[str]:
-    """The addresses that the rules under an owner's marks name."""
+    """The addresses in those listed rules whose comments name an owner's network and container."""
     return {ip for kind in kinds for ip in kind.addresses(owner, listing)} - {""}
 
 

@@ -74,6 +74,7 @@ def unheld_addresses(facts: Facts, owned: Owned, node: Node, going: Going, trait
     leak = facts.target.leak
 
     def is_own_id(container_id: str | None) -> bool:
+        """Whether this is the ID of the container that is being torn down."""
         return leak.mark.names(container_id) if leak else container_id == owned.owner.container_id
 
     candidates = (leak.alone if leak else owned.owner.ips) - owned.owner.elsewhere

@@ -48,7 +48,7 @@ class Liveness:
 
 
 def _always(record: Record) -> bool:
-    """True for every record: the default answer to whether a census is worth taking."""
+    """True for every record: by default, all namespaces are searched for a netns that isn't at its path."""
     return True
 
 

@@ -4,7 +4,7 @@ The record is marked first. Then go the links, so that no address answers once i
 up without its rules. Then the rules, in one transaction for each program, and the flows that they mapped. Only then do
 the delegates release the leases. The record goes last, unless something failed.
 
-`plan` has that order. Each function that it calls adds to a target's `Draft`, or returns steps that targets share.
+`plan` has that order. Each function that it calls adds to a `TargetDraft`, or returns steps that targets share.
 The kinds of object come with the facts, and are known only by what `Kind` says of them.
 """
 
@@ -35,13 +35,13 @@ from .holders import Going, emptied_leases, inherited_leases, why_holder_is_unkn
 from .ownership import InterfaceState, Owned
 from .plan_calls import plan_calls
 from .plan_rules import flow_steps, rule_steps, sweep_chain, with_free_addresses
-from .steps import Draft, History, Plan, Purpose, Step
+from .steps import History, Plan, Purpose, Step, TargetDraft
 from .verdict import decide
 
 
 def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, History]) -> Plan:
     """The steps that tear down the observed targets, given what earlier rounds have attempted."""
-    drafts = [Draft(decide(facts, node), histories.get(facts.target, {})) for facts in observed]
+    drafts = [TargetDraft(decide(facts, node), histories.get(facts.target, {})) for facts in observed]
     steps: list[Step] = []
 
     for draft in drafts:
@@ -49,6 +49,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
             _mark_record(draft)
             steps += draft.take_steps()
     acting = [draft for draft in drafts if not draft.verdict.spared and not draft.failures]
+    # Who is being torn down: an attachment, or for a leak, which has no ifname, a container's ID.
     going = {draft.target.attachment.container_id if draft.target.leak else draft.target.attachment for draft in acting}
 
     sweep = Sweep(node.listing)
@@ -79,7 +80,7 @@ def plan(observed: Sequence[Facts], node: Node, histories: Mapping[Target, Histo
     return Plan(tuple(steps), tuple(draft.finished() for draft in drafts))
 
 
-def _mark_record(draft: Draft) -> None:
+def _mark_record(draft: TargetDraft) -> None:
     """Plan to save an attached record as `deleting`, so that a teardown that is killed is never taken for live.
 
     If that has failed, so does the target. But a DEL or a rollback is seldom repeated, so those go on with a note.
@@ -99,7 +100,7 @@ def _mark_record(draft: Draft) -> None:
             draft.failures.append(error)
 
 
-def _return_device(draft: Draft, owned: Owned) -> Owned:
+def _return_device(draft: TargetDraft, owned: Owned) -> Owned:
     """Plan to get a device that the host lent back under its own name. Returns the chain as its DEL will find it."""
     facts = draft.facts
     chain = owned.chain
@@ -132,7 +133,7 @@ def _holds_device(facts: Facts, ifname: str, identity: IndexAndMac) -> bool:
     )
 
 
-def _delete_inside(draft: Draft, sweep: Sweep, node: Node) -> None:
+def _delete_inside(draft: TargetDraft, sweep: Sweep, node: Node) -> None:
     """Plan to delete, as one group, the target's interfaces in the netns that no delegate needs to find."""
     early = [owned for owned in draft.chains if _can_delete_early(owned, sweep.about(owned.owner), node)]
     indexes = [owned.index for owned in early if owned.index]
@@ -162,7 +163,7 @@ def _can_delete_early(owned: Owned, swept: Swept, node: Node) -> bool:
     return all(kind.name in swept.removed for kind in node.kinds if kind.plugin_needs_interface(chain))
 
 
-def _delete_host_ends(draft: Draft) -> None:
+def _delete_host_ends(draft: TargetDraft) -> None:
     """Plan to delete, on the host, the host link's end and the veths whose other end no delegate will find."""
     if draft.verdict.host_end:
         draft.add_once(Purpose.DELETE_HOST_END, DeleteLinks(inside=False, indexes=(draft.verdict.host_end,)))
@@ -172,19 +173,19 @@ def _delete_host_ends(draft: Draft) -> None:
             _delete_veths(draft, owned)
 
 
-def _delete_veths(draft: Draft, owned: Owned) -> None:
+def _delete_veths(draft: TargetDraft, owned: Owned) -> None:
     """Plan to delete each of a chain's veths from the host's side."""
     for index in owned.veths:
         draft.add_once((Purpose.DELETE_VETH, index), DeleteLinks(inside=False, indexes=(index,)))
 
 
-def _withdraw_claims(draft: Draft) -> None:
+def _withdraw_claims(draft: TargetDraft) -> None:
     """Plan to withdraw the target's claims to addresses and ports, unless rules that name them may stay."""
     if draft.facts.claims and not draft.blocked and not draft.target.only_link:
         draft.add(Purpose.WITHDRAW, Withdraw(draft.facts.claims), by_address=True)
 
 
-def _host_link_steps(drafts: Sequence[Draft]) -> list[Step]:
+def _host_link_steps(drafts: Sequence[TargetDraft]) -> list[Step]:
     """The one step, if any is due, that removes what the targets' host links leave once their veths are gone."""
     due = []
     for draft in drafts:
@@ -197,7 +198,7 @@ def _host_link_steps(drafts: Sequence[Draft]) -> list[Step]:
     return [Step(Purpose.REMOVE_HOST_LINKS, RemoveHostLinks(tuple(due)), tuple(due))]
 
 
-def _remove_after_calls(draft: Draft, owned: Owned, swept: Swept) -> None:
+def _remove_after_calls(draft: TargetDraft, owned: Owned, swept: Swept) -> None:
     """Plan to remove what a delegate's DEL needs to find and may leave: the chain's veths, devices and files."""
     if draft.unfinished:
         return
@@ -209,7 +210,7 @@ def _remove_after_calls(draft: Draft, owned: Owned, swept: Swept) -> None:
         draft.add_once((Purpose.REMOVE, removal.step), Remove(removal))
 
 
-def _remove_orphaned_leases(draft: Draft, owned: Owned, node: Node, going: Going) -> None:
+def _remove_orphaned_leases(draft: TargetDraft, owned: Owned, node: Node, going: Going) -> None:
     """Plan to remove the leases that no DEL releases: those that a power cut emptied, and those of earlier plugins."""
     stuck = draft.failures and owned.interface == InterfaceState.PRESENT
     if draft.target.source != Source.RECORD or draft.unfinished or draft.blocked or stuck:
@@ -230,12 +231,12 @@ def _remove_orphaned_leases(draft: Draft, owned: Owned, node: Node, going: Going
                 draft.notes.append(f"leaving {plugin.ipam_type}'s lease: only a delegate's can be released")
 
 
-def _remove_leases(draft: Draft, leases: Sequence[Lease]) -> None:
+def _remove_leases(draft: TargetDraft, leases: Sequence[Lease]) -> None:
     """Plan one attempt to remove these leases, which are all in one folder."""
     draft.add_once((Purpose.REMOVE_LEASES, leases[0].path), RemoveLeases(tuple(leases)))
 
 
-def _conclude(draft: Draft) -> None:
+def _conclude(draft: TargetDraft) -> None:
     """Plan a target's last steps: to look again, to remove a leak's leases, or to update or remove its record."""
     target = draft.target
     if draft.unfinished:
@@ -251,7 +252,7 @@ def _conclude(draft: Draft) -> None:
             draft.add_once(Purpose.NOTE_CUT, Save(replace(target.record, link=None)))
 
 
-def _close_record(draft: Draft) -> None:
+def _close_record(draft: TargetDraft) -> None:
     """Plan to remove the record or, if anything has failed, to save the first failure in it.
 
     A disk that can't be written doesn't fail a teardown: the record will be found dead later.

@@ -17,12 +17,12 @@ from .actions import Call, DeleteLinks
 from .facts import Cause, Facts, Node, Source, Target, leased_ips
 from .holders import lease_in
 from .ownership import InterfaceState, Owned
-from .steps import Draft, Purpose, StepName
+from .steps import Purpose, StepName, TargetDraft
 
 _NO_NETNS = (UNKNOWN_CONTAINER, INVALID_NETNS)
 
 
-def plan_calls(draft: Draft, owned: Owned, swept: Swept, node: Node) -> None:
+def plan_calls(draft: TargetDraft, owned: Owned, swept: Swept, node: Node) -> None:
     """Plan the DEL of a chain's delegates, last first, and deal with those that failed in an earlier round."""
     if owned.interface == InterfaceState.SUPERSEDED:
         return
@@ -54,7 +54,7 @@ def _call_name(delegate: Delegate) -> StepName:
     return Purpose.CALL, delegate.path
 
 
-def _delegates_to_call(draft: Draft, owned: Owned, node: Node) -> dict[int, Delegate]:
+def _delegates_to_call(draft: TargetDraft, owned: Owned, node: Node) -> dict[int, Delegate]:
     """The chain's delegates that are to get a DEL, last first, by their position in the chain.
 
     While rules that name its addresses may stay, none is called up to the last that has a lease to release.
@@ -90,7 +90,7 @@ def _has_nothing_to_undo(delegate: Delegate, node: Node) -> bool:
     return delegate.direct and not delegate.has(known.MAKES_INTERFACE) and not in_a_zone
 
 
-def _is_call_due(draft: Draft, owned: Owned, delegate: Delegate) -> bool:
+def _is_call_due(draft: TargetDraft, owned: Owned, delegate: Delegate) -> bool:
     """Whether a delegate's DEL is still to be called: for the first time, or again now that its interface has gone.
 
     bridge 1.1.1 deletes its interface and then fails if its chain is gone. A second DEL succeeds.
@@ -103,7 +103,7 @@ def _is_call_due(draft: Draft, owned: Owned, delegate: Delegate) -> bool:
     return False
 
 
-def _delegate_for_del(draft: Draft, owned: Owned, delegate: Delegate, swept: Swept, node: Node) -> Delegate:
+def _delegate_for_del(draft: TargetDraft, owned: Owned, delegate: Delegate, swept: Swept, node: Node) -> Delegate:
     """The delegate, with a config that asks its DEL neither to repeat the sweep nor to take another's rules."""
     may_take_nothing = owned.owner.shared or draft.blocked
     is_stock = delegate.is_stock
@@ -131,7 +131,7 @@ def _chain_for_del(owned: Owned, delegate: Delegate, swept: Swept, node: Node) -
     return replace(chain, result=replace(chain.result, addresses=addresses))
 
 
-def _delete_stuck_interface(draft: Draft, owned: Owned) -> bool:
+def _delete_stuck_interface(draft: TargetDraft, owned: Owned) -> bool:
     """Plan to delete an interface that a failed DEL has left, if we may. Returns whether a step was added.
 
     A veth can go from the host's side. Any other stays for the next attempt, unless its ADD never worked.
@@ -151,7 +151,7 @@ def _delete_stuck_interface(draft: Draft, owned: Owned) -> bool:
     return False
 
 
-def _release_left_lease(draft: Draft, owned: Owned, position: int) -> None:
+def _release_left_lease(draft: TargetDraft, owned: Owned, position: int) -> None:
     """Plan to call the IPAM plugin of the delegate at `position`, if that one's DEL has failed or will skip it."""
     delegate = owned.chain.delegates[position]
     skips_ipam = not owned.has_netns and not known.has(delegate.type, known.RELEASES_WITHOUT_NETNS)
@@ -187,7 +187,7 @@ def _lacks_interface(owned: Owned, delegate: Delegate, error: CniError) -> bool:
     return not owned.has_netns and (error.code in _NO_NETNS or known.error_says(error.said, known.NO_NETNS))
 
 
-def _report(draft: Draft, error: CniError, *, excused: bool) -> None:
+def _report(draft: TargetDraft, error: CniError, *, excused: bool) -> None:
     """Add an error to the target's failures or, if it is excused, only to its notes."""
     if excused:
         draft.notes.append(error.msg)

@@ -18,12 +18,12 @@ from .actions import Action, Commit, DropChains, ForgetFlows, Restore
 from .facts import Node, Target
 from .holders import Going, unheld_addresses, why_holder_is_unknown
 from .ownership import InterfaceState, Owned
-from .steps import Draft, Purpose, Step, StepName
+from .steps import Purpose, Step, StepName, TargetDraft
 
 _TRIES = 3  # How often a transaction that the kernel refuses is attempted.
 
 
-def with_free_addresses(draft: Draft, owned: Owned, node: Node, going: Going) -> Owned:
+def with_free_addresses(draft: TargetDraft, owned: Owned, node: Node, going: Going) -> Owned:
     """The chain, with those of its addresses marked as free that nobody else holds.
 
     Rules that name nothing but an address go only if it is free. The draft is told of those that stay, and why.
@@ -41,7 +41,7 @@ def with_free_addresses(draft: Draft, owned: Owned, node: Node, going: Going) ->
     return replace(owned, owner=replace(owned.owner, free=free))
 
 
-def sweep_chain(draft: Draft, owned: Owned, sweep: Sweep) -> None:
+def sweep_chain(draft: TargetDraft, owned: Owned, sweep: Sweep) -> None:
     """Have each kind add a chain's objects to the sweep, and note in the draft whatever must stay."""
     kinds = owned.kinds
     # A plugin that we don't know may run bridge, which fails if its rules go before its interface does.
@@ -63,7 +63,7 @@ def sweep_chain(draft: Draft, owned: Owned, sweep: Sweep) -> None:
         draft.blocked = True
 
 
-def rule_steps(drafts: Sequence[Draft], sweep: Sweep) -> list[Step]:
+def rule_steps(drafts: Sequence[TargetDraft], sweep: Sweep) -> list[Step]:
     """The transactions that remove the swept rules: one for each iptables program, and then one for nft."""
     drafts = [draft for draft in drafts if any(owned.has_rules for owned in draft.chains)]
     steps = []
@@ -74,7 +74,7 @@ def rule_steps(drafts: Sequence[Draft], sweep: Sweep) -> list[Step]:
     return steps
 
 
-def _iptables_steps(drafts: Sequence[Draft], sweep: Sweep, tool: str) -> list[Step]:
+def _iptables_steps(drafts: Sequence[TargetDraft], sweep: Sweep, tool: str) -> list[Step]:
     """The steps that remove the swept rules and chains of one iptables program.
 
     A refusal means that the rules have changed, or that a rule which we didn't list jumps to a chain. So the last try
@@ -94,7 +94,7 @@ def _iptables_steps(drafts: Sequence[Draft], sweep: Sweep, tool: str) -> list[St
     return _transaction(drafts, name, Restore(tool, emptying)) + _drop_steps(drafts, DropChains(tool, chains))
 
 
-def _drop_steps(drafts: Sequence[Draft], action: DropChains) -> list[Step]:
+def _drop_steps(drafts: Sequence[TargetDraft], action: DropChains) -> list[Step]:
     """The step that drops emptied chains, for those of their targets that haven't tried it. Empty if all have."""
     name = Purpose.DROP_CHAINS, action.tool
     concerned = [draft for draft in drafts if draft.target in action.chains.values()]
@@ -104,7 +104,7 @@ def _drop_steps(drafts: Sequence[Draft], action: DropChains) -> list[Step]:
     return [Step(name, action, due)] if due else []
 
 
-def _transaction(drafts: Sequence[Draft], name: StepName, action: Action) -> list[Step]:
+def _transaction(drafts: Sequence[TargetDraft], name: StepName, action: Action) -> list[Step]:
     """One step for all these targets. If it has failed for good there is none, and all of them fail with its error."""
     error = _final_error(drafts, name)
     if not error:
@@ -116,7 +116,7 @@ def _transaction(drafts: Sequence[Draft], name: StepName, action: Action) -> lis
     return []
 
 
-def _final_error(drafts: Sequence[Draft], name: StepName) -> CniError | None:
+def _final_error(drafts: Sequence[TargetDraft], name: StepName) -> CniError | None:
     """The error that ends the attempts at a transaction: the last refusal that is allowed, or any other failure."""
     for draft in drafts:
         error = draft.last_error(name)
@@ -125,12 +125,12 @@ def _final_error(drafts: Sequence[Draft], name: StepName) -> CniError | None:
     return None
 
 
-def _count_refusals(draft: Draft, name: StepName) -> int:
+def _count_refusals(draft: TargetDraft, name: StepName) -> int:
     """How often the kernel has refused this step for the target."""
     return sum(isinstance(attempt.error, RefusedError) for attempt in draft.history.get(name, ()))
 
 
-def flow_steps(drafts: Sequence[Draft], sweep: Sweep, node: Node, going: Going) -> list[Step]:
+def flow_steps(drafts: Sequence[TargetDraft], sweep: Sweep, node: Node, going: Going) -> list[Step]:
     """The one step, if any is due, that has the kernel forget the UDP flows which were mapped to the targets.
 
     A tracked flow keeps its translation, and would reach the address's next holder.
@@ -152,7 +152,7 @@ def flow_steps(drafts: Sequence[Draft], sweep: Sweep, node: Node, going: Going) 
     return [Step(Purpose.FORGET_FLOWS, ForgetFlows(frozenset(ips)), tuple(due), by_address=True)]
 
 
-def _addresses_with_flows(draft: Draft, sweep: Sweep, node: Node, going: Going) -> set[str]:
+def _addresses_with_flows(draft: TargetDraft, sweep: Sweep, node: Node, going: Going) -> set[str]:
     """The target's addresses to which UDP ports were mapped, except those that another container holds now."""
     mappings = draft.target.record.port_mappings if draft.target.record else []
     maps_udp = any((port_name(mapping) or "").startswith("udp") for mapping in mappings)

@@ -85,10 +85,11 @@ class Plan:
     target_plans: tuple[TargetPlan, ...]
 
 
-class Draft:
+class TargetDraft:
     """One target's part of a plan, while that is worked out. No draft outlives the call of `plan` that made it."""
 
     def __init__(self, verdict: Verdict, history: History) -> None:
+        """Start one target's plan with no steps, from its verdict and from what earlier rounds have attempted."""
         self.verdict = verdict
         self.facts = verdict.facts
         self.target = verdict.facts.target

@@ -29,12 +29,13 @@ class LiveIds:
     """Container IDs whose rules must stay. With `loose`, case is ignored and a short ID keeps all that it starts."""
 
     def __init__(self, ids: Iterable[str], *, loose: bool = False) -> None:
+        """Index these container IDs. With `loose`, case is ignored, and a short ID stands for all that it starts."""
         self._loose = loose
         self._ids = {live_id.lower() if loose else live_id for live_id in ids}
         self._sorted = sorted(self._ids)
         self._lengths = {len(live_id) for live_id in self._ids} if loose else set()
 
-    def keep(self, container_id: str, *, cut: bool = False) -> bool:
+    def includes(self, container_id: str, *, cut: bool = False) -> bool:
         """Whether a container ID counts as live. With `cut` it is only the start of an ID, and any match counts."""
         wanted = container_id.lower() if self._loose else container_id
         if wanted in self._ids or any(wanted[:length] in self._ids for length in self._lengths):
@@ -166,17 +167,17 @@ class Survey:
             Target(link, Cause.UNLISTED, Source.MARKS)
             for link in sorted(self._links, key=str)
             if network in (None, link.network)
-            and not live.keep(link.container_id)
+            and not live.includes(link.container_id)
             and not self._context.store.load(link)
         ]
-        if not take_leases and all(live.keep(mark.container_id, cut=mark.cut) for mark in self._rules):
+        if not take_leases and all(live.includes(mark.container_id, cut=mark.cut) for mark in self._rules):
             return links
         chosen = [
             mark
             for mark, marked in self.found.items()
             if (marked.chains or take_leases)
             and (not network or mark.network in (network, ""))
-            and not live.keep(mark.container_id, cut=mark.cut)
+            and not live.includes(mark.container_id, cut=mark.cut)
             and not self._is_recorded(mark)
         ]
         passed_on = {mark for mark in chosen if not mark.network and self._is_passed_on(mark, network or "", live)}
@@ -197,14 +198,14 @@ class Survey:
     def _is_passed_on(self, mark: Mark, network: str, live: LiveIds) -> bool:
         """Whether a mark's addresses are leased on this network, and only to containers that are listed as live."""
         held = [leases.read(folder, ip) for folder in self._folders.get(network, ()) for ip in self.found[mark].ips]
-        return any(held) and all(live.keep(lease.container_id or "") for lease in held if lease)
+        return any(held) and all(live.includes(lease.container_id or "") for lease in held if lease)
 
     def _is_recorded(self, mark: Mark) -> bool:
         """Whether a record, even an unusable one, may account for what stands under a mark."""
         if (mark.network, mark.container_id) in self._recorded:
             return True
         if mark.cut:
-            return self._recorded_ids.keep(mark.container_id, cut=True)
+            return self._recorded_ids.includes(mark.container_id, cut=True)
         if not mark.container_id:
             return False
         for record in self._context.store.of_container(mark.container_id):

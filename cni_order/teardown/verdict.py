@@ -224,6 +224,7 @@ def _addresses_in_later_use(facts: Facts, chain: Chain, ips: frozenset[str], nod
         candidates |= facts.claims
 
     def is_own_id(container_id: str | None) -> bool:
+        """Whether this is the ID of the record's container."""
         return container_id == record.attachment.container_id
 
     return frozenset(

@@ -57,7 +57,7 @@ def add(context: Context, request: Request) -> Result:
         if request.reserved:
             workloads.free_reservation(context, request)
         ordered, record = _attach(context, request, chains, netns, previous, old_ips)
-        _shut_loopback(context, record)
+        _guard_host_loopback(context, record)
         if old_ips:
             context.store.forget_former(request.attachment)
 
@@ -188,7 +188,7 @@ def _attempt_chained(context: Context, request: Request, draft: Draft, previous:
 
 def _link(context: Context, request: Request, draft: Draft, ordered: Ordered) -> Ordered:
     """Plan the host link, save that plan, and make the link. Returns the merged result with the link in it."""
-    from ..hostlink import creation  # It has loaded while the first delegate ran.
+    from ..hostlink import creation  # `Delegation` loaded it while the first delegate ran.
 
     wanted = request.settings.host_link
     assert wanted and draft.netns
@@ -218,7 +218,7 @@ def _finish(context: Context, draft: Draft, ordered: Ordered) -> None:
 
 def _announce_addresses(context: Context, netns: Netns, result: Result) -> None:
     """Tell the neighbours of each of the container's interfaces about its addresses. A failure is only logged."""
-    from ..host.lan import announce  # It has loaded while the first delegate ran.
+    from ..host.lan import announce  # `Delegation` loaded it while the first delegate ran.
 
     for ifname in addressed_interfaces(result):
         try:
@@ -227,12 +227,12 @@ def _announce_addresses(context: Context, netns: Netns, result: Result) -> None:
             context.log.info(f"can't announce the addresses of {ifname}: {error}")
 
 
-def _shut_loopback(context: Context, record: Record) -> None:
+def _guard_host_loopback(context: Context, record: Record) -> None:
     """Keep other machines and containers from the host's 127.0.0.1, which portmap's `route_localnet` exposes.
 
     Every ADD does so, as a portmap may come after us in the conflist. A failure fails no ADD: `doctor` reports it.
     """
-    from ..host import loopback  # It has loaded while the first delegate ran.
+    from ..host import loopback  # `Delegation` loaded it while the first delegate ran.
 
     loopback.shut(context.host)
     if any(get(mapping, "hostIP") for mapping in record.port_mappings):

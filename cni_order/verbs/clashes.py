@@ -19,7 +19,7 @@ from ..spec.document import Json, get
 from ..spec.errors import INVALID_CONFIG, CniError, Failures
 from ..spec.parameters import Attachment
 from ..teardown.batches import collect
-from ..teardown.execute import Outcome
+from ..teardown.execute import TargetOutcome
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
 
@@ -68,7 +68,9 @@ def address_shared_with_unwrapped(context: Context, record: Record, entry: Recor
     return ip
 
 
-def tear_down_dead(context: Context, adding: Attachment, dead: Sequence[Target], deadline: float) -> list[Outcome]:
+def tear_down_dead(
+    context: Context, adding: Attachment, dead: Sequence[Target], deadline: float
+) -> list[TargetOutcome]:
     """Tear down the dead attachments that are in the way of the one that is being added, and log each outcome.
 
     Their failures don't fail this ADD, and their delegates get no longer than until `deadline`, on the monotonic clock.
@@ -83,7 +85,7 @@ def tear_down_dead(context: Context, adding: Attachment, dead: Sequence[Target],
             outcomes.append(outcome)
     except CniError as error:
         context.log.failure(error)
-        return [Outcome(target, Failures(), error.msg) for target in dead]
+        return [TargetOutcome(target, Failures(), error.msg) for target in dead]
     return outcomes
 
 

@@ -130,7 +130,7 @@ class Delegation:
 
         Such a container has no claims, so it is looked for in the runtime's cache.
         """
-        from ..records.cache import having  # It has loaded while the first delegate ran.
+        from ..records.cache import having  # `Delegation` loaded it while the first delegate ran.
 
         record = self._draft.record
         for entry in having(ips, record.attachment.network, self._context.store):
@@ -251,7 +251,7 @@ def _lent_device(netns: Netns, ifname: str) -> LentDevice | None:
 
     It is None for a device with a DPDK driver, which has no interface.
     """
-    from ..host.rtnetlink import Rtnetlink  # It has loaded while the first delegate ran.
+    from ..host.rtnetlink import Rtnetlink  # `Delegation` loaded it while the first delegate ran.
 
     link = Rtnetlink(netns).link(ifname)
     if not link or not is_ifname(link.alias):

@@ -40,7 +40,7 @@ _KEYS_OF_ONE_CALL = ("runtimeConfig", "args", *DEVICE_KEYS)
 
 
 @value
-class Verdict:
+class RulesVerdict:
     """Whether a plugin has to run. If there is no reason why, ADD writes its rules."""
 
     reason_to_run_plugin: str
@@ -51,10 +51,10 @@ class Verdict:
 class Case:
     """One plugin with one config, and what is known about it."""
 
-    verdict: Verdict | None  # None if its rules have yet to be compared with ours.
+    verdict: RulesVerdict | None  # None if its rules have yet to be compared with ours.
     path: str = ""  # The verdict's file. There is none if the config or the host rules out a comparison.
 
-    def reread_verdict(self) -> Verdict | None:
+    def reread_verdict(self) -> RulesVerdict | None:
         """The verdict that is in the case's file now."""
         return _read_verdict(self.path)
 
@@ -71,6 +71,7 @@ class DirectRules:
     """The verdicts on one ADD's delegates, and the queue of the rules that it is to write for them."""
 
     def __init__(self, context: Context, record: Record) -> None:
+        """Start with no rules queued, and have the code that writes them load while the first delegate runs."""
         self._context = context
         self._record = record
         # Each of these chains has one delegate, and that one's result. With it is the path of its verdict.
@@ -92,11 +93,11 @@ class DirectRules:
         """Find the verdict on a delegate, if there is one. A program that isn't a stock build gets its verdict now."""
         program = self._context.delegates(self._record).find(delegate.type, delegate.path)
         if reason := _reason_in_chain(delegate, chain) or self._reason_on_host(delegate):
-            return Case(Verdict(reason))
+            return Case(RulesVerdict(reason))
         path = self._verdict_path(program, delegate, chain)
         verdict = _read_verdict(path)
         if not verdict and not installed.is_stock_build(program, known.go_package_of(delegate.type)):
-            verdict = Verdict(f"{program} isn't a build of the stock plugin")
+            verdict = RulesVerdict(f"{program} isn't a build of the stock plugin")
             _save_verdict(path, verdict)
         return Case(verdict, path)
 
@@ -171,7 +172,7 @@ class DirectRules:
                 reason = self._writer.first_difference(added, baseline.tables) or ""
         if failures:
             reason = f"its rules couldn't be compared with cni-order's: {failures[0].msg}"
-        _save_verdict(case.path, Verdict(reason, delegate.version))
+        _save_verdict(case.path, RulesVerdict(reason, delegate.version))
         return reason or "it is the first ADD with this plugin and config, and its rules matched cni-order's"
 
     def queue(self, case: Case, delegate: Delegate, chain: Chain, result: Result) -> None:
@@ -192,7 +193,7 @@ class DirectRules:
             if error.code == TRY_AGAIN_LATER:  # The plugins would only wait as long again.
                 raise
             for path in queued.values():
-                _save_verdict(path, Verdict(f"cni-order has just failed to write them: {error.msg}"))
+                _save_verdict(path, RulesVerdict(f"cni-order has just failed to write them: {error.msg}"))
             raise DirectRulesError(error.code, error.msg, error.details) from None
 
 
@@ -217,20 +218,20 @@ def _input_result(delegate: Delegate, chain: Chain) -> Result | None:
     return None if delegate.has(known.MAKES_INTERFACE) else chain.result
 
 
-def _read_verdict(path: str) -> Verdict | None:
+def _read_verdict(path: str) -> RulesVerdict | None:
     """The verdict in a file. None if it is missing or unusable, or is against the plugin and has expired."""
     with suppress(OSError, ValueError), open_file(path) as file:
         match parse(file.readall()):
             case {"objection": "", "cniVersion": version} if version in versions.SUPPORTED:
-                return Verdict("", version)
+                return RulesVerdict("", version)
             case {"objection": str(reason)} if reason:
                 age = abs(time.time() - os.fstat(file.fileno()).st_mtime)
                 if age < _DISTRUST_SECONDS:
-                    return Verdict(reason)
+                    return RulesVerdict(reason)
     return None
 
 
-def _save_verdict(path: str, verdict: Verdict) -> None:
+def _save_verdict(path: str, verdict: RulesVerdict) -> None:
     """Write a verdict's file, if possible. One that is lost or half written only has the next ADD compare again."""
     fields: Json = {"objection": verdict.reason_to_run_plugin}
     if verdict.version:

@@ -195,7 +195,10 @@ def _first_missing_or_misplaced(table: Table, parts: Sequence[Rules], owner: Own
 
 
 def _first_extra_shared(before: Table | None, after: Table, parts: Sequence[Rules]) -> Rule | None:
-    """A shared rule that is new in the later of two listings of a table, and that none of the parts wants."""
+    """A rule for all containers that a plugin has added to a table, and that direct rules wouldn't have written.
+
+    `before` and `after` are listings around the plugin's ADD, and `parts` are the direct rules. None if there is none.
+    """
     if not before:
         return None
     wanted = {copy for part in parts for rule in part.rules for copy in after.copies(part, rule)}

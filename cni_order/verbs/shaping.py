@@ -92,7 +92,7 @@ def _bridge_of(host: Netns, netns: Netns | None, ifname: str | None, result: Res
         return None
     if all(known.is_stock_veth(interface.name) for interface in result.interfaces if not interface.in_sandbox):
         return None
-    from ..host.rtnetlink import Rtnetlink  # It has loaded while the first delegate ran.
+    from ..host.rtnetlink import Rtnetlink  # `Delegation` loaded it while the first delegate ran.
 
     container_end = Rtnetlink(netns).link(ifname)
     if not container_end or not container_end.leads_to:

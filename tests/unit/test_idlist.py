@@ -22,5 +22,5 @@ def test_a_line_that_is_not_one_bare_id_is_refused_by_number(line):
 def test_a_short_id_keeps_every_id_that_it_starts_in_any_case():
     ids = LiveIds(["AB12", "cd34ef"], loose=True)
 
-    assert [ids.keep(one) for one in ("ab12ffff", "Ab12", "ab1", "cd34")] == [True, True, False, False]
-    assert ids.keep("cd34", cut=True)
+    assert [ids.includes(one) for one in ("ab12ffff", "Ab12", "ab1", "cd34")] == [True, True, False, False]
+    assert ids.includes("cd34", cut=True)

@@ -35,6 +35,7 @@ class Console:
     """Output goes to stdout. Complaints, the log and progress go to stderr."""
 
     def __init__(self) -> None:
+        """Decide from the terminal and the environment whether to use colour, and whether to show progress."""
         self._colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._progress_shown = 0.0

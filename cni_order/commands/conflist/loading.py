@@ -183,6 +183,7 @@ def _repeated_keys(data: bytes) -> list[str]:
     repeated: list[str] = []
 
     def note_repeats(pairs: list[tuple[str, object]]) -> None:
+        """Add the keys that one JSON object has more than once to `repeated`."""
         counts = Counter(key for key, _ in pairs)
         repeated.extend(key for key, times in counts.items() if times > 1)
 

@@ -47,7 +47,8 @@ def trial(
 ) -> Iterator[TrialStep]:
     """Run a container's whole life with this conflist, and yield each step, and lastly what is left behind.
 
-    This moves the process into the throwaway host, for good.
+    This moves the process into the throwaway host, for good. `serve` answers the calls to cni-order itself, and the
+    container poses as `workload`, if there is one.
     """
     args = workload.cni_args if workload else ""
     context, notes = _enter_new_host(context, conflist, timeout)
@@ -154,6 +155,7 @@ class _Runtime:
     def __init__(
         self, context: Context, attachment: Attachment, args: str, plugins: list[Delegate], serve: Serve, log: Write
     ) -> None:
+        """Prepare to call `plugins` for one attachment, with `args` as CNI_ARGS. `serve` answers for cni-order."""
         self._context = context
         self._args = args
         self._plugins = plugins

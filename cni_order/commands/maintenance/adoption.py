@@ -41,6 +41,7 @@ class Cached:
     """The cache's entries for unwrapped containers, as live, stale and unusable ones. `networks` None is all."""
 
     def __init__(self, context: Context, networks: Collection[str] | None) -> None:
+        """Read the cache's entries for these networks, or for all, and look for each container's netns to sort them."""
         self.networks = networks
         self.stale: list[Record] = []  # Their containers are gone.
         self.unusable: list[Finding] = []

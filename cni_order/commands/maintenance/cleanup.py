@@ -23,7 +23,7 @@ from ...spec.parameters import Attachment
 from ...spec.value import replace, value
 from ...teardown.batches import collect, remove_unfinished_writes
 from ...teardown.configured import from_config
-from ...teardown.execute import Outcome
+from ...teardown.execute import TargetOutcome
 from ...teardown.facts import Cause, Source, State, Target
 from ...teardown.liveness import NetnsSearch
 from ...teardown.unrecorded import LiveIds, Survey
@@ -68,6 +68,7 @@ class _Cleanup:
     """One run of `cleanup`."""
 
     def __init__(self, context: Context, options: Options, progress: Progress) -> None:
+        """Note the options and the time at which this cleanup starts. Nothing is read or removed yet."""
         self._context = context
         self._options = options
         self._progress = progress
@@ -119,7 +120,7 @@ class _Cleanup:
 
     def _is_unlisted(self, attachment: Attachment) -> bool:
         """Whether a list of live IDs was given, and lacks this attachment's container."""
-        return self._valid is not None and not self._valid.keep(attachment.container_id)
+        return self._valid is not None and not self._valid.includes(attachment.container_id)
 
     def _read_records(self) -> None:
         """Sort the records into those to tear down, those that stay and those that are unusable.
@@ -185,7 +186,7 @@ class _Cleanup:
         unusable = (error.attachment or error.path for error in self._unusable)
         return set(map(str, (*self._staying, *linked, *spared, *unusable)))
 
-    def _tear_down(self, targets: Sequence[Target]) -> list[Outcome]:
+    def _tear_down(self, targets: Sequence[Target]) -> list[TargetOutcome]:
         """Tear down the targets that prove dead, and add each outcome to the report. A dry run only plans."""
         report = self._report
         outcomes = []
@@ -317,9 +318,9 @@ class _Cleanup:
         wanted = {container_id.lower() for container_id in listed}
         assert self._valid
         self._report.live += sum(
-            self._valid.keep(container_id) for container_id in unrecorded if container_id.lower() not in recorded
+            self._valid.includes(container_id) for container_id in unrecorded if container_id.lower() not in recorded
         )
-        number = sum(present.keep(container_id, cut=True) for container_id in wanted)
+        number = sum(present.includes(container_id, cut=True) for container_id in wanted)
         message = f"{number} of the {count(len(wanted), 'listed ID')} can be found on {self._options.network}"
         remedy = "Are they the right kind? They must be those that the runtime gives as CNI_CONTAINERID."
         self._report.findings.append(

@@ -37,6 +37,7 @@ class Health:
     """The findings for this node, and the counts behind them. Making one runs every check, and changes nothing."""
 
     def __init__(self, context: Context, conf_dirs: Sequence[str] | None, progress: Progress) -> None:
+        """Run every check, on the conflists in `conf_dirs` or the usual folders. The findings go into `report`."""
         self._context = context
         self._folders = list({os.path.realpath(folder): folder for folder in conf_dirs or CONFLIST_FOLDERS}.values())
         self._progress = progress
@@ -133,7 +134,10 @@ class Health:
         yield from _check_log_files(get(config, "logFile") for config in configs)
 
     def _count_leaks(self) -> Iterator[Finding]:
-        """Count each network's dead containers that have no record, and return a warning for each such network."""
+        """Warn of each network on which dead containers with no record have left rules or leases.
+
+        Their number on each network is kept in `leaks`.
+        """
         roots = {os.path.dirname(lease_folder(chain)) for conflist in self._conflists for chain in conflist.chains}
         roots |= set(self._lease_roots)
         leaked = leaks(self._context, [*LEASE_FOLDERS, *sorted(roots - set(LEASE_FOLDERS))])

@@ -22,6 +22,7 @@ def metrics_text(health: Health) -> str:
     registry = CollectorRegistry()
 
     def gauge(name: str, text: str, *labels: str) -> Gauge:
+        """Register the gauge `cni_order_NAME`, with this help text and these label names."""
         return Gauge(name, text, labels, namespace="cni_order", registry=registry)
 
     attachments = gauge("attachments", "Recorded attachments.", "network", "state")

@@ -31,6 +31,7 @@ class RepairReport(Report):
     """A report, and what `watch` needs to plan its next jobs."""
 
     def __init__(self, findings: Iterable[Finding], patience: Patience | None) -> None:
+        """Start a repair's report with these findings. `patience` holds the losses that are left for a later repair."""
         super().__init__(findings)
         self.patience = patience
         self.restored_after_waiting = 0  # How many of the changes had first waited for a DEL to end.

@@ -16,6 +16,7 @@ class Schedule:
     """When a job is next due: at an interval, soon after a disturbance, and later each time while it is in a fight."""
 
     def __init__(self, first: float, interval: float) -> None:
+        """Make the job due at the monotonic time `first`, and then every `interval` seconds."""
         self.due = first
         self.pause = 0.0  # The seconds that it waits after each run, while it is backing off.
         self._interval = interval

@@ -83,6 +83,7 @@ class Patience:
     """The losses that one repair of `watch` leaves for a later one. Times are on the monotonic clock."""
 
     def __init__(self, earlier: Patience | None = None) -> None:
+        """Start with no loss seen. One that the `earlier` repair saw keeps the time at which its wait began."""
         self._earlier = earlier._since if earlier else {}
         self._since: dict[object, float] = {}  # When each was first seen.
         self.due = float("inf")  # When the first wait ends.

@@ -39,6 +39,7 @@ class _Worker:
     """Work that runs again and again, one child at a time."""
 
     def __init__(self, name: str, work: Callable[[], Report]) -> None:
+        """Keep `work` to be run in a child later. `name` is what messages call it."""
         self._name = name
         self._work = work
         self._last_troubles: set[Finding] = set()
@@ -90,6 +91,7 @@ class _Repairs:
     """The repairs of one `watch`: when the next is due, and what each passes on to it."""
 
     def __init__(self, context: Context, now: float, interval: float) -> None:
+        """Make the first repair due at `now`, and later ones every `interval` seconds."""
         self.worker = _Worker("repair", lambda: repair(context, wait=False, patience=Patience(self._patience)))
         self.schedule = Schedule(now, interval)
         self.signs_of_life = SignsOfLife()
@@ -135,6 +137,7 @@ class _Watch:
     """The loop that starts each job when it is due, and waits for the kernel's events and the jobs' answers."""
 
     def __init__(self, context: Context, interval: float, unrecorded: Sequence[str]) -> None:
+        """Subscribe to the kernel's events, and make a repair and a cleanup due at once. No job starts yet."""
         self._context = context
         self._interval = interval
         self._sources = events.subscribe()

@@ -116,7 +116,7 @@ def unserved_ports(context: Context, records: Sequence[Record]) -> Iterator[Find
                 yield replace(fault, severity=WARNING if fault.id == "loopback-only" else NOTE, message=message)
 
 
-class Attempt(Enum):
+class ProbeResult(Enum):
     """What came of an attempt to connect."""
 
     ANSWERED = auto()
@@ -125,7 +125,7 @@ class Attempt(Enum):
     PASSED = auto()  # A datagram got through the host's firewalls, and had no answer.
 
 
-def _attempt_connection(host: Netns, netns: Netns, way: Way) -> Attempt:
+def _attempt_connection(host: Netns, netns: Netns, way: Way) -> ProbeResult:
     """Connect, or send an empty datagram, from the container's netns, and say what came of it."""
     with netns.entered():
         client = socket.socket(way.address.family, socket.SOCK_STREAM if way.protocol == "tcp" else socket.SOCK_DGRAM)
@@ -137,18 +137,18 @@ def _attempt_connection(host: Netns, netns: Netns, way: Way) -> Attempt:
             if way.protocol == "udp":
                 client.send(b"")
                 client.recv(1)
-            return Attempt.ANSWERED
+            return ProbeResult.ANSWERED
         except ConnectionResetError:  # It was accepted first.
-            return Attempt.ANSWERED
+            return ProbeResult.ANSWERED
         except TimeoutError:
             source = Cidr.host(client.getsockname()[0])
         except OSError:
-            return Attempt.REFUSED
+            return ProbeResult.REFUSED
         source_port = client.getsockname()[1]
     # The kernel starts to track a flow only once its first packet has passed every rule.
     if way.protocol == "udp" and _forget_udp_flow(host, source, source_port, way):
-        return Attempt.PASSED
-    return Attempt.SILENT
+        return ProbeResult.PASSED
+    return ProbeResult.SILENT
 
 
 def _forget_udp_flow(host: Netns, source: Cidr, source_port: int, way: Way) -> bool:
@@ -193,7 +193,9 @@ def why(context: Context, record: Record, address: Cidr | None, port: int, proto
     lost = [what for _, what in damage.changed] + [
         finding.message for finding in damage.findings if finding.severity == ERROR
     ]
-    outcome = Attempt.REFUSED if way.address.is_within(LOOPBACK) else _attempt_connection(context.host, look.netns, way)
+    outcome = (
+        ProbeResult.REFUSED if way.address.is_within(LOOPBACK) else _attempt_connection(context.host, look.netns, way)
+    )
     causes = _causes(plan, way, lost, listening)
     return Report(verdict(record, way, outcome, causes, sees_listeners=listening is not None))
 
@@ -235,7 +237,7 @@ def _host_addresses(record: Record) -> list[Cidr]:
 
 
 def verdict(
-    record: Record, way: Way, outcome: Attempt, causes: list[Finding], *, sees_listeners: bool
+    record: Record, way: Way, outcome: ProbeResult, causes: list[Finding], *, sees_listeners: bool
 ) -> list[Finding]:
     """The findings of `why`, from what came of the attempt and the `causes` that should have stopped it.
 
@@ -243,9 +245,9 @@ def verdict(
     """
     damage = [cause for cause in causes if cause.id == "repair-needed"]
     lacks_listener = any(cause.id in ("no-listener", "loopback-only") for cause in causes)
-    if outcome == Attempt.ANSWERED:
+    if outcome == ProbeResult.ANSWERED:
         return [Finding("path-open", OK, f"{record.attachment} reaches {way}"), *damage]
-    if outcome == Attempt.PASSED and not lacks_listener:
+    if outcome == ProbeResult.PASSED and not lacks_listener:
         proved = "an empty datagram passed the host's firewalls"
         if sees_listeners:
             proved += " to a listener"
@@ -257,12 +259,12 @@ def verdict(
     if not record.link and not any(chain.host_is_gateway for chain in record.chains):
         message = "it has no host link, and a macvlan or ipvlan reaches its own host only through a router"
         return [Finding("not-allowed", ERROR, start + message, "Add hostLink to its network, and restart it.")]
-    deed = "refuses" if outcome == Attempt.REFUSED else "drops"
+    deed = "refuses" if outcome == ProbeResult.REFUSED else "drops"
     listens = " and a program listens" if sees_listeners else ""
     message = f"no policy of ours forbids it{listens}, so another firewall {deed} it"
-    if outcome == Attempt.REFUSED and not sees_listeners:
+    if outcome == ProbeResult.REFUSED and not sees_listeners:
         return [Finding("no-listener", ERROR, start + "it is refused, by a firewall or for want of a listener")]
-    if way.protocol == "udp" and outcome == Attempt.SILENT:
+    if way.protocol == "udp" and outcome == ProbeResult.SILENT:
         message += "; or the host doesn't track this port, and then silence proves nothing"
     remedy = BLOCKED_REMEDY if record.link else "Accept it in the host's firewall."
     return [Finding("link-blocked", ERROR, start + message, remedy)]
