@@ -79,7 +79,10 @@ def test_an_address_that_is_still_tentative_is_announced_once_it_is_usable(lab, 
 
 
 def reboot(lab, container):
+    """Destroy a container, wait until the host shows no trace of its macvlan, and date its record to another boot."""
+    (link,) = json.loads(container.sh("ip -j link show eth0"))
     container.destroy()
+    wait_until(lambda: link["address"] not in sh("bridge fdb show"))
     for path in (path for path in lab.records() if container.id in str(path)):
         record = json.loads(path.read_text())
         path.write_text(json.dumps({**record, "created": 1, "origin": {**record["origin"], "bootID": "earlier"}}))

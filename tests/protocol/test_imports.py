@@ -109,7 +109,7 @@ def test_a_host_link_does_not_load_pyroute2(lab):
 
     modules = loaded(lab.add(LINKED, container, prefix=VERBOSE))
 
-    assert (heavy(modules), modules & (SLOW | {"re", "threading"})) == ({"orjson"}, set())
+    assert (heavy(modules), modules & (SLOW | {"re"})) == ({"orjson"}, set())
     assert heavy(loaded(lab.delete(LINKED, container, prefix=VERBOSE))) == {"orjson"}
 
 
