@@ -95,7 +95,7 @@ def carried_over(previous: Result, result: Result) -> Result:
 
 
 def with_new_secondaries_last(result: Result, previous: Result | None) -> Result:
-    """The result with the container's secondary interfaces that we added last, if `previous` has any on the host.
+    """The result with our new secondary interfaces moved to the end, if `previous` lists a host interface.
 
     bridge's CHECK looks for each interface on the host until it meets its veth, and fails on one that isn't there.
     """

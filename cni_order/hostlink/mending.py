@@ -167,7 +167,7 @@ def _link_differences(context: Context, host: View, wire: VethPair) -> list[Outc
 
 
 def _needing_restart(wire: VethPair, failures: Failures) -> list[Outcome]:
-    """The errors that a link has met, as differences that only a restart of its container puts right."""
+    """The errors that a link has met, as outcomes that only a restart of its container puts right."""
     texts = dict.fromkeys(error.problem if isinstance(error, LinkError) else error.msg for error in failures)
     return [outcome_for(text, record=wire.record, obstacle=Obstacle.RESTART) for text in texts]
 

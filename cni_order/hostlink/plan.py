@@ -115,6 +115,7 @@ class End:
         return "host" if self.on_host else "container"
 
     def __str__(self) -> str:
+        """The end's name and where it is, such as `host0 in the container`."""
         return f"{self.name} {'on' if self.on_host else 'in'} the {self.side}"
 
 

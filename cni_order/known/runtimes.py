@@ -78,6 +78,7 @@ class Workload:
     group: str = ""
 
     def __str__(self) -> str:
+        """As messages name it: `namespace/name`, or the name alone."""
         return "/".join(filter(None, (self.namespace, self.name)))
 
     @property

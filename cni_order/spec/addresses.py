@@ -128,6 +128,7 @@ class RoutingRule:
     by_kernel: bool = True  # Whether its protocol is `kernel`, which the rules that we add claim too.
 
     def __str__(self) -> str:
+        """The rule's selectors and table, in the words of `ip rule`."""
         words = [f"from {self.source or 'all'}"]
         mark, mask = self.mark
         if mask:

@@ -36,6 +36,7 @@ class Attachment:
         return sha512(str(self))
 
     def __str__(self) -> str:
+        """As messages name it: `network/container ID/ifname`."""
         return f"{self.network}/{self.container_id}/{self.ifname}"
 
 

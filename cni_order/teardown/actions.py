@@ -77,6 +77,7 @@ class Restore:
     changes: tuple[Change, ...]
 
     def __str__(self) -> str:
+        """The changes as iptables commands, one to a line."""
         lines = ((change.table, line) for change in self.changes for line in change.lines() if line[0] != ":")
         return "\n".join(f"{self.tool} -t {table} {line}" for table, line in lines)
 
@@ -89,6 +90,7 @@ class DropChains:
     chains: Mapping[tuple[str, str], Target]  # By table and name: the target that fails if the chain stays.
 
     def __str__(self) -> str:
+        """The iptables command that deletes each chain, one to a line."""
         return "\n".join(f"{self.tool} -t {table} -X {chain}" for table, chain in self.chains)
 
 
@@ -99,6 +101,7 @@ class Commit:
     commands: list[Json]
 
     def __str__(self) -> str:
+        """The JSON commands for `nft`, one to a line."""
         return "\n".join(f"nft {encode(command).decode()}" for command in self.commands)
 
 
@@ -133,6 +136,7 @@ class Call:
     ipam: bool = False
 
     def __str__(self) -> str:
+        """The plugin that gets the DEL and its interface, such as `DEL bridge on eth0`."""
         return f"DEL {self.delegate.ipam_type if self.ipam else self.delegate.type} on {self.chain.ifname}"
 
 
@@ -143,6 +147,7 @@ class Remove:
     removal: Removal
 
     def __str__(self) -> str:
+        """The removal in the words that its kind gave it."""
         return self.removal.step
 
 

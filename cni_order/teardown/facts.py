@@ -96,6 +96,7 @@ class Target:
         return self.cause in (Cause.CUT, Cause.CUT_BY_FORCE)
 
     def __str__(self) -> str:
+        """What messages call the target: its attachment, that one's host link, or what a leak's rules name."""
         if not self.leak:
             return str(self.attachment) if self.record and not self.only_link else f"the host link of {self.attachment}"
         mark = self.leak.mark

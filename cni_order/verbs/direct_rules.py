@@ -118,10 +118,9 @@ class DirectRules:
             return f"its back end is {backend}"
         if delegate.has(known.MAKES_INTERFACE):
             return None
+        may_have_firewalld = self._context.firewalls.may_have_firewalld
         kind = self._writer.kind_of(delegate)
-        return (
-            kind.reason_to_run_plugin(delegate, may_have_firewalld=self._context.firewalls.may_have_firewalld) or None
-        )
+        return kind.reason_to_run_plugin(delegate, may_have_firewalld=may_have_firewalld) or None
 
     def _verdict_path(self, program: str, delegate: Delegate, chain: Chain) -> str:
         """The path of a delegate's verdict. Its name is a hash of all whose change calls for a new comparison."""

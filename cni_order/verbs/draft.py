@@ -36,7 +36,10 @@ class Draft:
         self.claim(record.claims)
 
     def claim(self, names: frozenset[str]) -> None:
-        """Claim those of these addresses, host ports and reservations that this attempt hasn't claimed yet."""
+        """Note on disk that the record has these addresses, host ports and reservations, unless this attempt has.
+
+        A claim lets other calls find the record by such a name. It excludes nobody: `settle_clashes` does that.
+        """
         if unclaimed := names - self._claimed:
             self._claimed |= unclaimed
             with self._context.locks.named(unclaimed):

@@ -25,7 +25,8 @@ def take_reservation(context: Context, request: Request, holder: Record, name: s
     """Tear down the holder of the reserved address or MAC `name`, or raise an error that says why it keeps that.
 
     A young holder with no task may be about to start one, or may have stopped already. So this waits until its time to
-    start is up, and lets go of its lock meanwhile, for its DEL.
+    start is up, and lets go of its lock meanwhile, for its DEL. `is_successor` says that the holder matches the same
+    entry of `workloads` as this container; any other holder has to be dead.
     """
     # The uptime at which its time is up. The key is when its record was created, as it may be added again meanwhile.
     deadlines: dict[float, float] = {}

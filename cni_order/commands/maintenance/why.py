@@ -39,6 +39,7 @@ class Way:
     service: Service | None = None
 
     def __str__(self) -> str:
+        """The port, protocol and address, such as `53/udp at 169.254.1.1`."""
         return f"{self.port}/{self.protocol} at {self.address.ip}"
 
 
