@@ -31,7 +31,7 @@ from ...teardown.verdict import LEASE_GRACE
 from . import loopback
 from .adoption import Cached, take_back
 from .leaks import blind_spot
-from .misdirected import close_misdirected_ports
+from .misdirected import LiveAttachment, close_misdirected_ports
 
 _NAMED = 20  # Of many things alike, this many are named.
 
@@ -78,7 +78,7 @@ class _Cleanup:
         self._report = CleanupReport()
         self._targets: list[Target] = []  # The records that seem dead.
         self._staying: dict[Attachment, bool] = {}  # The other records, each with whether it has a host link.
-        self._live: list[Record] = []
+        self._live: list[LiveAttachment] = []
         self._recorded: set[tuple[str, str]] = set()  # The network and container ID of each chain that stays.
         self._unusable: list[UnusableRecordError] = []
         self._spared: dict[str, list[str]] = {}  # The names of what was spared, by the reason.
@@ -142,7 +142,7 @@ class _Cleanup:
                 continue
             self._staying[record.attachment] = bool(record.link)
             if look.state == State.LIVE:
-                self._live.append(record)
+                self._live.append(LiveAttachment.of(record))
             self._recorded.update((chain.network, record.attachment.container_id) for chain in record.chains)
             if not look.visible:
                 hidden += 1
@@ -251,7 +251,7 @@ class _Cleanup:
         cached = Cached(context, adopted)
         take_back(context, cached, self._report, dry_run=options.dry_run, failure="cleanup-failed")
         self._report.live += len(cached.live)
-        self._live += cached.live
+        self._live += map(LiveAttachment.of, cached.live)
         self._recorded.update((record.attachment.network, record.attachment.container_id) for record in cached.live)
         survey = Survey(context, [*options.lease_roots, *cached.lease_roots], self._recorded)
         if survey.failures:

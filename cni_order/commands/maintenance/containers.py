@@ -20,7 +20,7 @@ from . import loopback, reachability
 from .adoption import Cached
 from .drift import pending
 from .mending import is_at_rest, living, mend, mend_links
-from .misdirected import close_misdirected_ports
+from .misdirected import LiveAttachment, close_misdirected_ports
 from .why import unserved_ports
 from .wiring import check_wiring
 
@@ -64,7 +64,7 @@ def check_live(context: Context, records: Sequence[Record], conflists: Sequence[
     yield from check_wiring(context, live)
     add_to_report(report, "the host links", mend_links(context, live, dry_run=True, wait=False))
     add_to_report(report, "the rules", mend(context, PluginComparison, live, dry_run=True, wait=False))
-    close_misdirected_ports(context, [record for record, _ in live], report, dry_run=True)
+    close_misdirected_ports(context, [LiveAttachment.of(record) for record, _ in live], report, dry_run=True)
     yield from report.findings
     for _, what in report.changed:
         yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")

@@ -24,12 +24,28 @@ from ...live.wants import LOCK
 from ...objects import openports
 from ...objects.owner import owner_of
 from ...objects.ports_listed import Translation
-from ...records.model import Record
+from ...records.model import Origin, Record
 from ...spec.addresses import Cidr
 from ...spec.errors import Failures
+from ...spec.parameters import Attachment
 from ...spec.value import value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
+
+
+@value
+class LiveAttachment:
+    """The little that is needed of a live attachment. Ten thousand whole records would take 200 MB."""
+
+    attachment: Attachment
+    ips: tuple[str, ...]
+    origin: Origin
+    owner_names: tuple[str, ...]  # Those that the rules for its host ports may stand under.
+
+    @classmethod
+    def of(cls, record: Record) -> LiveAttachment:
+        """What is needed of this record."""
+        return cls(record.attachment, tuple(record.ips), record.origin, tuple(_owner_names(record)))
 
 
 @value
@@ -52,13 +68,13 @@ class _Suspect:
 
 
 def close_misdirected_ports(
-    context: Context, live: Sequence[Record], report: Report, *, dry_run: bool, failure: str = "repair-failed"
+    context: Context, live: Sequence[LiveAttachment], report: Report, *, dry_run: bool, failure: str = "repair-failed"
 ) -> None:
     """Remove what leads to one of the `live` attachments on a dead container's behalf. `failure` is a finding's id."""
-    holders: dict[str, list[Record]] = {}
-    for record in live:
-        for address in record.ips:
-            holders.setdefault(address, []).append(record)
+    holders: dict[str, list[LiveAttachment]] = {}
+    for holder in live:
+        for address in holder.ips:
+            holders.setdefault(address, []).append(holder)
     if not holders:
         return
     failures = Failures()
@@ -66,7 +82,7 @@ def close_misdirected_ports(
     with failures:
         if suspects := [suspect for suspect in _unaccounted(state, live) if suspect.address in holders]:
             # While its holder is locked, an address can't pass back to the container that the rules name.
-            ids = {record.attachment.container_id for suspect in suspects for record in holders[suspect.address]}
+            ids = {holder.attachment.container_id for suspect in suspects for holder in holders[suspect.address]}
             with context.locks.idle_containers(ids, strict=False) as idle:
                 dead = _proved_dead(state, suspects, holders, idle, report, failure)
                 if dead and not dry_run:
@@ -88,12 +104,12 @@ def _owner_names(record: Record) -> set[str]:
     return names
 
 
-def _unaccounted(state: HostState, live: Sequence[Record]) -> Iterator[_Suspect]:
+def _unaccounted(state: HostState, live: Sequence[LiveAttachment]) -> Iterator[_Suspect]:
     """The port mappings and `openPorts` jumps that stand under no live record's name.
 
     Only their chains are listed, so on a node that is well this reads little.
     """
-    known = {name for record in live for name in _owner_names(record)}
+    known = {name for holder in live for name in holder.owner_names}
     for translation in state.translations.other_than(known):
         if not translation.mark:
             continue
@@ -111,7 +127,7 @@ def _unaccounted(state: HostState, live: Sequence[Record]) -> Iterator[_Suspect]
 def _proved_dead(
     state: HostState,
     suspects: list[_Suspect],
-    holders: dict[str, list[Record]],
+    holders: dict[str, list[LiveAttachment]],
     idle: set[str],
     report: Report,
     failure: str,
@@ -120,13 +136,13 @@ def _proved_dead(
     search = NetnsSearch(state.context)
     dead: dict[_Suspect, str] = {}
     for suspect in suspects:
-        records = holders[suspect.address]
-        subject = f"{suspect.description}, which leads to {records[0].attachment}"
-        if any(record.attachment.container_id not in idle for record in records):
+        its_holders = holders[suspect.address]
+        subject = f"{suspect.description}, which leads to {its_holders[0].attachment}"
+        if any(holder.attachment.container_id not in idle for holder in its_holders):
             report.findings.append(Finding("container-busy", NOTE, f"left {subject}: another call is working on that"))
-        elif _may_serve_its_owner(state, search, suspect, records):
+        elif _may_serve_its_owner(state, search, suspect, its_holders):
             continue
-        elif blind_spot := _blind_spot(state, records):
+        elif blind_spot := _blind_spot(state, its_holders):
             message = f"left {subject}, as not every container can be seen: {blind_spot}"
             report.findings.append(Finding(failure, ERROR, message, "Run this on the host itself."))
         else:
@@ -134,10 +150,12 @@ def _proved_dead(
     return dead
 
 
-def _may_serve_its_owner(state: HostState, search: NetnsSearch, suspect: _Suspect, holders: list[Record]) -> bool:
+def _may_serve_its_owner(
+    state: HostState, search: NetnsSearch, suspect: _Suspect, holders: list[LiveAttachment]
+) -> bool:
     """Whether the container that the rules were written for may have their address too, as on another bridge."""
     mark = suspect.rules.mark if isinstance(suspect.rules, Translation) else None
-    if mark and any(mark.names(record.attachment.container_id) for record in holders):
+    if mark and any(mark.names(holder.attachment.container_id) for holder in holders):
         return True  # They are the holder's own, from a portmap that ran under another network's name.
     for claimant in state.context.store.claimants(suspect.address):
         if not isinstance(claimant, Record):
@@ -145,15 +163,15 @@ def _may_serve_its_owner(state: HostState, search: NetnsSearch, suspect: _Suspec
         if suspect.owner_name in _owner_names(claimant) and search.look(claimant).state != State.DEAD:
             return True
     users = {netns for netns, _ in state.census.interfaces.uses.get(suspect.address, ())}
-    return not users <= {record.origin.netns for record in holders}
+    return not users <= {holder.origin.netns for holder in holders}
 
 
-def _blind_spot(state: HostState, holders: list[Record]) -> str:
+def _blind_spot(state: HostState, holders: list[LiveAttachment]) -> str:
     """Why another container with the address may be out of sight. Empty if none can be."""
     census = state.census
     if census.interfaces.gaps:
         return census.interfaces.gaps[0]
-    if not all(census.has_view(record.origin.mount_ns, record.origin.pid_ns) for record in holders):
+    if not all(census.has_view(holder.origin.mount_ns, holder.origin.pid_ns) for holder in holders):
         return "the runtime's mounts or processes are hidden"
     return ""
 

@@ -73,7 +73,8 @@ def repair(
             restored = {outcome.record for outcome in outcomes if outcome.record and not outcome.obstacle}
             report.findings += adoption.await_calls(context, restored, wait=wait)
         adoption.take_back(context, cached, report, dry_run=dry_run)
-        misdirected.close_misdirected_ports(context, live_records, report, dry_run=dry_run)
+        holders = [misdirected.LiveAttachment.of(record) for record in live_records]
+        misdirected.close_misdirected_ports(context, holders, report, dry_run=dry_run)
         lapsed = _lapsed_renewals(context, live_records)
         if patience:
             report.leaves_renewals = bool(lapsed)
