@@ -10,18 +10,17 @@ from __future__ import annotations
 from _socket import AF_INET
 from contextlib import suppress
 
-from ..spec.addresses import Cidr
+from ..spec.addresses import IPV4_LOOPBACK, Cidr
 from . import xfrm
 from .netlink import CREATE_NEW, NETLINK_ROUTE, NetlinkSocket, attribute
 from .netns import Netns
 from .rtmessages import FIB_RULE_HDR, FR_ACT_NOP, FRA_PRIORITY, RTM_DELRULE, RTM_NEWRULE
 
-LOOPBACK = Cidr.parse("127.0.0.0/8")
 _ANYWHERE = Cidr.everything(4)
 POLICIES = (
-    xfrm.Policy(xfrm.DELIVERED, LOOPBACK, LOOPBACK, blocks=False),
-    xfrm.Policy(xfrm.DELIVERED, _ANYWHERE, LOOPBACK, blocks=True, priority=1),
-    xfrm.Policy(xfrm.FORWARDED, _ANYWHERE, LOOPBACK, blocks=True),
+    xfrm.Policy(xfrm.DELIVERED, IPV4_LOOPBACK, IPV4_LOOPBACK, blocks=False),
+    xfrm.Policy(xfrm.DELIVERED, _ANYWHERE, IPV4_LOOPBACK, blocks=True, priority=1),
+    xfrm.Policy(xfrm.FORWARDED, _ANYWHERE, IPV4_LOOPBACK, blocks=True),
 )
 _BRIEF_RULE_PRIORITY = 0x636E69  # "cni" in ASCII, which no other rule is likely to have.
 

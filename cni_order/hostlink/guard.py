@@ -15,8 +15,8 @@ import struct
 from collections.abc import Callable, Iterable
 
 from ..records.link import LinkPlan
-from ..spec.addresses import Cidr
-from .policy import LOOPBACK, STAMP, allowed_ports, of_family, reachable, versions
+from ..spec.addresses import IPV4_LOOPBACK, Cidr
+from .policy import STAMP, allowed_ports, of_family, reachable, versions
 
 # An instruction is a code, the distances to jump if true and if false, and a constant or the label to jump to.
 Instruction = tuple[int, int, int, int | str]
@@ -97,7 +97,7 @@ def ingress(plan: LinkPlan) -> bytes:
             _do(_JUMP, _DROP),
             from_primary,
             *_store_address(_DESTINATION, version),
-            *_if_in(of_family([LOOPBACK], version), _DROP),
+            *_if_in(of_family([IPV4_LOOPBACK], version), _DROP),
             *_if_in(reachable(plan, version), _ALLOWED if plan.allow is None else dialled),
             *to_elsewhere,
             dialled,

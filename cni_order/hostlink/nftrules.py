@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from ..config.hostlink import PREFIX
 from ..config.services import Service
 from ..records.link import LinkPlan
+from ..spec.addresses import IPV4_LOOPBACK
 from ..spec.parameters import sha512
 from ..spec.value import value
 from . import policy
@@ -107,7 +108,7 @@ SHARED_CHAINS = {
     "source": NftChain(
         [
             # route_localnet, which host ports and services need, would otherwise open the host's loopback.
-            f"{_FROM_LINK} ip daddr {policy.LOOPBACK} drop",
+            f"{_FROM_LINK} ip daddr {IPV4_LOOPBACK} drop",
             # With this mark, the reverse path of a primary address is its own link, and no other's is.
             f"{_FROM_LINK} {_set_mark(TO_LINK)} fib saddr . mark . iif oif missing drop",
         ],
@@ -311,7 +312,7 @@ def _source_nat_rules(plan: LinkPlan) -> list[str]:
     if not plan.keeps_client:  # The replies would otherwise leave by the primary interface.
         return [f"{_TRANSLATED} masquerade", *_client_rules(plan, "masquerade")]
     # A container can't answer 127.0.0.1, nor itself, over the link.
-    rules = [f"ip saddr {policy.LOOPBACK} masquerade", f"iifname {_ANY_LINK} masquerade"]
+    rules = [f"ip saddr {IPV4_LOOPBACK} masquerade", f"iifname {_ANY_LINK} masquerade"]
     # Translating an address to itself keeps portmap's and ipMasq's chains from translating it.
     for version in policy.versions(plan):
         rules.append(f"meta nfproto ipv{version} snat {_IP[version]} to {_IP[version]} saddr")

@@ -17,7 +17,7 @@ from itertools import count
 from ..config.hostlink import KEYS, PREFIX, default_host_link
 from ..config.services import port_range
 from ..records.link import LinkPlan
-from ..spec.addresses import Cidr, RoutingRule
+from ..spec.addresses import IPV4_LOOPBACK, Cidr, RoutingRule
 from ..spec.parameters import Attachment, is_ifname, is_name, sha512
 
 # Under this mask, all of our device groups and routing tables have these bits.
@@ -46,7 +46,6 @@ SERVED = 0x02000000  # It came to a container by a mapped port or by `from`.
 # In a container that keeps its clients' addresses: the bits of both marks that hold the link's `inner_number`.
 INNER_MASK = 0x7FFF0000
 
-LOOPBACK = Cidr.parse("127.0.0.0/8")
 Policies = dict[int, LinkPlan]  # By number, the plan of any link that has it.
 _LONGEST_ALIAS = 254  # The kernel takes 255 bytes, and the final NUL counts too.
 
@@ -148,7 +147,7 @@ def routing_rules(plan: LinkPlan) -> Iterator[RoutingRule]:
         yield before_main(common, fixed, local=True, finds_source=version == 6)
         if version == 4:
             yield before_main(common, Cidr.host("0.0.0.0"), local=True)
-            yield before_main(common, LOOPBACK, local=True)
+            yield before_main(common, IPV4_LOOPBACK, local=True)
         for source in (*host, *routes):
             if source != fixed:
                 yield before_main(of_networks, source, local=True)

@@ -10,18 +10,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..context import Context
-from ..host.loopback import LOOPBACK
 from ..host.nf_tables import nft_comments, nft_exists
 from ..known import plugins as known
 from ..records.cache import plugins_around_us
 from ..records.model import Record
-from ..spec.addresses import Cidr
+from ..spec.addresses import LOOPBACKS, Cidr
 from ..spec.document import get
 
 TABLE, _CHAIN = "cni_order_loopback", "prerouting"
-_LOOPBACKS = (LOOPBACK, Cidr.host("::1"))
 _RULES = [
-    f'iifname != "lo" {family} daddr {network} drop' for family, network in zip(("ip", "ip6"), _LOOPBACKS, strict=True)
+    f'iifname != "lo" {family} daddr {network} drop' for family, network in zip(("ip", "ip6"), LOOPBACKS, strict=True)
 ]
 
 
@@ -35,7 +33,7 @@ def publishes_on_loopback(record: Record) -> bool:
         mappings = [mapping for plugins in around for plugin in plugins for mapping in plugin.port_mappings]
     for mapping in mappings:
         with suppress(ValueError):
-            if Cidr.host(get(mapping, "hostIP")).is_within(_LOOPBACKS):
+            if Cidr.host(get(mapping, "hostIP")).is_within(LOOPBACKS):
                 return True
     return False
 

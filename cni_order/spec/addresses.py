@@ -104,6 +104,10 @@ class Cidr:
         return f"{self.ip}/{self.prefix}"
 
 
+IPV4_LOOPBACK = Cidr.parse("127.0.0.0/8")
+LOOPBACKS = (IPV4_LOOPBACK, Cidr.host("::1"))
+
+
 @comparable
 class KernelRoute:
     """A route in one of the kernel's tables, without its link. `source` is the address that it prefers to send from."""

@@ -9,11 +9,10 @@ from typing import Any
 from pyroute2 import NetlinkError
 from pyroute2.netlink.diag import SS_CLOSE, SS_LISTEN, DiagSocket
 
-from ...spec.addresses import Cidr
+from ...spec.addresses import LOOPBACKS, Cidr
 from ...spec.value import value
 
 LO_INDEX = 1
-LOOPBACK = (Cidr.parse("127.0.0.0/8"), Cidr.host("::1"))
 
 
 @value
@@ -35,7 +34,7 @@ class Listener:
     @property
     def is_local(self) -> bool:
         """Whether only the host itself can reach it, as it is bound to lo or to a loopback address."""
-        return self.device == LO_INDEX or self.address.is_within(LOOPBACK)
+        return self.device == LO_INDEX or self.address.is_within(LOOPBACKS)
 
 
 def listeners() -> list[Listener] | None:

@@ -25,9 +25,9 @@ from ...objects.openports import opens_ports
 from ...objects.ports_wanted import PortMapping
 from ...records.identity import Live
 from ...records.model import Record
-from ...spec.addresses import MAIN_TABLE, Cidr
+from ...spec.addresses import LOOPBACKS, MAIN_TABLE, Cidr
 from ...spec.parameters import Attachment
-from .listeners import LOOPBACK, Listener, listeners
+from .listeners import Listener, listeners
 
 _AT_ONCE = 128  # So many addresses are asked for together.
 _PATIENCE = 0.2  # Seconds to wait for their answers.
@@ -92,7 +92,7 @@ def _addresses_behind_forward_chain(record: Record) -> Iterator[Cidr]:
         public = [
             mapping
             for mapping in _plain_mappings(record, chain)
-            if not (mapping.bound and mapping.bound.is_within(LOOPBACK))
+            if not (mapping.bound and mapping.bound.is_within(LOOPBACKS))
         ]
         for address in chain.first_addresses:
             if any(mapping.serves(address) for mapping in public):

@@ -18,12 +18,12 @@ from ...hostlink.surroundings import BLOCKED_REMEDY
 from ...records.link import LinkPlan
 from ...records.model import Record
 from ...repair.reporting import add_to_report
-from ...spec.addresses import Cidr
+from ...spec.addresses import LOOPBACKS, Cidr
 from ...spec.errors import INVALID_CONFIG, CniError
 from ...spec.value import replace, value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
-from .listeners import LO_INDEX, LOOPBACK, Listener, listeners
+from .listeners import LO_INDEX, Listener, listeners
 from .mending import mend_links
 
 _PATIENCE = 1.5  # Seconds: TCP sends its first packet again after one.
@@ -195,7 +195,7 @@ def why(context: Context, record: Record, address: Cidr | None, port: int, proto
         finding.message for finding in damage.findings if finding.severity == ERROR
     ]
     outcome = (
-        ProbeResult.REFUSED if way.address.is_within(LOOPBACK) else _attempt_connection(context.host, look.netns, way)
+        ProbeResult.REFUSED if way.address.is_within(LOOPBACKS) else _attempt_connection(context.host, look.netns, way)
     )
     causes = _causes(plan, way, lost, listening)
     return Report(verdict(record, way, outcome, causes, sees_listeners=listening is not None))
@@ -217,7 +217,7 @@ def _causes(
     `lost` is what the link is missing. `listening` is None if the host's listeners can't be listed.
     """
     causes = []
-    if way.address.is_within(LOOPBACK):
+    if way.address.is_within(LOOPBACKS):
         remedy = "To reach a port on the host's loopback, offer it in hostLink.services."
         causes.append(Finding("not-allowed", ERROR, "that is the container's own loopback", remedy))
     elif plan and (refused := refusal_by_link(plan, way)):
