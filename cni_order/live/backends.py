@@ -18,7 +18,6 @@ from ..known.plugins import IPTABLES, NFTABLES
 from ..objects.owner import NATIVE_MASQUERADE_CHAIN, Owner, native_hashes
 from ..spec.addresses import Cidr
 from ..spec.document import get
-from ..spec.errors import CniError
 
 _CAN_LIST = (0, 1)  # iptables' exit statuses, if it finds the rule that it is asked for and if it doesn't.
 
@@ -47,40 +46,27 @@ def _has_native_ports(owner: Owner, address: Cidr, host: Netns) -> bool:
     return any(address.packed in rule for rule in rules)
 
 
-class IptablesTest:
-    """The test by which the plugins decide whether iptables works. It is run at most once."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._answer: bool | CniError | None = None
-
-    def passes(self) -> bool:
-        """Whether iptables works. A failure to run it is raised, and raised again for whoever asks next."""
-        if self._answer is None:
-            try:
-                self._answer = self._can_list_a_rule()
-            except CniError as error:
-                self._answer = error
-        if isinstance(self._answer, CniError):
-            raise self._answer.with_traceback(None)
-        return self._answer
-
-    def _can_list_a_rule(self) -> bool:
-        """Whether iptables runs and can list. The plugins wait for the xtables lock, so that is no failure."""
-        runner = self._context.runner
-        program = runner.which("iptables") or "iptables"
-        if runner.run([program, "--version"]).status != 0:
-            return False
-        listed = runner.run([program, "-w", "1", "-t", "filter", "-S", "INPUT", "1"])
-        return listed.status in _CAN_LIST or "xtables lock" in listed.complaint
+def iptables_works(context: Context) -> bool:
+    """Whether iptables runs and can list, by the plugins' own test. They wait for the xtables lock, so that passes."""
+    runner = context.runner
+    program = runner.which("iptables") or "iptables"
+    if runner.run([program, "--version"]).status != 0:
+        return False
+    listed = runner.run([program, "-w", "1", "-t", "filter", "-S", "INPUT", "1"])
+    return listed.status in _CAN_LIST or "xtables lock" in listed.complaint
 
 
 def is_native(
-    context: Context, owner: Owner, delegate: Delegate, supports: Callable[[str], bool], iptables_test: IptablesTest
+    context: Context,
+    owner: Owner,
+    delegate: Delegate,
+    supports: Callable[[str], bool],
+    test_iptables: Callable[[], bool],
 ) -> bool:
     """Whether a delegate's rules belong in its own nftables tables.
 
     `supports` says whether the installed plugin has a feature. Older releases have no such tables.
+    `test_iptables` gives the answer of `iptables_works`, and is called only if nothing else decides.
     """
     assert delegate.rules
     feature = known.NATIVE_MASQUERADE if delegate.rules is known.MASQUERADES else known.NATIVE_PORTS
@@ -95,4 +81,4 @@ def is_native(
         return True
     if standing := backend_in_use(owner, delegate, context.host):
         return standing == NFTABLES
-    return not iptables_test.passes()
+    return not test_iptables()

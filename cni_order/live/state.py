@@ -15,7 +15,7 @@ from ..host import installed
 from ..host.process import find_program
 from ..objects.owner import Owner
 from ..records.model import Record
-from ..spec.errors import IO_FAILURE, CniError
+from ..spec.errors import IO_FAILURE, CniError, asked_once
 from . import backends
 
 TYPE_CHECKING = False
@@ -36,16 +36,14 @@ class HostState:
         self.records: dict[Owner, Record] = {}  # The live interfaces, as `Wants` has found them.
         self.wanted_ports: set[tuple[str, str]] = set()  # The protocol and number of each host port that they want.
         self._programs: dict[tuple[str, tuple[str, ...]], str | None] = {}
-        self._iptables_test = backends.IptablesTest(context)
+        self._test_iptables = asked_once(partial(backends.iptables_works, context))
         self._translations: Translations | None = None
-        self._zones: dict[str, str] | None = None
-        self._zones_error: CniError | None = None
-        self._has_asked_firewalld = False
+        self._zones = asked_once(context.firewalls.zone_sources)
 
     def forget(self) -> None:
         """Have the rules read again when they are next asked for. firewalld's zones are kept: asking takes long."""
         self.firewall.forget()
-        self._iptables_test = backends.IptablesTest(self.context)
+        self._test_iptables = asked_once(partial(backends.iptables_works, self.context))
         self._translations = None
 
     # The attachments and their plugins.
@@ -69,7 +67,7 @@ class HostState:
     def is_native(self, owner: Owner, delegate: Delegate) -> bool:
         """Whether a delegate's masquerade or port rules belong in its own nftables tables."""
         supports = partial(self.supports, owner, delegate)
-        return backends.is_native(self.context, owner, delegate, supports, self._iptables_test)
+        return backends.is_native(self.context, owner, delegate, supports, self._test_iptables)
 
     # The firewall.
 
@@ -109,19 +107,8 @@ class HostState:
         return self.translations.of_port(wanted)
 
     def zones(self) -> dict[str, str] | None:
-        """firewalld's zone for each source address. None if it isn't running.
-
-        A failure is remembered too: asking again for each attachment would only repeat the wait.
-        """
-        if not self._has_asked_firewalld:
-            try:
-                self._zones = self.context.firewalls.zone_sources()
-            except CniError as error:
-                self._zones_error = error
-            self._has_asked_firewalld = True
-        if self._zones_error:
-            raise self._zones_error.with_traceback(None)
-        return self._zones
+        """firewalld's zone for each source address. None if it isn't running."""
+        return self._zones()
 
     def firewalld_runs(self) -> bool:
         """Whether firewalld is running, even if it answers with an error."""

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 INCOMPATIBLE_VERSION = 1
 UNSUPPORTED_FIELD = 2
@@ -95,6 +101,28 @@ def as_cni_error(error: Exception) -> CniError:
     failure = CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
     failure.trace = "".join(format_exception(error))
     return failure
+
+
+def asked_once(ask: Callable[[], T]) -> Callable[[], T]:
+    """A function that calls `ask` the first time, and from then on repeats its answer, or raises its CniError again.
+
+    A failure is remembered because asking again for each attachment would only repeat the wait.
+    """
+    answers: list[T | CniError] = []
+
+    def answer() -> T:
+        """Return what `ask` returned, or raise what it raised."""
+        if not answers:
+            try:
+                answers.append(ask())
+            except CniError as error:
+                answers.append(error)
+        (first,) = answers
+        if isinstance(first, CniError):
+            raise first.with_traceback(None)
+        return first
+
+    return answer
 
 
 class Failures(list[CniError]):
