@@ -130,12 +130,12 @@ class Netns:
         return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
 
     @property
-    def still_at_path(self) -> bool:
-        """Whether the path at which this netns was opened still leads to it."""
-        try:
-            return os.path.samestat(os.stat(self.path), os.fstat(self.fd))
-        except OSError:
-            return False
+    def usable_path(self) -> str:
+        """A path to give a plugin: where this netns was opened if that still leads to it, and else `held_path`."""
+        with suppress(OSError):
+            if os.path.samestat(os.stat(self.path), os.fstat(self.fd)):
+                return self.path
+        return self.held_path
 
     @cached_property
     def _socket(self) -> _socket.socket:

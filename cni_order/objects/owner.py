@@ -13,7 +13,7 @@ from ..spec.parameters import is_name, sha512
 from ..spec.value import comparable, value
 
 DEFAULT_LEASE_ROOT = "/var/lib/cni/networks"
-NATIVE_MASQUERADE_CHAIN = ("inet", "cni_plugins_masquerade", "masq_checks")
+NATIVE_MASQUERADE_CHAIN = ("inet", known.NATIVE_MASQUERADE, "masq_checks")
 _LONGEST_COMMENT = 255
 _LONGEST_NETWORK = 240  # With a longer name, an iptables comment is cut before the container's ID.
 _MASQUERADE_PREFIX, _MASQUERADE_DIGITS = "CNI-", 24

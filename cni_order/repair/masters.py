@@ -117,7 +117,7 @@ def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Rec
     name, maker = chain.ifname, _maker(chain)
     _, mac = record.inside[name]
     assert maker and chain.result
-    path = netns.path if netns.still_at_path else netns.held_path
+    path = netns.usable_path
     delegates = context.delegates(record)
     if not netns.index(name):
         config = without(maker.config, ("ipam", "args", "runtimeConfig")) | {"runtimeConfig": {"mac": mac}}

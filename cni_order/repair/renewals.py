@@ -70,7 +70,7 @@ def _resume(context: Context, live: Live, wanted: Wanted, renewal: Renewal) -> O
     if not netns:
         return _not_resumed(wanted, "its netns can't be seen from here")
     delegates = context.delegates(record, timeout=_PATIENCE)
-    path = netns.path if netns.still_at_path else netns.held_path
+    path = netns.usable_path
     with failures:
         if delegates.take_lease(renewal.delegate, renewal.chain, path).ips <= renewal.chain.ips:
             return Outcome(wanted, [renewal])

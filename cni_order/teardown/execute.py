@@ -285,9 +285,7 @@ def _call_del(context: Context, target: Target, action: Call, netns: Netns | Non
     if action.ipam:
         context.delegates(target.record).release_lease(action.delegate, action.chain)
         return
-    path = ""
-    if netns:
-        path = netns.path if netns.still_at_path else netns.held_path
+    path = netns.usable_path if netns else ""
     delegates = context.delegates(target.record, by_deadline=not action.delegate.is_stock)
     delegates.call("DEL", action.delegate, action.chain, path)
 
