@@ -182,7 +182,7 @@ def _delete_veths(draft: TargetDraft, owned: Owned) -> None:
 def _withdraw_claims(draft: TargetDraft) -> None:
     """Plan to withdraw the target's claims to addresses and ports, unless rules that name them may stay."""
     if draft.facts.claims and not draft.blocked and not draft.target.only_link:
-        draft.add(Purpose.WITHDRAW, Withdraw(draft.facts.claims), by_address=True)
+        draft.add(Purpose.WITHDRAW, Withdraw(draft.facts.claims))
 
 
 def _host_link_steps(drafts: Sequence[TargetDraft]) -> list[Step]:

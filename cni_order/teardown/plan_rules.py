@@ -108,7 +108,7 @@ def _transaction(drafts: Sequence[TargetDraft], name: StepName, action: Action) 
     """One step for all these targets. If it has failed for good there is none, and all of them fail with its error."""
     error = _final_error(drafts, name)
     if not error:
-        return [Step(name, action, tuple(draft.target for draft in drafts), by_address=True)]
+        return [Step(name, action, tuple(draft.target for draft in drafts))]
     for draft in drafts:
         draft.failures.append(error)
         if any(owned.leads_to_address for owned in draft.chains):
@@ -149,7 +149,7 @@ def flow_steps(drafts: Sequence[TargetDraft], sweep: Sweep, node: Node, going: G
             draft.blocked = True
     if not due:
         return []
-    return [Step(Purpose.FORGET_FLOWS, ForgetFlows(frozenset(ips)), tuple(due), by_address=True)]
+    return [Step(Purpose.FORGET_FLOWS, ForgetFlows(frozenset(ips)), tuple(due))]
 
 
 def _addresses_with_flows(draft: TargetDraft, sweep: Sweep, node: Node, going: Going) -> set[str]:

@@ -63,7 +63,7 @@ class Step:
     name: StepName
     action: Action
     targets: tuple[Target, ...]
-    by_address: bool = False  # It rests on who holds an address, so it needs the addresses' locks.
+    by_address: bool = False  # A call that rests on who holds an address, so it takes the addresses' locks again.
 
 
 @value
