@@ -205,3 +205,9 @@ def attachment_of(mark: str) -> Attachment | None:
     network, container_id, ifname = parts[:3]
     valid = is_name(network) and is_name(container_id) and is_ifname(ifname)
     return Attachment(network, container_id, ifname) if valid else None
+
+
+def attachment_of_link(name: str, alias: str) -> Attachment | None:
+    """The attachment that a link's alias names, if the link also has the name of that one's host end. Else None."""
+    attachment = attachment_of(alias)
+    return attachment if attachment and Names(attachment).host_end == name else None

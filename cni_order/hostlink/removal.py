@@ -18,7 +18,6 @@ from ..spec.parameters import Attachment
 from ..spec.value import replace
 from . import accepts, barrier, nftables, outdated, policy
 from .groups import LOCK, Groups
-from .policy import Names, attachment_of
 
 
 def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]) -> dict[Attachment, Failures]:
@@ -89,8 +88,7 @@ def linked_attachments(context: Context) -> set[Attachment]:
     """The attachments that have a host link, as the host ends' aliases say, whether or not they have a record."""
     attachments = set()
     for link in Rtnetlink(context.host).links(PREFIX):
-        attachment = attachment_of(link.alias)
-        if attachment and Names(attachment).host_end == link.name:
+        if attachment := policy.attachment_of_link(link.name, link.alias):
             attachments.add(attachment)
     return attachments
 

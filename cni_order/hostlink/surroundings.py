@@ -15,7 +15,6 @@ from ..records.link import LinkPlan
 from ..spec.parameters import Attachment
 from . import barrier, mending, nftables, policy
 from .daemons import disturbances
-from .policy import Names, attachment_of
 from .probes import blocked_connections
 from .wire import VethPair, View
 
@@ -89,8 +88,8 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
     """
     lost = []
     for link in host.netlink.links(PREFIX):
-        attachment = attachment_of(link.alias)
-        if not attachment or Names(attachment).host_end != link.name:
+        attachment = policy.attachment_of_link(link.name, link.alias)
+        if not attachment:
             continue
         if not context.store.load(attachment) and context.host.index(link.name):
             lost.append((link, attachment))
