@@ -5,13 +5,13 @@ import random
 import re
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from tests.cli.test_adopt import BARE, age_leases, ids, start
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, native, ports, ptp, stock
 from tests.lab.host import sh, wait_until
+from tests.lab.processes import run_task
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.stepping import OF_COMMANDS, Stepped
 from tests.lab.tools import newest_plugins
@@ -154,8 +154,7 @@ def test_what_a_del_that_failed_all_the_same_has_left_goes_as_soon_as_the_contai
 def test_a_container_that_was_repaired_and_is_only_out_of_sight_keeps_its_lease_and_rules(lab):
     conflist = stock(macvlan(), {**PORTMAP, "snat": False})
     adopted(lab, conflist), flush(), lab.cli("repair").ok()
-    task = lab.start(["nsenter", f"--net={lab.bystander.netns}", "sleep", "999"])
-    wait_until(lambda: Path(f"/proc/{task.pid}/comm").read_text() == "sleep\n")
+    run_task(lab, lab.bystander)
     lab.bystander.destroy(wait=False)
     before = lab.state()
 

@@ -1,11 +1,9 @@
 """A master may be named by one of its alternative names, which can be longer than an interface's own."""
 
-import json
-
 import pytest
 
 from tests.lab.conflists import macvlan, wrapped
-from tests.lab.host import HOME, sh, wait_until
+from tests.lab.host import saved, sh, wait_until
 from tests.lab.reloads import troubles, watching
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import reaches
@@ -35,7 +33,7 @@ def test_del_is_clean_when_the_netns_is_gone(lab, conflist):
 
 
 def test_validate_try_and_doctor_find_the_master(lab, conflist):
-    (file := HOME / "net.conflist").write_text(json.dumps(conflist))
+    file = saved(conflist)
     assert troubles(lab.cli("validate", "--json", file)) == set()
     assert "nothing is left" in lab.cli("try", file).ok()
     lab.attached(conflist)

@@ -1,11 +1,9 @@
 """A link opens nothing that wasn't asked for, and what it can't do safely is refused."""
 
-import json
-
 import pytest
 
 from tests.lab.conflists import macvlan, wrapped
-from tests.lab.host import HOME
+from tests.lab.host import saved
 from tests.lab.kernels import without_nft
 from tests.lab.site import FAMILIES, OPEN, Flow, Site
 from tests.lab.traffic import pings
@@ -13,8 +11,7 @@ from tests.lab.traffic import pings
 
 def validated(lab, conflist):
     """The status of `validate`, and the severity of each finding that concerns the link."""
-    (HOME / "net.conflist").write_text(json.dumps(conflist))
-    reply = lab.cli("validate", "--json", HOME / "net.conflist")
+    reply = lab.cli("validate", "--json", saved(conflist))
     found = {one["id"]: one["severity"] for one in reply.json["findings"] if "hostLink" in one["message"]}
     return reply.status, found
 

@@ -1,13 +1,12 @@
 """While a link's rules are missing, nothing passes that its policy refuses."""
 
-import json
 import select
 import socket
 from contextlib import suppress
 
 import pytest
 
-from tests.lab.host import HOME, sh
+from tests.lab.host import saved, sh
 from tests.lab.kernels import NO_EBPF, NO_SUB_POLICIES, NO_XFRM, pretend
 from tests.lab.namespaces import inside
 from tests.lab.reloads import flush, troubles
@@ -49,10 +48,10 @@ def test_no_protocol_gets_past_allow(site, loss):
 
 def test_a_saved_firewall_from_before_the_link_opens_nothing(site):
     site.attach(OPEN)
-    saved = sh("nft list ruleset")
+    ruleset = sh("nft list ruleset")
     container = site.attach({"allow": both(8500)})
 
-    sh("nft -f -", stdin=f"flush ruleset\n{saved}")
+    sh("nft -f -", stdin=f"flush ruleset\n{ruleset}")
 
     site.expect(lambda net: {Flow(container, net.fixed, 22): None})
 
@@ -65,8 +64,7 @@ def test_a_connection_that_apply_has_cut_stays_cut(site):
     for server, connection in connections.items():
         connection.settimeout(10)
         connection.connect(server)
-    (HOME / "net.conflist").write_text(json.dumps(site.conflist({"allow": both(8500)})))
-    site.lab.cli("apply", HOME / "net.conflist").ok()
+    site.lab.cli("apply", saved(site.conflist({"allow": both(8500)}))).ok()
 
     flush()
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab import product
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
-from tests.lab.host import DATA_DIR, HOME, sh, stand_in
+from tests.lab.host import DATA_DIR, HOME, saved, sh, stand_in
 from tests.lab.kernels import without_nft
 from tests.lab.namespaces import tmpfs
 from tests.lab.processes import KILLED, killing_at
@@ -120,9 +120,9 @@ def test_after_a_flush_check_brings_an_outdated_link_back(lab, servers, as_relea
 
 def test_apply_makes_an_outdated_link_anew_with_its_new_settings(lab, servers, as_release):
     (first, _), site, _ = start(lab, servers, as_release, "nft", "0.1.0")
-    (HOME / "net.conflist").write_text(json.dumps(site.conflist({"allow": both(22), "clientAddress": "keep"})))
+    file = saved(site.conflist({"allow": both(22), "clientAddress": "keep"}))
 
-    lab.cli("apply", HOME / "net.conflist").ok()
+    lab.cli("apply", file).ok()
 
     site.expect(
         lambda net: {

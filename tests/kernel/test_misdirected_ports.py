@@ -24,8 +24,8 @@ NETWORKS = {
 HIDDEN = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", 'umount -R /run/netns; exec "$@"', "-"]
 
 
-def start(lab, conflist, runtime=None, **env):
-    container = lab.attached(conflist, runtime=runtime, **env)
+def start(lab, conflist, runtime=None):
+    container = lab.attached(conflist, runtime=runtime)
     container.entry = lab.cache(conflist, container, runtime)
     return container
 
