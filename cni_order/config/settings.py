@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT, MAX_TIMEOUT = 120.0, 86400.0
+DEFAULT_PROBE_MS, MAX_PROBE_MS = 5, 1000
 OWN_KEYS = (
     "delegates",
     "primary",
@@ -33,6 +34,7 @@ OWN_KEYS = (
     "directRules",
     "slaac",
     "openPorts",
+    "probe",
 )
 _OF_THE_SPEC = ("cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "dns")
 _KEYS = (*OWN_KEYS, *_OF_THE_SPEC, *DEVICE_KEYS)
@@ -65,6 +67,7 @@ class Settings:
     direct_rules: bool
     slaac: bool
     open_ports: bool
+    probe_seconds: float  # How long to wait for another machine to answer for an address. With 0, nobody is asked.
     dns: Json
     data_dir: str
     timeout: float | None
@@ -123,6 +126,7 @@ def read_settings(netconf: Json, network: str, version: str, ifname: str, path: 
         direct_rules=top.flag("directRules") is not False,
         slaac=top.flag("slaac") is True,
         open_ports=_read_open_ports(top, chained),
+        probe_seconds=_read_probe(top, chained),
         dns=_read_dns(top),
         data_dir=top.absolute_path("dataDir") or DEFAULT_DATA_DIR,
         timeout=timeout,
@@ -169,6 +173,15 @@ def _read_open_ports(top: Reader, chained: bool) -> bool:
     if wanted and chained:
         top.invalid("openPorts", 'needs "delegates"', "move the other plugins of the conflist there")
     return wanted
+
+
+def _read_probe(top: Reader, chained: bool) -> float:
+    """Read `probe`, and return it in seconds. Reports a wait in chained mode, where the address is in use already."""
+    rule = f"must be a number of milliseconds, from 0 to {MAX_PROBE_MS}"
+    milliseconds = top.number("probe", lambda n: 0 <= n <= MAX_PROBE_MS, rule)
+    if milliseconds and chained:
+        top.invalid("probe", 'needs "delegates"', "move the other plugins of the conflist there")
+    return (DEFAULT_PROBE_MS if milliseconds is None else milliseconds) / 1000
 
 
 def _read_dns(top: Reader) -> Json:

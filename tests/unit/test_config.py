@@ -84,6 +84,11 @@ def test_keys_that_runtimes_and_people_add_are_tolerated():
         ({"timeout": True}, "timeout"),
         ({"timeout": "5"}, "timeout"),
         ({"timeout": 0}, "timeout"),
+        ({"probe": False}, "probe"),
+        ({"probe": "5ms"}, "probe"),
+        ({"probe": -1}, "probe"),
+        ({"probe": 1001}, "probe"),
+        ({"probe": 5}, "probe"),  # In chained mode.
         ({"logLevel": "loud"}, "logLevel"),
         ({"syslog": "no"}, "syslog"),
         ({"hostLink": {}}, "hostLink"),
