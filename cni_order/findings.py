@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from .spec.value import comparable
+from .spec.parameters import Attachment
+from .spec.value import comparable, replace
 
 ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
 # A function that is told the number of steps that are done, the number of all steps, and what they are.
@@ -25,12 +26,40 @@ def first_of(items: Sequence[object]) -> str:
 
 @comparable
 class Finding:
-    """Something that a command has to tell. `id` names its kind, and is public: scripts and alerts match on it."""
+    """Something that a command has to tell.
+
+    `id` names its kind. It is public, since scripts and alerts match on it, and is declared in `finding_ids`. The last
+    four fields say what the finding concerns, and are empty unless that is one network or one attachment.
+    """
 
     id: str
     severity: str
     message: str
     remedy: str = ""
+    network: str = ""
+    container_id: str = ""
+    ifname: str = ""
+    workload: str = ""  # Looked up from the attachment when a report is printed.
+
+    def about(self, attachment: Attachment) -> Finding:
+        """A copy of the finding that names the attachment which it concerns."""
+        return replace(self, network=attachment.network, container_id=attachment.container_id, ifname=attachment.ifname)
+
+    def to_json(self) -> dict[str, str]:
+        """The finding as `--json` prints it. Of the fields that say what it concerns, empty ones are left out."""
+        subject = {
+            "network": self.network,
+            "containerID": self.container_id,
+            "ifname": self.ifname,
+            "workload": self.workload,
+        }
+        return {
+            "id": self.id,
+            "severity": self.severity,
+            "message": self.message,
+            "remedy": self.remedy,
+            **{key: name for key, name in subject.items() if name},
+        }
 
 
 class Report:
@@ -52,9 +81,6 @@ class Report:
     def to_json(self) -> dict[str, object]:
         """The report as the object that `--json` prints."""
         return {
-            "findings": [
-                {"id": finding.id, "severity": finding.severity, "message": finding.message, "remedy": finding.remedy}
-                for finding in self.findings
-            ],
+            "findings": [finding.to_json() for finding in self.findings],
             "changed": [f"{verb}: {what}" for verb, what in self.changed],
         }

@@ -9,7 +9,7 @@ from functools import cache
 
 from ...config.chains import Chain, Delegate
 from ...context import Context
-from ...findings import Report
+from ...findings import Finding, Report
 from ...hostlink import showing
 from ...hostlink.policy import Names
 from ...known.runtimes import Workload, identify, workload_label
@@ -112,22 +112,29 @@ def _workload_names(record: Record) -> set[str | None]:
 
 
 def name_workloads(store: Store, report: Report) -> None:
-    """In each finding, put a workload's name before the attachments that it mentions."""
+    """Fill in each finding's `workload`, and put a workload's name before the attachments that its message mentions."""
 
     @cache
-    def named(text: str) -> str:
-        """`WORKLOAD (ATTACHMENT)` for an attachment's text, or the text alone if its workload isn't known."""
+    def cni_args_of(text: str) -> str:
+        """The CNI_ARGS of the attachment that is written `network/ID/ifname`. Empty if it has no usable record."""
         with suppress(OSError):
             attachment = Attachment(*text.split("/"))
             record = store.load(attachment) or load(name_of(attachment))
-            if isinstance(record, Record) and (name := str(identify(record.cni_args) or "")):
-                return f"{name} ({text})"
-        return text
+            if isinstance(record, Record):
+                return record.cni_args
+        return ""
 
-    report.findings = [
-        replace(finding, message=re.sub(_ATTACHMENT, lambda match: named(match[0]), finding.message))
-        for finding in report.findings
-    ]
+    def with_name(mention: re.Match[str]) -> str:
+        """`WORKLOAD (ATTACHMENT)` for a mention of an attachment, or the mention alone if its workload isn't known."""
+        name = str(identify(cni_args_of(mention[0])) or "")
+        return f"{name} ({mention[0]})" if name else mention[0]
+
+    def with_workload(finding: Finding) -> Finding:
+        subject = f"{finding.network}/{finding.container_id}/{finding.ifname}"
+        label = workload_label(cni_args_of(subject)) if re.fullmatch(_ATTACHMENT, subject) else None
+        return replace(finding, message=re.sub(_ATTACHMENT, with_name, finding.message), workload=label or "")
+
+    report.findings = [with_workload(finding) for finding in report.findings]
 
 
 def _exact_names(record: Record) -> set[str]:
