@@ -54,7 +54,7 @@ def adopted(new_lab, options):
             container = lab.attached(BRIDGED, f"{number:064x}", runtime=(runtime := ports(20000 + number)))
             lab.cache(stock(*NOMAD), container, runtime)
         elsewhere = "--data-dir", "/var/lib/cni/adopting"
-        assert lab.cli("adopt", "net", "--json", *elsewhere).ok() == [{"network": "net", "live": count}]
+        assert [row["live"] for row in lab.cli("adopt", "net", "--json", *elsewhere).ok()] == [count]
         runs = [
             [lab.measure(partial(lab.cli, "repair", "--check", *flags)) for flags in ((), elsewhere)] for _ in range(9)
         ]

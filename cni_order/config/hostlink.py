@@ -15,7 +15,7 @@ from ..spec.errors import UNSUPPORTED_FIELD, ConfigError, Failures
 from ..spec.parameters import is_ifname
 from ..spec.value import replace, value
 from .reader import MAX_LIST, Reader
-from .services import Service, normal_allow_entry, read_service
+from .services import ALLOW_FORMS, ANY_PORT, Service, normal_allow_entry, read_service
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ IPTABLES, NFTABLES = "iptables", "nftables"
 _BACKENDS = (IPTABLES, NFTABLES)
 NEEDS_NFT = "a host link needs the program nft, which isn't installed"
 NFT_REMEDY = "install the package nftables"
-ANY_PORT = "any"
 ALLOW_REMEDY = (
     'list the ports that containers need, as in "allow": ["8500/tcp"]; or write "allow": [] for none, '
     f'or "allow": "{ANY_PORT}" for all that the host\'s firewall leaves open'
@@ -105,8 +104,7 @@ def _read_allow(reader: Reader, key: str) -> tuple[str, ...] | None:
         if isinstance(item, str) and (entry := normal_allow_entry(item)):
             entries.append(entry)
         else:
-            forms = '"8500/tcp", "53/udp", "20000-32000/tcp" or "icmp", with ports from 1 to 65535'
-            reader.invalid(where, f"{describe(item)} must be like {forms}")
+            reader.invalid(where, f"{describe(item)} must be like {ALLOW_FORMS}")
     return tuple(dict.fromkeys(entries))
 
 

@@ -6,6 +6,8 @@ from ..spec.addresses import Cidr
 from ..spec.document import describe
 from ..spec.value import comparable
 
+ANY_PORT = "any"
+ALLOW_FORMS = '"8500/tcp", "53/udp", "20000-32000/tcp" or "icmp", with ports from 1 to 65535'
 RESOLVED_STUBS = ("127.0.0.53", "127.0.0.54")  # systemd-resolved binds these to the device lo.
 RESOLVED_REMEDY = (
     "For systemd-resolved, set DNSStubListenerExtra=127.0.0.1:5300 in resolved.conf, and use that address."

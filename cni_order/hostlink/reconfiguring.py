@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..config.hostlink import ANY_PORT, IPTABLES, KEYS, HostLink
+from ..config.hostlink import IPTABLES, KEYS, HostLink
+from ..config.services import ANY_PORT
 from ..context import Context
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink

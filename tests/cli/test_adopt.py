@@ -55,7 +55,7 @@ def test_nothing_is_changed_before_adopt_or_after_forget_and_all_comes_back_betw
     assert troubles(doctor) == {"rules-lost"} and "prod/db1" in doctor.stdout and "adopt net" in doctor.stdout
     assert not DATA_DIR.exists()
 
-    assert lab.cli("adopt", "net").ok() == "ok: net is adopted, with 2 live attachments\n"
+    assert lab.cli("adopt", "net").ok() == "changed: net is adopted, with 2 live attachments\n"
     assert troubles(lab.cli("doctor", "--json")) == {"repair-needed"}
     lab.cli("repair").ok()
     assert lab.rules() == rules

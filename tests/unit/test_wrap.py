@@ -12,9 +12,9 @@ from cni_order.spec.errors import CniError
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, stock, wrapped
 
 
-def wrapping(document, file="net.conflist", host_link=False, chained=False):
+def wrapping(document, file="net.conflist", host_link=False, chained=False, allow=()):
     data = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return wrap(file, data, host_link=host_link, chained=chained)
+    return wrap(file, data, host_link=host_link, chained=chained, allow=allow)
 
 
 def rewritten(*args, **keys):
@@ -89,10 +89,49 @@ def test_chained_leaves_the_plugins_as_they_are():
     )
 
 
-def test_a_wrapped_file_comes_back_as_it_is_whatever_the_flags():
-    text = json.dumps(wrapped(macvlan()), indent="\t")
+@pytest.mark.parametrize(
+    ("link", "keys"),
+    [
+        (None, {}),
+        (None, {"chained": True}),
+        ({"allow": ["80/tcp"]}, {"host_link": True}),
+        ({"allow": ["080/TCP", "icmp"]}, {"host_link": True, "allow": ["icmp", "80/tcp"]}),
+        ({"allow": "any"}, {"host_link": True, "allow": ["any"]}),
+    ],
+)
+def test_a_file_that_has_what_is_asked_for_comes_back_as_it_is(link, keys):
+    text = json.dumps(wrapped(macvlan(), hostLink=link), indent="\t")
 
-    assert wrapping(text.encode(), host_link=True).text == text
+    assert wrapping(text.encode(), **keys).text == text
+
+
+@pytest.mark.parametrize(
+    "before", [stock(macvlan()), wrapped(macvlan()), stock(macvlan(), {"type": "cni-order"})], ids=str
+)
+def test_a_bare_wrapped_or_chained_file_gets_the_link_once(before):
+    asked = {"host_link": True, "allow": ["8500/tcp", "icmp", "8500/tcp"]}
+
+    after = wrapping(before, **asked)
+
+    (entry,) = json.loads(after.text)["plugins"]
+    assert (entry["hostLink"], entry["delegates"], after.advice) == ({"allow": ["8500/tcp", "icmp"]}, [macvlan()], [])
+    assert wrapping(after.text.encode(), **asked).text == after.text
+
+
+def test_a_chained_file_keeps_its_settings_and_later_plugins_when_it_gets_a_link():
+    ours = {"type": "cni-order", "logLevel": "info", "capabilities": {"dns": True}}
+
+    entry, last = rewritten(stock(macvlan(), PORTMAP, ours, {"type": "tuning"}), host_link=True)["plugins"]
+
+    assert (entry["logLevel"], entry["delegates"], last) == ("info", [macvlan(), PORTMAP], {"type": "tuning"})
+    assert entry["capabilities"] == {"dns": True, "portMappings": True, "ips": True}
+
+
+def test_allow_replaces_a_links_list_keeps_its_other_keys_and_says_what_it_closes():
+    done = wrapping(wrapped(macvlan(), HostLink={"Allow": ["22/tcp"], "mtu": 1400}), host_link=True, allow=["53/udp"])
+
+    assert json.loads(done.text) == wrapped(macvlan(), hostLink={"allow": ["53/udp"], "mtu": 1400})
+    assert done.advice == ["--allow replaces the link's list, which no longer has 22/tcp"]
 
 
 @pytest.mark.parametrize("plugins", [[macvlan()], wrapped(macvlan())["plugins"]], ids=["bare", "wrapped"])
@@ -138,6 +177,8 @@ def test_a_host_link_on_such_a_network_takes_delegates():
         (stock({"type": "multus"}), {}, r"plugins\[0\].type: Multus .*wrap those networks instead"),
         ({"name": "multus-cni-network", "type": "multus-shim"}, {}, "wrap those networks instead"),
         (stock(bridge()), {"host_link": True}, "the host is already the gateway"),
+        (wrapped(bridge()), {"host_link": True}, "the host is already the gateway"),
+        (stock({"type": "cni-order"}), {"host_link": True}, "delegates"),
         (stock(macvlan(ipam={})), {"host_link": True}, "no IPv4 or IPv6 address"),
         (stock(macvlan(args=[])), {}, "args: must be an object"),
         (stock(macvlan(), {"mtu": 1}), {}, r"plugins\[1\].type: is missing"),

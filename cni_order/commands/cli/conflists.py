@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 
+from ...config.services import ANY_PORT
 from ...context import Context
 from ...findings import ERROR, Report
 from ...spec.errors import CniError
 from ..conflist.loading import load, read_file
 from ..conflist.wrapping import wrap
-from .console import Console
+from .console import Console, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..conflist.trial import TrialStep
 
 
 def run_wrap(args: Namespace, context: Context, console: Console) -> int:
     """Print the conflist with cni-order in it, and any advice on stderr."""
-
+    if args.allow and not args.host_link:
+        raise UsageError("--allow needs --host-link")
+    if ANY_PORT in args.allow and set(args.allow) != {ANY_PORT}:
+        raise UsageError(f"--allow {ANY_PORT} opens every port, so it can't stand beside another --allow")
     try:
-        wrapped = wrap(args.file, read_file(args.file), host_link=args.host_link, chained=args.chained)
+        data = read_file(args.file)
+        wrapped = wrap(args.file, data, host_link=args.host_link, chained=args.chained, allow=args.allow)
     except CniError as error:
         console.complain(f"{args.file}: {error.msg}")
         return 1
@@ -50,26 +60,46 @@ def _print_one_line_each(console: Console, report: Report) -> None:
 
 def run_try(args: Namespace, context: Context, console: Console) -> int:
     """Run the conflist in throwaway namespaces and print each step. Exits 1 if one fails, or something is left."""
-    # These load pyroute2, which takes longer than all of `wrap` or `validate`.
-    from ...plugin import serve
+    from ..conflist.trial import FAILED, LEFT  # It loads pyroute2, which takes longer than all of `wrap` or `validate`.
+
+    steps = []
+    for step in _trial_steps(args, context, console):
+        steps.append(step)
+        if args.json:
+            continue
+        if step.is_refusal:
+            console.complain(step.text)
+        else:
+            console.line(step.text, step.status)
+        if step.result:
+            console.json(step.result)
+    is_ok = not any(step.status in (FAILED, LEFT) for step in steps)
+    if args.json:
+        console.json(
+            {
+                "ok": is_ok,
+                "steps": [{"status": step.status or "note", "message": step.text} for step in steps],
+                "result": next((step.result for step in steps if step.result), None),
+                "left": [step.text for step in steps if step.status == LEFT],
+            }
+        )
+    return 0 if is_ok else 1
+
+
+def _trial_steps(args: Namespace, context: Context, console: Console) -> Iterator[TrialStep]:
+    """Each step of the file's trial as it happens, or else the reasons why it can't be tried."""
+    from ...plugin import serve  # As above, only `try` needs these.
     from ..conflist.sandbox import obstacles
-    from ..conflist.trial import FAILED, LEFT, trial
+    from ..conflist.trial import FAILED, TrialStep, trial
 
     try:
         conflist = load(args.file, args.name)
         conflist.problems.check()
     except CniError as error:
-        console.complain(f"{args.file}: {error.msg}")
-        return 1
-    if reasons := list(obstacles(conflist, context.delegates())):
-        for obstacle in reasons:
-            console.complain(f"{args.file} can't be tried in throwaway namespaces: {obstacle}")
-        return 1
-    status = 0
-    for step in trial(context, conflist, args.timeout, serve, console.log, args.workload):
-        console.line(step.text, step.status)
-        if step.result:
-            console.json(step.result)
-        if step.status in (FAILED, LEFT):
-            status = 1
-    return status
+        yield TrialStep(FAILED, f"{args.file}: {error.msg}", is_refusal=True)
+        return
+    reasons = list(obstacles(conflist, context.delegates()))
+    for reason in reasons:
+        yield TrialStep(FAILED, f"{args.file} can't be tried in throwaway namespaces: {reason}", is_refusal=True)
+    if not reasons:
+        yield from trial(context, conflist, args.timeout, serve, console.log, args.workload)

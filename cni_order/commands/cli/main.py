@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from ... import __version__
-from ...config.services import port_range
+from ...config.services import ALLOW_FORMS, ANY_PORT, normal_allow_entry, port_range
 from ...config.settings import DEFAULT_DATA_DIR
 from ...context import Context
 from ...known.runtimes import Workload
@@ -36,14 +36,14 @@ _COMMANDS = {
     ),
     "wrap": (
         "print a conflist with cni-order in it",
-        ["wrap 10-lan.conflist", "wrap --host-link lan.conf"],
+        ["wrap 10-lan.conflist", "wrap --host-link --allow 8500/tcp lan.conf"],
     ),
     "adopt": (
         "look after a network that isn't wrapped, from the runtime's cache",
-        ["adopt nomad", "adopt", "adopt --forget nomad"],
+        ["adopt nomad", "adopt --check nomad", "adopt", "adopt --forget nomad"],
     ),
     "validate": ("check conflists, changing nothing", ["validate /etc/cni/net.d/*.conflist"]),
-    "try": ("run a conflist in throwaway namespaces", ["try vlan20.conflist"]),
+    "try": ("run a conflist in throwaway namespaces", ["try vlan20.conflist", "try --json vlan20.conflist"]),
     "cleanup": (
         "remove what dead containers have left",
         ["cleanup --dry-run", "cleanup --network nomad --valid live-ids.txt", "cleanup --all"],
@@ -61,7 +61,8 @@ _COMMANDS = {
 _MODULES = {
     **dict.fromkeys(("list", "show", "why"), "queries"),
     **dict.fromkeys(("wrap", "validate", "try"), "conflists"),
-    **dict.fromkeys(("adopt", "repair", "apply", "watch", "doctor", "metrics"), "node"),
+    **dict.fromkeys(("repair", "apply", "watch", "doctor", "metrics"), "node"),
+    "adopt": "adopt",
     "cleanup": "cleanup",
 }
 _TIMEOUT = 20
@@ -106,6 +107,15 @@ def _parse_port(text: str) -> tuple[Cidr | None, int, str]:
         with suppress(ValueError):
             return Cidr.host(address.removeprefix("[").removesuffix("]")), port, protocol
     raise argparse.ArgumentTypeError("must be like 8200/tcp, 192.0.2.1:53/udp or [fd00::1]:8200/tcp")
+
+
+def _parse_allow_entry(text: str) -> str:
+    """An entry of a host link's `allow` in its normal spelling, or "any"."""
+    if text == ANY_PORT:
+        return text
+    if entry := normal_allow_entry(text):
+        return entry
+    raise argparse.ArgumentTypeError(f'"{text}" must be "{ANY_PORT}", or like {ALLOW_FORMS}')
 
 
 def _add_common_options(parser: argparse.ArgumentParser, *, defaults: bool) -> None:
@@ -188,6 +198,7 @@ def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     parsers["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
     text = "the container's name, for workloads: NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP"
     parsers["try"].add_argument("--workload", type=_parse_workload, metavar="NAME", help=text)
+    parsers["try"].add_argument("--json", action="store_true", help="print JSON")
     parsers["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
     parsers["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
     parsers["apply"].add_argument("--json", action="store_true", help="print JSON")
@@ -199,6 +210,15 @@ def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     form = parsers["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
+    text = "a port of the host that the link may reach, as 8500/tcp, 53/udp, 20000-32000/tcp, icmp or any"
+    parsers["wrap"].add_argument(
+        "--allow",
+        type=_parse_allow_entry,
+        metavar="ENTRY",
+        action="append",
+        default=[],
+        help=f"{text}; may be repeated",
+    )
 
 
 def _add_cleanup_arguments(parsers: dict[str, _Parser]) -> None:
@@ -228,15 +248,18 @@ def _add_mending_arguments(parsers: dict[str, _Parser]) -> None:
     adopt("networks", type=_parse_network, metavar="NETWORK", nargs="*", help="with none, list the adopted networks")
     adopt("--forget", action="store_true", help="stop looking after these networks")
     adopt("--json", action="store_true", help="print the adopted networks as JSON")
-    for name in ("repair", "apply"):
+    adopt("--dry-run", action="store_true", help="say what would be done")
+    for name in ("adopt", "repair", "apply"):
         parsers[name].add_argument("--check", action="store_true", help="like --dry-run, but exit 1 if there is work")
     for name in ("repair", "doctor"):
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
-    for name in ("doctor", "metrics"):
+    for name in ("adopt", "doctor", "metrics", "watch"):
         text = "a folder of conflists; may be repeated (default: the runtimes' usual ones)"
         parsers[name].add_argument("--conf-dir", metavar="DIR", action="append", help=text)
     text = "how often to clean up, and to repair without an event (default: 300)"
     parsers["watch"].add_argument("--interval", type=_parse_seconds, metavar="SECONDS", default=300, help=text)
+    text = "keep what the metrics command prints in this file, for node_exporter"
+    parsers["watch"].add_argument("--metrics", metavar="FILE", help=text)
     text = "also run cleanup --unrecorded for this network; may be repeated"
     parsers["watch"].add_argument("--unrecorded", metavar="NETWORK", action="append", default=[], help=text)
 
@@ -274,6 +297,9 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
         console.complain(f"{args.command} needs root; run it with sudo")
         return 1
     try:
+        for folder in getattr(args, "conf_dir", None) or ():
+            if not os.path.isdir(folder):
+                raise UsageError(f"--conf-dir: {folder} is not a folder")
         data_dir = os.path.abspath(args.data_dir)
         path = split_path(args.cni_path)
         context = Context(os.environ, Log(console.log), data_dir, path, args.timeout, _TIMEOUT)

@@ -40,6 +40,7 @@ class TrialStep:
     status: str
     text: str
     result: Json | None = None
+    is_refusal: bool = False  # It says why there is no trial at all.
 
 
 def trial(

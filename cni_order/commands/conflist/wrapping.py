@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...config.chains import OUR_TYPE
+from ...config.hostlink import HostLink
+from ...config.services import ANY_PORT
 from ...findings import ERROR
 from ...known import runtimes
 from ...spec.document import BOM, Json, get, respell, without
@@ -27,14 +29,14 @@ class Wrapped:
     advice: list[str]
 
 
-def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
+def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Sequence[str] = ()) -> Wrapped:
     """Put cni-order into a conflist: around its plugins, or after them if `chained`.
 
-    A file that podman or nerdctl manages is chained unless it gets a host link. Raises CniError if the outcome wouldn't
-    work.
+    A file that podman or nerdctl manages is chained unless it gets a host link. `allow` has the host's ports for that
+    link, in their normal spelling. Raises CniError if the outcome wouldn't work.
     """
     conflist = interpret(file, data, _NAMELESS)
-    if conflist.ours:
+    if conflist.ours and (not host_link or _has_link_already(conflist, allow)):
         text = data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
         return Wrapped(text, ["it has cni-order already, so this is the file as it is"])
     conflist.problems.check()
@@ -42,16 +44,55 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool) -> Wrapped:
     manager = runtimes.manager_of(file, data, conflist.document)
     if manager and not host_link:
         chained = True
-    if chained:
+    if conflist.ours:
+        document["plugins"] = _with_link(conflist, document["plugins"], allow)
+    elif chained:
         last: Json = {"type": OUR_TYPE}
         if any("portMappings" in plugin.capabilities for plugin in conflist.plugins):
             last["capabilities"] = {"portMappings": True}  # So that we know the host ports too.
         document["plugins"] = [*document["plugins"], last]
     else:
-        document["plugins"] = [_wrapper_entry(conflist, document["plugins"], host_link)]
+        link = {"hostLink": _link_allowing({}, allow)} if host_link else {}
+        document["plugins"] = [_wrapper_entry(conflist, document["plugins"], link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)
     _refuse_unless_it_works(text)
-    return Wrapped(text, list(_advice(conflist, manager, host_link, chained)))
+    advice = list(_advice(conflist, manager, chained))
+    if host_link:
+        advice += _link_advice(conflist, allow)
+    return Wrapped(text, advice)
+
+
+def _has_link_already(conflist: Conflist, allow: Sequence[str]) -> bool:
+    """Whether a wrapped conflist has a host link, which allows just these ports if any are given."""
+    links = (settings.host_link for settings in conflist.ours.values() if settings.host_link)
+    return any(not allow or set(allow) == set(_allowed_by(link)) for link in links)
+
+
+def _allowed_by(link: HostLink) -> tuple[str, ...]:
+    """What a link's `allow` holds, as it would be given to --allow."""
+    return (ANY_PORT,) if link.allow is None else link.allow
+
+
+def _link_allowing(link: Json, allow: Sequence[str]) -> Json:
+    """A copy of a `hostLink` section, whose `allow` is just these entries."""
+    return {**respell(link, ["allow"]), "allow": ANY_PORT if ANY_PORT in allow else list(dict.fromkeys(allow))}
+
+
+def _with_link(conflist: Conflist, entries: list[Json], allow: Sequence[str]) -> list[Json]:
+    """The entries of a wrapped conflist, with a host link that allows these ports.
+
+    A link needs delegates, so in chained mode the plugins before cni-order become those.
+    """
+    (plugin, settings), *more = conflist.ours.items()
+    if more or plugin in conflist.drop_ins:
+        raise ConfigError("plugins", "needs exactly one cni-order entry to get a link", "add hostLink by hand")
+    index = conflist.plugins.index(plugin)
+    ours = respell(entries[index], ["hostLink", "capabilities", "delegates"])
+    ours["hostLink"] = _link_allowing(ours.get("hostLink", {}), allow)
+    before, after = entries[:index], entries[index + 1 :]
+    if settings.chained:
+        return [_wrapper_entry(conflist, before, ours), *after]
+    return [*before, ours, *after]
 
 
 def _as_list(conflist: Conflist) -> Json:
@@ -65,9 +106,10 @@ def _as_list(conflist: Conflist) -> Json:
     return document
 
 
-def _wrapper_entry(conflist: Conflist, entries: list[Json], host_link: bool) -> Json:
-    """The cni-order entry that has the list's entries as its delegates. Raises ConfigError if one can't
-    be a delegate.
+def _wrapper_entry(conflist: Conflist, entries: list[Json], settings: Json) -> Json:
+    """The cni-order entry that has these settings, and the list's first entries as its delegates.
+
+    Raises ConfigError if one of those can't be a delegate.
     """
     plugins = conflist.plugins[: len(entries)]
     for plugin in plugins:
@@ -80,10 +122,8 @@ def _wrapper_entry(conflist: Conflist, entries: list[Json], host_link: bool) -> 
     wrapper: Json = {"type": OUR_TYPE}
     if capabilities := [name for plugin in plugins for name in plugin.capabilities]:
         # Without `ips`, podman replaces the first plugin's capabilities on --ip, and the ADD is refused.
-        wrapper["capabilities"] = dict.fromkeys((*capabilities, "ips"), True)
-    if host_link:
-        wrapper["hostLink"] = {"allow": []}
-    return {**wrapper, "delegates": [without(entry, _OVERWRITTEN) for entry in entries]}
+        wrapper["capabilities"] = {**settings.get("capabilities", {}), **dict.fromkeys((*capabilities, "ips"), True)}
+    return {**wrapper, **without(settings, wrapper), "delegates": [without(entry, _OVERWRITTEN) for entry in entries]}
 
 
 def _refuse_unless_it_works(text: str) -> None:
@@ -95,7 +135,7 @@ def _refuse_unless_it_works(text: str) -> None:
         raise CniError(INVALID_CONFIG, f"wrapped like that, it would not work: {faults[0]}")
 
 
-def _advice(conflist: Conflist, manager: str | None, host_link: bool, chained: bool) -> Iterator[str]:
+def _advice(conflist: Conflist, manager: str | None, chained: bool) -> Iterator[str]:
     """What to tell the operator beside the wrapped file. `manager` is the runtime that made the file, if one did."""
     if manager and chained:
         yield f"cni-order stands last, in chained mode, so that {manager} still sees this network's subnet and bridge"
@@ -109,5 +149,13 @@ def _advice(conflist: Conflist, manager: str | None, host_link: bool, chained: b
         yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"
     if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES):
         yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
-    if host_link:
-        yield 'the link reaches no port of the host; list those that containers need, as in "allow": ["8500/tcp"]'
+
+
+def _link_advice(conflist: Conflist, allow: Sequence[str]) -> Iterator[str]:
+    """What to tell the operator of the ports that the new file's link doesn't reach."""
+    if not allow:
+        yield "the link reaches no port of the host; name those that containers need, as in --allow 8500/tcp"
+    for settings in conflist.ours.values():
+        earlier = _allowed_by(settings.host_link) if settings.host_link else ()
+        if ANY_PORT not in allow and (dropped := [entry for entry in earlier if entry not in allow]):
+            yield f"--allow replaces the link's list, which no longer has {', '.join(dropped)}"
