@@ -19,6 +19,7 @@ from ..spec.document import Json, describe, get, objects, without
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.value import replace, value
 from .chains import RANGE_KEYS, Chain, Delegate, declared_pools, range_sets
+from .ranges import read_range, to_address, to_number, usable_bounds
 from .reader import Reader
 
 
@@ -157,8 +158,8 @@ class Reservations:
         if not subnet or (has_prefix and address.prefix != subnet.cidr.prefix):
             listed = ", ".join(dict.fromkeys(str(candidate.cidr) for candidate in self._subnets)) or "none"
             raise ValueError(f"{item} is outside the primary interface's subnets: {listed}")
-        first, last = _usable_bounds(subnet.cidr)
-        if first < last and not first <= _to_number(address) <= last:
+        first, last = usable_bounds(subnet.cidr)
+        if first < last and not first <= to_number(address) <= last:
             raise ValueError(f"{address.ip} is the network or broadcast address of {subnet.cidr}")
         if any(each.gateway and each.gateway.packed == address.packed for each in self._subnets):
             raise ValueError(f"{address.ip} is the gateway's address")
@@ -179,7 +180,7 @@ class Reservations:
                     if given := get(item, "gateway"):
                         gateway = Cidr.host(given)
                     elif is_host_local:
-                        gateway = _to_address(_usable_bounds(cidr)[0], cidr)
+                        gateway = to_address(usable_bounds(cidr)[0], cidr)
                     subnets.append(_Subnet(cidr, gateway, place))
         return subnets
 
@@ -258,19 +259,15 @@ class Reservations:
 
     def _unreserved_parts(self, item: Json) -> Iterator[Json]:
         """The ranges that are left of one host-local range when the reserved addresses are cut out."""
-        subnet = Cidr.parse(get(item, "subnet")).network
-        start, last = _usable_bounds(subnet)
-        if range_start := get(item, "rangeStart"):
-            start = _to_number(Cidr.host(range_start))
-        if range_end := get(item, "rangeEnd"):
-            last = _to_number(Cidr.host(range_end))
-        numbers = (_to_number(address) for address in self._addresses if address.version == subnet.version)
+        whole = read_range(item)
+        subnet, start, last = whole.subnet, whole.first, whole.last
+        numbers = (to_number(address) for address in self._addresses if address.version == subnet.version)
         if not (taken := sorted(number for number in numbers if start <= number <= last)):
             yield item
             return
         for stop in (*taken, last + 1):
             if start < stop:
-                yield _with_bounds(item, _to_address(start, subnet), _to_address(stop - 1, subnet))
+                yield _with_bounds(item, to_address(start, subnet), to_address(stop - 1, subnet))
             start = stop + 1
 
     def _substituted_addresses(self, listed: list[Json], reservation: Reservation) -> list[Json]:
@@ -299,22 +296,3 @@ def _with_key(source: Json, key: str, content: object) -> Json:
 def _with_bounds(item: Json, first: Cidr, last: Cidr) -> Json:
     """A copy of a host-local range that runs from `first` to `last`."""
     return _with_key(_with_key(item, "rangeStart", first.ip), "rangeEnd", last.ip)
-
-
-def _to_number(address: Cidr) -> int:
-    """The address as an integer. netaddr could do this arithmetic, but takes a third of an ADD to load."""
-    return int.from_bytes(address.packed, "big")
-
-
-def _to_address(number: int, like: Cidr) -> Cidr:
-    """The integer as a host address of the same family as `like`, wrapping round if it is too large."""
-    return Cidr((number % (1 << like.alone.prefix)).to_bytes(len(like.packed), "big"), like.alone.prefix)
-
-
-def _usable_bounds(subnet: Cidr) -> tuple[int, int]:
-    """The first and the last address that host-local would give in the subnet, as integers."""
-    network = _to_number(subnet)
-    last = network + (1 << (subnet.alone.prefix - subnet.prefix)) - 1
-    if subnet.version == 4:
-        last -= 1  # The broadcast address.
-    return network + 1, last

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..config.chains import Chain, Delegate, declared_pools
+from ..config.ranges import asking_for
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -16,7 +17,7 @@ from ..live import leases
 from ..objects.owner import lease_folder
 from ..records.model import Record
 from ..spec.addresses import Cidr
-from ..spec.document import get, without
+from ..spec.document import get
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.parameters import Attachment
 from ..spec.results import Result
@@ -91,7 +92,7 @@ def asking_for_old_ips(chains: Sequence[Chain], old_ips: frozenset[str]) -> tupl
 
 def _asking_for(ips: frozenset[str], delegate: Delegate, chain: Chain) -> Delegate:
     """The delegate with those of `ips` that its host-local can lease in `args.cni.ips`, unless it asks for some."""
-    if not delegate.has(known.LEASES_IN_FILES):
+    if not delegate.has(known.LEASES_IN_FILES) or get(delegate.config, "args", "cni", "ips"):
         return delegate
     subnets = [pool[0] for pool in declared_pools(delegate)]
     free = []
@@ -99,9 +100,4 @@ def _asking_for(ips: frozenset[str], delegate: Delegate, chain: Chain) -> Delega
         with suppress(ValueError):
             if Cidr.host(ip).is_within(subnets) and not leases.read(lease_folder(chain), ip):
                 free.append(ip)
-    args = get(delegate.config, "args") or {}
-    cni_args = get(args, "cni") or {}
-    if not free or not isinstance(cni_args, dict) or get(cni_args, "ips"):
-        return delegate
-    args = {**without(args, ["cni"]), "cni": {**cni_args, "ips": free}}
-    return replace(delegate, config={**without(delegate.config, ["args"]), "args": args})
+    return asking_for(delegate, free)
