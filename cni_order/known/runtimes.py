@@ -40,6 +40,9 @@ PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")
 
 # A plugin that acts as a runtime: the thin one, and the thick one's shim, which hands each call to a daemon.
 MULTUS_TYPES = ("multus", "multus-shim")
+# The Kubernetes resource that holds a network's config for Multus, and what Multus calls a pod's second interface.
+DEFINITION_KIND = "NetworkAttachmentDefinition"
+SECOND_IFNAME = "net1"
 # Multus writes these keys into each plugin of a list.
 DEVICE_KEYS = ("deviceID", "pciBusID")
 
@@ -61,6 +64,14 @@ def is_podman(cni_args: str) -> bool:
     """Whether these CNI_ARGS come from podman, which sends a pod's name without the namespace that Kubernetes adds."""
     args = split_args(cni_args)
     return "K8S_POD_NAME" in args and "K8S_POD_NAMESPACE" not in args
+
+
+def pod_namespace(cni_args: str) -> str | None:
+    """The namespace of the Kubernetes pod that these CNI_ARGS name, or None if they name no pod."""
+    args = split_args(cni_args)
+    if _naming_args(args) != _KUBERNETES_ARGS:
+        return None
+    return args.get("K8S_POD_NAMESPACE") or None
 
 
 def is_pause(argv: list[str]) -> bool:

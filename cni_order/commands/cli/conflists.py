@@ -9,7 +9,7 @@ from ...config.services import ANY_PORT
 from ...context import Context
 from ...findings import ERROR, Report
 from ...spec.errors import CniError
-from ..conflist.loading import load, read_file
+from ..conflist.sources import load_all, read_source
 from ..conflist.wrapping import wrap
 from .console import Console, UsageError
 
@@ -25,7 +25,7 @@ def run_wrap(args: Namespace, context: Context, console: Console) -> int:
     if ANY_PORT in args.allow and set(args.allow) != {ANY_PORT}:
         raise UsageError(f"--allow {ANY_PORT} opens every port, so it can't stand beside another --allow")
     try:
-        data = read_file(args.file)
+        data = read_source(args.file)
         wrapped = wrap(args.file, data, host_link=args.host_link, chained=args.chained, allow=args.allow)
     except CniError as error:
         console.complain(f"{args.file}: {error.msg}")
@@ -40,7 +40,7 @@ def run_validate(args: Namespace, context: Context, console: Console) -> int:
     """Print every finding for the conflists. Exits 1 if one is an error."""
     from ..conflist.validation import validate  # Loading it would slow `wrap` down.
 
-    report = Report(validate(context, args.files, args.name))
+    report = Report(validate(context, args.files, lambda file: load_all(file, args.name)))
     if args.json:
         console.report(report, as_json=True)
     else:
@@ -93,13 +93,22 @@ def _trial_steps(args: Namespace, context: Context, console: Console) -> Iterato
     from ..conflist.trial import FAILED, TrialStep, trial
 
     try:
-        conflist = load(args.file, args.name)
-        conflist.problems.check()
+        conflists = load_all(args.file, args.name)
     except CniError as error:
         yield TrialStep(FAILED, f"{args.file}: {error.msg}", is_refusal=True)
         return
-    reasons = list(obstacles(conflist, context.delegates()))
-    for reason in reasons:
-        yield TrialStep(FAILED, f"{args.file} can't be tried in throwaway namespaces: {reason}", is_refusal=True)
-    if not reasons:
+    for conflist in conflists:
+        try:
+            conflist.problems.check()
+        except CniError as error:
+            yield TrialStep(FAILED, f"{conflist.file}: {error.msg}", is_refusal=True)
+            continue
+        reasons = list(obstacles(conflist, context.delegates()))
+        for reason in reasons:
+            text = f"{conflist.file} can't be tried in throwaway namespaces: {reason}"
+            yield TrialStep(FAILED, text, is_refusal=True)
+        if reasons:
+            continue
+        if conflist.definition:
+            yield TrialStep("", f"trying {conflist.definition} as {conflist.ifname}")
         yield from trial(context, conflist, args.timeout, serve, console.log, args.workload)

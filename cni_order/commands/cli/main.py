@@ -51,7 +51,7 @@ _COMMANDS = {
     "repair": ("put back what live containers have lost", ["repair --dry-run", "repair"]),
     "apply": (
         "give a network's live host links the settings in its conflist",
-        ["apply --dry-run vlan60.conflist", "apply vlan60.conflist"],
+        ["apply --dry-run vlan60.conflist", "apply vlan60.conflist", "apply --namespace prod lan.yaml"],
     ),
     "watch": ("repair and clean up until stopped", ["watch", "watch --unrecorded nomad"]),
     "doctor": ("check this node", ["doctor", "doctor --conf-dir /etc/nomad/cni --json"]),
@@ -65,6 +65,7 @@ _MODULES = {
     "adopt": "adopt",
     "cleanup": "cleanup",
 }
+_OR_DEFINITIONS = "or NetworkAttachmentDefinitions (- is stdin)"
 _TIMEOUT = 20
 _NEED_ROOT = ("apply", "try", "cleanup", "repair", "watch", "metrics", "why")
 
@@ -192,21 +193,22 @@ def _add_query_arguments(parsers: dict[str, _Parser]) -> None:
 def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     """Add the arguments of the commands that take a conflist: `validate`, `try`, `apply` and `wrap`."""
     parsers["validate"].add_argument(
-        "files", metavar="FILE", nargs="+", help="a conflist; give all of a node's at once"
+        "files", metavar="FILE", nargs="+", help=f"a conflist, {_OR_DEFINITIONS}; give all of a node's at once"
     )
     parsers["validate"].add_argument("--json", action="store_true", help="print JSON")
-    parsers["try"].add_argument("file", metavar="FILE", help="a conflist, wrapped or not")
+    parsers["try"].add_argument("file", metavar="FILE", help=f"a conflist, wrapped or not, {_OR_DEFINITIONS}")
     text = "the container's name, for workloads: NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP"
     parsers["try"].add_argument("--workload", type=_parse_workload, metavar="NAME", help=text)
     parsers["try"].add_argument("--json", action="store_true", help="print JSON")
-    parsers["apply"].add_argument("file", metavar="FILE", help="the network's conflist")
+    parsers["apply"].add_argument("file", metavar="FILE", help=f"the network's conflist, {_OR_DEFINITIONS}")
+    text = "change only this namespace's containers; may be repeated (default: a definition's own)"
+    parsers["apply"].add_argument("--namespace", type=_parse_network, action="append", default=[], help=text)
     parsers["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
     parsers["apply"].add_argument("--json", action="store_true", help="print JSON")
+    text = "the network's name, if a conflist has none; or which of a file's definitions to take"
     for name in ("validate", "try", "apply"):
-        parsers[name].add_argument(
-            "--name", type=_parse_network, help="the network's name, if the file leaves it to Multus"
-        )
-    parsers["wrap"].add_argument("file", metavar="FILE", help="a conflist, or one plugin's .conf")
+        parsers[name].add_argument("--name", type=_parse_network, help=text)
+    parsers["wrap"].add_argument("file", metavar="FILE", help=f"a conflist, one plugin's .conf, {_OR_DEFINITIONS}")
     form = parsers["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")

@@ -39,7 +39,7 @@ def run_apply(args: Namespace, context: Context, console: Console) -> int:
     """Give a network's live host links the settings in its conflist, and print what changed."""
     from ..maintenance.apply import apply
 
-    report = apply(context, args.file, args.name, dry_run=args.dry_run or args.check)
+    report = apply(context, args.file, args.name, args.namespace, dry_run=args.dry_run or args.check)
     print_report(report, context, console, as_json=args.json)
     return report.status(check=args.check, failing=(ERROR,))
 

@@ -36,11 +36,19 @@ def forecast(conflist: Conflist) -> Iterator[Finding]:
     except ConfigError as error:
         yield _unmatched_primary_finding(conflist, plugin, error)
         return
-    yield from _check_primary_is_reported(plugin, settings, ordered)
+    if not conflist.definition:
+        yield from _check_primary_is_reported(plugin, settings, ordered)
     if settings.host_link:
         yield from _check_link_is_possible(conflist, plugin, ordered)
     if not conflist.problems:
-        yield _reported_address_note(conflist)
+        yield _multus_address_note(conflist) if conflist.definition else _reported_address_note(conflist)
+
+
+def _multus_address_note(conflist: Conflist) -> Finding:
+    """The note that says whose address Multus will list for a definition in a pod's network-status annotation."""
+    ifnames = dict.fromkeys(ifname for ifname, _ in _reported_addresses(conflist, hopeful=True))
+    listed = f"the address of its {' and '.join(ifnames)}" if ifnames else f"no address for its {conflist.ifname}"
+    return Finding("reported-address", NOTE, f"a pod's network-status lists {listed}; the pod's own IP doesn't change")
 
 
 def _reported_address_note(conflist: Conflist) -> Finding:
@@ -97,7 +105,7 @@ def _ordered(conflist: Conflist, settings: Settings, *, hopeful: bool) -> Ordere
     for wanted in settings.primary.subnets:
         overlapping = (subnet for subnet in subnets if subnet.is_within([wanted]) or wanted.is_within([subnet]))
         widened.append(next(overlapping, wanted))
-    return order(parts, replace(settings.primary, subnets=tuple(widened)), FIRST_IFNAME)
+    return order(parts, replace(settings.primary, subnets=tuple(widened)), conflist.ifname)
 
 
 def _imagined_result(chain: Chain, hopeful: bool) -> Result:

@@ -31,7 +31,8 @@ def form(conflist: Conflist) -> Iterator[Finding]:
     if conflist.data.startswith(BOM):
         text = "has a byte order mark, so runtimes won't load it"
         yield Finding("byte-order-mark", WARNING, text, "save it without one")
-    yield from _check_suffix(conflist)
+    if not conflist.definition:
+        yield from _check_suffix(conflist)
     if conflist.is_list:
         yield from _keys_in_wrong_case(conflist)
     if not get(conflist.document, "cniVersion"):
@@ -82,8 +83,10 @@ def our_entry(conflist: Conflist) -> Iterator[Finding]:
         every = [message_and_remedy(error) for error in conflicts(conflist.chains_up_to(plugin))]
         for conflict in dict.fromkeys(refused + every):
             yield Finding("chains-conflict", ERROR if conflict in refused else WARNING, *conflict)
-        yield from _check_capabilities(plugin, settings)
-        yield from _check_for_slips(settings)
+        yield from _check_capabilities(conflist, plugin, settings)
+        yield from _check_for_slips(settings, conflist.ifname)
+        if conflist.definition:
+            yield from _check_ifnames_in_a_pod(plugin, settings)
         yield from _check_resolved_stubs(plugin, settings)
         yield from _check_workloads(settings)
 
@@ -102,7 +105,7 @@ def _check_workloads(settings: Settings) -> Iterator[Finding]:
             yield Finding("workload-namespace-missing", WARNING, text, remedy)
 
 
-def _check_capabilities(wrapper: Delegate, settings: Settings) -> Iterator[Finding]:
+def _check_capabilities(conflist: Conflist, wrapper: Delegate, settings: Settings) -> Iterator[Finding]:
     """Findings for capabilities that a delegate declares and the wrapper doesn't, or the other way round."""
     delegates = [delegate for chain in settings.chains for delegate in chain.delegates]
     if not delegates:
@@ -119,13 +122,23 @@ def _check_capabilities(wrapper: Delegate, settings: Settings) -> Iterator[Findi
         if name != "ips" and name not in wanted:
             text = f"{where}.{name}: no delegate gets it"
             yield Finding("capability-unused", WARNING, text, "declare it on the one that needs it")
-    if declared and "ips" not in declared:
+    if declared and "ips" not in declared and not conflist.definition:
         text = f"{where}: podman drops these on --ip and network reload, so ADD may be refused"
         yield Finding("podman-needs-ips", NOTE, text, 'for podman, add "ips": true')
 
 
-def _check_for_slips(settings: Settings) -> Iterator[Finding]:
-    """Warnings for a delegate's key that looks like `ifname`, and for a `name` that moves eth0's leases elsewhere."""
+def _check_ifnames_in_a_pod(wrapper: Delegate, settings: Settings) -> Iterator[Finding]:
+    """A warning for each interface of a definition that has the name of the one which a pod has already."""
+    paths = [at(chain.delegates[0], "ifname") for chain in settings.chains if chain.ifname == FIRST_IFNAME]
+    if settings.host_link and settings.host_link.ifname == FIRST_IFNAME:
+        paths.append(at(wrapper, "hostLink.ifname"))
+    for path in paths:
+        text = f"{path}: a pod has {FIRST_IFNAME} from the cluster's network, so ADD is refused"
+        yield Finding("chains-conflict", WARNING, text, "remove the key, or choose another name")
+
+
+def _check_for_slips(settings: Settings, ifname: str) -> Iterator[Finding]:
+    """Warnings for a delegate's key that looks like `ifname`, and for a `name` that moves the first leases."""
     for chain in settings.chains:
         for delegate in chain.delegates:
             if not delegate.is_stock:
@@ -134,7 +147,7 @@ def _check_for_slips(settings: Settings) -> Iterator[Finding]:
                 if key != "name" and (key.lower() == "interface" or probably_meant(key, ["ifname"])):
                     text = f"{at(delegate, key)}: means nothing to cni-order, which passes it on to {delegate.type}"
                     yield Finding("ifname-misspelled", WARNING, text, 'did you mean "ifname"?')
-        if chain.named and chain.ifname == FIRST_IFNAME and chain.delegates:
+        if chain.named and chain.ifname == ifname and chain.delegates:
             text = f'{at(chain.delegates[0], "name")}: files its leases under "{chain.network}", unlike a bare plugin'
             remedy = "remove it if the network was in use before it was wrapped"
             yield Finding("leases-renamed", WARNING, text, remedy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 from collections import Counter
@@ -11,7 +12,7 @@ from ...config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_
 from ...config.reader import Reader
 from ...config.settings import OWN_KEYS, Settings, read_settings
 from ...known.plugins import SETS_LO
-from ...known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES
+from ...known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES, SECOND_IFNAME
 from ...spec import versions
 from ...spec.document import MAX_BYTES, TOO_DEEP, Json, decode, describe, get, is_too_deep, without
 from ...spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
@@ -22,6 +23,24 @@ MAX_PLUGINS = 64
 LIST_KEYS = ("name", "cniVersion", "plugins")
 _SWITCHES = ("disableCheck", "disableGC", "loadOnlyInlinedPlugins")
 _Entries = list[tuple[str, Json | str]]  # Each with its path.
+
+
+@value
+class Definition:
+    """A NetworkAttachmentDefinition, which holds the config of a network that Multus gives to pods."""
+
+    namespace: str  # Empty if the file leaves it to kubectl.
+    name: str
+    config: str
+    line: int  # Where the config starts in its file.
+
+    def __str__(self) -> str:
+        """As a pod asks for it: `namespace/name`, or the name alone."""
+        return "/".join(filter(None, (self.namespace, self.name)))
+
+    def blamed_for(self, error: CniError) -> CniError:
+        """An error in the config, with this definition's line and name in front."""
+        return CniError(error.code, f"line {self.line}: {self}: {error.msg}")
 
 
 @value
@@ -40,6 +59,8 @@ class Conflist:
     problems: Failures
     drop_in_problems: Failures
     is_whole: bool  # Every plugin and delegate could be read.
+    ifname: str  # What the runtime will ask it to call the interface.
+    definition: Definition | None  # If that is where it stands. Then `file` only names it in messages.
 
     @property
     def chains(self) -> list[Chain]:
@@ -70,14 +91,14 @@ class Conflist:
     def chains_on_add(self, wrapper: Delegate) -> list[Chain]:
         """A wrapper's chains as its ADD sees them, which knows of the plugins before it only that they made eth0."""
         made = not all(plugin.has(SETS_LO) for plugin in self.plugins[: self.plugins.index(wrapper)])
-        return [replace(chain, inherited=made and chain.ifname == FIRST_IFNAME) for chain in self.ours[wrapper].chains]
+        return [replace(chain, inherited=made and chain.ifname == self.ifname) for chain in self.ours[wrapper].chains]
 
     def chains_of(self, plugins: Iterable[Delegate]) -> list[Chain]:
         """These plugins as one chain for each interface, with each cni-order replaced by its delegates."""
-        by_ifname = {FIRST_IFNAME: Chain(FIRST_IFNAME, self.network)}
+        by_ifname = {self.ifname: Chain(self.ifname, self.network)}
         for plugin in plugins:
             settings = self.ours.get(plugin)
-            chains = settings.chains if settings else (Chain(FIRST_IFNAME, self.network, (plugin,)),)
+            chains = settings.chains if settings else (Chain(self.ifname, self.network, (plugin,)),)
             for chain in chains:
                 earlier = by_ifname[chain.ifname].delegates if chain.ifname in by_ifname else ()
                 by_ifname[chain.ifname] = replace(chain, delegates=earlier + chain.delegates)
@@ -111,11 +132,16 @@ def load(file: str, name: str | None = None) -> Conflist:
     return interpret(file, read_file(file), name)
 
 
-def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
-    """Parse the content of a conflist file, as `load` does, and read the drop-ins beside `file`."""
-    document = decode(data, "the file")
+def interpret(file: str, data: bytes, name: str | None = None, definition: Definition | None = None) -> Conflist:
+    """Parse the content of a conflist file, as `load` does, and read the drop-ins beside `file`.
+
+    If it is the config of a `definition`, it is read as Multus would: for a pod's second interface, with no drop-ins.
+    """
+    what = "spec.config" if definition else "the file"
+    ifname = SECOND_IFNAME if definition else FIRST_IFNAME
+    document = decode(data, what)
     if is_too_deep(document):
-        raise CniError(DECODING_FAILURE, f"the file {TOO_DEEP}")
+        raise CniError(DECODING_FAILURE, f"{what} {TOO_DEEP}")
     problems = Failures()
     top = Reader(document, "", LIST_KEYS, problems)
     network = name or "unnamed"
@@ -129,16 +155,18 @@ def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
         version = read_version(_with_best_version(document), "ADD")
     for key in _repeated_keys(data):
         top.invalid(key, "stands twice in one object, and only the last counts", "keep one")
-    is_list = not get(document, "type") or ("plugins" in top.fields and not file.endswith(PLUGIN_SUFFIXES))
+    is_list = not get(document, "type")
+    if not definition and "plugins" in top.fields and not file.endswith(PLUGIN_SUFFIXES):
+        is_list = True
     drop_in_problems = Failures()
     drop_in_entries: _Entries = []
-    if is_list and not _is_switched_on(document, "loadOnlyInlinedPlugins"):
+    if is_list and not definition and not _is_switched_on(document, "loadOnlyInlinedPlugins"):
         drop_in_entries = _drop_in_entries(file, network, drop_in_problems)
     drop_ins = _read_plugins(drop_in_entries, network, version, drop_in_problems)
     inline: _Entries = _inline_entries(top, may_be_missing=bool(drop_in_entries)) if is_list else [("", top.fields)]
     plugins = _read_plugins(inline, network, version, problems) + drop_ins
     ours = {
-        plugin: read_settings(plugin.config, network, version, FIRST_IFNAME, plugin.path)
+        plugin: read_settings(plugin.config, network, version, ifname, plugin.path)
         for plugin in plugins
         if plugin.type == OUR_TYPE
     }
@@ -151,7 +179,20 @@ def interpret(file: str, data: bytes, name: str | None = None) -> Conflist:
     read_every_plugin = len(plugins) == len(inline) + len(drop_ins)
     whole = read_every_plugin and not any(settings.delegate_problems for settings in ours.values())
     return Conflist(
-        file, data, document, is_list, network, version, plugins, drop_ins, ours, problems, drop_in_problems, whole
+        file=file,
+        data=data,
+        document=document,
+        is_list=is_list,
+        network=network,
+        version=version,
+        plugins=plugins,
+        drop_ins=drop_ins,
+        ours=ours,
+        problems=problems,
+        drop_in_problems=drop_in_problems,
+        is_whole=whole,
+        ifname=ifname,
+        definition=definition,
     )
 
 
@@ -162,6 +203,11 @@ def read_file(file: str) -> bytes:
             return stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise CniError(IO_FAILURE, error.strerror or "can't be read") from None
+
+
+def encoding_of(data: bytes) -> str:
+    """The codec for a file that is meant for kubectl, which takes UTF-16 too if it has a byte order mark."""
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def _is_switched_on(document: Json, switch: str) -> bool:

@@ -56,7 +56,7 @@ def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, Finding]
     Each comes with the later of the two conflists.
     """
     for first, second in combinations(conflists, 2):
-        if first.network == second.network and get(first.document, "name") and get(second.document, "name"):
+        if _names_clash(first, second):
             text = f'name: "{second.network}" is also the name in {first.file}'
             remedy = "rename the one that no container uses: leases go by the name"
             yield second, Finding("name-taken", ERROR, text, remedy)
@@ -71,6 +71,16 @@ def overlaps(conflists: Sequence[Conflist]) -> Iterator[tuple[Conflist, Finding]
         if earlier.conflist is not later.conflist or earlier.ifname != later.ifname:
             for finding in (*_check_subnets(earlier, later), *_check_shared_bridge(earlier, later)):
                 yield later.conflist, finding
+
+
+def _names_clash(first: Conflist, second: Conflist) -> bool:
+    """Whether two conflists have one name, which definitions may have if they are in different namespaces."""
+    if first.network != second.network:
+        return False
+    if first.definition and second.definition:
+        namespace = first.definition.namespace
+        return bool(namespace) and namespace == second.definition.namespace
+    return all(conflist.definition or get(conflist.document, "name") for conflist in (first, second))
 
 
 def _check_subnets(earlier: _Member, later: _Member) -> Iterator[Finding]:

@@ -8,9 +8,6 @@ from ...config.chains import Delegate
 from ...config.settings import Settings
 from ...findings import ERROR, NOTE, WARNING, Finding
 from ...known import plugins as known
-from ...known.runtimes import (
-    FIRST_IFNAME,
-)
 from ...spec.document import get
 from .forecast import primary_may_be_on_bridge, reported_ifnames
 from .loading import Conflist, at
@@ -39,15 +36,15 @@ def placement(conflist: Conflist) -> Iterator[Finding]:
         yield Finding("misplaced", ERROR, text, "move it there")
     reported = reported_ifnames(conflist)
     for plugin in after:
-        yield from _check_plugin_after_us(plugin, settings, reported, primary_may_be_on_bridge(conflist, settings))
+        yield from _check_plugin_after_us(conflist, plugin, settings, reported)
     for plugin in before:
-        if plugin.has(known.MAKES_INTERFACE) and conflist.is_checked and reported - {FIRST_IFNAME}:
+        if plugin.has(known.MAKES_INTERFACE) and conflist.is_checked and reported - {conflist.ifname}:
             text = f"{plugin.path}: {plugin.type} will fail CHECK, as the result has other interfaces' addresses"
             yield Finding("outside-wrapper", WARNING, text, _MOVE)
 
 
 def _check_plugin_after_us(
-    plugin: Delegate, settings: Settings, reported: set[str], primary_on_bridge: bool
+    conflist: Conflist, plugin: Delegate, settings: Settings, reported: set[str]
 ) -> Iterator[Finding]:
     """At most one finding, the gravest, for a plugin that stands after cni-order in the list.
 
@@ -56,16 +53,16 @@ def _check_plugin_after_us(
     what = f"{plugin.path}: {plugin.type} after cni-order"
     uses_addresses = any(map(plugin.has, (known.MAPS_PORTS, known.FORWARDS, known.MOVES_ROUTES)))
     isolates = plugin.has(known.FORWARDS) and get(plugin.config, "ingressPolicy") not in (None, "", "open")
-    if isolates and not primary_on_bridge:
+    if isolates and not primary_may_be_on_bridge(conflist, settings):
         text = f"{at(plugin, 'ingressPolicy')}: isolates nothing there, as the primary interface is on no bridge"
         remedy = "move it before cni-order" if settings.chained else _MOVE
         yield Finding("outside-wrapper", ERROR, text, remedy)
     elif plugin.has(known.MOVES_ROUTES) and settings.host_link:
         text = f"{what} would route replies past the host link"
         yield Finding("outside-wrapper", ERROR, text, "remove it, or hostLink")
-    elif uses_addresses and reported and FIRST_IFNAME not in reported:
+    elif uses_addresses and reported and conflist.ifname not in reported:
         severity = WARNING if plugin.has(known.FORWARDS) else ERROR  # It serves any address that it is told.
-        yield Finding("outside-wrapper", severity, f"{what} isn't told the address of {FIRST_IFNAME}", _MOVE)
+        yield Finding("outside-wrapper", severity, f"{what} isn't told the address of {conflist.ifname}", _MOVE)
     elif plugin.has(known.MAPS_PORTS) and settings.host_link:
         yield Finding("outside-wrapper", WARNING, f"{what} maps ports that the host link doesn't know of", _MOVE)
     elif plugin.has(known.MAKES_INTERFACE):

@@ -13,7 +13,7 @@ from ...config.settings import DEFAULT_TIMEOUT
 from ...context import Context
 from ...delegates import Delegates
 from ...known import plugins as known
-from ...known.runtimes import FIRST_IFNAME, Workload
+from ...known.runtimes import Workload
 from ...log import Log
 from ...spec.document import Json, decode, encode, get, objects, without
 from ...spec.errors import CniError, DelegateError, as_cni_error
@@ -51,6 +51,8 @@ def trial(
     This moves the process into the throwaway host, for good. `serve` answers the calls to cni-order itself, and the
     container poses as `workload`, if there is one.
     """
+    if workload and conflist.definition and not workload.namespace:
+        workload = replace(workload, namespace=conflist.definition.namespace)
     args = workload.cni_args if workload else ""
     context, notes = _enter_new_host(context, conflist, timeout)
     plugins = [replace(plugin, config=config_for_trial(plugin, notes)) for plugin in conflist.plugins]
@@ -59,7 +61,7 @@ def trial(
     network_before = list_network()
     firewall_before = list_firewall(context)
 
-    runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, FIRST_IFNAME), args, plugins, serve, log)
+    runtime = _Runtime(context, Attachment(conflist.network, _CONTAINER_ID, conflist.ifname), args, plugins, serve, log)
     add_steps = list(runtime.perform("ADD"))
     yield from add_steps
     add_failed = add_steps[-1].status == FAILED
@@ -125,7 +127,7 @@ def _learn_shared_rules(
     """
     context, _ = _enter_new_host(context, conflist, context.timeout)
     context.log = Log(lambda _: None)
-    attachment = Attachment(conflist.network, f"{_CONTAINER_ID}-other", FIRST_IFNAME)
+    attachment = Attachment(conflist.network, f"{_CONTAINER_ID}-other", conflist.ifname)
     runtime = _Runtime(context, attachment, args, list(map(_with_another_policy, plugins)), serve, lambda _: None)
     if list(runtime.perform("ADD"))[-1].status == FAILED and not first_add_failed:
         return None
@@ -193,7 +195,8 @@ class _Runtime:
         elif plugin.type != OUR_TYPE:
             self._keep_result(self._delegates.add(plugin, self._chain, _NETNS)[1], plugin.version)
         elif answer := self._serve(verb, plugin):
-            self._keep_result(read_result(answer, plugin.version, FIRST_IFNAME, _NETNS, "the result"), plugin.version)
+            result = read_result(answer, plugin.version, self._chain.ifname, _NETNS, "the result")
+            self._keep_result(result, plugin.version)
 
     def _keep_result(self, result: Result, version: str) -> None:
         """Remember a plugin's result, to be the next call's `prevResult`."""
@@ -212,7 +215,7 @@ class _Runtime:
             "CNI_COMMAND": verb,
             "CNI_CONTAINERID": self._container_id,
             "CNI_NETNS": _NETNS,
-            "CNI_IFNAME": FIRST_IFNAME,
+            "CNI_IFNAME": self._chain.ifname,
             "CNI_ARGS": self._args,
             "CNI_PATH": ":".join(self._context.path),
         }

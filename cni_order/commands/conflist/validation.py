@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...context import Context
 from ...delegates import Delegates
@@ -20,30 +20,42 @@ from .placement import placement
 from .stock import pitfalls, refusals
 
 
-def validate(context: Context, files: Iterable[str], name: str | None = None) -> list[Finding]:
+def _load_as_a_runtime(file: str) -> list[Conflist]:
+    """The one conflist in a file, as a runtime would find it in its folder."""
+    return [load(file)]
+
+
+def validate(
+    context: Context, files: Iterable[str], load_file: Callable[[str], list[Conflist]] = _load_as_a_runtime
+) -> list[Finding]:
     """Every finding for these conflist files, file by file and the gravest first. Each message starts with its file.
 
-    `name` is the network's name for a file that gives none.
+    `load_file` gives the conflists in one file.
     """
     by_file: dict[str, list[Finding]] = {}
     conflists = []
     delegates = context.delegates()
     for file in {os.path.realpath(file): file for file in files}.values():
         try:
-            conflist = load(file, name)
+            in_file = load_file(file)
         except CniError as error:
             by_file[file] = [Finding("conflist-unreadable", ERROR, error.msg, "correct the file, or move it away")]
             continue
-        conflists.append(conflist)
-        by_file[file] = _check_conflist(conflist, delegates, context)
-        if conflist.drop_ins and (inline := conflist.without_drop_ins).plugins:
-            anywhere = _check_conflist(inline, delegates, context)
-            by_file[file] = [
-                finding if finding in anywhere else _downgraded_for_drop_in(finding) for finding in by_file[file]
-            ]
+        conflists += in_file
+        for conflist in in_file:
+            by_file.setdefault(conflist.file, []).extend(_check_with_drop_ins(conflist, delegates, context))
     for conflist, finding in overlaps(conflists):
         by_file[conflist.file].append(finding)
     return [finding for file, findings in by_file.items() for finding in _ranked_for_file(file, findings)]
+
+
+def _check_with_drop_ins(conflist: Conflist, delegates: Delegates, context: Context) -> list[Finding]:
+    """Every finding for one conflist, with those that only its drop-ins cause made milder."""
+    findings = _check_conflist(conflist, delegates, context)
+    if not (conflist.drop_ins and (inline := conflist.without_drop_ins).plugins):
+        return findings
+    anywhere = _check_conflist(inline, delegates, context)
+    return [finding if finding in anywhere else _downgraded_for_drop_in(finding) for finding in findings]
 
 
 def _check_conflist(conflist: Conflist, delegates: Delegates, context: Context) -> list[Finding]:

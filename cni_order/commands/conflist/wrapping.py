@@ -15,7 +15,8 @@ from ...spec.document import BOM, Json, get, respell, without
 from ...spec.errors import INVALID_CONFIG, CniError, ConfigError
 from ...spec.value import value
 from .forecast import forecast
-from .loading import LIST_KEYS, Conflist, at, interpret
+from .loading import LIST_KEYS, Conflist, Definition, at, interpret
+from .sources import conflist_of, manifest_in
 
 _NAMELESS = "unnamed"  # Multus names such a network itself.
 _OVERWRITTEN = ("name", "cniVersion")  # libcni replaces a plugin's own with the list's. A delegate's would count.
@@ -27,21 +28,42 @@ class Wrapped:
 
     text: str
     advice: list[str]
+    is_changed: bool = True
 
 
 def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Sequence[str] = ()) -> Wrapped:
-    """Put cni-order into a conflist: around its plugins, or after them if `chained`.
+    """Put cni-order into a conflist, or each definition of a file: around its plugins, or after them if `chained`.
 
     A file that podman or nerdctl manages is chained unless it gets a host link. `allow` has the host's ports for that
     link, in their normal spelling. Raises CniError if the outcome wouldn't work.
     """
-    conflist = interpret(file, data, _NAMELESS)
+    manifest = manifest_in(file, data)
+    if not manifest:
+        return _wrap_conflist(interpret(file, data, _NAMELESS), host_link, chained, allow)
+    configs = {}
+    advice = []
+    for definition in manifest.definitions:
+        conflist = conflist_of(definition, file)
+        try:
+            wrapped = _wrap_conflist(conflist, host_link, chained, allow)
+        except CniError as error:
+            raise definition.blamed_for(error) from None
+        if wrapped.is_changed:
+            configs[definition] = wrapped.text
+        advice += [f"{definition}: {text}" for text in wrapped.advice]
+    return Wrapped(manifest.with_configs(configs), advice, bool(configs))
+
+
+def _wrap_conflist(conflist: Conflist, host_link: bool, chained: bool, allow: Sequence[str]) -> Wrapped:
+    """Put cni-order into one conflist, as `wrap` says."""
+    data = conflist.data
     if conflist.ours and (not host_link or _has_link_already(conflist, allow)):
         text = data.removeprefix(BOM).decode().replace("\r\n", "\n").replace("\r", "\n").rstrip()
-        return Wrapped(text, ["it has cni-order already, so this is the file as it is"])
+        what = "the definition" if conflist.definition else "the file"
+        return Wrapped(text, [f"it has cni-order already, so this is {what} as it is"], is_changed=False)
     conflist.problems.check()
     document = _as_list(conflist)
-    manager = runtimes.manager_of(file, data, conflist.document)
+    manager = None if conflist.definition else runtimes.manager_of(conflist.file, data, conflist.document)
     if manager and not host_link:
         chained = True
     if conflist.ours:
@@ -55,7 +77,7 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Seque
         link = {"hostLink": _link_allowing({}, allow)} if host_link else {}
         document["plugins"] = [_wrapper_entry(conflist, document["plugins"], link)]
     text = json.dumps(document, indent=2, ensure_ascii=False)
-    _refuse_unless_it_works(text)
+    _refuse_unless_it_works(text, conflist.definition)
     advice = list(_advice(conflist, manager, chained))
     if host_link:
         advice += _link_advice(conflist, allow)
@@ -126,9 +148,9 @@ def _wrapper_entry(conflist: Conflist, entries: list[Json], settings: Json) -> J
     return {**wrapper, **without(settings, wrapper), "delegates": [without(entry, _OVERWRITTEN) for entry in entries]}
 
 
-def _refuse_unless_it_works(text: str) -> None:
+def _refuse_unless_it_works(text: str, definition: Definition | None) -> None:
     """Raise CniError if the wrapped conflist has invalid settings, or its forecast has an error."""
-    wrapped = interpret(os.devnull, text.encode(), _NAMELESS)
+    wrapped = interpret(os.devnull, text.encode(), _NAMELESS, definition)
     faults = [error.msg for settings in wrapped.ours.values() for error in settings.problems]
     faults += [finding.message for finding in forecast(wrapped) if finding.severity == ERROR]
     if faults:
@@ -147,12 +169,14 @@ def _advice(conflist: Conflist, manager: str | None, chained: bool) -> Iterator[
     if conflist.drop_ins:
         names = ", ".join(plugin.path for plugin in conflist.drop_ins)
         yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"
-    if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES):
+    if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES) and not conflist.definition:
         yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
 
 
 def _link_advice(conflist: Conflist, allow: Sequence[str]) -> Iterator[str]:
-    """What to tell the operator of the ports that the new file's link doesn't reach."""
+    """What to tell the operator of the ports that the new file's link doesn't reach, and of its address in a pod."""
+    if conflist.definition and not any(settings.host_link for settings in conflist.ours.values()):
+        yield 'under Calico, or for a pod\'s second link, give hostLink other "addresses", such as ["169.254.1.2"]'
     if not allow:
         yield "the link reaches no port of the host; name those that containers need, as in --allow 8500/tcp"
     for settings in conflist.ours.values():

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...config.chains import Delegate
 from ...config.hostlink import ALLOW_REMEDY
-from ...config.settings import DEFAULT_DATA_DIR, Settings
+from ...config.settings import DEFAULT_DATA_DIR
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ...hostlink import flows, reconfiguring
@@ -20,28 +19,34 @@ from ...spec.value import replace
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from ..conflist.links import refused_keys
-from ..conflist.loading import Conflist, load, message_and_remedy
+from ..conflist.loading import Conflist, message_and_remedy
+from ..conflist.sources import load_all
+from .audience import Audience, audience_faults
 from .drift import keys_needing_restart, workload_refusal, would_close_unasked
 from .mending import under_locks
 
 
-def apply(context: Context, file: str, name: str | None = None, *, dry_run: bool = False) -> Report:
+def apply(context: Context, file: str, name: str | None, namespaces: Sequence[str], *, dry_run: bool) -> Report:
     """Give the live host links of a conflist's network its settings, and report what needs a restart instead.
 
-    `name` is the network's name if the file gives none.
+    The file may instead hold definitions. `name` is as for `load_all`, and `namespaces` as for `Audience`.
     """
     try:
-        conflist = load(file, name)
+        conflists = load_all(file, name)
     except CniError as error:
         return Report([Finding("conflist-unreadable", ERROR, f"{file}: {error.msg}")])
-    if faults := list(_reasons_not_to_apply(conflist)):
+    # A list of all of a cluster's definitions may have some that aren't wrapped.
+    conflists = [conflist for conflist in conflists if conflist.ours or not conflist.is_whole] or conflists
+    audiences = [Audience(conflist, namespaces, is_named_by_flag=bool(name)) for conflist in conflists]
+    faults = [fault for conflist in conflists for fault in _reasons_not_to_apply(conflist)]
+    if faults := faults or list(audience_faults(audiences)):
         return Report(faults)
-    ((plugin, settings),) = conflist.ours.items()
-    if settings.data_dir != DEFAULT_DATA_DIR:
-        context = Context(context.env, context.log, settings.data_dir, context.path, None, context.timeout)
-    if refusal := exposure(context):
-        return Report([refusal])
-    return _Applying(context, plugin, settings, dry_run).run(conflist.network)
+    report = Report()
+    for audience in audiences:
+        part = _Applying(context, audience, dry_run).run()
+        report.findings += part.findings
+        report.changed += part.changed
+    return report
 
 
 def _reasons_not_to_apply(conflist: Conflist) -> Iterator[Finding]:
@@ -56,33 +61,40 @@ def _reasons_not_to_apply(conflist: Conflist) -> Iterator[Finding]:
 
 
 class _Applying:
-    """One run of `apply`."""
+    """The work of `apply` for one conflist."""
 
-    def __init__(self, context: Context, plugin: Delegate, settings: Settings, dry_run: bool) -> None:
+    def __init__(self, context: Context, audience: Audience, dry_run: bool) -> None:
+        """Prepare to apply the audience's conflist, which has exactly one cni-order entry."""
+        ((self._plugin, self._settings),) = audience.conflist.ours.items()
+        if self._settings.data_dir != DEFAULT_DATA_DIR:
+            context = Context(context.env, context.log, self._settings.data_dir, context.path, None, context.timeout)
         self._context = context
-        self._plugin = plugin
-        self._settings = settings
+        self._audience = audience
         self._dry_run = dry_run
         self._report = Report()
         self._restarts: dict[str, list[Attachment]] = defaultdict(list)
         self._links = 0
 
-    def run(self, network: str) -> Report:
-        """Change the link of each live container on the network, under its lock, and return the report."""
+    def run(self) -> Report:
+        """Change the link of each live container of the audience, under its lock, and return the report."""
         context = self._context
+        if refusal := exposure(context):
+            return Report([refusal])
         records = []
-        for record in context.store.all(network):
+        for record in context.store.all(self._audience.conflist.network):
             if not isinstance(record, Record):
                 self._fail(record.msg, "Restart the container.")
             elif record.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
                 records.append(record)
+        self._report.findings += self._audience.findings_for_left_out(records)
+        records = list(filter(self._audience.includes, records))
         for left in under_locks(context, records, self._change_links, wait=True):
             whose = f"{left.record.attachment}: " if left.record else ""
             if left.obstacle == Obstacle.RESTART:
                 self._fail(whose + left.what, "Restart the container.")
             elif left.obstacle:
                 self._fail(whose + left.detail)
-        self._conclude(network)
+        self._conclude()
         return self._report
 
     def _change_links(self, records: Sequence[Record]) -> list[Outcome]:
@@ -143,7 +155,7 @@ class _Applying:
         self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
         return replace(record, link=plan)
 
-    def _conclude(self, network: str) -> None:
+    def _conclude(self) -> None:
         """Add the closing findings: who needs a restart, or that there was nothing to change."""
         findings = self._report.findings
         for key, attachments in self._restarts.items():
@@ -152,9 +164,11 @@ class _Applying:
             remedy = "Restart those containers to use the new settings."
             findings.append(Finding("apply-needs-restart", WARNING, message, remedy))
         if not findings and not self._links:
-            findings.append(Finding("apply-no-links", NOTE, f"{network} has no live host link"))
+            findings.append(Finding("apply-no-links", NOTE, f"{self._audience} has no live host link"))
         elif not findings and not self._report.changed:
-            findings.append(Finding("apply-unchanged", OK, f"the host links of {network} already have these settings"))
+            findings.append(
+                Finding("apply-unchanged", OK, f"the host links of {self._audience} already have these settings")
+            )
 
     def _fail(self, message: str, remedy: str = "Remove the cause, and apply the file again.") -> None:
         """Add an `apply-failed` error to the report."""
