@@ -14,6 +14,7 @@ SEVERITIES: dict[str, tuple[str, ...]] = {
     "address-taken": (ERROR,),
     "interface-down": (ERROR,),
     "ports-blocked": (WARNING,),
+    "traffic-blocked": (WARNING, NOTE),
     "port-shadows-host": (WARNING,),
     "address-conflict": (WARNING,),
     "gateway-missing": (ERROR,),

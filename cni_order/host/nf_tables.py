@@ -31,6 +31,9 @@ NFT_MSG_GETSETELEM = 0xA0D
 NFTA_TABLE_NAME = 1  # Messages about chains, rules, sets and elements name their table by this type too.
 NFTA_TABLE_FLAGS = 2
 NFTA_CHAIN_NAME = 3
+NFTA_CHAIN_HOOK = 4
+NFTA_CHAIN_TYPE = 7
+NFTA_HOOK_HOOKNUM = 1
 NFTA_RULE_CHAIN = 2
 NFTA_RULE_USERDATA = 7
 NFTA_SET_NAME = 2
@@ -47,6 +50,7 @@ NFT_SET_ELEM_INTERVAL_END = 0x1
 NFT_NAME_MAXLEN = 256
 
 _NFPROTO = {"inet": 1, "ip": 2, "bridge": 7, "ip6": 10}  # <linux/netfilter.h>
+_HOOKS = ("prerouting", "input", "forward", "output", "postrouting", "ingress")  # By number.
 _COMMENT_OFFSET = 2  # In a rule's user data, the comment follows one byte of type and one of length.
 _ABSENT = (errno.ENOENT, errno.ERANGE, errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP, errno.EAFNOSUPPORT)
 
@@ -74,6 +78,17 @@ def nft_chains(host: Netns, family: str, table: str) -> list[str]:
         return []
     chains = _ask(host, NFT_MSG_GETCHAIN, NLM_F_DUMP, family, table)
     return [text(fields[NFTA_CHAIN_NAME]) for fields in chains if text(fields[NFTA_TABLE_NAME]) == table]
+
+
+def nft_filter_chains(host: Netns) -> list[tuple[str, str, str, str]]:
+    """The family, table, name and hook of every base chain of the type `filter` that sees IP packets."""
+    chains = []
+    for family in ("inet", "ip", "ip6"):
+        for fields in _ask(host, NFT_MSG_GETCHAIN, NLM_F_DUMP, family, ""):
+            if text(fields.get(NFTA_CHAIN_TYPE)) == "filter":
+                hook = _HOOKS[attributes(fields[NFTA_CHAIN_HOOK])[NFTA_HOOK_HOOKNUM][-1]]
+                chains.append((family, text(fields[NFTA_TABLE_NAME]), text(fields[NFTA_CHAIN_NAME]), hook))
+    return chains
 
 
 def nft_comments(host: Netns, family: str, table: str, chain: str) -> list[str] | None:
@@ -123,9 +138,9 @@ def _request(
 ) -> list[bytes]:
     """Send nf_tables a question about a table, and return the undecoded replies: none if the subject is absent.
 
-    `selector` holds the attributes that name a chain or a set in the table.
+    `selector` holds the attributes that name a chain or a set in the table. A dump with no `table` is of all tables.
     """
-    payload = NFGENMSG.pack(_NFPROTO[family]) + attribute(NFTA_TABLE_NAME, table) + selector
+    payload = NFGENMSG.pack(_NFPROTO[family]) + (attribute(NFTA_TABLE_NAME, table) if table else b"") + selector
     try:
         return NetlinkSocket(NETLINK_NETFILTER, host).request(kind, flags, payload, holding)
     except OSError as error:

@@ -68,7 +68,8 @@ def test_ports_blocked_in_chained_mode(lab):
     ],
 )
 def test_no_port_is_blocked_where_the_operator_accepts_it(lab, servers, rule):
-    servers.listen(lab.attached(wrapped(*NOMAD), runtime=ports(8080)).netns, 80)
+    tcp_alone = {"portMappings": ports(8080)["portMappings"][:1]}
+    servers.listen(lab.attached(wrapped(*NOMAD), runtime=tcp_alone).netns, 80)
     sh("iptables -P FORWARD DROP"), sh(f"iptables -A CNI-ADMIN {rule} -j ACCEPT")
 
     assert doctor(lab) == set() and ask(lab.lan.netns, HOST, 8080)

@@ -1,0 +1,177 @@
+"""Other firewalls on the host. What `doctor` says of each is held against real packets, and so is its remedy."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, ipam, macvlan, ports, ptp, stock, wrapped
+from tests.lab.firewalls import Firewalld, Ufw
+from tests.lab.host import sh, sysctl
+from tests.lab.traffic import ask
+
+HOST, NEIGHBOUR = "192.168.50.1", "192.168.50.254"
+PORTS, TRAFFIC = "ports-blocked", "traffic-blocked"
+PLUGINS = (bridge(default=True), FIREWALL, PORTMAP)
+
+
+def nft(rules, policy="drop", hook="forward", table="inet mine", chain="guard", before=""):
+    """A script for nft that makes a base chain with these rules."""
+    declaration = f"type filter hook {hook} priority 0; policy {policy}"
+    return f"table {table} {{\n{before}\nchain {chain} {{\n{declaration}\n{rules}\n}}\n}}\n"
+
+
+def iptables(*rules, policy="ACCEPT", table="filter"):
+    """Input for iptables-restore that sets the policy of FORWARD, and runs these commands."""
+    return "\n".join([f"*{table}", f":FORWARD {policy} [0:0]", *rules, "COMMIT\n"])
+
+
+def load(script, program="iptables"):
+    sh("nft -f -" if script.startswith("table") else f"{program}-restore --noflush", stdin=script)
+
+
+def blockages(lab):
+    findings = lab.cli("doctor", "--json").json["findings"]
+    assert [finding for finding in findings if finding["id"] == "check-failed"] == []
+    return [finding for finding in findings if finding["id"] in (PORTS, TRAFFIC)]
+
+
+def follow(remedy):
+    for command in re.match(r"Run (.*), and (add|again)", remedy)[1].split(" && "):
+        sh(*shlex.split(command))
+
+
+class Web:
+    """A container that serves the host port 8080, and a server on the LAN for it to dial."""
+
+    def __init__(self, lab, servers, conflist):
+        self.lab = lab
+        self.container = lab.attached(conflist, runtime=ports(8080))
+        servers.listen(self.container.netns, 80)
+        servers.listen(lab.lan.netns, 443)
+
+    def failing(self):
+        """The ids of the findings that real packets call for."""
+        probes = [
+            (PORTS, self.lab.lan.netns, HOST, 8080),
+            (TRAFFIC, self.container.netns, NEIGHBOUR, 443),
+            (TRAFFIC, None, self.container.addresses()[0], 80),
+        ]
+        return {finding_id for finding_id, *way in probes if not ask(*way, timeout=0.5)}
+
+    def assert_reported_and_cured(self, expected):
+        """`doctor` and real packets agree on what is blocked, and after the remedies on that nothing is."""
+        findings = blockages(self.lab)
+        assert (self.failing(), {finding["id"] for finding in findings}) == (expected, expected)
+        for _ in range(3):
+            if findings:
+                follow(findings[0]["remedy"])
+                findings = blockages(self.lab)
+        assert (self.failing(), findings) == (set(), [])
+
+
+ESTABLISHED = "ct state vmap { established: accept, related: accept, invalid: drop }\n"
+FIREWALLS = {
+    "a policy of nftables": (nft(""), {PORTS, TRAFFIC}),
+    "in iptables' own table": (nft(ESTABLISHED, table="ip filter", chain="forward"), {PORTS, TRAFFIC}),
+    "a last rule, behind a jump": (
+        nft(f"{ESTABLISHED}jump last", "accept", before="chain last { counter reject; }"),
+        {PORTS, TRAFFIC},
+    ),
+    "only the way out is open": (nft(f'{ESTABLISHED}iifname "br*" oifname "lan0" accept'), {PORTS}),
+    "only host ports are open": (nft("ct status dnat accept"), {TRAFFIC}),
+    "no replies": (nft("ct state new accept"), {PORTS, TRAFFIC}),
+    "other ports are open": (
+        nft(f"{ESTABLISHED}iif lan0 tcp dport {{ 22, 8000-8999 }} accept\niif br88 accept"),
+        {PORTS},
+    ),
+    "both are open, by a set": (
+        nft(
+            "ip saddr @nets accept\nip daddr @nets accept",
+            before="set nets { type ipv4_addr; flags interval; elements = { 10.88.0.0/16 }; }",
+        ),
+        set(),
+    ),
+    "a ban": (nft("ip saddr 192.168.50.7 drop\nmeta mark 5 drop", "accept"), set()),
+    "IPv6 alone": (nft("", table="ip6 mine"), set()),
+    "a dormant table": (nft("", before="flags dormant"), set()),
+    "the host's own output": (nft("oif lan0 accept", hook="output"), {TRAFFIC}),
+    "a blanket rule of iptables": (iptables("-I FORWARD -j REJECT"), {PORTS, TRAFFIC}),
+    "in the admin chain": (iptables("-A CNI-ADMIN -i lan0 -p tcp --syn -j DROP"), {PORTS}),
+    "in mangle": (iptables(policy="DROP", table="mangle"), {PORTS, TRAFFIC}),
+    "an exemption": (iptables(*(f"-A CNI-ADMIN {rule}" for rule in ("-i lan0 -j RETURN", "-o br88 -j DROP"))), set()),
+}
+
+
+@pytest.mark.parametrize("name", FIREWALLS)
+def test_doctor_reports_what_a_firewall_stops_and_its_remedy_works(lab, servers, name):
+    script, expected = FIREWALLS[name]
+    web = Web(lab, servers, wrapped(*PLUGINS))
+
+    load(script)
+
+    web.assert_reported_and_cured(expected)
+
+
+def test_the_policy_of_the_other_back_end_is_not_cured_by_open_ports(lab, servers):
+    web = Web(lab, servers, wrapped(*PLUGINS, openPorts=True))
+
+    load(iptables(policy="DROP"), "iptables-legacy")
+
+    web.assert_reported_and_cured({PORTS, TRAFFIC})
+
+
+@pytest.mark.parametrize("mode", ["chained", "adopted"])
+def test_the_remedy_for_a_policy_needs_no_delegates_where_there_are_none(lab, servers, mode):
+    plugins = ptp(ipam=ipam(89, dual=False, default=True)), PORTMAP
+    conflist = chained(*plugins, capabilities={"portMappings": True}) if mode == "chained" else stock(*plugins)
+    web = Web(lab, servers, conflist)
+    if mode == "adopted":
+        lab.cache(conflist, web.container, ports(8080))
+        lab.cli("adopt", "net").ok()
+
+    load(iptables(policy="DROP"))
+
+    web.assert_reported_and_cured({PORTS, TRAFFIC})
+
+
+def test_the_firewall_plugin_is_the_remedy_for_a_wrapped_containers_way_out(lab, servers):
+    old = wrapped(bridge(default=True), PORTMAP, openPorts=True)
+    web = Web(lab, servers, old)
+    load(iptables(policy="DROP"))
+
+    (finding,) = blockages(lab)
+
+    assert web.failing() == {finding["id"]} and "add the firewall plugin" in finding["remedy"]
+    assert (finding["network"], finding["containerID"], finding["ifname"]) == ("net", web.container.id, "eth0")
+
+
+def test_a_rule_that_singles_out_a_networks_way_out_is_only_noted(lab, servers):
+    web = Web(lab, servers, wrapped(*PLUGINS))
+
+    load(nft("iifname br88 ct state new drop", "accept"))
+
+    assert (web.failing(), [finding["severity"] for finding in blockages(lab)]) == ({TRAFFIC}, ["note"])
+
+
+def test_nftables_stops_the_host_ports_of_a_link_too(lab, servers):
+    sysctl("net.ipv4.ip_forward", 1)
+    web = Web(lab, servers, wrapped(macvlan(), PORTMAP, hostLink={"allow": []}))
+
+    load(nft(""))
+
+    web.assert_reported_and_cured({PORTS})
+
+
+def test_ufw_stops_host_ports(lab, servers):
+    Ufw(lab)
+    web = Web(lab, servers, chained(*PLUGINS, capabilities={"portMappings": True}))
+
+    web.assert_reported_and_cured({PORTS})
+
+
+def test_firewalld_stops_the_way_out(lab, servers):
+    Firewalld(lab)
+    web = Web(lab, servers, wrapped(bridge(default=True), PORTMAP))
+
+    web.assert_reported_and_cured({TRAFFIC})
