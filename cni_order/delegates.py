@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .config.chains import Chain, Delegate, secondary_args
 from .host.process import Finished, Runner, find_program
+from .known.causes import cause_of_error
 from .known.plugins import MAKES_INTERFACE
 from .log import Log
 from .spec import versions
@@ -88,7 +89,7 @@ class Delegates:
             answer = _parse_stdout(finished, label)
             return delegate, read_bounded(answer, delegate.version, chain.ifname, netns, f"{label}: its result")
         except CniError as error:
-            raise CniError(error.code, error.msg, error.details or finished.complaint) from None
+            raise CniError(error.code, error.msg, error.details or finished.complaint).caused_like(error) from None
 
     def call(self, verb: str, delegate: Delegate, chain: Chain, netns: str = "", extra: Json | None = None) -> None:
         """Send a delegate a verb that has no result, with `extra` added to its config, unless its version lacks it."""
@@ -147,7 +148,8 @@ class Delegates:
         """Run a plugin with `request` on its stdin, and log its stderr. It raises DelegateError if the plugin fails."""
         finished = self._runner.run([program], encode(request), env=env, label=label, limit=MAX_BYTES)
         if finished.status != 0:
-            raise _error_from(finished, label)
+            error = _error_from(finished, label)
+            raise error.because(cause_of_error(error.said) or error.cause, plugin=program.rpartition("/")[2])
         # The specification has a delegate's stderr passed on. VERSION is our own question, which a runtime didn't ask.
         pass_on = self._log.info if env["CNI_COMMAND"] == "VERSION" else self._log.warning
         if finished.complaint:

@@ -71,6 +71,8 @@ class Report:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self.findings = list(findings)
         self.changed: list[tuple[str, str]] = []
+        # For syslog, whose each restored thing is, and a fixed word for its sort. None is for what attachments share.
+        self.restored: list[tuple[Attachment | None, str]] = []
 
     def status(self, *, check: bool = False, failing: Container[str] = (ERROR, WARNING)) -> int:
         """The exit status: 1 if a finding has a `failing` severity, or with `check` if there are changes, else 0."""

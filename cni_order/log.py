@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from .known.runtimes import workload_label
+from .known.runtimes import identify, workload_label
 from .spec.document import Json, get
 from .spec.errors import CniError
 from .spec.parameters import is_name
@@ -20,6 +20,11 @@ _SOCKET = "/dev/log"
 _DAEMON_INFO = 30
 _DAEMON_ERROR = 27
 _LONGEST_FIELD = 256
+_MOST_ITEMS = 32  # Of a field that is a list.
+# The order of a line's first fields. The others follow as they are given.
+_FIRST_FIELDS = ("verb", "network", "container", "ifname", "workload", "address", "duration", "outcome", "code")
+
+Fields = dict[str, "str | list[str] | None"]  # Those of a line for syslog. An empty one is left out.
 
 
 def printable(text: str) -> str:
@@ -87,41 +92,58 @@ class SyslogLine:
     """The line that syslog gets for each ADD, each DEL and each failure.
 
     It holds no text from the config, and so no error message, which might quote some. What the call learns on its way
-    goes in `cni_args` and `address`.
+    goes in `fields`.
     """
 
     def __init__(self, env: Mapping[str, str]) -> None:
         """Start timing the call that this environment describes. Nothing is sent yet."""
-        self._env = env
         self._began = time.monotonic()
-        self.cni_args = env.get("CNI_ARGS", "")
-        self.address: str | None = None
-
-    def send(self, netconf: Json, error_code: int = 0) -> None:
-        """Send the line if the call was an ADD or a DEL or has failed, unless the config turns `syslog` off."""
-        verb = self._env["CNI_COMMAND"]
-        network = get(netconf, "name")
-        if get(netconf, "syslog") is False or not (error_code or verb in ("ADD", "DEL")):
-            return
-        fields = {
-            "verb": verb,
-            "network": network if isinstance(network, str) and is_name(network) else None,
-            "container": self._env.get("CNI_CONTAINERID"),
-            "ifname": self._env.get("CNI_IFNAME"),
-            "workload": workload_label(self.cni_args),
-            "address": self.address,
-            "duration": f"{(time.monotonic() - self._began) * 1000:.0f}ms",
-            "outcome": "failed" if error_code else "ok",
-            "code": error_code,
+        self.fields: Fields = {
+            "verb": env["CNI_COMMAND"],
+            "container": env.get("CNI_CONTAINERID"),
+            "ifname": env.get("CNI_IFNAME"),
+            **workload_fields(env.get("CNI_ARGS", "")),
         }
-        text = " ".join(f"{key}={_as_field(str(value))}" for key, value in fields.items() if value)
-        priority = _DAEMON_ERROR if error_code else _DAEMON_INFO
-        _deliver(f"<{priority}>cni-order[{os.getpid()}]: {text}\n".encode())
+
+    def send(self, netconf: Json, failure: CniError | None = None) -> None:
+        """Send the line if the call was an ADD or a DEL or has failed, unless the config turns `syslog` off."""
+        if get(netconf, "syslog") is False or not (failure or self.fields["verb"] in ("ADD", "DEL")):
+            return
+        duration = f"{(time.monotonic() - self._began) * 1000:.0f}ms"
+        fields = {**self.fields, "network": valid_network_name(netconf), "duration": duration}
+        send_to_syslog(fields | failure_fields(failure) if failure else fields)
 
 
-def _as_field(text: str) -> str:
+def valid_network_name(netconf: Json) -> str:
+    """The config's network name, or an empty string if it has none that is valid."""
+    name = get(netconf, "name")
+    return name if isinstance(name, str) and is_name(name) else ""
+
+
+def workload_fields(cni_args: str) -> Fields:
+    """The fields that name the workload of these CNI_ARGS."""
+    workload = identify(cni_args)
+    return {"workload": workload_label(cni_args), "namespace": workload.namespace if workload else None}
+
+
+def failure_fields(failure: CniError) -> Fields:
+    """The fields that say that something has failed, and why."""
+    return {"outcome": "failed", "code": str(failure.code), "cause": failure.cause, **failure.clues}
+
+
+def send_to_syslog(fields: Fields) -> None:
+    """Send these fields as one line. Its `outcome` is "ok" unless they say otherwise."""
+    fields = {**dict.fromkeys(_FIRST_FIELDS), "outcome": "ok", **fields}
+    text = " ".join(f"{key}={_as_field(content)}" for key, content in fields.items() if content)
+    priority = _DAEMON_INFO if fields["outcome"] == "ok" else _DAEMON_ERROR
+    _deliver(f"<{priority}>cni-order[{os.getpid()}]: {text}\n".encode())
+
+
+def _as_field(content: str | list[str]) -> str:
     """A field's value, cut to length and escaped, so that it can't pass for a second field or a second line."""
-    return printable(text[:_LONGEST_FIELD]).replace(" ", r"\x20")
+    if isinstance(content, list):
+        return ",".join(map(_as_field, content[:_MOST_ITEMS]))
+    return printable(content[:_LONGEST_FIELD]).replace(" ", r"\x20")
 
 
 def _deliver(line: bytes) -> None:

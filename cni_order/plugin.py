@@ -44,13 +44,23 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         answer = b"" if result is None else encode(result) + b"\n"
     except Exception as cause:
         failure = as_cni_error(cause)
-        syslog_line.send(netconf, failure.code)
+        syslog_line.send(netconf, failure)
+        _count_failure(failure, netconf, env["CNI_COMMAND"])
         Log(stderr).trace(failure)
         stdout(encode(_error_answer(failure, netconf, env["CNI_COMMAND"])) + b"\n")
         return 1
     syslog_line.send(netconf)
     stdout(answer)
     return 0
+
+
+def _count_failure(failure: CniError, netconf: Json, verb: str) -> None:
+    """Add a failed call to the counter of failures. A network or a verb that isn't valid is counted as an empty one."""
+    from .history import counters  # Few calls fail.
+    from .log import valid_network_name
+
+    known_verb = verb if verb in ("ADD", "CHECK", "DEL", "GC", "STATUS") else ""
+    counters.increment(counters.FAILURES, valid_network_name(netconf), known_verb, failure.cause)
 
 
 def _error_answer(failure: CniError, netconf: Json, verb: str) -> Json:

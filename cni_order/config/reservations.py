@@ -194,7 +194,8 @@ class Reservations:
         """
         for name in wanted:
             if name in self.paths and name not in reservation.names:
-                raise CniError(INVALID_CONFIG, f"{self.paths[name]}: {name} is reserved for another workload")
+                message = f"{self.paths[name]}: {name} is reserved for another workload"
+                raise CniError(INVALID_CONFIG, message).because("workload-refused")
 
     def refuse_rivals(self, reservation: Reservation, ips: Collection[str], macs: Collection[str]) -> None:
         """Raise CniError if the runtime asks for another address or MAC in the place of one that the workload reserves.
@@ -207,7 +208,7 @@ class Reservations:
             requested += macs
         if rival := next((name for name in requested if name not in reservation.names), None):
             message = f"reserves {', '.join(reservation.names)} for this workload, and the runtime asks for {rival}"
-            raise CniError(INVALID_CONFIG, f"{self.paths[reservation.names[0]]}: {message}")
+            raise CniError(INVALID_CONFIG, f"{self.paths[reservation.names[0]]}: {message}").because("workload-refused")
 
     def applied(self, chains: Iterable[Chain], reservation: Reservation) -> tuple[Chain, ...]:
         """The chains, with configs that give the container this reservation and no other reserved address."""
@@ -254,7 +255,8 @@ class Reservations:
         except ValueError:  # host-local will say what is wrong with it.
             return ranges
         if ranges and not free:
-            raise CniError(INVALID_CONFIG, f"workloads: all of the pool in {get(ranges[0], 'subnet')} is reserved")
+            message = f"workloads: all of the pool in {get(ranges[0], 'subnet')} is reserved"
+            raise CniError(INVALID_CONFIG, message).because("pool-full")
         return free
 
     def _unreserved_parts(self, item: Json) -> Iterator[Json]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ..context import Context
 from ..findings import ERROR, Finding, Report
+from ..history.repairs import LOOPBACK
 from ..host import loopback
 from ..live import localnet, loopback_ports
 from ..records.model import Record
@@ -34,11 +35,13 @@ def mend(context: Context, records: Sequence[Record], report: Report, *, dry_run
             is_restored = True if dry_run else loopback.shut(context.host)
             if is_restored:
                 report.changed.append((verb, POLICIES_IN_WORDS))
+                report.restored.append((None, LOOPBACK))
     try:
         if loopback_ports.is_lacking(context, records):
             if not dry_run:
                 loopback_ports.write(context)
             report.changed.append((verb, RULE_IN_WORDS))
+            report.restored.append((None, LOOPBACK))
     except CniError as error:
         remedy = "Remove the cause, and run cni-order repair."
         report.findings.append(Finding("repair-failed", ERROR, f"can't restore {RULE_IN_WORDS}: {error.msg}", remedy))

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..findings import ERROR, NOTE, Finding, Report
+from ..history import repairs
 from ..live.outcome import Obstacle, Outcome
+from ..objects.owner import Lease
+from ..objects.wanted import Renewal
 
 _RESTART = "Restart the container."
 
@@ -27,8 +30,21 @@ def add_to_report(report: Report, subject: str, outcomes: Sequence[Outcome], *, 
         if not outcome.obstacle:
             verb = "would restore" if dry_run else "restored"
             report.changed.append((verb, f"{attachment or 'host links'}: {outcome.what}"))
+            report.restored.append((attachment, _sort_of(outcome)))
         elif outcome.obstacle != Obstacle.UNKNOWN_PLUGIN:
             report.findings.append(as_finding(outcome, attachment or subject))
+
+
+def _sort_of(outcome: Outcome) -> str:
+    """The word by which syslog names the sort of thing that an outcome is about."""
+    parts = outcome.wanted.parts
+    if any(isinstance(part, Lease) for part in parts):
+        return repairs.LEASE
+    if any(isinstance(part, Renewal) for part in parts):
+        return repairs.RENEWAL
+    if parts or not outcome.record:  # What host links share is their rules.
+        return repairs.RULES
+    return repairs.INTERFACE
 
 
 def as_finding(outcome: Outcome, whose: object) -> Finding:

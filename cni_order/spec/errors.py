@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     T = TypeVar("T")
+    AnyError = TypeVar("AnyError", bound="CniError")
 
 INCOMPATIBLE_VERSION = 1
 UNSUPPORTED_FIELD = 2
@@ -24,17 +25,47 @@ NOT_AVAILABLE = 50
 LIMITED_CONNECTIVITY = 51
 INTERNAL = 999
 
+# An error's cause, if nothing more is known than its code.
+_CAUSES = {
+    INCOMPATIBLE_VERSION: "version-unsupported",
+    UNSUPPORTED_FIELD: "config-invalid",
+    UNKNOWN_CONTAINER: "not-attached",
+    INVALID_ENVIRONMENT: "environment-invalid",
+    IO_FAILURE: "io-failed",
+    DECODING_FAILURE: "malformed",
+    INVALID_CONFIG: "config-invalid",
+    INVALID_NETNS: "netns-invalid",
+    TRY_AGAIN_LATER: "busy",
+}
+
 
 class CniError(Exception):
-    """A failure that can be reported to a runtime or an operator as it is."""
+    """A failure that can be reported to a runtime or an operator as it is.
+
+    Its message may quote the config, which may hold secrets. So syslog and the counters get `cause`, one of the fixed
+    words that docs/operations.md lists, and syslog also gets `clues`, which are further fields for its line.
+    """
 
     trace = ""  # The traceback, if it is a fault of ours.
+    cause = ""  # A subclass may have its own.
 
     def __init__(self, code: int, msg: str, details: str = "") -> None:
         super().__init__(msg)
         self.code = code
         self.msg = msg
         self.details = details
+        self.cause = self.cause or _CAUSES.get(code, "broken")
+        self.clues: dict[str, str] = {}
+
+    def because(self: AnyError, cause: str, **clues: str) -> AnyError:
+        """Give the error this cause and these clues, and return it. A clue is an ID, a MAC or the like."""
+        self.cause = cause
+        self.clues = clues
+        return self
+
+    def caused_like(self: AnyError, original: CniError) -> AnyError:
+        """Give the error the cause and the clues of the one that it stands for, and return it."""
+        return self.because(original.cause, **original.clues)
 
 
 class ConfigError(CniError):
@@ -51,6 +82,8 @@ class ConfigError(CniError):
 class DelegateError(CniError):
     """A delegate ran and failed. `said` is the `msg` of its own error, with nothing of ours."""
 
+    cause = "plugin-failed"
+
     def __init__(self, code: int, msg: str, details: str, said: str) -> None:
         """Make the error with our message `msg`, and keep the delegate's own message as `said`."""
         super().__init__(code, msg, details)
@@ -60,6 +93,8 @@ class DelegateError(CniError):
 class LinkError(CniError):
     """Why a host link can't be made or mended."""
 
+    cause = "link-failed"
+
     def __init__(self, problem: str, code: int = IO_FAILURE) -> None:
         super().__init__(code, f"hostLink: {problem}")
         self.problem = problem
@@ -68,9 +103,13 @@ class LinkError(CniError):
 class MissingPluginError(ConfigError):
     """A delegate's executable is in none of the plugin folders."""
 
+    cause = "plugin-missing"
+
 
 class NoAnswerError(CniError):
     """A program was ended because its time was up."""
+
+    cause = "timeout"
 
 
 class RefusedError(CniError):
@@ -98,7 +137,7 @@ def as_cni_error(error: Exception) -> CniError:
         return CniError(IO_FAILURE, f"{error.filename}: {cause}" if error.filename else cause)
     from traceback import format_exception  # It loads `re` and more, which a call otherwise does without.
 
-    failure = CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}")
+    failure = CniError(INTERNAL, f"internal error: {type(error).__name__}: {error}").because("internal-error")
     failure.trace = "".join(format_exception(error))
     return failure
 
@@ -151,7 +190,7 @@ class Failures(list[CniError]):
             "\n".join(dict.fromkeys(error.details for error in self if error.details)),
         )
         merged.trace = "".join(dict.fromkeys(error.trace for error in self))
-        return merged
+        return merged.caused_like(self[0])
 
 
 @contextmanager

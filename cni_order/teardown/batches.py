@@ -16,6 +16,7 @@ from ..records.store import UnusableRecordError
 from ..spec.value import replace
 from .execute import TargetOutcome, busy_outcome, tear_down
 from .facts import Source, Target
+from .reporting import log_teardowns
 
 # The sizes of a batch. The kernel's list of locks gets slow as it grows.
 _RECORDS_AT_ONCE = 100
@@ -43,6 +44,8 @@ def _collect_batch(context: Context, batch: Sequence[Target], *, dry_run: bool, 
         idle = locks.take(_without_bare_calls(context, batch))
         reloaded = (_as_it_is_now(context, target) for target in idle)
         outcomes = tear_down(context, [target for target in reloaded if target], locks.hold, dry_run=dry_run)
+    if not dry_run:
+        log_teardowns(outcomes)
     for outcome in outcomes:
         if not outcome.busy or _as_it_is_now(context, outcome.target):
             yield outcome

@@ -23,7 +23,7 @@ def require_plugins(context: Context, chains: tuple[Chain, ...]) -> None:
         from ..host.installed import absent_daemon  # Few networks use dhcp.
 
         if absent := absent_daemon(chains):  # Without it the ADD would fail halfway, and couldn't be undone.
-            raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon")
+            raise CniError(TRY_AGAIN_LATER, f"{absent}; start it with: dhcp daemon").because("dhcp-failed")
 
 
 def admit(
@@ -77,7 +77,7 @@ def _find_earlier_records(context: Context, request: Request, chains: tuple[Chai
             stale.append(record)
         elif conflict := _conflict_with(record, request, chains):
             if find_netns(record, request.parameters.netns):
-                raise conflict
+                raise conflict.because("interface-taken")
             stale.append(record)  # It belongs to an earlier life of this container ID.
     return stale, is_damaged
 
@@ -98,7 +98,7 @@ def _refuse_impossible_link(context: Context, request: Request) -> None:
 
     Failures(link_refusals(request.netconf, request.settings.host_link)).check()
     if not context.runner.which("nft"):
-        raise ConfigError("hostLink", NEEDS_NFT, NFT_REMEDY)
+        raise ConfigError("hostLink", NEEDS_NFT, NFT_REMEDY).because("link-failed")
 
 
 def _conflict_with(sibling: Record, request: Request, chains: tuple[Chain, ...]) -> CniError | None:
@@ -135,7 +135,7 @@ def _refuse_existing_interfaces(request: Request, chains: tuple[Chain, ...], net
         if netns.index(ifname):
             raise CniError(
                 INVALID_CONFIG, f"the container already has an interface named {ifname}; choose another ifname"
-            )
+            ).because("interface-taken")
     for chain in chains:
         if chain.inherited or not chain.names_objects_after_network:
             continue
@@ -144,7 +144,7 @@ def _refuse_existing_interfaces(request: Request, chains: tuple[Chain, ...], net
 
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id == request.attachment.container_id and lease.ifname in existing:
-                raise shared_rules_error(chain, lease.ifname)
+                raise shared_rules_error(chain, lease.ifname).because("interface-taken")
 
 
 def _refuse_existing_bandwidth_device(context: Context, request: Request, chains: tuple[Chain, ...]) -> None:
@@ -156,4 +156,5 @@ def _refuse_existing_bandwidth_device(context: Context, request: Request, chains
 
         ifb = owner_of(request.attachment.container_id, chain).ifb
         if context.host.index(ifb):
-            raise CniError(INVALID_CONFIG, f"bandwidth's device {ifb} exists already; if it is a leak, delete it")
+            message = f"bandwidth's device {ifb} exists already; if it is a leak, delete it"
+            raise CniError(INVALID_CONFIG, message).because("interface-taken")

@@ -45,7 +45,7 @@ def settle_with_holders(context: Context, record: Record, holders: Sequence[Reco
                 INVALID_CONFIG,
                 f"{ip} was leased again while {holder.attachment} still has it, so its lease was lost; "
                 "run cni-order repair",
-            )
+            ).because("address-taken", holder=holder.attachment.container_id)
     if not wanted & record.ports:
         return
     for holder in live:

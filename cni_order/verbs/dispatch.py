@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 
 from ..config.settings import DEFAULT_DATA_DIR, read_settings
 from ..context import Context, Request
+from ..history.lines import record_fields
 from ..known.runtimes import MULTUS_TYPES
-from ..log import Log, SyslogLine
+from ..log import Fields, Log, SyslogLine, workload_fields
 from ..records.model import Record
 from ..records.store import Store
 from ..spec.document import Json, without
@@ -26,7 +27,7 @@ def perform(
 ) -> Json | None:
     """Read a call's settings and run its verb. Returns ADD's result as JSON, and None for the other verbs.
 
-    What it learns of the workload and its address goes into `syslog_line`.
+    What it learns of the workload and its addresses goes into `syslog_line`.
     """
     verb = parameters.verb
     network = read_network_name(netconf)
@@ -47,10 +48,8 @@ def perform(
         data_dir = DEFAULT_DATA_DIR  # The conflist has been given a dataDir since the ADD.
     try:
         context = Context(env, log, data_dir, parameters.path, settings.timeout, settings.default_timeout)
-        # A runtime's DEL may name neither the workload nor the address.
-        if verb == "DEL" and isinstance(record := context.store.load(attachment), Record):
-            syslog_line.cni_args = record.cni_args
-            syslog_line.address = record.primary_ip
+        if verb == "DEL":
+            syslog_line.fields |= _fields_for_del(context.store, attachment)
         result = _run_unless_nested(context, Request(parameters, attachment, version, netconf, settings))
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.
@@ -60,9 +59,25 @@ def perform(
     log.info("done")
     if not result:
         return None
+    # The runtime's result may lack the addresses of the secondary interfaces.
+    if isinstance(record := context.store.load(attachment), Record):
+        syslog_line.fields |= record_fields(record)
     if result.addresses:
-        syslog_line.address = result.addresses[0].cidr.ip
+        syslog_line.fields["address"] = result.addresses[0].cidr.ip
     return write_result(result, version)
+
+
+def _fields_for_del(store: Store, attachment: Attachment) -> Fields:
+    """What a DEL's syslog line says of the workload and its addresses, neither of which the runtime need send.
+
+    If the record is gone, the addresses may be a successor's by now, so only the workload is named.
+    """
+    if isinstance(record := store.load(attachment), Record):
+        return record_fields(record)
+    from ..history import departed  # Few DELs lack a record.
+
+    cni_args = departed.take_cni_args(attachment)
+    return workload_fields(cni_args) if cni_args else {}
 
 
 def _run_unless_nested(context: Context, request: Request) -> Result | None:

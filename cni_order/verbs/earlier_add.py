@@ -26,6 +26,7 @@ from ..teardown.configured import from_config
 from ..teardown.execute import tear_down
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import NetnsSearch
+from ..teardown.reporting import log_teardowns
 
 
 def refuse_repeat(context: Context, request: Request, record: Record) -> None:
@@ -33,7 +34,7 @@ def refuse_repeat(context: Context, request: Request, record: Record) -> None:
     liveness = NetnsSearch(context).look(record, request.parameters.netns, needs_census=lambda _: False)
     if liveness.state == State.LIVE and liveness.netns and not (record.chained and request.settings.chained):
         message = f"{record.attachment} is already attached, in {liveness.netns.path}; DEL it first"
-        raise CniError(INVALID_CONFIG, message)
+        raise CniError(INVALID_CONFIG, message).because("already-attached")
 
 
 def refuse_stranding_tasks(
@@ -53,7 +54,7 @@ def refuse_stranding_tasks(
             attached_by_inode[liveness.netns.inode] = record.attachment
         elif liveness.state == State.LIVE:
             message = f"{record.attachment} is still attached in a netns that can't be seen from here; DEL it first"
-            raise CniError(INVALID_CONFIG, message)
+            raise CniError(INVALID_CONFIG, message).because("already-attached")
     for chain in unrecorded:
         for lease in leases.in_folder(lease_folder(chain)):
             if lease.container_id != attachment.container_id or context.store.claimants(lease.ip, but=attachment):
@@ -65,7 +66,7 @@ def refuse_stranding_tasks(
             continue
         if task := search.census.task(inode):
             message = f"{attached} is still attached in another netns, where {task}, would lose its network"
-            raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first")
+            raise CniError(INVALID_CONFIG, f"{message}; stop that, or DEL it first").because("already-attached")
 
 
 def tear_down_recorded(context: Context, request: Request, record: Record, previous: Result | None) -> None:
@@ -73,13 +74,20 @@ def tear_down_recorded(context: Context, request: Request, record: Record, previ
     target = Target(
         record.attachment, Cause.REPLACED, Source.RECORD, record, netns=request.parameters.netns, previous=previous
     )
-    tear_down(context, [target])[0].failures.check()
+    _tear_down_and_log(context, target)
 
 
 def tear_down_damaged(context: Context, request: Request) -> None:
     """Tear down an earlier ADD whose record is damaged, going by this call's config, and raise if that fails."""
     target = from_config(context, request, Cause.REPLACED, Source.DAMAGED, None)
-    tear_down(context, [target])[0].failures.check()
+    _tear_down_and_log(context, target)
+
+
+def _tear_down_and_log(context: Context, target: Target) -> None:
+    """Tear down what an earlier ADD left, tell syslog, and raise if the teardown fails."""
+    (outcome,) = tear_down(context, [target])
+    log_teardowns([outcome])
+    outcome.failures.check()
 
 
 def asking_for_old_ips(chains: Sequence[Chain], old_ips: frozenset[str]) -> tuple[Chain, ...]:

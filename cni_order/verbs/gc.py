@@ -77,7 +77,7 @@ def _tear_down_all(context: Context, targets: list[Target], failures: Failures) 
 
 def _naming_target(target: Target, error: CniError) -> CniError:
     """A copy of an error, with the target's name in front of its message."""
-    named = CniError(error.code, f"{target}: {error.msg}", error.details)
+    named = CniError(error.code, f"{target}: {error.msg}", error.details).caused_like(error)
     named.trace = error.trace
     return named
 

@@ -20,4 +20,4 @@ def status(context: Context, request: Request) -> None:
                 delegates.call("STATUS", delegate, chain)
             except CniError as error:
                 code = LIMITED_CONNECTIVITY if error.code == LIMITED_CONNECTIVITY else NOT_AVAILABLE
-                raise CniError(code, error.msg, error.details) from None
+                raise CniError(code, error.msg, error.details).caused_like(error) from None

@@ -10,12 +10,13 @@ import time
 
 from ..context import Context, Request
 from ..host.netns import uptime
-from ..known.runtimes import identify
+from ..known.runtimes import identify, workload_label
 from ..records.model import ATTACHED, Record
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..teardown.execute import tear_down
 from ..teardown.facts import Cause, Source, State, Target
 from ..teardown.liveness import Liveness, NetnsSearch
+from ..teardown.reporting import log_teardowns
 
 _SECONDS_TO_START = 10  # How long a reservation's holder has, from the end of its ADD, to start a task.
 _SECONDS_BETWEEN_LOOKS = 0.5  # Each look for a task walks /proc.
@@ -47,6 +48,8 @@ def take_reservation(context: Context, request: Request, holder: Record, name: s
                 break
         del liveness, search  # They hold its netns open.
         time.sleep(min(seconds_left, _SECONDS_BETWEEN_LOOKS))
+    successor = request.attachment.container_id
+    log_teardowns([outcome], "TAKEOVER", {"successor": successor, "for": workload_label(request.parameters.args)})
     if outcome.failures:
         raise reservation_held_error(request, record, name, f"its teardown failed: {outcome.failures[0].msg}")
     if outcome.spared:
@@ -61,7 +64,8 @@ def reservation_held_error(request: Request, holder: Record, name: str, reason: 
     if workload := str(identify(holder.cni_args) or ""):
         held_by += f" ({workload})"
     path = request.settings.workloads.reservations.paths[name]
-    return CniError(INVALID_CONFIG, f"{path}: {name} is held by {held_by}, and {reason}; stop that first")
+    error = CniError(INVALID_CONFIG, f"{path}: {name} is held by {held_by}, and {reason}; stop that first")
+    return error.because("reservation-held", holder=holder.attachment.container_id)
 
 
 def _reason_to_keep(holder: Record, liveness: Liveness, search: NetnsSearch, is_successor: bool) -> str | None:

@@ -21,7 +21,7 @@ def with_entry_applied(request: Request) -> Request:
     settings = request.settings
     assert settings.workloads
     if refusal := settings.workloads.refusal(request.parameters.args):
-        raise refusal
+        raise refusal.because("workload-refused")
     entry = settings.workloads.entry_for(request.parameters.args)
     reservations = settings.workloads.reservations
     reservation = entry.reservation if entry else NO_RESERVATION
@@ -56,7 +56,8 @@ def free_reservation(context: Context, request: Request) -> None:
                 if holder.attachment and holder.attachment.network != attachment.network:
                     continue
                 message = f"{workloads.reservations.paths[name]}: {name} may be in use: {holder.msg}"
-                raise CniError(INVALID_CONFIG, f"{message}; stop that container, or run cni-order doctor")
+                remedy = "stop that container, or run cni-order doctor"
+                raise CniError(INVALID_CONFIG, f"{message}; {remedy}").because("reservation-held")
             if not any(are_neighbours(chain, holders_chain) for holders_chain in holder.chains):
                 continue
             if holder.attachment.container_id == attachment.container_id:

@@ -1,4 +1,4 @@
-# Example alerts for `cni-order metrics`. See docs/operations.md.
+# Example alerts for `cni-order watch --metrics` or `cni-order metrics`. See docs/operations.md.
 groups:
   - name: cni-order
     rules:
@@ -24,4 +24,29 @@ groups:
         expr: time() - cni_order_metrics_timestamp_seconds > 900
         labels: {severity: warning}
         annotations:
-          summary: "cni-order metrics hasn't run on {{ $labels.instance }} for 15 minutes."
+          summary: "cni-order hasn't checked {{ $labels.instance }} for 15 minutes."
+      - alert: CniOrderAddsFailing
+        # A series begins with its first failures, which increase() can't see. So one that is new counts too.
+        expr: >-
+          increase(cni_order_failures_total{verb="ADD"}[15m]) > 0
+          or (cni_order_failures_total{verb="ADD"} unless cni_order_failures_total offset 15m)
+          and on (instance) cni_order_build_info offset 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "Containers of {{ $labels.network }} fail to start on {{ $labels.instance }}: {{ $labels.cause }}."
+      - alert: CniOrderRepairsRecurring
+        expr: increase(cni_order_repairs_total[1h]) > 3.5
+        labels: {severity: warning}
+        annotations:
+          summary: "Something on {{ $labels.instance }} keeps breaking containers' networking. Look for verb=REPAIR in its log."
+      - alert: CniOrderAddressConflict
+        expr: cni_order_finding{id="address-conflict"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Another machine has the address of a container on {{ $labels.instance }}. Run cni-order doctor there."
+      - alert: CniOrderWatchStopped
+        expr: time() - cni_order_watch_timestamp_seconds > 300 or cni_order_finding{id="watch-off"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "cni-order watch has stopped on {{ $labels.instance }}, or can't write its file."

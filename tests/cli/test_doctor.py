@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,9 @@ from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, por
 from tests.lab.dhcp import advertise, start_daemon
 from tests.lab.host import DATA_DIR, HOME, sh, sysctl, wait_until
 from tests.lab.manual import documented_findings
-from tests.lab.product import ROOT, STOCK_PLUGINS
+from tests.lab.product import STOCK_PLUGINS
 from tests.lab.reloads import troubles
-from tests.lab.tools import fetched
+from tests.lab.tools import fetched, promtool
 from tests.lab.traffic import reaches
 
 LINKED = wrapped(macvlan(), PORTMAP, bridge(30, ifname="aux0"), hostLink={})
@@ -242,12 +241,6 @@ def test_a_partial_record_comes_with_the_reason_unless_its_call_is_still_running
         lab.cli("doctor").ok()
 
 
-def promtool(*args, stdin=None):
-    program = fetched("prometheus-bookworm/usr/bin/promtool")
-    done = subprocess.run([program, *args], input=stdin, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def test_metrics_count_attachments_leaks_free_addresses_and_findings(lab, sound):
     configure(SMALL)
     leak(lab, SMALL)
@@ -272,29 +265,3 @@ def test_metrics_count_attachments_leaks_free_addresses_and_findings(lab, sound)
     }
     assert {key: found.get(key) for key in expected} == expected
     assert not found.get(("leaks", "old"))
-
-
-def test_each_example_alert_fires_on_its_trouble_and_not_before(tmp_path):
-    """Each series is well for two hours, and then isn't."""
-    series = {
-        'findings{severity="error"}': (0, 1),
-        'attachments{network="n",state="live"}': (5, 5),
-        'attachments{network="n",state="dead"}': (0, 0),
-        'leaks{network="n"}': (0, 2),
-        'pool_addresses{network="n",pool="p"}': (100, 100),
-        'pool_free_addresses{network="n",pool="p"}': (50, 5),
-    }
-    values = {name: f"{well}+0x120 {unwell}+0x120" for name, (well, unwell) in series.items()}
-    values["metrics_timestamp_seconds"] = "0+60x120 7200+0x120"
-    inputs = [{"series": f"cni_order_{name}", "values": text} for name, text in values.items()]
-    firing = 'count(ALERTS{alertstate="firing"}) or vector(0)'
-    checks = [
-        {"expr": firing, "eval_time": when, "exp_samples": [{"labels": "{}", "value": number}]}
-        for when, number in (("119m", 0), ("240m", 4))
-    ]
-    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
-    path = tmp_path / "alerts.yml"
-    alerts = ROOT / "deploy/prometheus/cni-order.rules.yml"
-    path.write_text(json.dumps({"rule_files": [str(alerts)], "tests": [case]}))
-
-    promtool("test", "rules", path)

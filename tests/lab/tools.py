@@ -36,3 +36,10 @@ def newest_plugins():
 def pythons():
     """The interpreters that scripts/pythons finds, oldest first."""
     return subprocess.run([ROOT / "scripts/pythons"], capture_output=True, text=True, check=True).stdout.split()
+
+
+def promtool(*args, stdin=None):
+    """Run Prometheus' promtool, which must succeed."""
+    program = fetched("prometheus-bookworm/usr/bin/promtool")
+    done = subprocess.run([program, *args], input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

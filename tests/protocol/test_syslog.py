@@ -1,6 +1,5 @@
 """The syslog line, as heard on a /dev/log that only the test's mount namespace has."""
 
-import os
 import re
 import socket
 from contextlib import suppress
@@ -8,17 +7,14 @@ from contextlib import suppress
 import pytest
 
 from tests.lab.conflists import macvlan, wrapped
-from tests.lab.namespaces import tmpfs
+from tests.lab.journal import use_private_dev
 
 CONFLIST = wrapped(macvlan())
 
 
 @pytest.fixture
 def listen(lab):
-    devices = {path: os.stat(path) for path in ("/dev/null", "/dev/urandom")}
-    tmpfs("/dev")
-    for path, status in devices.items():
-        os.mknod(path, status.st_mode, status.st_rdev)
+    use_private_dev()
     opened = []
 
     def bind(kind=socket.SOCK_DGRAM):
@@ -45,7 +41,8 @@ def test_add_and_del_each_send_one_line_and_del_names_what_only_the_add_was_told
     lab.check(CONFLIST, container).ok()
     lab.delete(CONFLIST, container).ok()
 
-    rest = "network=net container=abc ifname=eth0 workload=web/app address=192.168.50.100 outcome=ok\n"
+    rest = "network=net container=abc ifname=eth0 workload=web/app address=192.168.50.100 outcome=ok"
+    rest += f" mac={container.result['interfaces'][0]['mac']} addresses=192.168.50.100\n"
     assert heard(log) == [f"<30>cni-order: verb=ADD {rest}", f"<30>cni-order: verb=DEL {rest}"]
 
 
@@ -57,9 +54,10 @@ def test_every_failure_sends_one_line_without_config_text_or_forged_fields(lab, 
     lab.invoke("ADD", {"name": "hunter2 !"}, container, CNI_ARGS="K8S_POD_NAME=a outcome=ok\nb").error(7)
 
     assert heard(log) == [
-        "<27>cni-order: verb=ADD network=net container=abc ifname=eth0 outcome=failed code=7\n",
-        "<27>cni-order: verb=CHECK container=abc ifname=eth0 outcome=failed code=6\n",
-        "<27>cni-order: verb=ADD container=abc ifname=eth0 workload=a\\x20outcome=ok\\nb outcome=failed code=7\n",
+        "<27>cni-order: verb=ADD network=net container=abc ifname=eth0 outcome=failed code=7 cause=config-invalid\n",
+        "<27>cni-order: verb=CHECK container=abc ifname=eth0 outcome=failed code=6 cause=malformed\n",
+        "<27>cni-order: verb=ADD container=abc ifname=eth0 workload=a\\x20outcome=ok\\nb outcome=failed code=7 "
+        "cause=config-invalid\n",
     ]
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from ...context import Context
 from ...findings import Report, count
+from ...history.repairs import log_and_count_repairs
 from ...known.runtimes import CONFLIST_FOLDERS
 from ...records import cache
 from ...records.model import Record
@@ -44,6 +45,8 @@ def run_adopt(args: Namespace, context: Context, console: Console) -> int:
         loopback.mend(context, covered, protection, dry_run=dry_run)
     if changed:
         protection.changed.clear()  # Shutting the loopback is then part of adopting, and no restoration.
+    elif not dry_run:
+        log_and_count_repairs(protection, [])
 
     if args.json:
         touched = named if protection.changed else changed
@@ -58,11 +61,7 @@ def run_adopt(args: Namespace, context: Context, console: Console) -> int:
         console.table([("NETWORK", "LIVE"), *((network, str(live[network])) for network in sorted(adopted))])
 
     if not args.forget:
-        for network in _unknown_networks([network for network in named if not live[network]], args.conf_dir):
-            console.complain(f"warning: no cache entry or conflist names the network {network}; check its spelling")
-        unadopted = sorted(live.keys() - adopted)
-        if unadopted and not any(live[network] for network in named):
-            console.complain(f"there are unwrapped containers on {', '.join(unadopted)}")
+        _warn_of_oversights(console, named, adopted, live, args.conf_dir)
     return 1 if args.check and changed else protection.status(check=args.check)
 
 
@@ -102,6 +101,17 @@ def _outcome_in_words(
     if network in adopted:
         return f"{network} is adopted, with {attachments}", status
     return f"{network} {'is no longer' if network in changed else 'was not'} adopted", status
+
+
+def _warn_of_oversights(
+    console: Console, named: Sequence[str], adopted: set[str], live: Mapping[str, int], conf_dirs: Sequence[str] | None
+) -> None:
+    """Warn of each name that may be misspelled, and if none has a container, name the networks that have some."""
+    for network in _unknown_networks([network for network in named if not live[network]], conf_dirs):
+        console.complain(f"warning: no cache entry or conflist names the network {network}; check its spelling")
+    unadopted = sorted(live.keys() - adopted)
+    if unadopted and not any(live[network] for network in named):
+        console.complain(f"there are unwrapped containers on {', '.join(unadopted)}")
 
 
 def _unknown_networks(networks: Sequence[str], conf_dirs: Sequence[str] | None) -> list[str]:

@@ -5,7 +5,9 @@ Each imports its own work, since `doctor`'s pyroute2 alone takes a sixth of a se
 
 from __future__ import annotations
 
+import os
 import signal
+import stat
 import sys
 from argparse import Namespace
 
@@ -18,6 +20,7 @@ from .reports import print_report
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..maintenance.doctor import Health
+    from ..maintenance.metrics_file import MetricsFile
 
 
 def run_repair(args: Namespace, context: Context, console: Console) -> int:
@@ -51,12 +54,26 @@ def run_watch(args: Namespace, context: Context, console: Console) -> int:
     for network in args.unrecorded:
         if not is_name(network):
             raise UsageError(f"--unrecorded: {network} {NAME_RULE}")
+    metrics = None if args.metrics is None else _metrics_file(args, context)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    for report in watch(context, args.interval, args.unrecorded):
+    for report in watch(context, args.interval, args.unrecorded, metrics):
         print_report(report, context, console, as_json=False)
         sys.stdout.flush()
     return 0
+
+
+def _metrics_file(args: Namespace, context: Context) -> MetricsFile:
+    """The file that `watch --metrics` keeps. Raises UsageError if that would replace a folder, a device or the like.
+
+    A folder that is missing is no reason to refuse: the node would go without repairs.
+    """
+    from ..maintenance.metrics_file import MetricsFile
+
+    path = os.path.abspath(args.metrics)
+    if args.metrics.endswith("/") or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode)):
+        raise UsageError(f"--metrics: {path} is not a regular file; name one, such as cni-order.prom")
+    return MetricsFile(context, path, args.conf_dir, args.interval)
 
 
 def run_doctor(args: Namespace, context: Context, console: Console) -> int:

@@ -7,7 +7,7 @@ record names these rules any more, so the proof that they are dead is that the l
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -21,6 +21,7 @@ from ...host.conntrack import Flow, forget_flows
 from ...live.state import HostState
 from ...live.translations import remove_translations
 from ...live.wants import LOCK
+from ...log import send_to_syslog
 from ...objects import openports
 from ...objects.owner import owner_of
 from ...objects.ports_listed import Translation
@@ -87,11 +88,19 @@ def close_misdirected_ports(
                 dead = _proved_dead(state, suspects, holders, idle, report, failure)
                 if dead and not dry_run:
                     _remove(state, list(dead))
+                    _log_removals(dead)
             verb = "would remove" if dry_run else "removed"
             report.changed += [(verb, subject) for subject in dict.fromkeys(dead.values())]
     for error in failures:
         message = f"can't look for, or close, the host ports of dead containers: {error.msg}"
         report.findings.append(Finding(failure, ERROR, message, "Remove the cause, and run this again."))
+
+
+def _log_removals(suspects: Iterable[_Suspect]) -> None:
+    """Send syslog one line for each dead container whose port mappings are among these, which have been removed."""
+    marks = (suspect.rules.mark for suspect in suspects if not isinstance(suspect.rules, _Opening))
+    for network, container_id in sorted({(mark.network, mark.container_id) for mark in marks if mark}):
+        send_to_syslog({"verb": "CLEANUP", "network": network, "container": container_id, "removed": "ports"})
 
 
 def _owner_names(record: Record) -> set[str]:

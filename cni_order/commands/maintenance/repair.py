@@ -9,6 +9,7 @@ from functools import partial
 
 from ...context import Context
 from ...findings import ERROR, Finding, Progress, Report
+from ...history.repairs import log_and_count_repairs
 from ...known import plugins as known
 from ...live.outcome import Obstacle, Outcome, outcome_for
 from ...objects.kind import RENEWALS
@@ -81,6 +82,8 @@ def repair(
             report.signs_of_life = adoption.signs_of_life(cached)
         else:
             _renew(context, lapsed, report, progress, dry_run=dry_run, wait=wait)
+    if not dry_run:
+        log_and_count_repairs(report, records)
     report.findings = list(dict.fromkeys(report.findings))
     return report
 
@@ -112,6 +115,7 @@ def resume_renewals(context: Context, *, wait: bool) -> Report:
         return Report([refusal])
     report, records = Report(), [stored for stored in context.store.all() if isinstance(stored, Record)]
     _renew(context, _lapsed_renewals(context, records), report, lambda *_: None, dry_run=False, wait=wait)
+    log_and_count_repairs(report, records)
     return report
 
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...context import Context
 from ...findings import ERROR, WARNING, Finding, Report
@@ -31,6 +31,9 @@ from .repair import RepairReport, is_unsettled, repair, resume_renewals
 from .schedule import Schedule
 from .sieve import Sieve
 from .stopping import Patience
+
+if TYPE_CHECKING:
+    from .metrics_file import MetricsFile
 
 _POLL = 1.0  # Seconds between looks at what sends no events.
 
@@ -125,18 +128,23 @@ def _may_succeed_later(report: Report) -> bool:
     return is_unsettled(report) or any(finding.id == "watch-job-failed" for finding in report.findings)
 
 
-def watch(context: Context, interval: float, unrecorded: Sequence[str]) -> Iterator[Report]:
+def watch(
+    context: Context, interval: float, unrecorded: Sequence[str], metrics: MetricsFile | None
+) -> Iterator[Report]:
     """Repair and clean up for ever, yielding what was changed and what has newly gone wrong.
 
-    `unrecorded` are the networks whose dead containers are cleaned up even if they have no record.
+    `unrecorded` are the networks whose dead containers are cleaned up even if they have no record. `metrics` is
+    the file of figures to keep fresh, if there is one.
     """
-    return _Watch(context, interval, unrecorded).run()
+    return _Watch(context, interval, unrecorded, metrics).run()
 
 
 class _Watch:
     """The loop that starts each job when it is due, and waits for the kernel's events and the jobs' answers."""
 
-    def __init__(self, context: Context, interval: float, unrecorded: Sequence[str]) -> None:
+    def __init__(
+        self, context: Context, interval: float, unrecorded: Sequence[str], metrics: MetricsFile | None
+    ) -> None:
         """Subscribe to the kernel's events, and make a repair and a cleanup due at once. No job starts yet."""
         self._context = context
         self._interval = interval
@@ -146,6 +154,8 @@ class _Watch:
         self._repairing = self._repairs.worker
         self._renewing = _Worker("resuming the DHCP renewals", lambda: resume_renewals(context, wait=False))
         self._cleaning = _Worker("cleanup", lambda: _clean(context, unrecorded))
+        self._metrics = metrics
+        self._measuring = _Worker("writing the metrics", metrics.write if metrics else Report)
         self._renewals = Schedule(math.inf, math.inf)  # They are due only when a repair says so.
         # Whether a repair may have passed over a container that the running renewal had locked.
         self._met_renewal = False
@@ -159,7 +169,7 @@ class _Watch:
         while True:
             now = time.monotonic()
             self._start_due_jobs(now)
-            answers = (self._repairing.answer, self._renewing.answer, self._cleaning.answer)
+            answers = (self._repairing.answer, self._renewing.answer, self._cleaning.answer, self._measuring.answer)
             waiting: list[Any] = [*self._sources, *filter(None, answers)]
             self._had_daemon |= bool(self._polled.dhcp_daemon)  # Its socket is gone while it restarts.
             ready: list[Any] = wait(waiting, self._seconds_to_wait(now))
@@ -169,7 +179,10 @@ class _Watch:
             arrived = (event for source in self._sources if source in ready for event in source.take())
             if self._sieve.sift(arrived) or self._polled != polled_before:
                 self._repairs.schedule.disturbed(now)
-            yield from self._finish_jobs(ready, now)
+            for news in self._finish_jobs(ready, now):
+                if self._metrics:
+                    self._metrics.note_news(news, now)
+                yield news
 
     def _start_due_jobs(self, now: float) -> None:
         """Start each job that is due and isn't running. No other starts while a repair runs."""
@@ -183,6 +196,8 @@ class _Watch:
             self._renewing.start()
         if not self._cleaning.answer and self._cleanup_due <= now:
             self._cleaning.start()
+        if self._metrics and not self._measuring.answer and self._metrics.due <= now:
+            self._measuring.start()
 
     def _seconds_to_wait(self, now: float) -> float | None:
         """The time until the next job or poll is due. None if only an event or an answer can give it work."""
@@ -193,6 +208,8 @@ class _Watch:
                 moments.append(self._renewals.due)
             if not self._cleaning.answer:
                 moments.append(self._cleanup_due)
+            if self._metrics and not self._measuring.answer:
+                moments.append(self._metrics.due)
         if self._legacy or self._had_daemon or self._polled.legacy_tables or self._polled.adopted:
             moments.append(now + _POLL)
         return max(0, min(moments) - now) if moments else None
@@ -216,6 +233,10 @@ class _Watch:
             self._cleanup_due = now + self._interval
             self._legacy = _uses_legacy(self._context)
             yield self._cleaning.take_news(self._cleaning.finish())
+        if self._metrics and self._measuring.answer in ready:
+            report = self._measuring.finish()
+            self._metrics.finished(report, now)
+            yield self._measuring.take_news(report)
 
 
 def stop(number: int, frame: object) -> None:

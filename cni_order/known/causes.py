@@ -1,0 +1,19 @@
+"""The cause that syslog and the counters give for a stock plugin's error."""
+
+from __future__ import annotations
+
+from .plugins import NO_DEFAULT_MASTER, NO_NETNS, error_says
+
+# The phrases that show each cause, in lower case. The first cause that fits counts.
+ERROR_CAUSES = {
+    "pool-full": ("no ip addresses available",),
+    "address-taken": ("is not available in range",),
+    "dhcp-failed": ("dhcp.allocate", "error dialing dhcp daemon"),
+    "master-missing": ("failed to lookup master", "failed to find host device", *NO_DEFAULT_MASTER),
+    "netns-invalid": NO_NETNS,
+}
+
+
+def cause_of_error(said: str) -> str | None:
+    """The cause that a delegate's error text shows, or None if it is none that we know."""
+    return next((cause for cause, phrases in ERROR_CAUSES.items() if error_says(said, phrases)), None)
