@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowded, mending, racing, ratios, scale, watching, workloads
+from bench import crowded, examples, features, mending, racing, ratios, scale, watching, workloads
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -14,6 +14,8 @@ from tests.lab.product import ROOT, install
 
 PARTS = {
     "calls": ratios.calls,
+    "features": features.run,
+    "examples": examples.run,
     "crowded": crowded.run,
     "leaks": ratios.leaks,
     "burst": ratios.burst,
@@ -35,6 +37,10 @@ def main():
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000, 10000], help="(default: 100 1000 10000)")
     parser.add_argument("--attachments", type=int, default=250, help="for mending, up to 500 (default: 250)")
     parser.add_argument("--dels", type=int, default=400, help="for racing (default: 400)")
+    for flag, part, choices in (("--rows", "features", features.ROWS), ("--examples", "examples", examples.EXAMPLES)):
+        text = f"for {part}, any of {', '.join(choices)} (default: all)"
+        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices), metavar="NAME", help=text)
+    parser.add_argument("--usual", type=int, default=10, help="containers for examples, 2 to 25 (default: 10)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

@@ -23,9 +23,11 @@ def replaced(text, changes):
 def populate(lab, count):
     """Give the host `count` attachments, and return their container IDs.
 
-    They are copies of one real attachment's record, lease and rules. All name its netns, so all are live.
+    They are copies of one real attachment's record, lease, rules and entry in the runtime's cache, each with an address
+    and a host port of its own. All name its netns, so all are live.
     """
     model = lab.attached(CONFLIST, runtime=ports(1, first=8080))
+    entry = lab.cache(CONFLIST, model, ports(1, first=8080))
     (address,), record = model.addresses(), lab.records()[0].read_text()
     digest = hashlib.sha512(f"net{model.id}".encode()).hexdigest()
     rules = {
@@ -41,7 +43,9 @@ def populate(lab, count):
         copy_id = hashlib.sha256(f"other {number}".encode()).hexdigest()
         copy_address = f"10.88.{number // 250 + 100}.{number % 250 + 1}"
         copy_digest = hashlib.sha512(f"net{copy_id}".encode()).hexdigest()
+        copy_port = 20000 + number
         changes = {
+            **{f"{before}8080": f"{before}{copy_port}" for before in ('Port":', 'Port": ', "--dport ", "--dports ")},
             model.id: copy_id,
             address: copy_address,
             digest[:24]: copy_digest[:24],
@@ -50,7 +54,8 @@ def populate(lab, count):
         path = DATA_DIR / f"attachments/{copy_id}/net@eth0.json"
         path.parent.mkdir(0o700)
         path.write_text(replaced(record, changes))
-        for claims in (DATA_DIR / "addresses" / name for name in (copy_address, "tcp-8080")):
+        Path(replaced(str(entry), changes)).write_text(replaced(entry.read_text(), changes))
+        for claims in (DATA_DIR / "addresses" / name for name in (copy_address, f"tcp-{copy_port}")):
             claims.mkdir(0o700, exist_ok=True)
             (claims / hashlib.sha512(f"net/{copy_id}/eth0".encode()).hexdigest()[:32]).symlink_to(path)
         Path("/var/lib/cni/networks/net", copy_address).write_bytes(f"{copy_id}\r\neth0".encode())
