@@ -1,4 +1,4 @@
-"""The matching and set arithmetic that a few keys of a config need.
+"""The set arithmetic that a host link's widest `routes` need.
 
 netaddr takes as long to import as the rest of a call takes to run, so import this module where it is used.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from netaddr import IPAddress, IPNetwork, IPSet
+from netaddr import IPSet
 
 from .spec.addresses import Cidr
 
@@ -21,11 +21,6 @@ _NOT_INTERNET = (
     "192.168.0.0/16",
     "224.0.0.0/3",
 )
-
-
-def contains(subnet: Cidr, address: Cidr) -> bool:
-    """Whether an address lies in a subnet. The address's own prefix length is ignored."""
-    return IPAddress(address.ip) in IPNetwork(str(subnet))
 
 
 def covers_internet(cidrs: Iterable[Cidr]) -> bool:

@@ -152,9 +152,7 @@ def _place_rank(key: InterfaceKey) -> tuple[bool, str]:
 def _subnet_rank(address: Address, subnets: tuple[Cidr, ...]) -> int:
     """The index of the first subnet that holds an address, or the number of subnets if none does."""
     for index, subnet in enumerate(subnets):
-        from .cidr import contains  # It loads netaddr, which takes 35 ms, and few configs have subnets.
-
-        if contains(subnet, address.cidr):
+        if address.cidr.is_within([subnet]):
             return index
     return len(subnets)
 
@@ -204,11 +202,9 @@ def _is_via_secondary(route: Route, of_primary: list[Address], of_secondaries: l
         return False
     if gateway.version == 6 and gateway.is_link_local:  # Every interface has that subnet.
         return False
-    from .cidr import contains  # It loads netaddr, which takes 35 ms.
-
-    if not any(contains(address.cidr, gateway) for address in of_secondaries):
+    if not gateway.is_within(address.cidr for address in of_secondaries):
         return False
-    return not any(contains(address.cidr, gateway) for address in of_primary)
+    return not gateway.is_within(address.cidr for address in of_primary)
 
 
 def _sorted_routes(routes: Iterable[Route]) -> tuple[Route, ...]:

@@ -98,10 +98,10 @@ def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
     assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 
 
-def test_netaddr_is_loaded_to_match_subnets(lab):
+def test_matching_subnets_does_not_load_netaddr(lab):
     conflist = wrapped(macvlan(), primary={"subnets": ["192.168.0.0/16"]})
 
-    assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson", "netaddr"}
+    assert heavy(loaded(lab.add(conflist, lab.container(), prefix=VERBOSE))) == {"orjson"}
 
 
 def test_a_host_link_does_not_load_pyroute2(lab):
