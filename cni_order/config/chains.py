@@ -25,6 +25,8 @@ OUR_TYPE = "cni-order"
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
 RANGE_KEYS = ("subnet", "rangeStart", "rangeEnd", "gateway")
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
+# The `reason` of a delegate whose plugin was run so that its rules could be compared with ours, if they were the same.
+RULES_MATCHED = "it is the first ADD with this plugin and config, and its rules matched cni-order's"
 
 
 @value
@@ -43,7 +45,7 @@ class Delegate:
     def type(self) -> str:
         return str(self.config["type"])
 
-    @property
+    @cached_property
     def ipam_type(self) -> str | None:
         """The name of its IPAM plugin, if it has a valid one."""
         name = get(self.config, "ipam", "type")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from ..config.chains import Delegate
 from ..firewall.native import NativeRules, base_chain, matching, matching_address
@@ -97,7 +97,7 @@ class _InIptables(_Portmap):
 
     def wanted(self) -> Iterator[Wanted]:
         """One thing for each mapping. Its parts are the shared rules, then its jump, and last its translation."""
-        shared, jumps = tuple(self._shared_rules()), self._jumps()
+        shared, jumps = _shared_rules(self.target.version, self._mask), self._jumps()
         for mapping in self.mappings:
             parts = (*shared, jumps[mapping])
             if mapping.serves(self.target):
@@ -124,37 +124,29 @@ class _InIptables(_Portmap):
             return ""
         return str(get(self.delegate.config, "externalSetMarkChain") or "")
 
-    def _nat_part(self, rule: Rule) -> Rules:
-        """One rule as a part that is wanted in the nat table of this address's family."""
-        return Rules(self.target.version, "nat", (rule,))
-
-    def _shared_rules(self) -> Iterator[Rules]:
-        """The rules that all containers' mappings share: those that masquerade, and the hooks to the shared chain."""
-        if self.snat and not self._external_chain:
-            bit = get(self.delegate.config, "markMasqBit")
-            mask = 1 << (_DEFAULT_MARK_BIT if bit is None else bit)
-            mark = f"{mask:#x}/{mask:#x}"
-            comment = commented("CNI portfwd masquerade mark")
-            yield self._nat_part(rule_in(_SET_MARK, *comment, "-j", "MARK", "--set-xmark", mark))
-            yield self._nat_part(rule_in(_MASQUERADE, "-m", "mark", "--mark", mark, "-j", "MASQUERADE"))
-            entry = rule_in("POSTROUTING", *commented("CNI portfwd requiring masquerade"), "-j", _MASQUERADE)
-            yield replace(self._nat_part(entry), at_top=True)
-        for hook in ("PREROUTING", "OUTPUT"):
-            yield self._nat_part(rule_in(hook, "-m", "addrtype", "--dst-type", "LOCAL", "-j", ENTRY))
+    @property
+    def _mask(self) -> int:
+        """The mark that asks portmap's own rules for a masquerade. It is 0 if the config has no use for those."""
+        if not self.snat or self._external_chain:
+            return 0
+        bit = get(self.delegate.config, "markMasqBit")
+        return 1 << int(_DEFAULT_MARK_BIT if bit is None else bit)
 
     def _jumps(self) -> dict[PortMapping, Rules]:
         """The jump to the owner's chain for each mapping. Up to 15 mappings of one protocol share a jump."""
         jumps: dict[PortMapping, Rules] = {}
         comment = commented(self.owner.dnat_comment)
-        conditions = map(str, get(self.delegate.config, f"conditionsV{self.target.version}") or ())
+        conditions = list(map(str, get(self.delegate.config, f"conditionsV{self.target.version}") or ()))
+        identity = _jump_identity if conditions else None
         ending = (*conditions, "-j", self.owner.dnat_chain)
         for spelling in sorted({mapping.spelling for mapping in self.mappings}):
             alike = [mapping for mapping in self.mappings if mapping.spelling == spelling]
             for start in range(0, len(alike), _PORTS_IN_A_JUMP):
                 group = alike[start : start + _PORTS_IN_A_JUMP]
                 ports = ("-m", "multiport", "--dports", ",".join(str(mapping.host_port) for mapping in group))
-                jump = self._nat_part(rule_in(ENTRY, "-p", spelling.lower(), *comment, *ports, *ending))
-                jumps |= dict.fromkeys(group, replace(jump, identity=_jump_identity, order=len(jumps)))
+                jump = rule_in(ENTRY, "-p", spelling.lower(), *comment, *ports, *ending)
+                part = Rules(self.target.version, "nat", (jump,), identity=identity, order=len(jumps))
+                jumps |= dict.fromkeys(group, part)
         return jumps
 
     @cached_property
@@ -172,6 +164,22 @@ class _InIptables(_Portmap):
         address = target.ip if target.version == 4 else f"[{target.ip}]"
         dnat = rule_in(chain, *match, "-j", "DNAT", "--to-destination", f"{address}:{mapping.container_port}")
         return Rules(target.version, "nat", (*marks, dnat), foreign_chain=self._external_chain)
+
+
+@cache
+def _shared_rules(version: int, mask: int) -> tuple[Rules, ...]:
+    """The rules that all containers' mappings share: those that masquerade by `mask`, if any, and the two hooks."""
+    parts = []
+    if mask:
+        mark = f"{mask:#x}/{mask:#x}"
+        marking = rule_in(_SET_MARK, *commented("CNI portfwd masquerade mark"), "-j", "MARK", "--set-xmark", mark)
+        masquerade = rule_in(_MASQUERADE, "-m", "mark", "--mark", mark, "-j", "MASQUERADE")
+        entry = rule_in("POSTROUTING", *commented("CNI portfwd requiring masquerade"), "-j", _MASQUERADE)
+        parts += [Rules(version, "nat", (marking,)), Rules(version, "nat", (masquerade,))]
+        parts.append(Rules(version, "nat", (entry,), at_top=True))
+    for hook in ("PREROUTING", "OUTPUT"):
+        parts.append(Rules(version, "nat", (rule_in(hook, "-m", "addrtype", "--dst-type", "LOCAL", "-j", ENTRY),)))
+    return tuple(parts)
 
 
 def _jump_identity(jump: Rule) -> object:

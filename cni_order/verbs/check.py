@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ..config.chains import Chain, Delegate
+from ..config.chains import RULES_MATCHED, Chain, Delegate
 from ..context import Context, Request, new_record
 from ..findings import Report
 from ..host.netns import Netns
+from ..known import plugins as known
 from ..live.outcome import Outcome, noting_failure
 from ..objects.wanted import Wanted
 from ..records.identity import gone_interfaces, is_recorded
@@ -20,12 +21,21 @@ from ..repair import loopback
 from ..repair.comparison import Comparison, LinkComparison, compare_and_write, exposure
 from ..repair.plugins import PluginComparison
 from ..repair.reporting import add_to_report, as_finding
+from ..spec.document import get
 from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
 from ..spec.results import Result
-from ..spec.value import replace
+from ..spec.value import replace, value
 from ..teardown.facts import State
 from ..teardown.liveness import NetnsSearch
 from . import expectations, false_alarms
+
+
+@value
+class _Mended:
+    """What came of mending an attachment."""
+
+    failures: Failures  # For what stays broken.
+    rules_stand: bool = False  # The stock plugins' rules were compared for every interface, and none is missing now.
 
 
 def check(context: Context, request: Request) -> None:
@@ -72,7 +82,7 @@ def _check_unrecorded(context: Context, request: Request) -> None:
 
 
 def _check_recorded(context: Context, request: Request, record: Record, netns: Netns | None) -> None:
-    """Mend a recorded attachment, send CHECK to all its delegates, and raise whatever is still wrong."""
+    """Mend a recorded attachment, send CHECK to its delegates, and raise whatever is still wrong."""
     if record.state != ATTACHED:
         raise CniError(UNKNOWN_CONTAINER, f"{record.attachment} is not attached: its last ADD or DEL did not finish")
     if record.origin.netns and not (netns and is_recorded(record, netns)):
@@ -86,13 +96,14 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     final = None
     with suppress(CniError):  # The record is enough, so a malformed prevResult is ignored.
         final = request.previous()
-    failures = _mend(context, record, netns) if netns else Failures()
-    failures += _check_chains(context, record, netns_path, final)
+    mended = _mend(context, record, netns) if netns else _Mended(Failures())
+    failures = mended.failures
+    failures += _check_chains(context, record, netns_path, final, rules_stand=mended.rules_stand)
     failures.check()
 
 
-def _mend(context: Context, record: Record, netns: Netns) -> Failures:
-    """Put back an attachment's lost interfaces, host link and rules, and return failures for what stays broken.
+def _mend(context: Context, record: Record, netns: Netns) -> _Mended:
+    """Put back an attachment's lost interfaces, host link and rules, and return what came of that.
 
     What can't be looked at is left to the delegates to judge. Nothing is written if others can change the record.
     """
@@ -104,14 +115,14 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
         record, outcomes = masters.restore(context, record, netns, dry_run=False)
         add_to_report(report, "", [outcome for outcome in outcomes if not outcome.obstacle])
         if record.link and masters.is_cut(context.host, record, lambda: netns):
-            return Failures([CniError(INTERNAL, f"hostLink: it is down while {record.primary} is gone")])
+            return _Mended(Failures([CniError(INTERNAL, f"hostLink: it is down while {record.primary} is gone")]))
     if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
         if record.link:
-            return Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")])
-        return Failures()
+            return _Mended(Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")]))
+        return _Mended(Failures())
     if refusal:
         context.log.warning(refusal.message)
-        return Failures()
+        return _Mended(Failures())
 
     loopback.mend(context, [record], report, dry_run=False)
     live = [(record, lambda: netns)]
@@ -122,7 +133,8 @@ def _mend(context: Context, record: Record, netns: Netns) -> Failures:
         context.log.warning(" ".join(change))
     for finding in report.findings:
         context.log.warning(finding.message)
-    return _failures_after_mending(context, record, of_link, of_plugins)
+    rules_stand = not any(outcome.obstacle for outcome in of_plugins) and not gone_interfaces(record, netns)
+    return _Mended(_failures_after_mending(context, record, of_link, of_plugins), rules_stand)
 
 
 def _failures_after_mending(
@@ -152,8 +164,13 @@ def _mend_noting_failure(comparison: Comparison, record: Record) -> list[Outcome
     return outcomes
 
 
-def _check_chains(context: Context, record: Record, netns_path: str, final: Result | None) -> Failures:
-    """Send CHECK to each of a record's delegates, and return their failures. `final` is the conflist's result."""
+def _check_chains(
+    context: Context, record: Record, netns_path: str, final: Result | None, *, rules_stand: bool = False
+) -> Failures:
+    """Send CHECK to a record's delegates, and return their failures. `final` is the conflist's result.
+
+    With `rules_stand`, a delegate is left out if it would only look at those rules again.
+    """
     failures = Failures()
     for chain in record.chains:
         if not chain.delegates:
@@ -163,9 +180,21 @@ def _check_chains(context: Context, record: Record, netns_path: str, final: Resu
         expected = expectations.after_later_plugins(chain, record.result, final)
         expected = expectations.in_kernels_spelling(expected, context.host, cni_args)
         for delegate in expected.delegates:
+            if rules_stand and _checks_only_compared_rules(delegate):
+                continue
             with failures:
                 _check_delegate(context, record, expected, delegate, netns_path)
     return failures
+
+
+def _checks_only_compared_rules(delegate: Delegate) -> bool:
+    """Whether a delegate's CHECK looks at nothing but rules that we know word for word, and so can compare.
+
+    portmap's conditions are the exception: iptables lists them in a spelling of its own, so only it can compare them.
+    """
+    if delegate.has(known.MAKES_INTERFACE) or any(get(delegate.config, f"conditionsV{version}") for version in (4, 6)):
+        return False
+    return delegate.direct or delegate.reason == RULES_MATCHED
 
 
 def _check_delegate(context: Context, record: Record, chain: Chain, delegate: Delegate, netns_path: str) -> None:

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 
 from .. import __version__
-from ..config.chains import Chain, Delegate
+from ..config.chains import RULES_MATCHED, Chain, Delegate
 from ..context import Context
 from ..host import installed
 from ..host.folders import list_folder, open_file
@@ -172,7 +172,7 @@ class DirectRules:
         if failures:
             reason = f"its rules couldn't be compared with cni-order's: {failures[0].msg}"
         _save_verdict(case.path, RulesVerdict(reason, delegate.version))
-        return reason or "it is the first ADD with this plugin and config, and its rules matched cni-order's"
+        return reason or RULES_MATCHED
 
     def queue(self, case: Case, delegate: Delegate, chain: Chain, result: Result) -> None:
         """Note that `write_queued` is to write this delegate's rules, for the addresses in `result`."""
