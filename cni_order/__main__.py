@@ -14,6 +14,7 @@ def main() -> None:
     _occupy_standard_descriptors()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # If our parent ignored it, no child's status could be read.
     if not os.environ.get("CNI_COMMAND") and sys.argv[1:]:
+        gc.set_threshold(100_000)  # A command keeps most of what it reads. Looking through that often only costs time.
         from .commands.cli.main import run
 
         try:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
 from io import BytesIO
 from itertools import pairwise
+from sys import intern
 
 from ..spec.errors import IO_FAILURE, CniError
 from ..spec.value import comparable, value
 
 _PLAIN = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.,:/+![]-"  # These need no quotes.
 _FEW_SEARCHES = 16  # After this many searches of a table's text, it is indexed.
-_RULES_KEPT = 8192  # How many parsed rules a table remembers.
+_RULES_KEPT = 4096  # How many parsed rules a table remembers.
+_SHORT_INDEXES_KEPT = 256  # How many indexes of a few rules a table remembers. Most are for one container.
 _LONG_CHAIN = 32  # A chain with more rules than this is searched, and not parsed whole.
 # The options whose values are read. Their values are never taken for options.
 _FIELDS = frozenset(("-s", "-d", "-i", "-o", "-p", "-j", "-g", "--comment", "--dport", "--dports", "--to-destination"))
@@ -113,7 +115,9 @@ def parse_rule(line: str) -> Rule | None:
         if "\t" in piece or "\n" in piece or touches_quote_before or touches_quote_after:
             return None
         words += filter(None, piece.replace("\0", "\\\\").split(" "))
-    return Rule(words[1], tuple(words[2:])) if len(words) > 1 else None
+    if len(words) < 2:
+        return None
+    return Rule(intern(words[1]), tuple(map(intern, words[2:])))  # A large table has the same few words over and over.
 
 
 @value
@@ -176,6 +180,11 @@ def _rarest_word(rule: Rule) -> str:
     return rule.target
 
 
+# Which rules are indexed: whether they are those that name a word or those of a chain, that name, and their identity.
+_Scope = tuple[bool, str, object]
+_Index = dict[object, list[Rule]]  # By `Rules.key`.
+
+
 class Table:
     """Some or all chains of one table, from `iptables-save -t` or `iptables -S`.
 
@@ -189,7 +198,8 @@ class Table:
         self.unreadable = unreadable  # Chains that exist but can't be listed. They are not empty chains.
         self._searches = 0
         self._parse = lru_cache(_RULES_KEPT)(parse_rule)  # A plan asks for the same rules several times.
-        self._rules_by_key: dict[tuple[bool, str, object], dict[object, list[Rule]]] = {}
+        self._long_indexes: dict[_Scope, _Index] = {}
+        self._short_indexes: dict[_Scope, _Index] = {}
 
     @cached_property
     def _lines(self) -> dict[str, list[str]]:
@@ -257,19 +267,24 @@ class Table:
     def copies(self, wanted: Rules, rule: Rule) -> list[Rule]:
         """The listed rules that count as `rule`, which is one of `wanted`. Raises CniError if its chain is unreadable.
 
-        Rules are indexed once, so the work for many is linear in them.
+        Long lists of rules are indexed once, so the work for many is linear in them.
         """
         if rule.chain in self.unreadable:
             raise CniError(IO_FAILURE, f"a native nft rule makes {self.name} {rule.chain} unreadable")
         # Most of a long chain is other containers', and isn't parsed.
         is_long = self.length(rule.chain) > _LONG_CHAIN
-        scope = _rarest_word(rule) if is_long else rule.chain
-        index = self._rules_by_key.get((is_long, scope, wanted.identity))
+        name = _rarest_word(rule) if is_long else rule.chain
+        scope = is_long, name, wanted.identity
+        index = self._long_indexes.get(scope) or self._short_indexes.get(scope)
         if index is None:
-            index = self._rules_by_key[is_long, scope, wanted.identity] = {}
-            candidates = self.naming(scope) if is_long else self.rules(scope)
+            index = {}
+            candidates = self.naming(name) if is_long else self.rules(name)
             for candidate in candidates:
                 index.setdefault(wanted.key(candidate), []).append(candidate)
+            if len(self._short_indexes) == _SHORT_INDEXES_KEPT:
+                self._short_indexes.clear()
+            kept = self._long_indexes if len(candidates) > _LONG_CHAIN else self._short_indexes
+            kept[scope] = index
         return index.get(wanted.key(rule), [])
 
     def lacks(self, wanted: Rules) -> bool:

@@ -6,9 +6,11 @@ format number, and a place in `migrate`.
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from ..config.chains import Chain, Delegate, LentDevice, is_plugin_name
 from ..spec import versions
-from ..spec.document import Json, encode, get
+from ..spec.document import Json, encode, get, parse
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import Result, read_result, write_result
@@ -17,12 +19,15 @@ from .model import ADDING, ATTACHED, DELETING, Origin, Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from .link import LinkPlan
 
 
 FORMAT = 1
 _SHARED_KEYS = ("args", "runtimeConfig")
 _LARGE = 1024  # Bytes.
+_parse_once = lru_cache(32)(parse)
 
 
 class NewerFormatError(ValueError):
@@ -150,6 +155,8 @@ def from_json(data: Json) -> Record:
     link = take(data, "hostLink", dict, NULL)
     netns_path = take(origin, "netnsPath", str)
     config = take(data, "config", dict)
+    if "delegates" in config:
+        config = config | {"delegates": _shared(config["delegates"])}
     uptimes = take(data, "uptime", dict, NULL) or {}
     return Record(
         attachment=Attachment(_take_name(data, "network"), _take_name(data, "containerID"), _take_ifname(data)),
@@ -182,6 +189,17 @@ def from_json(data: Json) -> Record:
         lost_leases=take_strings(data, "lostLeases") if "lostLeases" in data else (),
         seen_ports=_read_seen_ports(data) if "seenPorts" in data else (),
     )
+
+
+def _shared(config: object) -> Any:
+    """A JSON value that equals `config`, and is the very same object for the records that have an equal one.
+
+    A command keeps thousands of records, and those of one network repeat their plugins' configs.
+    """
+    try:
+        return _parse_once(encode(config))
+    except CniError as error:
+        raise ValueError(error.msg) from None
 
 
 def _read_link(data: Json) -> LinkPlan:
@@ -227,7 +245,7 @@ def _read_device(data: Json) -> LentDevice:
 
 def _read_delegate(data: Json, call_config: Json) -> Delegate:
     """Read one of a chain's `delegates`, and rebuild what its config derives from the call's."""
-    config = take(data, "config", dict)
+    config = _shared(take(data, "config", dict))
     if derived := take(data, "derived", dict, NULL):
         config = config | {key: _with_changes(get(call_config, key), changes) for key, changes in derived.items()}
     require(is_plugin_name(take(config, "type", str)), "type")
