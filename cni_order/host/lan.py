@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import _socket
-import struct
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from ..spec.addresses import MAIN_TABLE, Cidr
+from .lan_messages import (
+    BROADCAST_MAC,
+    ETHER_TYPES,
+    advertisement,
+    arp_request,
+    solicitation,
+    solicited_node_group,
+    stated_holder,
+)
 from .netns import Netns
 from .rtmessages import IFF_UP, RTPROT_RA, packed_mac
 from .rtnetlink import Rtnetlink
 
 _HAS_NO_NEIGHBOURS = 0x8 | 0x10 | 0x80  # IFF_LOOPBACK, IFF_POINTOPOINT and IFF_NOARP.
-
-# Neighbour discovery, RFC 4861.
-_ND = struct.Struct("!B3xB3x16sBB6s")  # Type, flags, target, and one option: its type, its length and a MAC.
-_SOLICITATION = 135
-_ADVERTISEMENT = 136
-_OVERRIDE = 0x20
-_SOURCE_MAC = 1
-_TARGET_MAC = 2
-
-# ARP, RFC 826.
-_ARP = struct.Struct("!6sH6s4s6s4s")  # Types and sizes, operation, and the MAC and IP of the sender and of the target.
-_ARP_TYPE = 0x806
-_OVER_ETHERNET = bytes.fromhex("000108000604")
-_ARP_REQUEST = 1
 
 
 def _mac_on_a_lan(netns: Netns, name: str) -> bytes | None:
@@ -53,9 +47,8 @@ def _ask_by_arp(netns: Netns, name: str, mac: bytes, sender: bytes, address: Cid
     """Broadcast an ARP request for `address`, as from the IP `sender`, and return the socket for its answers."""
     with netns.entered():
         asking = _socket.socket(_socket.AF_PACKET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
-    asking.bind((name, _ARP_TYPE))
-    request = _ARP.pack(_OVER_ETHERNET, _ARP_REQUEST, mac, sender, bytes(6), address.packed)
-    asking.sendto(request, (name, _ARP_TYPE, 0, 0, b"\xff" * 6))
+    asking.bind((name, ETHER_TYPES[4]))
+    asking.sendto(arp_request(mac, sender, address), (name, ETHER_TYPES[4], 0, 0, BROADCAST_MAC))
     return asking
 
 
@@ -84,9 +77,7 @@ def _advertise(netns: Netns, index: int, address: Cidr, mac: bytes) -> bool:
     """Send all nodes a neighbour advertisement for an IPv6 address, and return whether it could be sent."""
     with suppress(OSError), closing(_open_icmpv6_socket(netns, index)) as sender:
         sender.bind((address.ip, 0, 0, index))
-        sender.sendto(
-            _ND.pack(_ADVERTISEMENT, _OVERRIDE, address.packed, _TARGET_MAC, 1, mac), ("ff02::1", 0, 0, index)
-        )
+        sender.sendto(advertisement(mac, address), ("ff02::1", 0, 0, index))
         return True
     return False
 
@@ -152,23 +143,15 @@ class Inquiry:
         link_local = [cidr.ip for cidr in on_interface if cidr.version == 6 and cidr.is_link_local]
         self._socket = _open_icmpv6_socket(netns, index)
         self._socket.bind((link_local[0] if link_local else "fe80::", 0, 0, index))
-        solicited_node_group = Cidr.from_packed(Cidr.host("ff02::1:ff00:0").packed[:13] + address.packed[13:])
-        solicitation = _ND.pack(_SOLICITATION, 0, address.packed, _SOURCE_MAC, 1, mac)
-        self._socket.sendto(solicitation, (solicited_node_group.ip, 0, 0, index))
+        self._socket.sendto(solicitation(mac, address), (solicited_node_group(address).ip, 0, 0, index))
 
     def other_mac(self) -> str | None:
         """The MAC of another machine that has answered for the address so far, or None. It doesn't wait."""
         with suppress(OSError):
             for _ in range(1000):
-                data = self._socket.recv(64).ljust(64, b"\0")
-                if self._address.version == 4:
-                    _, _, mac, address, _, _ = _ARP.unpack_from(data)
-                else:
-                    kind, _, address, _, _, mac = _ND.unpack_from(data)
-                    if kind != _ADVERTISEMENT:
-                        continue
-                if address == self._address.packed and mac != self._mac and any(mac):
-                    return str(mac.hex(":"))
+                address, mac = stated_holder(self._address.version, self._socket.recv(64)) or (None, "")
+                if address == self._address.alone and mac and packed_mac(mac) != self._mac:
+                    return mac
         return None
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..spec.addresses import Cidr, KernelRoute, RoutingRule
+from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from . import rtmessages as rt
 from .link_lookup import find_link
 from .netlink import (
@@ -177,6 +177,12 @@ class Rtnetlink:
                 index, route, protocol = rt.decode_route(reply, version, table)
                 by_link.setdefault(index, {})[route] = protocol
         return by_link
+
+    def uplinks(self, version: int) -> list[str]:
+        """The names of the interfaces that have a default route of this IP version."""
+        by_link = self.routes(version, MAIN_TABLE)
+        indexes = [index for index, routes in by_link.items() if any(not route.destination.prefix for route in routes)]
+        return list(filter(None, map(self.netns.name, indexes)))
 
     def route_to(self, address: Cidr) -> tuple[int, bool] | None:
         """The index of the link by which this namespace would reach an address, and whether by a /32 or /128 route.

@@ -13,6 +13,7 @@ ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 DEFAULT_BRIDGE = "cni0"
 SOURCE_ROUTER, STATIC_IPAM = "sbr", "static"
 MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
+ROUTED_MODES = ("l3", "l3s")  # In these, ipvlan has no neighbours.
 # What a delegate's error can mean, each as the phrases that say so, in lower case.
 # It looked for one family's port mappings in the other's tables too, as portmap 1.1.1 always does.
 PORTS_UNCHECKED = ("could not check ipv4 dnat", "could not check ipv6 dnat")
@@ -34,6 +35,8 @@ NO_NETNS = (
 )
 # It found the pool full, or the address that was asked for taken.
 NO_ADDRESS = ("no ip addresses available", "is not available in range", "dhcp.allocate")
+# host-local wouldn't give an address that it was asked for.
+REQUEST_REFUSED = ("requested ip",)
 # It couldn't make its interface, and so never asked for an address.
 NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns")
 
@@ -49,6 +52,7 @@ class Trait:
 MAKES_VETH = Trait("makes a veth pair")
 ON_A_BRIDGE = Trait("plugs into the bridge that its config names")
 ON_A_MASTER = Trait("makes its interface on a master")
+ON_MASTERS_LAN = Trait("its interface is on the same LAN as its master")
 SHOWS_ON_MASTER = Trait("its interface's MAC is listed by its master")
 HAS_MASTERS_MAC = Trait("its interface has its master's MAC")
 TAKES_A_DEVICE = Trait("moves a device of the host into the container")
@@ -112,8 +116,16 @@ BACKEND_KEYS = {MASQUERADES: "ipMasqBackend", FORWARDS: "backend", MAPS_PORTS: "
 _STOCK = {
     "bridge": {MAKES_INTERFACE, MAKES_VETH, ON_A_BRIDGE, MASQUERADES, SETS_MAC, RELEASES_WITHOUT_NETNS},
     "ptp": {MAKES_INTERFACE, MAKES_VETH, HOST_IS_GATEWAY, NEEDS_IPAM, MASQUERADES, RELEASES_WITHOUT_NETNS},
-    "macvlan": {MAKES_INTERFACE, ON_A_MASTER, SHOWS_ON_MASTER, SETS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
-    "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, HAS_MASTERS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
+    "macvlan": {
+        MAKES_INTERFACE,
+        ON_A_MASTER,
+        ON_MASTERS_LAN,
+        SHOWS_ON_MASTER,
+        SETS_MAC,
+        RELEASES_WITHOUT_NETNS,
+        NEEDS_INTERFACE,
+    },
+    "ipvlan": {MAKES_INTERFACE, ON_A_MASTER, ON_MASTERS_LAN, HAS_MASTERS_MAC, RELEASES_WITHOUT_NETNS, NEEDS_INTERFACE},
     "vlan": {
         CHECKS_MTU,
         MAKES_INTERFACE,

@@ -132,6 +132,13 @@ def _put_back_notes(folder: str, dictated: Collection[str], before: Mapping[str,
             os.unlink(path)
 
 
+def last_given_from(folder: str, range_set: int) -> Cidr | None:
+    """The address that host-local gave last from the range set of this number. None if it has no valid note of that."""
+    with suppress(OSError, ValueError), open_file(f"{folder}/last_reserved_ip.{range_set}") as file:
+        return Cidr.host((file.read(64) or b"").decode())
+    return None
+
+
 def _last_given(folder: str) -> dict[str, str]:
     """The address in each of host-local's `last_reserved_ip` notes, by the note's path."""
     addresses: dict[str, str] = {}

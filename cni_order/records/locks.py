@@ -98,6 +98,12 @@ class Locks:
                     raise self._busy(f"another call that is working on {name}")
             yield
 
+    @contextmanager
+    def if_free(self, name: str) -> Iterator[bool]:
+        """Hold a lock on a name unless another call has it, and say whether we do. It never waits."""
+        with self._open() as fd:
+            yield _try_lock(fd, _offset("name", name))
+
     def is_name_held(self, name: str) -> bool:
         """Whether another call holds one of the `named` locks. Asking takes no lock."""
         with self.without_writing(), self._open() as fd:

@@ -19,6 +19,7 @@ from ..host.rtnetlink import delete_links
 from ..live import leases
 from ..objects.sweep import HostDevice
 from ..records.identity import Opener
+from ..records.last_holders import note_last_holder
 from ..records.model import ATTACHED, Record
 from ..spec.errors import IO_FAILURE, CallUnderWayError, CniError, Failures, RefusedError, as_cni_error
 from ..spec.value import value
@@ -305,11 +306,13 @@ def _return_device(host: Netns, action: PutNamesBack | MoveToHost | RenameReturn
 
 
 def _forget(context: Context, target: Target) -> None:
-    """Remove a target's record and its claims to reservations.
+    """Remove a target's record and its claims to reservations, and note which MAC had its addresses.
 
     The addresses of a record from an earlier boot are noted for its next ADD, unless the runtime has deleted it.
     """
     record = target.record
+    if record:
+        note_last_holder(record)
     if record and target.cause != Cause.DEL and record.origin.boot_id != boot_id():
         context.store.note_former(record)
     if record and record.reservations:

@@ -7,7 +7,7 @@ fails. `_attach` makes another attempt if the type of the error says that one ma
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from ..config.chains import Chain
 from ..config.conflicts import conflicts
@@ -22,8 +22,15 @@ from ..spec.results import Result
 from ..spec.value import replace
 from . import shaping
 from .admission import admit, require_plugins
-from .delegation import ChainFailure, Delegation, UnwrappedAddressClash
+from .delegation import ChainFailure, ChoiceRefused, Delegation, UnwrappedAddressClash
 from .draft import Draft
+from .lans import lan_interfaces
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .probing import Probe
+
+_MOST_REFUSED_CHOICES = 3
 
 
 def add(context: Context, request: Request) -> Result:
@@ -100,22 +107,30 @@ def _attach(
     """Make attempts until one succeeds, and return its merged result and its record.
 
     The first asks for `old_ips`, which the attachment had before. There is another attempt without them if they can't
-    be had, without direct rules if those can't be written, and whenever a dead container has been cleared away.
+    be had, without direct rules if those can't be written, whenever a dead container has been cleared away, and if
+    host-local refuses the address that the probe has chosen.
     """
     chains_with_old_ips = None
     if old_ips and not (request.requested_ips or request.reserved):
-        from .earlier_add import asking_for_old_ips  # Most attachments are new.
-
-        chains_with_old_ips = asking_for_old_ips(chains, old_ips)
+        chains_with_old_ips = _asking_for_old_ips(context, request, chains, old_ips)
     reason_to_run_plugins = None if request.settings.direct_rules else '"directRules" is false'
     reclaimer = None
+    refused_choices = 0
     while True:
         draft = Draft(context, new_record(context, request, chains_with_old_ips or chains, netns), netns)
         chosen_ips = old_ips if chains_with_old_ips else frozenset(request.reserved)
         delegation = Delegation(context, request, draft, chosen_ips, reason_to_run_plugins)
         try:
-            ordered = _attempt(context, request, draft, delegation, previous)
+            with _probe(context, request, draft.record.chains) as probe:
+                ordered = _attempt(context, request, draft, delegation, probe, previous)
             return ordered, draft.record
+        except ChoiceRefused as refusal:
+            refused_choices += 1
+            if chains_with_old_ips:
+                chains_with_old_ips = None
+            elif refused_choices >= _MOST_REFUSED_CHOICES:
+                context.log.warning(f"starting again, without asking the LAN who has the address: {refusal.msg}")
+                request = replace(request, settings=replace(request.settings, probe_seconds=0))
         except DirectRulesError as error:
             reason_to_run_plugins = f"cni-order has just failed to write them: {error.msg}"
             context.log.warning(f"starting again, and leaving the rules to the plugins: {error.msg}")
@@ -134,8 +149,32 @@ def _attach(
                 raise
 
 
+def _asking_for_old_ips(
+    context: Context, request: Request, chains: tuple[Chain, ...], old_ips: frozenset[str]
+) -> tuple[Chain, ...]:
+    """The chains, with host-local asked for those of `old_ips` that no other machine has taken meanwhile."""
+    from .earlier_add import asking_for_old_ips  # Most attachments are new.
+
+    with _probe(context, request, chains) as probe:
+        return asking_for_old_ips(chains, probe.without_rivals(old_ips) if probe else old_ips)
+
+
+def _probe(context: Context, request: Request, chains: tuple[Chain, ...]) -> AbstractContextManager[Probe | None]:
+    """A context that gives a probe of the chains' LANs, or None if they are on none or `probe` is 0."""
+    if not request.settings.probe_seconds or not (interfaces := lan_interfaces(context.host, chains)):
+        return nullcontext()
+    from .probing import probing  # Many networks touch no LAN.
+
+    return probing(context, request, chains, interfaces)
+
+
 def _attempt(
-    context: Context, request: Request, draft: Draft, delegation: Delegation, previous: Result | None
+    context: Context,
+    request: Request,
+    draft: Draft,
+    delegation: Delegation,
+    probe: Probe | None,
+    previous: Result | None,
 ) -> Ordered:
     """Record, delegate, order, link and finish, and return the merged result. If a step fails, undo them all.
 
@@ -153,7 +192,7 @@ def _attempt(
     try:
         draft.claim(draft.record.reservations)
         draft.settle_clashes(draft.record.ports | request.requested_ips)
-        delegation.run_chains()
+        delegation.run_chains(probe.choose() if probe else {})
         ordered = shaping.order_results(context, request, draft.record.chains, draft.netns, previous)
         if settings.workloads:
             from .workloads import require_reservation_given  # Most networks have none.

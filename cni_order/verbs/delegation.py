@@ -6,6 +6,7 @@ queued, and written when a plugin that may look at them is about to run, or else
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 
@@ -40,6 +41,10 @@ class AddressShortage(ChainFailure):
     """The delegate failed, as far as can be told, because its IPAM plugin had no address to give."""
 
 
+class ChoiceRefused(CniError):
+    """host-local refused an address that the probe had chosen. An unwrapped plugin may just have leased it."""
+
+
 class UnwrappedAddressClash(CniError):
     """host-local leased an address that a live container has, which was added without cni-order."""
 
@@ -66,9 +71,14 @@ class Delegation:
         self._chosen_ips = chosen_ips
         self._reason_to_run_plugins = reason_to_run_plugins
         self._direct_rules: DirectRules | None = None
+        self._probed_ips: Mapping[str, Sequence[str]] = {}
 
-    def run_chains(self) -> None:
-        """ADD every delegate of every chain. Afterwards the draft's record has their results, and their rules stand."""
+    def run_chains(self, probed_ips: Mapping[str, Sequence[str]]) -> None:
+        """ADD every delegate of every chain. Afterwards the draft's record has their results, and their rules stand.
+
+        `probed_ips` has the addresses that a delegate is to ask host-local for, by the delegate's path.
+        """
+        self._probed_ips = probed_ips
         self._preload_later_steps()
         chains = self._draft.record.chains
         has_rules = any(delegate.rules for chain in chains for delegate in chain.delegates)
@@ -210,6 +220,8 @@ class Delegation:
                 from ..live.localnet import add_portmap  # Many containers have no host port.
 
                 delegate, result = add_portmap(self._context, self._draft.record, delegate, chain)
+            elif delegate.path in self._probed_ips:
+                delegate, result = self._add_with_probed_ips(delegate, chain)
             else:
                 delegate, result = self._delegates.add(delegate, chain, self._request.parameters.netns)
         except DelegateError as error:
@@ -219,6 +231,20 @@ class Delegation:
         if delegate.rules in (known.MASQUERADES, known.MAPS_PORTS):
             delegate = replace(delegate, backend=self._backend_used(delegate, replace(chain, result=result)))
         return delegate, result
+
+    def _add_with_probed_ips(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
+        """Run a delegate's ADD with a request for the addresses that the probe chose. The record won't have that."""
+        from ..config.ranges import asking_for  # The probe has loaded it.
+
+        asking = asking_for(delegate, self._probed_ips[delegate.path])
+        try:
+            accepted, result = self._delegates.add(asking, chain, self._request.parameters.netns)
+        except DelegateError as error:
+            names_one = any(ip in error.said.split() for ip in self._probed_ips[delegate.path])
+            if names_one and known.error_says(error.said, known.REQUEST_REFUSED):
+                raise ChoiceRefused(error.code, error.msg, error.details) from error
+            raise
+        return replace(delegate, version=accepted.version), result
 
     def _backend_used(self, delegate: Delegate, chain: Chain) -> str:
         """The firewall back end in which a delegate has just written its rules."""

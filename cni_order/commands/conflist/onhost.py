@@ -14,7 +14,6 @@ from ...host.netns import Netns, forwarding_off
 from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...spec import versions
-from ...spec.addresses import MAIN_TABLE
 from ...spec.document import get, objects, without
 from ...spec.errors import CniError, MissingPluginError
 from ...spec.value import replace
@@ -124,7 +123,7 @@ def check_gateways(conflist: Conflist, host: Netns) -> Iterator[Finding]:
         families = {gateway.version for gateway in gateways}
         if 6 in families and forwarding_off(6):
             yield from _check_ipv6_routers(plugin, host)
-        uplinks = [name for version in families for name in _uplinks(host, netlink, version)]
+        uplinks = [name for version in families for name in netlink.uplinks(version)]
         yield from _check_mtu(plugin, host, uplinks)
         ipv4_gateways = {str(gateway.ip) for gateway in gateways if gateway.version == 4}
         yield from _check_bridge_address(plugin, host, netlink, ipv4_gateways)
@@ -157,10 +156,3 @@ def _check_bridge_address(plugin: Delegate, host: Netns, netlink: Rtnetlink, gat
     if present and present.isdisjoint(gateways):
         text = f"{at(plugin, 'bridge')}: {plugin.bridge} on this host still has {min(present)}, so ADD fails"
         yield Finding("bridge-conflict", WARNING, text, 'give this network a "bridge" of another name')
-
-
-def _uplinks(host: Netns, netlink: Rtnetlink, version: int) -> Iterator[str]:
-    """The names of the host's interfaces that have a default route of this IP version."""
-    for index, routes in netlink.routes(version, MAIN_TABLE).items():
-        if any(not route.destination.prefix for route in routes) and (name := host.name(index)):
-            yield name

@@ -1,0 +1,73 @@
+"""The MAC that last had each address on this node. A switch or a router may go on answering with it for minutes.
+
+The notes are the slots of one file under /run, so they never pile up. An address takes the slot of any other that ends
+in the same twelve bits. A note that is lost, or can't be written, fails no call.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from contextlib import suppress
+
+from ..config.chains import Chain
+from ..host.folders import make_private_folder, open_file, open_regular
+from ..known import plugins as known
+from ..spec.addresses import Cidr
+from ..spec.document import get
+from ..spec.parameters import split_args
+from ..spec.value import value
+from .model import Record
+from .store import RUN_FOLDER
+
+_PATH = f"{RUN_FOLDER}/last-holders"
+_SLOT = struct.Struct("17p18p?")  # The packed address, the MAC as text, and whether it was drawn.
+_SLOTS_FOR_EACH_VERSION = 4096
+_WAYS_TO_SET_A_MAC = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac"))
+
+
+@value
+class LastHolder:
+    """The MAC of a container that has been torn down."""
+
+    mac: str
+    drawn: bool  # The kernel drew it at random. One that somebody chose may have moved to another node since.
+
+
+def note_last_holder(record: Record) -> None:
+    """Note the MAC of each of the record's addresses that may be on a LAN."""
+    for chain in record.chains:
+        interface = chain.result.interface(chain.ifname) if chain.result else None
+        if not interface or not (chain.has(known.ON_MASTERS_LAN) or chain.has(known.ON_A_BRIDGE)):
+            continue
+        _, mac = record.inside.get(chain.ifname, (0, interface.mac))
+        drawn = not _asks_for_a_mac(chain, record.cni_args)
+        with suppress(OSError):
+            make_private_folder(RUN_FOLDER)
+            with open(open_regular(_PATH, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), "wb", buffering=0) as file:
+                for address in chain.addresses:
+                    note = _SLOT.pack(address.packed, mac.encode(errors="replace"), drawn)
+                    os.pwrite(file.fileno(), note, _offset_of(address))
+
+
+def last_holder(address: Cidr) -> LastHolder | None:
+    """The container that last had this address on this node, if that is known."""
+    with suppress(OSError, struct.error), open_file(_PATH) as file:
+        packed, mac, drawn = _SLOT.unpack(os.pread(file.fileno(), _SLOT.size, _offset_of(address)))
+        if packed == address.packed:
+            return LastHolder(mac.decode(errors="replace"), drawn)
+    return None
+
+
+def _offset_of(address: Cidr) -> int:
+    """Where the address's slot begins in the file."""
+    slot = int.from_bytes(address.packed, "big") % _SLOTS_FOR_EACH_VERSION
+    if address.version == 6:
+        slot += _SLOTS_FOR_EACH_VERSION
+    return slot * _SLOT.size
+
+
+def _asks_for_a_mac(chain: Chain, cni_args: str) -> bool:
+    """Whether the runtime, a reservation or a delegate's config names a MAC for the chain's interface."""
+    in_configs = (get(delegate.config, *path) for delegate in chain.delegates for path in _WAYS_TO_SET_A_MAC)
+    return "MAC" in split_args(cni_args) or any(in_configs)
