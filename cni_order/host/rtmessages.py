@@ -31,9 +31,11 @@ RTM_GETNSID = 90
 RTA_DST = 1
 RTA_OIF = 4
 RTA_GATEWAY = 5
+RTA_PRIORITY = 6
 RTA_PREFSRC = 7
 RTA_TABLE = 15
 RTPROT_KERNEL = 2
+RTPROT_BOOT = 3
 RTPROT_STATIC = 4
 RTPROT_RA = 9
 RT_SCOPE_UNIVERSE = 0
@@ -45,6 +47,7 @@ RTEXT_FILTER_SKIP_STATS = 0x8
 
 # <linux/if.h>, <linux/if_link.h> and <linux/veth.h>
 IFF_UP = 0x1
+IFF_RUNNING = 0x40
 IFLA_ADDRESS = 1
 IFLA_IFNAME = 3
 IFLA_MTU = 4
@@ -105,6 +108,7 @@ RTMSG = struct.Struct("=BB3xBBBI")  # Family, the destination's prefix length, p
 FIB_RULE_HDR = struct.Struct("=BxB4xBI")  # Family, the source's prefix length, action and flags.
 RTGENMSG = bytes(4)  # An unspecified family.
 
+AF_BRIDGE = 7
 FAMILY_OF_VERSION = {4: AF_INET, 6: AF_INET6}
 VERSION_OF_FAMILY: dict[int, int] = {AF_INET: 4, AF_INET6: 6}
 
@@ -123,6 +127,8 @@ class Link:
     group: int
     master: int  # The index of the bridge that it is a port of, or zero.
     leads_to: tuple[int, int] | None = None  # If its peer or master is in another netns: that one's ID, and its index.
+    peer: int = 0  # The index of its peer or master, wherever that is.
+    info: bytes = b""  # Its settings as a link of its kind and as a port, not yet decoded.
 
 
 def packed_mac(mac: str) -> bytes:
@@ -148,6 +154,8 @@ def decode_link(reply: bytes) -> Link:
         group=number(fields.get(IFLA_GROUP)),
         master=number(fields.get(IFLA_MASTER)),
         leads_to=leads_to,
+        peer=number(fields.get(IFLA_LINK)),
+        info=fields.get(IFLA_LINKINFO, b""),
     )
 
 
@@ -185,9 +193,9 @@ def pack_new_link(index: int, name: str, mac: str, mtu: int) -> bytes:
     return IFINFOMSG.pack(index, 0, 0) + settings
 
 
-def pack_address(index: int, address: Cidr) -> bytes:
-    """The message that gives a link an address which is usable at once, and brings no route of its own."""
-    flags = IFA_F_NOPREFIXROUTE
+def pack_address(index: int, address: Cidr, *, with_route: bool = False) -> bytes:
+    """The message that gives a link an address which is usable at once. Only `with_route` does it route its subnet."""
+    flags = 0 if with_route else IFA_F_NOPREFIXROUTE
     if address.version == 6:
         flags |= IFA_F_NODAD
     message = IFADDRMSG.pack(address.family, address.prefix, 0, RT_SCOPE_UNIVERSE, index)
@@ -201,14 +209,14 @@ def pack_neighbour(index: int, address: Cidr, mac: str) -> bytes:
     return head + attribute(NDA_DST, address.packed) + attribute(NDA_LLADDR, packed_mac(mac))
 
 
-def pack_route(index: int, route: KernelRoute) -> bytes:
+def pack_route(index: int, route: KernelRoute, protocol: int = RTPROT_KERNEL) -> bytes:
     """The message that adds a route over a link.
 
-    It claims the protocol `kernel`, because systemd-networkd deletes any other route that it didn't make.
+    By default it claims the protocol `kernel`, because systemd-networkd deletes any other route that it didn't make.
     """
     destination = route.destination
     scope = RT_SCOPE_UNIVERSE if route.gateway or destination.version == 6 else RT_SCOPE_LINK
-    message = RTMSG.pack(destination.family, destination.prefix, RTPROT_KERNEL, scope, RTN_UNICAST, 0)
+    message = RTMSG.pack(destination.family, destination.prefix, protocol, scope, RTN_UNICAST, 0)
     message += attribute(RTA_DST, destination.packed) + attribute(RTA_OIF, index)
     if route.source:
         message += attribute(RTA_PREFSRC, route.source.packed)
