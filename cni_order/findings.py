@@ -41,9 +41,13 @@ class Finding:
     ifname: str = ""
     workload: str = ""  # Looked up from the attachment when a report is printed.
 
-    def about(self, attachment: Attachment) -> Finding:
-        """A copy of the finding that names the attachment which it concerns."""
-        return replace(self, network=attachment.network, container_id=attachment.container_id, ifname=attachment.ifname)
+    def about(self, first: Attachment, *further: Attachment) -> Finding:
+        """A copy of the finding that names the attachment which it concerns, or if several, the network they share."""
+        if not further:
+            return replace(self, network=first.network, container_id=first.container_id, ifname=first.ifname)
+        if all(attachment.network == first.network for attachment in further):
+            return replace(self, network=first.network)
+        return self
 
     def to_json(self) -> dict[str, str]:
         """The finding as `--json` prints it. Of the fields that say what it concerns, empty ones are left out."""

@@ -8,7 +8,7 @@ from ..spec import document
 from ..spec.addresses import Cidr
 from ..spec.document import Json
 from ..spec.errors import DECODING_FAILURE, UNSUPPORTED_FIELD, ConfigError, Failures
-from ..spec.value import value
+from ..spec.value import comparable, value
 from .chains import Chain, read_chains
 from .reader import Reader, probably_meant
 
@@ -20,28 +20,31 @@ if TYPE_CHECKING:
 DEFAULT_DATA_DIR = "/var/lib/cni/cni-order"
 DEFAULT_TIMEOUT, MAX_TIMEOUT = 120.0, 86400.0
 DEFAULT_PROBE_MS, MAX_PROBE_MS = 5, 1000
-OWN_KEYS = (
-    "delegates",
-    "primary",
-    "secondaryAddresses",
-    "hostLink",
-    "workloads",
-    "dataDir",
-    "timeout",
-    "logFile",
-    "logLevel",
-    "syslog",
-    "directRules",
-    "slaac",
-    "openPorts",
-    "probe",
-)
+# Each of our keys. If it shapes the attachment, which then keeps what its ADD read, this names its field in `Settings`.
+# None is for a key that only steers a call, or that `apply` compares in parts.
+OWN_KEYS = {
+    "delegates": None,
+    "primary": "primary",
+    "secondaryAddresses": "report_secondaries",
+    "hostLink": None,
+    "workloads": None,
+    "dataDir": None,
+    "timeout": None,
+    "logFile": None,
+    "logLevel": None,
+    "syslog": None,
+    "directRules": None,
+    "slaac": "slaac",
+    "openPorts": "open_ports",
+    "probe": None,
+}
+SHAPING_KEYS = {key: field for key, field in OWN_KEYS.items() if field} | {"dns": "dns"}  # That one is the spec's.
 _OF_THE_SPEC = ("cniVersion", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "dns")
 _KEYS = (*OWN_KEYS, *_OF_THE_SPEC, *DEVICE_KEYS)
 _STANDARD_KEYS = ("cniversions", "ipam", "ipmasq", "cni.dev/valid-attachments", "cni.dev/attachments")
 
 
-@value
+@comparable
 class Primary:
     """How the primary address is chosen."""
 

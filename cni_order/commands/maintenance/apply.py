@@ -25,6 +25,8 @@ from .audience import Audience, audience_faults
 from .drift import keys_needing_restart, workload_refusal, would_close_unasked
 from .mending import under_locks
 
+_TRY_AGAIN = "Remove the cause, and apply the file again."
+
 
 def apply(context: Context, file: str, name: str | None, namespaces: Sequence[str], *, dry_run: bool) -> Report:
     """Give the live host links of a conflist's network its settings, and report what needs a restart instead.
@@ -83,17 +85,18 @@ class _Applying:
         records = []
         for record in context.store.all(self._audience.conflist.network):
             if not isinstance(record, Record):
-                self._fail(record.msg, "Restart the container.")
+                self._fail(record.attachment, record.msg, "Restart the container.")
             elif record.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
                 records.append(record)
         self._report.findings += self._audience.findings_for_left_out(records)
         records = list(filter(self._audience.includes, records))
         for left in under_locks(context, records, self._change_links, wait=True):
-            whose = f"{left.record.attachment}: " if left.record else ""
+            attachment = left.record.attachment if left.record else None
+            whose = f"{attachment}: " if attachment else ""
             if left.obstacle == Obstacle.RESTART:
-                self._fail(whose + left.what, "Restart the container.")
+                self._fail(attachment, whose + left.what, "Restart the container.")
             elif left.obstacle:
-                self._fail(whose + left.detail)
+                self._fail(attachment, whose + left.detail)
         self._conclude()
         return self._report
 
@@ -134,10 +137,11 @@ class _Applying:
             return None
         if would_close_unasked(record, self._settings):
             message = f'{record.attachment}: its link reaches every port, and the file has no "allow"'
-            self._fail(message, f"In hostLink, {ALLOW_REMEDY}.")
+            self._fail(record.attachment, message, f"In hostLink, {ALLOW_REMEDY}.")
             return None
         if not (search.shares_host(record) and seen.netns):
-            self._fail(f"{record.attachment}: its netns can't be seen from here", "Run this on the host itself.")
+            message = f"{record.attachment}: its netns can't be seen from here"
+            self._fail(record.attachment, message, "Run this on the host itself.")
             # If it is known to be live, its host end can be seen, and takes the change.
             if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
@@ -147,10 +151,10 @@ class _Applying:
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
         except CniError as refusal:
-            self._fail(f"{record.attachment}: {refusal.msg}")
+            self._fail(record.attachment, f"{record.attachment}: {refusal.msg}")
             return None
         if trouble:
-            self._fail(f"{record.attachment}: {trouble.msg}")
+            self._fail(record.attachment, f"{record.attachment}: {trouble.msg}")
         verb = "would change" if self._dry_run else "changed"
         self._report.changed += [(verb, f"{record.attachment}: {what}") for what in words]
         return replace(record, link=plan)
@@ -162,14 +166,15 @@ class _Applying:
             were = "was" if len(attachments) == 1 else "were"
             message = f"{first_of(attachments)} {were} started with other settings for {key}"
             remedy = "Restart those containers to use the new settings."
-            findings.append(Finding("apply-needs-restart", WARNING, message, remedy))
+            findings.append(Finding("apply-needs-restart", WARNING, message, remedy).about(*attachments))
+        network = self._audience.conflist.network
         if not findings and not self._links:
-            findings.append(Finding("apply-no-links", NOTE, f"{self._audience} has no live host link"))
+            findings.append(Finding("apply-no-links", NOTE, f"{self._audience} has no live host link", network=network))
         elif not findings and not self._report.changed:
-            findings.append(
-                Finding("apply-unchanged", OK, f"the host links of {self._audience} already have these settings")
-            )
+            message = f"the host links of {self._audience} already have these settings"
+            findings.append(Finding("apply-unchanged", OK, message, network=network))
 
-    def _fail(self, message: str, remedy: str = "Remove the cause, and apply the file again.") -> None:
-        """Add an `apply-failed` error to the report."""
-        self._report.findings.append(Finding("apply-failed", ERROR, message, remedy))
+    def _fail(self, attachment: Attachment | None, message: str, remedy: str = _TRY_AGAIN) -> None:
+        """Add an `apply-failed` error to the report. With no `attachment`, it concerns the whole network."""
+        finding = Finding("apply-failed", ERROR, message, remedy, network=self._audience.conflist.network)
+        self._report.findings.append(finding.about(attachment) if attachment else finding)

@@ -48,8 +48,7 @@ def check_firewalls(context: Context, records: Sequence[Record]) -> Iterator[Fin
             stopped[_finding_for(context, filters, journey, stop)][journey.record.attachment] = None
     for finding, attachments in stopped.items():
         whose = list(attachments)
-        named = replace(finding, message=f"{finding.message} {first_of(whose)}")
-        yield named.about(whose[0]) if len(whose) == 1 else named
+        yield replace(finding, message=f"{finding.message} {first_of(whose)}").about(*whose)
 
 
 def _sample(records: Sequence[Record]) -> list[Record]:
