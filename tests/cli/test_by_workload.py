@@ -217,7 +217,7 @@ def test_why_offers_no_service_for_a_listener_that_none_can_reach(lab, servers):
 def test_why_refuses_what_it_cannot_answer(lab):
     container = lab.attached(network(), **job("db1", "prod"))
 
-    assert {lab.cli("why", "db1", port).status for port in ("8200", "0/tcp", "1-2/tcp", "host:1/tcp", "1/sctp")} == {2}
+    assert {lab.cli("why", "db1", port).status for port in ("http", "0/tcp", "1-2/tcp", "host:1/tcp", "1/sctp")} == {2}
     assert "is not an address of this host" in lab.cli("why", "db1", "192.168.50.254:80/tcp").stderr
     assert "no attachment matches db2" in lab.cli("why", "db2", "80/tcp").stderr
     container.destroy()

@@ -99,15 +99,17 @@ def _parse_workload(text: str) -> Workload:
 
 
 def _parse_port(text: str) -> tuple[Cidr | None, int, str]:
-    """The address, port and protocol of `[ADDRESS:]PORT/PROTOCOL`. The address is None if it isn't given."""
+    """The address, port and protocol of `[ADDRESS:]PORT[/PROTOCOL]`. The defaults are None and TCP."""
     address, colon, entry = text.rpartition(":")
+    if "/" not in entry:
+        entry += "/tcp"
     if (ports := port_range(entry)) and "-" not in entry:
         protocol, port, _ = ports
         if not colon:
             return None, port, protocol
         with suppress(ValueError):
             return Cidr.host(address.removeprefix("[").removesuffix("]")), port, protocol
-    raise argparse.ArgumentTypeError("must be like 8200/tcp, 192.0.2.1:53/udp or [fd00::1]:8200/tcp")
+    raise argparse.ArgumentTypeError("must be like 8200, 192.0.2.1:53/udp or [fd00::1]:8200/tcp")
 
 
 def _parse_allow_entry(text: str) -> str:
@@ -186,7 +188,7 @@ def _add_query_arguments(parsers: dict[str, _Parser]) -> None:
     for name in ("list", "show", "why"):
         parsers[name].add_argument("query", metavar="QUERY", nargs="?" if name == "list" else None, help=text)
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
-    text = "PORT/PROTOCOL, or ADDRESS:PORT/PROTOCOL for one of the host's addresses"
+    text = "a TCP port, or PORT/udp; put ADDRESS: in front for one of the host's addresses"
     parsers["why"].add_argument("port", type=_parse_port, metavar="PORT", help=text)
 
 

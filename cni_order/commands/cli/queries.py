@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ...config.chains import who_wrote_rules
 from ...context import Context
 from ...findings import count
+from ...known.runtimes import identify
 from ...records.model import Record
 from ...spec.document import Json
 from ...spec.errors import Failures
@@ -78,19 +79,25 @@ def _matching_records(query: str, context: Context, console: Console) -> list[Re
 
 def _single_match(args: Namespace, context: Context, console: Console) -> Record | None:
     """The one record that the query matches. If there are none or several, says so and returns None."""
-
     matches = _matching_records(args.query, context, console)
-    search = NetnsSearch(context)
+    if len(matches) != 1:
+        _complain_of_matches(matches, args, context, console)
+        return None
+    return matches[0]
+
+
+def _complain_of_matches(matches: Sequence[Record], args: Namespace, context: Context, console: Console) -> None:
+    """Say that the query matches nothing, or list the several attachments that it matches."""
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
-    elif len(matches) > 1:
-        console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
-        rows = [summary(record, search) for record in matches]
-        if args.json:
-            console.json(rows)
-        else:
-            _print_attachments(console, rows)
-    return matches[0] if len(matches) == 1 else None
+        return
+    console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
+    search = NetnsSearch(context)
+    rows = [summary(record, search) for record in matches]
+    if args.json:
+        console.json(rows)
+    else:
+        _print_attachments(console, rows)
 
 
 def run_show(args: Namespace, context: Context, console: Console) -> int:
@@ -187,11 +194,17 @@ def _host_link_rows(link: Json) -> list[tuple[str, str]]:
 
 
 def run_why(args: Namespace, context: Context, console: Console) -> int:
-    """Say whether a container can reach a port of the host. Exits 0 only if it can."""
+    """Say whether a container, or each of a workload's, can reach a port of the host. Exits 0 only if all can."""
     from ..maintenance.why import why  # It loads pyroute2, which takes longer than all of `list`.
 
-    if not (record := _single_match(args, context, console)):
+    matches = _matching_records(args.query, context, console)
+    containers = {record.attachment.container_id for record in matches}
+    workloads = {str(identify(record.cni_args) or "") for record in matches}
+    if len(containers) != 1 and (len(workloads) != 1 or "" in workloads):
+        _complain_of_matches(matches, args, context, console)
         return 1
-    report = why(context, record, *args.port)
+    report = why(context, matches, *args.port)
     print_report(report, context, console, as_json=args.json)
-    return 0 if any(finding.id == "path-open" for finding in report.findings) else 1
+    tried = {finding.container_id for finding in report.findings}
+    reaching = {finding.container_id for finding in report.findings if finding.id == "path-open"}
+    return 0 if reaching == tried else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
@@ -15,6 +16,7 @@ from ...host.netns import Netns
 from ...host.rtnetlink import Rtnetlink
 from ...hostlink import policy
 from ...hostlink.surroundings import BLOCKED_REMEDY
+from ...known import plugins as known
 from ...records.link import LinkPlan
 from ...records.model import Record
 from ...repair.reporting import add_to_report
@@ -23,49 +25,55 @@ from ...spec.errors import INVALID_CONFIG, CniError
 from ...spec.value import replace, value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
+from .journeys import gateways_on_host
 from .listeners import LO_INDEX, Listener, listeners
 from .mending import mend_links
 
 _PATIENCE = 1.5  # Seconds: TCP sends its first packet again after one.
+_THEN_APPLY = "in its entry of workloads if that has one, and run cni-order apply."
 
 
 @value
 class Way:
-    """What a container dials, and the service that sends it elsewhere, if one does."""
+    """What a container dials, and the service that sends it elsewhere, if one does.
+
+    `link` is the host link that should carry it. If there is none, `ifname` is the interface that it leaves by.
+    """
 
     address: Cidr
     port: int
     protocol: str
     service: Service | None = None
+    link: LinkPlan | None = None
+    ifname: str = ""
 
     def __str__(self) -> str:
-        """The port, protocol and address, such as `53/udp at 169.254.1.1`."""
-        return f"{self.port}/{self.protocol} at {self.address.ip}"
+        """The port, protocol and address, such as `53/udp at 169.254.1.1` or `53/udp at 10.88.0.1 by eth0`."""
+        text = f"{self.port}/{self.protocol} at {self.address.ip}"
+        return f"{text} by {self.ifname}" if self.ifname else text
 
 
-def ways(plan: LinkPlan | None, addresses: Sequence[Cidr], port: int, protocol: str) -> list[Way]:
-    """A way for each of the host's addresses at which a container may dial this port. Those by a service come first."""
+def ways(plan: LinkPlan, addresses: Sequence[Cidr], port: int, protocol: str) -> list[Way]:
+    """A way over a link for each of these addresses of the host. Those by a service come first."""
     service_at: dict[Cidr, Service] = {}
-    if plan:
-        for service in plan.services:
-            if (service.port, service.protocol) == (port, protocol):
-                service_at |= {fixed: service for fixed in plan.fixed if fixed.version == service.target.version}
-    unsorted = (Way(address, port, protocol, service_at.get(address)) for address in addresses)
+    for service in plan.services:
+        if (service.port, service.protocol) == (port, protocol):
+            service_at |= {fixed: service for fixed in plan.fixed if fixed.version == service.target.version}
+    unsorted = (Way(address, port, protocol, service_at.get(address), plan) for address in addresses)
     return sorted(unsorted, key=lambda way: not way.service)
 
 
-def refusal_by_link(plan: LinkPlan, way: Way) -> Finding | None:
-    """The finding that says why the link's settings forbid this way, or None if they allow it."""
+def refusal_by_link(way: Way) -> Finding | None:
+    """The finding that says why its link's settings forbid this way. None if they allow it, or it has no link."""
+    if not (plan := way.link):
+        return None
     if not way.address.is_within(policy.reachable(plan, way.address.version)):
         remedy = f"Dial {plan.fixed[0].ip}, or add the address to hostLink.routes and run cni-order apply."
         return Finding("not-allowed", ERROR, f"its link doesn't lead to {way.address.ip}", remedy)
     spans = policy.allowed_ports(plan, way.protocol)
     if way.service or plan.allow is None or any(first <= way.port <= last for first, last in spans):
         return None
-    remedy = (
-        f'Add "{way.port}/{way.protocol}" to hostLink.allow, in its entry of workloads if that has one, '
-        "and run cni-order apply."
-    )
+    remedy = f'Add "{way.port}/{way.protocol}" to hostLink.allow, {_THEN_APPLY}'
     return Finding("not-allowed", ERROR, f"its link allows {', '.join(plan.allow) or 'no port'}", remedy)
 
 
@@ -78,12 +86,15 @@ def missing_listener(way: Way, listening: Sequence[Listener]) -> Finding | None:
     what = f"{port}/{way.protocol}"
     local = [listener for listener in on_port if listener.is_local]
     if any(listener.device == LO_INDEX and (listener.takes(address) or not way.service) for listener in local):
-        remedy = f"Have it listen without binding to a device. {RESOLVED_REMEDY}"
+        remedy = "Have it listen without binding to a device"
+        remedy += f". {RESOLVED_REMEDY}" if way.link else f", on {address.ip}."
         return Finding("loopback-only", ERROR, f"what listens on {what} is bound to the device lo", remedy)
     if local and not way.service:
         loopback = min(local, key=lambda listener: listener.address.sort_key).address
-        if loopback.version == 4:
-            remedy = f'Add "{what}": "{loopback.ip}:{port}" to hostLink.services, and run cni-order apply.'
+        if not way.link:
+            remedy = f"Have it listen on {address.ip} too."
+        elif loopback.version == 4:
+            remedy = f'Add "{what}": "{loopback.ip}:{port}" to hostLink.services, {_THEN_APPLY}'
         else:
             remedy = "Linux can't redirect to ::1, so have it listen on 127.0.0.1 too."
         return Finding("loopback-only", ERROR, f"the host listens on {what} at {loopback.ip} alone", remedy)
@@ -112,9 +123,10 @@ def unserved_ports(context: Context, records: Sequence[Record]) -> Iterator[Find
             faults = [missing_listener(way, listening) for way in ways(plan, (*plan.fixed, *plan.host), port, protocol)]
             fault = faults[0]
             if fault and all(faults) and not context.store.claimants(f"{protocol}-{port}"):
-                whose = first_of([member.attachment for member in members])
-                message = f"{whose} may dial {port}/{protocol}, but {fault.message}"
-                yield replace(fault, severity=WARNING if fault.id == "loopback-only" else NOTE, message=message)
+                attachments = [member.attachment for member in members]
+                message = f"{first_of(attachments)} may dial {port}/{protocol}, but {fault.message}"
+                severity = WARNING if fault.id == "loopback-only" else NOTE
+                yield replace(fault, severity=severity, message=message).about(*attachments)
 
 
 class ProbeResult(Enum):
@@ -168,73 +180,136 @@ def _forget_udp_flow(host: Netns, source: Cidr, source_port: int, way: Way) -> b
     return bool(forgotten)
 
 
-def why(context: Context, record: Record, address: Cidr | None, port: int, protocol: str) -> Report:
-    """Report whether the container reaches this port of the host, and if not, the first thing that stops it.
+def why(context: Context, records: Sequence[Record], address: Cidr | None, port: int, protocol: str) -> Report:
+    """Report whether each container reaches this port of the host, and if not, the first thing that stops it.
 
-    Without an `address`, the host's most promising one is tried. Raises CniError if the container isn't running, or the
-    address isn't the host's.
+    A container with several of these attachments needs only one that works. Without an `address`, the host's most
+    promising one is tried. Raises CniError if no container is running, or the address isn't the host's.
     """
     search = NetnsSearch(context)
-    if (look := search.look(record)).state != State.LIVE or not look.netns:
-        state = "its netns can't be seen from here" if not look.visible else "it isn't running on this network"
-        raise CniError(INVALID_CONFIG, f"{record.attachment}: {state}")
+    running = [record for record in records if (look := search.look(record)).state == State.LIVE and look.netns]
+    if not running:
+        is_visible = search.look(records[0]).visible
+        state = "it isn't running on this network" if is_visible else "its netns can't be seen from here"
+        raise CniError(INVALID_CONFIG, f"{records[0].attachment}: {state}")
     if address and not any(address == assigned for _, assigned in Rtnetlink(context.host).addresses()):
         raise CniError(INVALID_CONFIG, f"{address.ip} is not an address of this host")
+    by_container: dict[str, list[list[Finding]]] = defaultdict(list)
+    for record in running:
+        findings = _examine(context, search, record, address, port, protocol)
+        by_container[record.attachment.container_id].append([item.about(record.attachment) for item in findings])
+    report = Report()
+    for verdicts in by_container.values():
+        successes = [findings for findings in verdicts if findings[0].id == "path-open"]
+        report.findings += [finding for findings in successes or verdicts for finding in findings]
+    return report
+
+
+def _examine(
+    context: Context, search: NetnsSearch, record: Record, address: Cidr | None, port: int, protocol: str
+) -> list[Finding]:
+    """The findings of `why` for one live attachment."""
+    netns = search.look(record).netns
+    assert netns
+    nearby = _nearby_addresses(context.host, record)
     plan = record.link
-    listening = listeners()
-    candidates = ways(plan, [address] if address else _host_addresses(record), port, protocol)
+    if plan and address not in nearby:
+        candidates = ways(plan, [address] if address else [*plan.fixed, *plan.host], port, protocol)
+    else:
+        addresses = [address] if address else nearby
+        candidates = [Way(target, port, protocol, ifname=_interface_towards(netns, target)) for target in addresses]
     if not candidates:
         message = f"{record.attachment} has no host link, and the host isn't its gateway"
-        remedy = "Add hostLink to its network and restart it, or name an address of the host to try."
-        return Report([Finding("not-allowed", ERROR, message, remedy)])
-    way = _most_promising(candidates, plan, listening or ())
+        remedy = f"{_how_to_get_a_link(record)} Or name an address of the host to try."
+        return [Finding("not-allowed", ERROR, message, remedy)]
+    listening = listeners()
+    way = _most_promising(candidates, listening or ())
     damage = Report()
     with context.locks.without_writing():
         add_to_report(damage, "", mend_links(context, [(record, search.opener(record))], dry_run=True, wait=False))
-    lost = [what for _, what in damage.changed] + [
-        finding.message for finding in damage.findings if finding.severity == ERROR
-    ]
-    outcome = (
-        ProbeResult.REFUSED if way.address.is_within(LOOPBACKS) else _attempt_connection(context.host, look.netns, way)
-    )
-    causes = _causes(plan, way, lost, listening)
-    return Report(verdict(record, way, outcome, causes, sees_listeners=listening is not None))
+    lost = [what for _, what in damage.changed]
+    lost += [finding.message for finding in damage.findings if finding.severity == ERROR]
+    if way.address.is_within(LOOPBACKS):
+        outcome, causes = ProbeResult.REFUSED, [_own_loopback(record, nearby)]
+    else:
+        outcome, causes = _attempt_connection(context.host, netns, way), _causes(way, lost, listening)
+    if not way.link and way.address not in nearby and _is_on_a_master(netns, way.ifname):
+        message = "it has no host link, and a macvlan or ipvlan reaches its own host only through a router"
+        causes.append(Finding("not-allowed", ERROR, message, _how_to_get_a_link(record)))
+    return verdict(record, way, outcome, causes, sees_listeners=listening is not None)
 
 
-def _most_promising(candidates: Sequence[Way], plan: LinkPlan | None, listening: Sequence[Listener]) -> Way:
-    """The first way that has a listener and that the link allows, or else the first of all."""
+def _nearby_addresses(host: Netns, record: Record) -> list[Cidr]:
+    """The host's addresses that the container reaches without a link: its gateways, and those on its bridges."""
+    assigned = Rtnetlink(host).addresses()
+    nearby = []
+    for chain in record.chains:
+        is_linked = record.link and chain.ifname == record.primary
+        if is_linked or not chain.result or chain.has(known.ON_A_MASTER):
+            continue
+        nearby += gateways_on_host(chain, {address for _, address in assigned})
+        outside = {host.index(interface.name) for interface in chain.result.interfaces if not interface.in_sandbox}
+        nearby += [address for index, address in assigned if index in outside and address.is_within(chain.addresses)]
+    return list(dict.fromkeys(nearby))
+
+
+def _interface_towards(netns: Netns, address: Cidr) -> str:
+    """The name of the container's interface that its routes choose for an address. Empty if it has no route there."""
+    if not (route := Rtnetlink(netns).route_to(address)):
+        return ""
+    return netns.name(route[0]) or ""
+
+
+def _is_on_a_master(netns: Netns, ifname: str) -> bool:
+    """Whether an interface of the container is a macvlan or an ipvlan, whichever plugin made it."""
+    link = Rtnetlink(netns).link(ifname) if ifname else None
+    return link is not None and link.kind in ("macvlan", "ipvlan")
+
+
+def _how_to_get_a_link(record: Record) -> str:
+    """The steps that give a container a host link, which depend on how its network uses cni-order."""
+    if record.cache:
+        return "Wrap its network with cni-order wrap --host-link, and restart it."
+    if record.chained:
+        return 'In its network, move the other plugins into "delegates", add hostLink, and restart it.'
+    return "Add hostLink to its network, and restart it."
+
+
+def _own_loopback(record: Record, nearby: Sequence[Cidr]) -> Finding:
+    """The error for dialling 127.0.0.1 or ::1, which never leaves the container."""
+    if record.link:
+        remedy = f"Dial {record.link.fixed[0].ip}, and offer the host's port there in hostLink.services."
+    elif nearby:
+        remedy = f"Dial {nearby[0].ip}, and have the host's program listen there."
+    else:
+        remedy = f"{_how_to_get_a_link(record)} The link's services can lead to the host's loopback."
+    return Finding("not-allowed", ERROR, "that is the container's own loopback", remedy)
+
+
+def _most_promising(candidates: Sequence[Way], listening: Sequence[Listener]) -> Way:
+    """The first way that has a listener and that its link allows, or else the first of all."""
     for way in candidates:
-        if not missing_listener(way, listening) and not (plan and refusal_by_link(plan, way)):
+        if not missing_listener(way, listening) and not refusal_by_link(way):
             return way
     return candidates[0]
 
 
-def _causes(
-    plan: LinkPlan | None, way: Way, lost: Sequence[str], listening: Sequence[Listener] | None
-) -> list[Finding]:
-    """All that should stop a connection this way, in the order in which it would meet them.
+def _causes(way: Way, lost: Sequence[str], listening: Sequence[Listener] | None) -> list[Finding]:
+    """All that should stop a connection this way, in the order in which to put it right.
 
     `lost` is what the link is missing. `listening` is None if the host's listeners can't be listed.
     """
     causes = []
-    if way.address.is_within(LOOPBACKS):
-        remedy = "To reach a port on the host's loopback, offer it in hostLink.services."
-        causes.append(Finding("not-allowed", ERROR, "that is the container's own loopback", remedy))
-    elif plan and (refused := refusal_by_link(plan, way)):
+    no_listener = missing_listener(way, listening) if listening is not None else None
+    # No entry of `allow` leads to the loopback, and the service that does needs none.
+    needs_service = no_listener and no_listener.id == "loopback-only"
+    if not needs_service and (refused := refusal_by_link(way)):
         causes.append(refused)
     if lost:
         causes.append(Finding("repair-needed", ERROR, f"not as recorded: {lost[0]}", "Run cni-order repair."))
-    if listening is not None and (no_listener := missing_listener(way, listening)):
+    if no_listener:
         causes.append(no_listener)
     return causes
-
-
-def _host_addresses(record: Record) -> list[Cidr]:
-    """The addresses at which the container should find its host: those of its link, or else its gateways."""
-    if record.link:
-        return [*record.link.fixed, *record.link.host]
-    results = (chain.result for chain in record.chains if chain.result and chain.host_is_gateway)
-    return [address.gateway for result in results for address in result.addresses if address.gateway]
 
 
 def verdict(
@@ -257,15 +332,16 @@ def verdict(
     start = f"{record.attachment} can't reach {way}: "
     if causes:
         return [replace(causes[0], message=start + causes[0].message)]
-    if not record.link and not any(chain.host_is_gateway for chain in record.chains):
-        message = "it has no host link, and a macvlan or ipvlan reaches its own host only through a router"
-        return [Finding("not-allowed", ERROR, start + message, "Add hostLink to its network, and restart it.")]
+    if not way.link and not way.ifname:
+        remedy = "Name an address that it has a route to."
+        return [Finding("not-allowed", ERROR, start + "it has no route there", remedy)]
     deed = "refuses" if outcome == ProbeResult.REFUSED else "drops"
     listens = " and a program listens" if sees_listeners else ""
     message = f"no policy of ours forbids it{listens}, so another firewall {deed} it"
     if outcome == ProbeResult.REFUSED and not sees_listeners:
-        return [Finding("no-listener", ERROR, start + "it is refused, by a firewall or for want of a listener")]
+        message = "it is refused, by a firewall or for want of a listener"
+        return [Finding("no-listener", ERROR, start + message, "Start its program, or accept it in the firewall.")]
     if way.protocol == "udp" and outcome == ProbeResult.SILENT:
         message += "; or the host doesn't track this port, and then silence proves nothing"
-    remedy = BLOCKED_REMEDY if record.link else "Accept it in the host's firewall."
+    remedy = BLOCKED_REMEDY if way.link else "Accept it in the host's firewall."
     return [Finding("link-blocked", ERROR, start + message, remedy)]
