@@ -14,12 +14,14 @@ from .lines import send_about
 
 # What a line's field `restored` can list.
 RULES, LEASE, RENEWAL, INTERFACE, LOOPBACK = "rules", "lease", "renewal", "interface", "loopback"
+ROUTES = "routes"  # A host link has followed the host's addresses.
 
 
 def log_repairs(report: Report, records: Sequence[Record]) -> set[str]:
     """Send one line for each of these attachments for which the report has restored something, and one for the host.
 
-    The rules that host links share count for every link. Returns the lines' networks, which is "" for the host's.
+    The rules that host links share count for every link, unless they have only changed with its routes. Returns the
+    lines' networks, which is "" for the host's.
     """
     restored: dict[Attachment | None, set[str]] = defaultdict(set)
     for attachment, what in report.restored:
@@ -30,7 +32,7 @@ def log_repairs(report: Report, records: Sequence[Record]) -> set[str]:
         networks.add("")
     for record in records:
         of_record = restored[record.attachment]
-        if record.link and RULES in restored[None]:
+        if record.link and RULES in restored[None] and ROUTES not in of_record:
             of_record.add(RULES)
         if of_record:
             send_about(record, "REPAIR", {"restored": sorted(of_record)})

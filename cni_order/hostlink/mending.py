@@ -14,6 +14,7 @@ from ..config.hostlink import NEEDS_NFT, NFTABLES
 from ..context import Context
 from ..host.rtnetlink import delete_links
 from ..live.outcome import Obstacle, Outcome, outcome_for
+from ..objects.wanted import NEW_PLAN, Wanted
 from ..records.identity import Live, Opener
 from ..records.link import LinkPlan
 from ..records.model import Record
@@ -48,7 +49,7 @@ def differences(context: Context, live: Live) -> Iterator[Outcome]:
             continue
         of_link = _link_differences(context, host, wire)
         if of_link and wire.plan is not recorded:
-            yield outcome_for(_describe_plan_change(recorded, wire.plan), record=wire.record)
+            yield Outcome(Wanted(_describe_plan_change(recorded, wire.plan), record=wire.record, kind=NEW_PLAN))
             of_link = [difference for difference in of_link if difference.obstacle]
         yield from of_link
     yield from stuck

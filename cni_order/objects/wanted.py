@@ -15,6 +15,8 @@ from ..records.model import Record
 from ..spec.value import value
 from .owner import Lease
 
+NEW_PLAN = "new plan"  # The `kind` of what a host link wants because the host has changed, with nothing lost.
+
 
 @value
 class ZoneSource:

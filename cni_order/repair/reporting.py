@@ -8,7 +8,7 @@ from ..findings import ERROR, NOTE, Finding, Report
 from ..history import repairs
 from ..live.outcome import Obstacle, Outcome
 from ..objects.owner import Lease
-from ..objects.wanted import Renewal
+from ..objects.wanted import NEW_PLAN, Renewal
 
 _RESTART = "Restart the container."
 
@@ -38,6 +38,8 @@ def add_to_report(report: Report, subject: str, outcomes: Sequence[Outcome], *, 
 def _sort_of(outcome: Outcome) -> str:
     """The word by which syslog names the sort of thing that an outcome is about."""
     parts = outcome.wanted.parts
+    if outcome.wanted.kind == NEW_PLAN:
+        return repairs.ROUTES
     if any(isinstance(part, Lease) for part in parts):
         return repairs.LEASE
     if any(isinstance(part, Renewal) for part in parts):

@@ -22,7 +22,7 @@ from ..records.identity import Opener
 from ..records.last_holders import note_last_holder
 from ..records.model import ATTACHED, Record
 from ..spec.errors import IO_FAILURE, CallUnderWayError, CniError, Failures, RefusedError, as_cni_error
-from ..spec.value import value
+from ..spec.value import replace, value
 from .actions import (
     Call,
     Commit,
@@ -59,6 +59,7 @@ class TargetOutcome:
     spared: str = ""  # Why it was left alone, or not finished.
     steps: tuple[Step, ...] = ()  # Of a dry run: those that it is the first target of.
     busy: bool = False  # It was spared only because another call is working on it.
+    has_acted: bool = False  # Some step was performed for it.
 
 
 def busy_outcome(target: Target) -> TargetOutcome:
@@ -82,7 +83,7 @@ def tear_down(
     teardown = _Teardown(context, targets, hold, dry_run=dry_run)
     while pending := [target for target in targets if target not in teardown.outcomes]:
         teardown.run_round(pending)
-    return [teardown.outcomes[target] for target in targets]
+    return [teardown.outcome_of(target) for target in targets]
 
 
 class _Teardown:
@@ -99,6 +100,10 @@ class _Teardown:
         self._namespaces: Mapping[Target, Opener] = {}
         self._holders: Mapping[str, Holders] = {}
         self._disturbed: set[Target] = set()  # The targets for which its plan no longer holds.
+
+    def outcome_of(self, target: Target) -> TargetOutcome:
+        """What became of a target that needs no further round."""
+        return replace(self.outcomes[target], has_acted=bool(self._histories[target]))
 
     def run_round(self, pending: Sequence[Target]) -> None:
         """Observe, plan and execute once, and give an outcome to each target that needs no further round."""

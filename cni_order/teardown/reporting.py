@@ -19,7 +19,7 @@ def log_teardowns(outcomes: Sequence[TargetOutcome], verb: str = "CLEANUP", fiel
     removed = []
     for outcome in outcomes:
         target = outcome.target
-        if outcome.spared and not target.only_rules:
+        if not (outcome.has_acted or outcome.failures) or (outcome.spared and not target.only_rules):
             continue
         line = {**(fields or {}), **(failure_fields(outcome.failures.merged()) if outcome.failures else {})}
         is_partial = target.only_link or target.only_rules

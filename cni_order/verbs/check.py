@@ -11,6 +11,7 @@ from contextlib import suppress
 from ..config.chains import RULES_MATCHED, Chain, Delegate
 from ..context import Context, Request, new_record
 from ..findings import Report
+from ..history.repairs import log_repairs
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..live.outcome import Outcome, noting_failure
@@ -129,6 +130,7 @@ def _mend(context: Context, record: Record, netns: Netns) -> _Mended:
     of_link = _mend_noting_failure(LinkComparison(context, live), record)
     of_plugins = _mend_noting_failure(PluginComparison(context, live, whole=False), record)
     add_to_report(report, str(record.attachment), of_link + of_plugins)
+    log_repairs(report, [record])
     for change in report.changed:
         context.log.warning(" ".join(change))
     for finding in report.findings:
