@@ -47,6 +47,7 @@ class Census:
         self._visitors: dict[int, set[str]] = {}  # The cni-order processes that have it open.
         self._views: set[tuple[int, str]] = set()  # Each mount namespace and root folder whose mounts were read.
         self._mount_namespaces: set[tuple[int, int | None]] = set()
+        self._mounted_mount_namespaces: set[int] = set()  # A mount keeps one alive with no process in it.
         self.unread: list[str] = []  # What couldn't be read, and so may hold any netns.
         self.closed: set[int] = set()  # Namespaces that are there, but can't be opened.
         self._forbidden: list[str] = []  # The threads whose namespaces we may not look at.
@@ -92,9 +93,12 @@ class Census:
         except PermissionError:
             self._forbidden.append(thread)
         if view not in self._views:
-            for inode, target in _mounts(thread):
-                self._paths.setdefault(inode, []).append(f"/proc/{thread}/root{target}")
-                self._mounted.setdefault(inode, {})[thread] = view[0]
+            for kind, inode, target in _mounts(thread):
+                if kind == "net":
+                    self._paths.setdefault(inode, []).append(f"/proc/{thread}/root{target}")
+                    self._mounted.setdefault(inode, {})[thread] = view[0]
+                elif kind == "mnt":
+                    self._mounted_mount_namespaces.add(inode)
             self._views.add(view)
             self._mount_namespaces.add(mount_namespace(thread))
 
@@ -135,7 +139,18 @@ class Census:
 
     def has_view(self, mount_ns: tuple[int, int | None], pid_ns: int | None) -> bool:
         """Whether this census has seen all that a process in these mount and PID namespaces could see."""
-        return mount_ns in self._mount_namespaces and (pid_ns == namespace_of("pid") or sees_all_processes())
+        if pid_ns != namespace_of("pid") and not sees_all_processes():
+            return False
+        return mount_ns in self._mount_namespaces or self._has_ended(mount_ns)
+
+    def _has_ended(self, mount_ns: tuple[int, int | None]) -> bool:
+        """Whether a mount namespace in which no process was found is gone, and so hides nothing.
+
+        The thick Multus runs plugins in its own pod's, which ends when that pod restarts.
+        """
+        inode, _ = mount_ns
+        is_kept = inode in self._mounted_mount_namespaces or inode in self._openers
+        return bool(inode) and not is_kept and not self.unread
 
     def is_held(self, inode: int) -> bool:
         """Whether a netns is kept alive by a mount, or by any process other than dhcp's daemon."""
@@ -185,7 +200,7 @@ class Census:
                 return netns
         for thread in self._mounted.get(inode, ()):  # A mount that is still there is covered by another.
             with suppress(OSError):
-                if any(mounted == inode for mounted, _ in _mounts(thread)):
+                if any(mounted == inode for _, mounted, _ in _mounts(thread)):
                     self.closed.add(inode)
         return None
 
@@ -248,11 +263,12 @@ def containers_in_calls(host: Netns, plugins: Iterable[str]) -> set[str]:
     return container_ids
 
 
-def _mounts(thread: str) -> list[tuple[int, str]]:
-    """The inode number and the mount point of each netns that a thread sees mounted."""
+def _mounts(thread: str) -> list[tuple[str, int, str]]:
+    """The kind, such as "net", the inode number and the mount point of each namespace that a thread sees mounted."""
     with open(f"/proc/{thread}/mountinfo", "rb") as file:
         lines = [line.split(b" ") for line in file if b" - nsfs " in line]
-    return [(_inode(words[3].decode()), _unescape(words[4])) for words in lines if words[3].startswith(b"net:[")]
+    names_and_targets = ((words[3].decode(), _unescape(words[4])) for words in lines if b":[" in words[3])
+    return [(name.partition(":")[0], _inode(name), target) for name, target in names_and_targets]
 
 
 def _arguments(pid: str) -> list[str]:

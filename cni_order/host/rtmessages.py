@@ -222,6 +222,8 @@ def pack_route(index: int, route: KernelRoute, protocol: int = RTPROT_KERNEL) ->
         message += attribute(RTA_PREFSRC, route.source.packed)
     if route.gateway:
         message += attribute(RTA_GATEWAY, route.gateway.packed)
+    if route.metric:
+        message += attribute(RTA_PRIORITY, route.metric)
     return message + attribute(RTA_TABLE, route.table)
 
 
