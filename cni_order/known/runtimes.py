@@ -32,7 +32,10 @@ BUILT_IN_BRIDGES = ("nomad",)
 # The firewall plugin's admin chain on Nomad's. Nomad itself appends a rule to it that accepts all for the bridge.
 NOMAD_ADMIN_CHAIN = "NOMAD-ADMIN"
 # Where libcni caches each ADD's config and result, and the `kind` of those files.
-CACHE_FOLDER = "/var/lib/cni/results"
+CACHE_FOLDERS = (
+    "/var/lib/cni/results",  # The runtime's.
+    "/var/lib/cni/multus/results",  # Multus's, for the networks that it calls.
+)
 CACHE_KIND = "cniCacheV1"
 
 # These programs listen on a container's host port only so that nothing else takes it.

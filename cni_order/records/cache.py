@@ -1,6 +1,7 @@
 """libcni's cache, read as records. A runtime writes an entry after its last ADD, and removes it after its last DEL.
 
-It is the runtime's, so it is only ever read. An entry outlasts its container, and a reboot.
+It is the runtime's, so it is only ever read. An entry outlasts its container, and a reboot. Multus acts as a
+runtime too, and has a folder of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ..config.chains import OUR_TYPE, Chain, Delegate, is_plugin_name
 from ..config.portmappings import is_valid_mapping
 from ..host.folders import list_folder, open_file
 from ..host.netns import Netns
-from ..known.runtimes import CACHE_FOLDER, CACHE_KIND
+from ..known.runtimes import CACHE_FOLDERS, CACHE_KIND, MULTUS_TYPES
 from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, get, is_too_deep, objects, without
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
@@ -34,15 +35,16 @@ def entries(networks: Collection[str] | None = None) -> Iterator[Record | Unusab
     prefixes = ("",) if networks is None else tuple(f"{network}-" for network in networks)
     if not prefixes:
         return
-    try:
-        names = list_folder(CACHE_FOLDER)
-    except OSError as error:
-        yield UnusableRecordError(CACHE_FOLDER, error.strerror or "it can't be listed", noun="the cache")
-        return
-    for name in names:
-        entry = load(name) if name.startswith(prefixes) else None
-        if entry and (networks is None or not isinstance(entry, Record) or entry.attachment.network in networks):
-            yield entry
+    for folder in CACHE_FOLDERS:
+        try:
+            names = list_folder(folder)
+        except OSError as error:
+            yield UnusableRecordError(folder, error.strerror or "it can't be listed", noun="the cache")
+            continue
+        for name in names:
+            entry = read(f"{folder}/{name}", name) if name.startswith(prefixes) else None
+            if entry and (networks is None or not isinstance(entry, Record) or entry.attachment.network in networks):
+                yield entry
 
 
 def having(ips: Collection[str], network: str, store: Store) -> Iterator[Record]:
@@ -51,17 +53,18 @@ def having(ips: Collection[str], network: str, store: Store) -> Iterator[Record]
     Every ADD asks, so no other entry is parsed, and none with a record is read.
     """
     texts = [f'"{ip}/'.encode() for ip in ips]
-    names = []
-    with suppress(OSError):  # The bare plugins do without the cache.
-        names = list_folder(CACHE_FOLDER)
-    recorded = store.containers() if names else ()
-    for name in names:
+    files = []
+    for folder in CACHE_FOLDERS:
+        with suppress(OSError):  # The bare plugins do without the cache.
+            files += [(f"{folder}/{name}", name) for name in list_folder(folder)]
+    recorded = store.containers() if files else ()
+    for path, name in files:
         container_id = name.removeprefix(f"{network}-").rpartition("-")[0]
         if name.endswith("-lo") or container_id in recorded:
             continue
-        with suppress(OSError), open_file(f"{CACHE_FOLDER}/{name}") as file:
+        with suppress(OSError), open_file(path) as file:
             data = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES)) or b""
-            if any(text in data for text in texts) and isinstance(entry := load(name), Record):
+            if any(text in data for text in texts) and isinstance(entry := read(path, name), Record):
                 yield entry
 
 
@@ -90,6 +93,7 @@ def in_calls(host: Netns, entries: Collection[Record]) -> set[str]:
     from ..host.census import containers_in_calls  # Every ADD loads this module, and none asks this.
 
     plugins = {plugin.type for entry in entries for plugin in entry.chains[0].delegates}
+    plugins.update(MULTUS_TYPES)  # It runs from before the first of its networks' plugins until after the last.
     return containers_in_calls(host, plugins) & {entry.attachment.container_id for entry in entries}
 
 
@@ -98,9 +102,14 @@ def is_wrapped(entry: Record) -> bool:
     return any(plugin.type == OUR_TYPE for plugin in entry.chains[0].delegates)
 
 
+def calls_multus(entry: Record) -> bool:
+    """Whether Multus is among the plugins of a cache entry's conflist. Its networks then have entries of their own."""
+    return any(plugin.type in MULTUS_TYPES for plugin in entry.chains[0].delegates)
+
+
 def load(name: str) -> Record | UnusableRecordError | None:
     """The cache entry with this file name, the reason why it can't be used, or None if there is none."""
-    return read(f"{CACHE_FOLDER}/{name}", name)
+    return next(filter(None, (read(f"{folder}/{name}", name) for folder in CACHE_FOLDERS)), None)
 
 
 def read(path: str, name: str = "") -> Record | UnusableRecordError | None:

@@ -51,12 +51,14 @@ class Cached:
             if isinstance(entry, UnusableRecordError):
                 remedy = "Restart its container, or if that is gone, delete the entry."
                 self.unusable.append(Finding("cache-unusable", NOTE, entry.msg, remedy))
+            elif cache.calls_multus(entry) and len(entry.chains[0].delegates) == 1:
+                continue
             elif not cache.is_wrapped(entry) and not os.path.lexists(context.store.path(entry.attachment)):
                 if not (placed := search.place(entry)):
                     self.stale.append(entry)
                     continue
                 # A successor may have been given its netns's path, its MAC and its address.
-                where = placed.origin.netns or placed.attachment, placed.attachment.ifname
+                where = placed.origin.netns or placed.attachment, placed.attachment.ifname, cache.calls_multus(placed)
                 newest[where] = max(placed, newest.get(where, placed), key=lambda record: record.created)
         self.live = list(newest.values())  # Those that are out of sight count as live.
 

@@ -22,7 +22,7 @@ from ...host import events
 from ...host.folders import last_change
 from ...host.installed import daemon_stamp
 from ...host.process import Runner
-from ...known.runtimes import CACHE_FOLDER
+from ...known.runtimes import CACHE_FOLDERS
 from ...spec.errors import as_cni_error
 from ...spec.value import comparable
 from .adoption import SignsOfLife
@@ -289,7 +289,9 @@ def _poll(context: Context, signs_of_life: SignsOfLife) -> _Polled:
     adopted = []
     with suppress(OSError):  # `repair` reports it.
         adopted = context.store.adopted()
-    adopted_stamp = (adopted, last_change(CACHE_FOLDER), signs_of_life.gone(context.host)) if adopted else None
+    adopted_stamp = None
+    if adopted:
+        adopted_stamp = adopted, list(map(last_change, CACHE_FOLDERS)), signs_of_life.gone(context.host)
     # An ADD and a flush may leave the sizes as they were, so the records count too.
     legacy_stamp = (sizes, context.store.last_change()) if sizes else None
     return _Polled(legacy_stamp, daemon_stamp(), adopted_stamp)
