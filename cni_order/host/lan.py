@@ -134,7 +134,8 @@ class Inquiry:
         if not index or not mac:
             raise OSError(f"{name} has no neighbours")
         self._address = address
-        self._mac = mac
+        # Linux answers for an address on each of its interfaces, and a container may have two on one LAN.
+        self._own_macs = {netns.mac(ifname) for ifname in netns.names()}
         if address.version == 4:
             self._socket = _ask_by_arp(netns, name, mac, bytes(4), address)
             return
@@ -150,7 +151,7 @@ class Inquiry:
         with suppress(OSError):
             for _ in range(1000):
                 address, mac = stated_holder(self._address.version, self._socket.recv(64)) or (None, "")
-                if address == self._address.alone and mac and packed_mac(mac) != self._mac:
+                if address == self._address.alone and mac and mac not in self._own_macs:
                     return mac
         return None
 
