@@ -10,15 +10,17 @@ from ..context import Context
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..ordering import Ordered, order
+from ..records.identity import is_recorded
 from ..records.link import LinkPlan
-from ..records.model import Record
+from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import accepts, barrier, nftables, policy
+from . import accepts, barrier, detours, nftables, policy
 from .flows import forget_stale_flows
 from .groups import LOCK, Groups
 from .plan import make_plan, numbered, primary_addresses, refusal
+from .taken import is_routed, taken_error
 from .wire import VethPair, View, put_right, routing_rule_defects
 
 _DEFAULT_MTU = 1500
@@ -38,7 +40,24 @@ def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Order
         maps_ports=any(chain.port_mappings for chain in chains),
         of_host=host_addresses(context, but=wanted.fixed),
     )
-    return numbered(plan)
+    if any(is_routed(netns, address) for address in plan.fixed):
+        raise taken_error(netns, wanted)
+    return numbered(replace(plan, others=detours.other_addresses(netns, plan, primary_name)))
+
+
+def add_detours(context: Context, record: Record, netns: Netns) -> None:
+    """Keep the traffic of interfaces that a container has gained off the record's link, if that is in this netns.
+
+    Hold the container's lock. Raises CniError or OSError if it can't be done.
+    """
+    assert record.link
+    if record.state != ATTACHED or record.link.is_outdated or not is_recorded(record, netns):
+        return
+    others = detours.other_addresses(netns, record.link, record.primary or "")
+    record = replace(record, link=replace(record.link, others=others))
+    context.store.save(record)
+    for defect in VethPair(context.host, record, lambda: netns).detour_defects(Rtnetlink(netns)):
+        put_right(defect)
 
 
 def host_addresses(context: Context, *, but: tuple[Cidr, ...]) -> list[Cidr]:

@@ -86,7 +86,8 @@ def candidates(plan: LinkPlan) -> Iterator[int]:
 def inner_number(plan: LinkPlan) -> int:
     """The number that a link uses inside its container, which is a hash of its interface's name.
 
-    It is the container end's device group, and the mark and the routing table of the replies that leave by it.
+    It is the container end's device group, and the mark and the routing table of the replies that leave by it. Its
+    lower 16 bits are zero, and the numbers after it are the tables of the link's `detours`.
     """
     return NUMBERS | int(sha512(plan.ifname)[:8], 16) & INNER_MASK
 

@@ -11,12 +11,11 @@ from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..records.link import LinkPlan
 from ..records.model import Record
-from ..spec.addresses import MAIN_TABLE, Cidr
 from ..spec.errors import CniError
 from ..spec.value import replace
 from .mending import planner
 from .plan import numbered, primary_addresses, refusal, with_settings
-from .wire import VethPair
+from .wire import VethPair, View
 
 
 def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLink) -> tuple[LinkPlan, CniError | None]:
@@ -37,20 +36,12 @@ def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLi
     if host_end and host_end.alias == wire.names.unguarded_mark:
         wire.refuse_loopback_services()
     new_routes = [cidr for cidr in plan.routes if cidr not in current.routes]
-    taken = [cidr for cidr in new_routes if netns and _is_routed_elsewhere(netns, plan, cidr)]
+    taken = [cidr for cidr in new_routes if netns and View(netns).has_foreign_route(cidr)]
     error = refusal(f"the container already has a route to {taken[0]}") if taken else None
     if error and not _may_revoke(current, plan):
         raise error
     possible_routes = tuple(cidr for cidr in plan.routes if cidr not in taken)
     return numbered(replace(plan, routes=possible_routes), current), error
-
-
-def _is_routed_elsewhere(netns: Netns, plan: LinkPlan, cidr: Cidr) -> bool:
-    """Whether the container has a route to exactly this network by an interface other than its host link."""
-    for index, routes in Rtnetlink(netns).routes(cidr.version, MAIN_TABLE).items():
-        if index != netns.index(plan.ifname) and any(route.destination == cidr for route in routes):
-            return True
-    return False
 
 
 def _may_revoke(old: LinkPlan, new: LinkPlan) -> bool:

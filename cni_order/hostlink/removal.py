@@ -16,7 +16,7 @@ from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from . import accepts, barrier, nftables, outdated, policy
+from . import accepts, barrier, detours, nftables, outdated, policy
 from .groups import LOCK, Groups
 
 
@@ -27,7 +27,7 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
     """
     failures = {attachment: Failures() for attachment in links}
     for attachment, plan in links.items():
-        if plan and plan.keeps_client:
+        if plan and (plan.keeps_client or plan.others):
             with failures[attachment]:
                 _clear_container(context, attachment, plan)
     plans = [plan for plan in links.values() if plan]
@@ -44,12 +44,14 @@ def _clear_container(context: Context, attachment: Attachment, plan: LinkPlan) -
     record = context.store.load(attachment)
     if not (isinstance(record, Record) and (netns := find_netns(record))):
         return
-    nftables.sync_container(context, netns, replace(plan, keeps_client=False), write=True)
+    if plan.keeps_client:
+        nftables.sync_container(context, netns, replace(plan, keeps_client=False), write=True)
     if plan.is_outdated:
         outdated.clear_container(context, netns, plan)
     netlink = Rtnetlink(netns)
     for rule, description in netlink.routing_rules():
-        if policy.is_ours(rule) and rule.table == policy.inner_number(plan):
+        if policy.is_ours(rule) and rule.table & policy.INNER_MASK == policy.inner_number(plan):
+            detours.remove_routes(netlink, rule)
             netlink.delete_routing_rule(description)
 
 

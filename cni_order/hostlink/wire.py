@@ -26,12 +26,15 @@ from ..host.rtmessages import (
 from ..host.rtnetlink import Rtnetlink
 from ..records.identity import Opener
 from ..records.model import Record
-from ..spec.addresses import Cidr, KernelRoute, RoutingRule
+from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from ..spec.errors import CniError, LinkError
-from ..spec.value import value
-from . import guard, policy
+from ..spec.value import replace, value
+from . import detours, guard, policy
 from .plan import UNCHECKED_SYSCTLS, End, container_end, host_end, refusal
 from .policy import Names
+
+# A route that another link of the container has too gets a metric above this, which is IPv6's default.
+_LATER_LINK_METRIC = 1024
 
 
 @value
@@ -86,6 +89,17 @@ class View:
         if (version, table) not in self._routes:
             self._routes[version, table] = {} if self.blank else self.netlink.routes(version, table)
         return self._routes[version, table]
+
+    def has_foreign_route(self, destination: Cidr) -> bool:
+        """Whether a container's main table has a route to exactly this network that isn't over a host link.
+
+        Only a link's routes have a gateway and yet claim to be the kernel's own.
+        """
+        return any(
+            route.destination == destination and not (route.gateway and protocol == RTPROT_KERNEL)
+            for routes in self.routes(destination.version, MAIN_TABLE).values()
+            for route, protocol in routes.items()
+        )
 
 
 def routing_rule_defects(
@@ -261,6 +275,22 @@ class VethPair:
             yield Defect(text, partial(_put_in_group, end, netlink, link.index))
         wanted = policy.inner_routing_rules(self.plan)
         yield from routing_rule_defects(netlink, wanted, "container", policy.inner_number(self.plan))
+        yield from self.detour_defects(netlink)
+
+    def detour_defects(self, netlink: Rtnetlink) -> Iterator[Defect]:
+        """The routes and rules that the container lacks for keeping its other interfaces' traffic off the link."""
+        if not self.plan.others:
+            return
+        rules = []
+        for detour in detours.wanted(netlink, self.plan):
+            rules.append(detour.rule)
+            by_link = netlink.routes(detour.rule.version, detour.rule.table)
+            reached = {route.destination for routes in by_link.values() for route in routes}
+            for index, route in detour.routes:
+                if route.destination not in reached:
+                    text = f"the container lacks the route from {detour.rule.source} to {route.destination}"
+                    yield Defect(text, partial(netlink.add_route, index, route))
+        yield from routing_rule_defects(netlink, rules, "container")
 
     def _route_defects(self, end: End, view: View, link: Link) -> Iterator[Defect]:
         """The routes that an end lacks, and those of ours that it should no longer have.
@@ -299,17 +329,21 @@ class VethPair:
         """
         if route.destination not in self.plan.host or route.destination in self.plan.routes:
             return False
-        by_link = view.routes(route.destination.version, route.table)
-        return any(present.destination == route.destination for routes in by_link.values() for present in routes)
+        return view.has_foreign_route(route.destination)
 
     def _add_route(self, end: End, view: View, index: int, route: KernelRoute) -> None:
-        """Add a route to an end. Raises CniError if another link or another route has its destination."""
+        """Add a route to an end. Raises CniError if another link or another route has its destination.
+
+        Two links of one container may both lead to a host's address or to `routes`. Then the first is preferred.
+        """
         if end.on_host and self.is_routed_to_another_link(route.destination, view):
             raise _overlap_error(route.destination)
         try:
             view.netlink.add_route(index, route)
         except FileExistsError:
-            raise refusal(f"the {end.side} already has a route to {route.destination}") from None
+            if end.on_host or not route.gateway or View(view.netlink.netns).has_foreign_route(route.destination):
+                raise refusal(f"the {end.side} already has a route to {route.destination}") from None
+            view.netlink.add_route(index, replace(route, metric=_LATER_LINK_METRIC + index))
 
 
 def _overlap_error(address: Cidr) -> CniError:

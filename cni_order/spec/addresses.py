@@ -116,6 +116,7 @@ class KernelRoute:
     source: Cidr | None
     gateway: Cidr | None = None
     table: int = MAIN_TABLE
+    metric: int = 0  # For adding it. Routes are listed without theirs, so that they compare equal whatever it is.
 
 
 @comparable

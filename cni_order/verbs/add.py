@@ -65,6 +65,8 @@ def add(context: Context, request: Request) -> Result:
             workloads.free_reservation(context, request)
         ordered, record = _attach(context, request, chains, netns, previous, old_ips)
         _guard_host_loopback(context, record)
+        if netns:
+            _keep_off_earlier_links(context, record, netns)
         if old_ips:
             context.store.forget_former(request.attachment)
 
@@ -264,6 +266,22 @@ def _announce_addresses(context: Context, netns: Netns, result: Result) -> None:
             announce(netns, ifname, result.addresses_of(ifname))
         except (OSError, CniError) as error:
             context.log.info(f"can't announce the addresses of {ifname}: {error}")
+
+
+def _keep_off_earlier_links(context: Context, record: Record, netns: Netns) -> None:
+    """Keep the new interfaces' traffic off any host links that the container had before. A failure is only logged."""
+    if set(netns.names()) <= {"lo", *record.ifnames}:
+        return
+    for sibling in context.store.of_container(record.attachment.container_id):
+        if isinstance(sibling, Record) and sibling.link and sibling.attachment != record.attachment:
+            from ..hostlink.creation import add_detours  # Few containers have a link from another network.
+
+            try:
+                add_detours(context, sibling, netns)
+            except (CniError, OSError) as error:
+                context.log.warning(
+                    f"{sibling.link.ifname} may capture this network's replies: {as_cni_error(error).msg}"
+                )
 
 
 def _guard_host_loopback(context: Context, record: Record) -> None:

@@ -34,7 +34,7 @@ def admit(
     Returns the addresses that the attachment had before, if it had any. The caller holds the container's lock.
     """
     _refuse_impossible_link(context, request)
-    stale, is_damaged = _find_earlier_records(context, request, chains)
+    stale, is_damaged = _find_earlier_records(context, request, chains, netns)
     if stale or is_damaged:
         from . import earlier_add  # Few ADDs meet any, and it loads the teardown.
 
@@ -57,7 +57,9 @@ def admit(
     return old_ips
 
 
-def _find_earlier_records(context: Context, request: Request, chains: tuple[Chain, ...]) -> tuple[list[Record], bool]:
+def _find_earlier_records(
+    context: Context, request: Request, chains: tuple[Chain, ...], netns: Netns | None
+) -> tuple[list[Record], bool]:
     """The container's stale records that are in this ADD's way, and whether this attachment's own is damaged.
 
     It raises if a record that is in the way is still live, or can't be used for another reason than damage.
@@ -75,19 +77,16 @@ def _find_earlier_records(context: Context, request: Request, chains: tuple[Chai
 
             refuse_repeat(context, request, record)
             stale.append(record)
-        elif conflict := _conflict_with(record, request, chains):
+        elif conflict := _conflict_with(record, request, chains, netns):
             if find_netns(record, request.parameters.netns):
                 raise conflict.because("interface-taken")
             stale.append(record)  # It belongs to an earlier life of this container ID.
     return stale, is_damaged
 
 
-def _new_ifnames(request: Request, chains: tuple[Chain, ...]) -> list[str]:
-    """The names of the interfaces that this ADD would make in the container. `lo` is never new."""
-    ifnames = [chain.ifname for chain in chains if not chain.inherited]
-    if request.settings.host_link:
-        ifnames.append(request.settings.host_link.ifname)
-    return [ifname for ifname in ifnames if ifname != "lo"]
+def _new_ifnames(chains: tuple[Chain, ...]) -> list[str]:
+    """The names of the interfaces that these chains would make in the container. `lo` is never new."""
+    return [chain.ifname for chain in chains if not chain.inherited and chain.ifname != "lo"]
 
 
 def _refuse_impossible_link(context: Context, request: Request) -> None:
@@ -101,9 +100,11 @@ def _refuse_impossible_link(context: Context, request: Request) -> None:
         raise ConfigError("hostLink", NEEDS_NFT, NFT_REMEDY).because("link-failed")
 
 
-def _conflict_with(sibling: Record, request: Request, chains: tuple[Chain, ...]) -> CniError | None:
+def _conflict_with(
+    sibling: Record, request: Request, chains: tuple[Chain, ...], netns: Netns | None
+) -> CniError | None:
     """The error to raise if this ADD would share an interface name, rules or a link's address with a sibling."""
-    for ifname in _new_ifnames(request, chains):
+    for ifname in _new_ifnames(chains):
         if ifname in sibling.ifnames:
             return CniError(
                 INVALID_CONFIG, f"the container already has {ifname}, from {sibling.attachment}; choose another ifname"
@@ -113,13 +114,11 @@ def _conflict_with(sibling: Record, request: Request, chains: tuple[Chain, ...])
             if would_share_rules(chain, siblings_chain):
                 return shared_rules_error(chain, siblings_chain.ifname)
     link = request.settings.host_link
-    if link and sibling.link and (taken := set(link.fixed) & set(sibling.link.fixed)):
-        ip = min(address.ip for address in taken)
-        return CniError(
-            INVALID_CONFIG,
-            f"hostLink.addresses: the container already reaches {ip} over {sibling.link.ifname}; "
-            "a second link needs its own ifname and addresses",
-        )
+    siblings_addresses = sibling.link.fixed if sibling.link else ()
+    if link and netns and (link.ifname in sibling.ifnames or set(link.fixed) & set(siblings_addresses)):
+        from ..hostlink.taken import taken_error  # Most networks have no link.
+
+        return taken_error(netns, link, sibling.ifnames, siblings_addresses)
     return None
 
 
@@ -131,11 +130,15 @@ def _refuse_existing_interfaces(request: Request, chains: tuple[Chain, ...], net
     existing = set(netns.names()) - {"lo"}
     if not existing:
         return
-    for ifname in _new_ifnames(request, chains):
+    for ifname in _new_ifnames(chains):
         if netns.index(ifname):
             raise CniError(
                 INVALID_CONFIG, f"the container already has an interface named {ifname}; choose another ifname"
             ).because("interface-taken")
+    if (link := request.settings.host_link) and netns.index(link.ifname):
+        from ..hostlink.taken import taken_error  # Most networks have no link.
+
+        raise taken_error(netns, link)
     for chain in chains:
         if chain.inherited or not chain.names_objects_after_network:
             continue

@@ -59,7 +59,7 @@ def test_an_ifname_is_text_in_a_rule_and_in_a_path(lab, backend):
 
 
 REFUSALS = {
-    "interface named host0": wrapped(macvlan(start=7), name="other", hostLink={"ifname": "host0"}),
+    "already has host0": wrapped(macvlan(start=7), name="other", hostLink={"ifname": "host0"}),
     "already routes 192.168.50.100": wrapped(macvlan(master="lan1"), name="other", hostLink={"ifname": "host1"}),
     "has no IPv4 or IPv6 address": wrapped(macvlan(ipam={}), name="other", hostLink={"ifname": "host1"}),
     "has no IPv6 address": wrapped(
