@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowded, examples, features, mending, racing, ratios, scale, watching, workloads
+from bench import crowded, examples, features, mending, probing, racing, ratios, scale, watching, workloads
 from bench.measure import MeasuringLab
 from tests.lab.host import sh
 from tests.lab.namespaces import throwaway_host
@@ -22,6 +22,7 @@ PARTS = {
     "scale": scale.run,
     "mending": mending.run,
     "adopted": mending.adopted,
+    "probing": probing.run,
     "racing": racing.run,
     "watching": watching.run,
     "workloads": workloads.run,

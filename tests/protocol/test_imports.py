@@ -68,9 +68,18 @@ def test_no_verb_of_a_plain_wrapper_loads_netaddr_or_pyroute2(lab, netns):
 
 
 def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
-    modules = loaded(lab.add(wrapped(macvlan(), PORTMAP), lab.container(), prefix=VERBOSE))
+    modules = loaded(lab.add(wrapped(macvlan(), PORTMAP, probe=0), lab.container(), prefix=VERBOSE))
 
     assert ours(modules).isdisjoint({"objects", "firewall"})
+
+
+def test_only_a_network_on_a_lan_loads_the_probe(lab):
+    lab.attached(wrapped(bridge()))
+    conflists = (wrapped(bridge()), wrapped(macvlan(), name="off", probe=0), wrapped(macvlan(), name="lan"))
+
+    loads = [loaded(lab.add(conflist, lab.container(), prefix=VERBOSE)) for conflist in conflists]
+
+    assert ["cni_order.verbs.probing" in modules for modules in loads] == [False, False, True]
 
 
 def test_direct_rules_load_only_the_kinds_that_they_write(lab):
