@@ -213,7 +213,7 @@ def _attempt(
         error = as_cni_error(cause)
         if failures := draft.roll_back():
             message = f"{error.msg}; undoing the ADD failed too: {failures[0].msg}"
-            raise CniError(error.code, message, error.details) from cause
+            raise CniError(error.code, message, error.details).caused_like(error) from cause
         raise error from cause
     return ordered
 
