@@ -43,7 +43,7 @@ SEVERITIES: dict[str, tuple[str, ...]] = {
     "not-checked": (NOTE,),
     "not-adopted": (NOTE,),
     "started-unwrapped": (NOTE,),
-    "cache-unusable": (NOTE,),
+    "cache-unusable": (WARNING, NOTE),
     "netns-hidden": (NOTE,),
     "container-busy": (NOTE,),
     "iptables-absent": (NOTE,),
@@ -116,4 +116,6 @@ SEVERITIES: dict[str, tuple[str, ...]] = {
     "plugin-version": (ERROR, WARNING),
     "plugin-too-old": (ERROR, WARNING),
     "master-missing": (WARNING,),
+    "master-conflict": (WARNING,),
+    "ipv6-disabled": (WARNING,),
 }

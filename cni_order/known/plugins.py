@@ -37,6 +37,8 @@ NO_NETNS = (
 NO_ADDRESS = ("no ip addresses available", "is not available in range", "dhcp.allocate")
 # host-local wouldn't give an address that it was asked for.
 REQUEST_REFUSED = ("requested ip",)
+# The kernel refused an address, as it does where IPv6 is turned off, or absent.
+ADDRESS_REFUSED = ("permission denied", "not supported")
 # It couldn't make its interface, and so never asked for an address.
 NO_INTERFACE = ("failed to lookup master", "failed to create", "failed to find host device", "failed to open netns")
 

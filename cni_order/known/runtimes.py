@@ -38,8 +38,8 @@ CACHE_FOLDERS = (
 )
 CACHE_KIND = "cniCacheV1"
 
-# These programs listen on a container's host port only so that nothing else takes it.
-PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet")
+# These programs listen on a container's host port only so that nothing else takes it. nerdctl leaves that to a `sleep`.
+PORT_HOLDERS = ("conmon", "podman", "crio", "kubelet", "sleep")
 
 # A plugin that acts as a runtime: the thin one, and the thick one's shim, which hands each call to a daemon.
 MULTUS_TYPES = ("multus", "multus-shim")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 
-from ..config.chains import Chain, Delegate, LentDevice, who_wrote_rules
+from ..config.chains import Chain, Delegate, LentDevice, declared_pools, who_wrote_rules
 from ..context import Context, Request
 from ..host.netns import Netns
 from ..known import plugins as known
@@ -225,6 +225,7 @@ class Delegation:
             else:
                 delegate, result = self._delegates.add(delegate, chain, self._request.parameters.netns)
         except DelegateError as error:
+            _name_disabled_ipv6(error, delegate)
             if _may_mean_no_address(delegate, error.said):
                 raise AddressShortage(error, chain) from error
             raise ChainFailure(error, chain) from error
@@ -258,6 +259,19 @@ class Delegation:
     def _delegates(self) -> Delegates:
         """The caller of plugins for this attachment. It remembers which versions each of them speaks."""
         return self._context.delegates(self._draft.record)
+
+
+def _name_disabled_ipv6(error: DelegateError, delegate: Delegate) -> None:
+    """Add the setting at fault to the error of a gateway that was refused an address because IPv6 is off."""
+    is_gateway = delegate.is_bridge_gateway or delegate.has(known.HOST_IS_GATEWAY)
+    if not is_gateway or not known.error_says(error.said, known.ADDRESS_REFUSED):
+        return
+    from ..host.ipv6 import why_disabled  # Few ADDs fail so.
+
+    has_ipv6 = any(subnet.version == 6 for subnet, _, _ in declared_pools(delegate))
+    if has_ipv6 and (disabled := why_disabled(delegate.bridge)):
+        cause, remedy = disabled
+        error.msg += f"; {cause}: {remedy}"
 
 
 def _may_mean_no_address(delegate: Delegate, said: str) -> bool:

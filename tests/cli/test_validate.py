@@ -41,6 +41,7 @@ def with_priority(number, **keys):
 FAULTS = {
     "not JSON": ({"net.conflist": "{"}, "error conflist-unreadable"),
     "no such master": (wrapped(macvlan(master="lan9")), "warning master-missing"),
+    "no such plugin": (wrapped(macvlan(), {"type": "absent"}), "error plugin-missing"),
     "a drop-in": ({"net.conflist": wrapped(macvlan()), "net/a.conf": {"type": "tuning"}}, "warning drop-in"),
     "a drop-in after chained mode": ({"net.conflist": chained(macvlan()), "net/a.conf": PORTMAP}, "warning drop-in"),
     "a broken drop-in": ({"net.conflist": wrapped(macvlan()), "net/a.conf": "{"}, "warning drop-in"),

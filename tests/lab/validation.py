@@ -10,6 +10,9 @@ from .manual import documented_findings
 
 ISOLATING = {**FIREWALL, "ingressPolicy": "same-bridge"}
 AUX = bridge(30, ifname="aux0")
+UNNUMBERED = {"type": "macvlan", "master": "lan0"}
+LEASED = macvlan(ipam={"type": "dhcp"})
+TAKES_MAC = {"capabilities": {"mac": True}}
 ONE = {"cniVersion": "1.0.0", "name": "net", **wrapped(macvlan())["plugins"][0]}
 
 
@@ -106,6 +109,21 @@ FAULTS_IN_THE_TEXT = {
     "no subnet": (wrapped(leasing()), "warning plugin-config"),
     "a long bridge name": (wrapped(bridge(bridge="b" * 16)), "error plugin-config"),
     "a plugin's own name": (wrapped(bridge(name="kubernetes")), "warning leases-renamed"),
+    "no delegates, and first": (chained(), "error misplaced"),
+    "a delegate's capability": (stock(wrapper(bridge(), PORTMAP, capabilities={})), "error capability-undeclared"),
+    "the wrapper's capability": (wrapped(bridge(), capabilities={"mac": True}), "warning capability-unused"),
+    "ifName": (wrapped(macvlan(interface="net1")), "warning ifname-misspelled"),
+    "no such primary": (wrapped(macvlan(), primary={"ifname": "net9"}), "error primary-unmatched"),
+    "a primary beside eth0": (wrapped(macvlan(), AUX, primary={"ifname": "aux0"}), "warning primary-unreported"),
+    "an entry after one for all": (wrapped(macvlan(), workloads=[{"match": {}}] * 2), "warning workload-hidden"),
+    "one subnet on two bridges": (two(bridge(1), bridge(1, bridge="other")), "error subnets-overlap"),
+    "macvlan and ipvlan": (two(macvlan(), {**UNNUMBERED, "type": "ipvlan"}), "warning master-conflict"),
+    "passthru and another": (two(macvlan(mode="passthru"), UNNUMBERED), "warning master-conflict"),
+    "two modes of ipvlan": (
+        two({**UNNUMBERED, "type": "ipvlan"}, {**UNNUMBERED, "type": "ipvlan", "mode": "l3"}),
+        "warning master-conflict",
+    ),
+    "a MAC for tuning after dhcp": (wrapped(LEASED, {"type": "tuning", **TAKES_MAC}), "warning mac-after-lease"),
 }
 SOUND_IN_THE_TEXT = {
     "one plugin as .conf": {"net.conf": ONE},
@@ -118,5 +136,8 @@ SOUND_IN_THE_TEXT = {
     "an address that the runtime replaces": wrapped(
         macvlan(ipam={"type": "static", "addresses": [{"address": ""}]}, capabilities={"ips": True})
     ),
+    "two modes of macvlan": two(macvlan(mode="private"), UNNUMBERED),
+    "macvlan and ipvlan on two masters": two(macvlan(), {"type": "ipvlan", "master": "lan1"}),
+    "a MAC for both macvlan and tuning": wrapped(LEASED | TAKES_MAC, {"type": "tuning", **TAKES_MAC}),
     "loopback first": wrapped({"type": "loopback"}, ptp()),
 }

@@ -1,5 +1,7 @@
 """What `validate` finds in the text of conflists. tests/cli/test_validate.py has what takes a host and its plugins."""
 
+import json
+
 import pytest
 
 from cni_order.commands.conflist import lint
@@ -9,8 +11,8 @@ from cni_order.commands.conflist.loading import load
 from cni_order.commands.conflist.overlaps import overlaps
 from cni_order.commands.conflist.placement import placement
 from cni_order.commands.conflist.stock import pitfalls, refusals
-from tests.lab.conflists import PORTMAP, macvlan, scripted, stock, wrapped
-from tests.lab.validation import AUX, FAULTS_IN_THE_TEXT, SOUND_IN_THE_TEXT, alarms, wrapper, write_case
+from tests.lab.conflists import PORTMAP, bridge, macvlan, scripted, stock, wrapped
+from tests.lab.validation import AUX, FAULTS_IN_THE_TEXT, SOUND_IN_THE_TEXT, alarms, leasing, two, wrapper, write_case
 
 
 def validated(folder, case):
@@ -58,3 +60,41 @@ def test_an_address_that_cannot_be_foreseen_is_unknown(tmp_path, conflist, forec
     (finding,) = (finding for finding in validated(tmp_path, conflist) if finding["id"] == "reported-address")
 
     assert finding["message"].endswith(forecast)
+
+
+GOOD_RANGE = {"subnet": "10.0.0.0/24"}
+# Each with the key at fault, which is in plugins[0].delegates[0].
+KEYS_AT_FAULT = [
+    (wrapped(leasing(subnet="10.0.0.1/24")), "ipam.subnet"),
+    (wrapped(leasing(ranges=[[GOOD_RANGE], [{"subnet": "fd00::/64", "rangeEnd": "x"}]])), "ipam.ranges[1][0].rangeEnd"),
+    (wrapped(leasing(**GOOD_RANGE, routes=[{"dst": "0.0.0.0/0"}, {"dst": "default"}])), "ipam.routes[1].dst"),
+    (wrapped(leasing(**GOOD_RANGE, resolvConf="/etc/resolv.conf")), "ipam.resolvConf"),
+    (two(bridge(1), bridge(1, bridge="other")), "ipam.ranges[0][0].subnet"),
+    ({"net.conflist": json.dumps(wrapped(macvlan())).replace('"master"', '"master": "x", "master"')}, "master"),
+]
+
+
+@pytest.mark.parametrize(("case", "key"), KEYS_AT_FAULT)
+def test_a_message_starts_with_the_path_of_the_key_at_fault(tmp_path, case, key):
+    (message,) = (finding["message"] for finding in validated(tmp_path, case) if finding["severity"] != "note")
+
+    assert message.startswith(f"plugins[0].delegates[0].{key}: ")
+
+
+def test_no_remedy_speaks_of_delegates_where_there_are_none(tmp_path):
+    chained_too_early = stock(macvlan(), {"type": "cni-order"}, PORTMAP)
+    one_pool_twice = {f"{name}.conflist": stock(macvlan(), name=name) for name in "ab"}
+
+    remedies = [
+        finding["remedy"] for case in (chained_too_early, one_pool_twice) for finding in validated(tmp_path, case)
+    ]
+
+    assert "move it before cni-order" in remedies and any("separate subnets" in remedy for remedy in remedies)
+    assert [remedy for remedy in remedies if "delegates" in remedy] == []
+
+
+@pytest.mark.parametrize(
+    ("conflist", "note"), [(stock(macvlan()), "not-wrapped"), (wrapped(bridge(), PORTMAP), "podman-needs-ips")]
+)
+def test_advice_is_a_note(tmp_path, conflist, note):
+    assert (note, "note") in [(finding["id"], finding["severity"]) for finding in validated(tmp_path, conflist)]

@@ -147,7 +147,11 @@ def _check_primary_is_reported(plugin: Delegate, settings: Settings, ordered: Or
     addresses = (ordered.full if settings.report_secondaries else ordered.primary_only).addresses
     if addresses and all(address.interface[0] != FIRST_IFNAME for address in addresses):
         text = f"{at(plugin, 'primary')}: containerd fails without an address on {FIRST_IFNAME}"
-        yield Finding("primary-unreported", WARNING, text, 'use "secondaryAddresses": "report" there')
+        remedy = 'use "secondaryAddresses": "report" there'
+        if all(address.interface[0] != FIRST_IFNAME for address in ordered.full.addresses):
+            text = f"{plugin.path or 'type'}: no plugin gives {FIRST_IFNAME} an address, without which containerd fails"
+            remedy = f"for containerd, have a plugin with an ipam make {FIRST_IFNAME}"
+        yield Finding("primary-unreported", WARNING, text, remedy)
 
 
 def _check_link_is_possible(conflist: Conflist, plugin: Delegate, ordered: Ordered) -> Iterator[Finding]:

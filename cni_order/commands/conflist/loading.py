@@ -6,7 +6,7 @@ import codecs
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ...config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_type
 from ...config.reader import Reader
@@ -21,6 +21,7 @@ from ...spec.value import replace, value
 
 MAX_PLUGINS = 64
 LIST_KEYS = ("name", "cniVersion", "plugins")
+_UNNAMED = "unnamed"
 _SWITCHES = ("disableCheck", "disableGC", "loadOnlyInlinedPlugins")
 _Entries = list[tuple[str, Json | str]]  # Each with its path.
 
@@ -71,6 +72,11 @@ class Conflist:
     def members(self) -> list[Delegate]:
         """Every plugin and delegate but cni-order."""
         return [delegate for chain in self.chains for delegate in chain.delegates]
+
+    @property
+    def has_name(self) -> bool:
+        """Whether `network` is the name that the file or the caller gave, and no stand-in for a missing or bad one."""
+        return self.network != _UNNAMED
 
     @property
     def is_checked(self) -> bool:
@@ -144,7 +150,7 @@ def interpret(file: str, data: bytes, name: str | None = None, definition: Defin
         raise CniError(DECODING_FAILURE, f"{what} {TOO_DEEP}")
     problems = Failures()
     top = Reader(document, "", LIST_KEYS, problems)
-    network = name or "unnamed"
+    network = name or _UNNAMED
     version = versions.LATEST
     with problems:
         if get(document, "name") not in (None, ""):
@@ -225,16 +231,20 @@ def _with_best_version(document: Json) -> Json:
 
 
 def _repeated_keys(data: bytes) -> list[str]:
-    """The keys that stand twice in one JSON object. This uses the standard library, as orjson can't show them."""
-    repeated: list[str] = []
+    """The paths of the keys that stand twice in one JSON object. Only the standard library can show them."""
 
-    def note_repeats(pairs: list[tuple[str, object]]) -> None:
-        """Add the keys that one JSON object has more than once to `repeated`."""
-        counts = Counter(key for key, _ in pairs)
-        repeated.extend(key for key, times in counts.items() if times > 1)
+    def repeats_in(node: object, path: str) -> Iterator[str]:
+        """The paths of the repeated keys in a node, in which each object is a tuple of its pairs."""
+        if isinstance(node, tuple):
+            counts = Counter(key for key, _ in node)
+            yield from (f"{path}.{key}" for key, times in counts.items() if times > 1)
+            for key, content in node:
+                yield from repeats_in(content, f"{path}.{key}")
+        elif isinstance(node, list):
+            for number, item in enumerate(node):
+                yield from repeats_in(item, f"{path}[{number}]")
 
-    json.loads(data, object_pairs_hook=note_repeats)
-    return repeated
+    return [path.removeprefix(".") for path in repeats_in(json.loads(data, object_pairs_hook=tuple), "")]
 
 
 def _inline_entries(top: Reader, *, may_be_missing: bool) -> _Entries:

@@ -9,11 +9,13 @@ from ...config.conflicts import default_route_conflicts
 from ...delegates import Delegates
 from ...findings import ERROR, WARNING, Finding
 from ...host import installed
+from ...host.ipv6 import why_disabled
 from ...host.lan import routers_at_risk
 from ...host.netns import Netns, forwarding_off
 from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...spec import versions
+from ...spec.addresses import Cidr
 from ...spec.document import get, objects, without
 from ...spec.errors import CniError, MissingPluginError
 from ...spec.value import replace
@@ -104,13 +106,27 @@ def _without_route_options(plugin: Delegate) -> Delegate:
 
 
 def check_masters(conflist: Conflist, host: Netns) -> Iterator[Finding]:
-    """A warning for each master that this host lacks, unless the conflist makes it as a bridge."""
+    """A warning for each master that this host lacks, unless the conflist makes it as a bridge, or can't lend."""
     bridges = {member.bridge for member in conflist.members}
     for plugin in conflist.members:
         master = plugin.master
         if master and master not in bridges and not host.index(master):
             text = f"{at(plugin, 'master')}: this host has no interface {master}"
             yield Finding("master-missing", WARNING, text, "create it, or name one that exists")
+        elif master and plugin.type in known.MODES and (owner := _bridge_or_bond_of(host, master)):
+            text = (
+                f"{at(plugin, 'master')}: {master} is a port of {owner} on this host, so it can have no {plugin.type}"
+            )
+            yield Finding("master-conflict", WARNING, text, f"name {owner} instead")
+
+
+def _bridge_or_bond_of(host: Netns, name: str) -> str | None:
+    """The name of the bridge or bond that an interface of the host is a port of, if it is one."""
+    netlink = Rtnetlink(host)
+    link = netlink.link(name)
+    owner_name = host.name(link.master) if link and link.master else None
+    owner = netlink.link(owner_name) if owner_name else None
+    return owner.name if owner and owner.kind in ("bridge", "bond") else None
 
 
 def check_gateways(conflist: Conflist, host: Netns) -> Iterator[Finding]:
@@ -121,7 +137,12 @@ def check_gateways(conflist: Conflist, host: Netns) -> Iterator[Finding]:
         gateways = pools.gateways(plugin)
         netlink = Rtnetlink(host)
         families = {gateway.version for gateway in gateways}
-        if 6 in families and forwarding_off(6):
+        if 6 in families and (disabled := why_disabled(plugin.bridge)):
+            cause, remedy = disabled
+            subnet = next(Cidr.parse(str(gateway)) for gateway in gateways if gateway.version == 6)
+            text = f"{pools.subnet_path(plugin, subnet)}: is IPv6, and {cause}, so ADD fails"
+            yield Finding("ipv6-disabled", WARNING, text, f"{remedy}, or remove that subnet")
+        elif 6 in families and forwarding_off(6):
             yield from _check_ipv6_routers(plugin, host)
         uplinks = [name for version in families for name in netlink.uplinks(version)]
         yield from _check_mtu(plugin, host, uplinks)

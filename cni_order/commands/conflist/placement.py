@@ -52,20 +52,20 @@ def _check_plugin_after_us(
     """
     what = f"{plugin.path}: {plugin.type} after cni-order"
     uses_addresses = any(map(plugin.has, (known.MAPS_PORTS, known.FORWARDS, known.MOVES_ROUTES)))
+    move = "move it before cni-order" if settings.chained else _MOVE
     isolates = plugin.has(known.FORWARDS) and get(plugin.config, "ingressPolicy") not in (None, "", "open")
     if isolates and not primary_may_be_on_bridge(conflist, settings):
         text = f"{at(plugin, 'ingressPolicy')}: isolates nothing there, as the primary interface is on no bridge"
-        remedy = "move it before cni-order" if settings.chained else _MOVE
-        yield Finding("outside-wrapper", ERROR, text, remedy)
+        yield Finding("outside-wrapper", ERROR, text, move)
     elif plugin.has(known.MOVES_ROUTES) and settings.host_link:
         text = f"{what} would route replies past the host link"
         yield Finding("outside-wrapper", ERROR, text, "remove it, or hostLink")
     elif uses_addresses and reported and conflist.ifname not in reported:
         severity = WARNING if plugin.has(known.FORWARDS) else ERROR  # It serves any address that it is told.
-        yield Finding("outside-wrapper", severity, f"{what} isn't told the address of {conflist.ifname}", _MOVE)
+        yield Finding("outside-wrapper", severity, f"{what} isn't told the address of {conflist.ifname}", move)
     elif plugin.has(known.MAPS_PORTS) and settings.host_link:
-        yield Finding("outside-wrapper", WARNING, f"{what} maps ports that the host link doesn't know of", _MOVE)
+        yield Finding("outside-wrapper", WARNING, f"{what} maps ports that the host link doesn't know of", move)
     elif plugin.has(known.MAKES_INTERFACE):
-        yield Finding("outside-wrapper", WARNING, f"{what} replaces the ordered result with its own", _MOVE)
+        yield Finding("outside-wrapper", WARNING, f"{what} replaces the ordered result with its own", move)
     elif plugin.has(known.MAPS_PORTS) or plugin.has(known.FORWARDS):
-        yield Finding("outside-wrapper", NOTE, f"{what} writes rules that are in no record", _MOVE)
+        yield Finding("outside-wrapper", NOTE, f"{what} writes rules that are in no record", move)

@@ -14,6 +14,7 @@ from ...objects.owner import lease_folder
 from ...spec.addresses import Cidr
 from ...spec.document import Json, get, objects
 from ...spec.value import value
+from .loading import at
 
 
 @value
@@ -78,6 +79,37 @@ def gateways(delegate: Delegate) -> list[IPNetwork]:
                 gateway = subnet[min(1, subnet.size - 1)]
             addresses.append(parse_network(f"{gateway}/{subnet.prefixlen}"))
     return addresses
+
+
+def subnet_path(delegate: Delegate, address: Cidr) -> str:
+    """The path of the key in the delegate's IPAM config that gives the subnet of this address."""
+    keys = [(f"{where}.subnet", get(item, "subnet")) for where, item in located_ranges(delegate)]
+    keys += [(f"{where}.address", get(item, "address")) for where, item in located_objects(delegate, "addresses")]
+    for path, given in keys:
+        with suppress(ValueError):
+            if Cidr.parse(given).network == address.network:
+                return path
+    return at(delegate, "ipam")
+
+
+def located_ranges(delegate: Delegate) -> list[tuple[str, Json]]:
+    """The delegate's host-local ranges, from both notations, each after its path in the file."""
+    ipam, where = get(delegate.config, "ipam"), at(delegate, "ipam")
+    located = [(where, ipam)] if get(ipam, "subnet") is not None else []
+    for set_path, range_set in _located(f"{where}.ranges", get(ipam, "ranges")):
+        located += [(path, item) for path, item in _located(set_path, range_set) if isinstance(item, dict)]
+    return located
+
+
+def located_objects(delegate: Delegate, key: str) -> list[tuple[str, Json]]:
+    """The objects in a list of the delegate's IPAM config, such as `routes`, each after its path in the file."""
+    items = _located(at(delegate, f"ipam.{key}"), get(delegate.config, "ipam", key))
+    return [(path, item) for path, item in items if isinstance(item, dict)]
+
+
+def _located(path: str, items: object) -> list[tuple[str, object]]:
+    """The items of the list at this path, each after its own path. There are none if it is no list."""
+    return [(f"{path}[{number}]", item) for number, item in enumerate(items)] if isinstance(items, list) else []
 
 
 def pools(chains: Iterable[Chain], reserved: Mapping[str, Iterable[str]] = {}) -> list[Pool]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...config.chains import Chain, Delegate, lease_ranges
+from ...config.chains import Chain, Delegate
 from ...findings import ERROR, WARNING, Finding
 from ...known import plugins as known
 from ...spec.addresses import Cidr
@@ -19,7 +19,7 @@ _SPELLINGS = {int: "a number, without quotes", bool: "true or false, without quo
 def refusals(conflist: Conflist) -> Iterator[Finding]:
     """Findings for configs that the stock plugins themselves will refuse on ADD."""
     for chain in conflist.chains:
-        yield from _check_order(chain)
+        yield from _check_order(chain, is_wrapped=bool(conflist.ours))
         for delegate in chain.delegates:
             yield from _check_key_types(delegate)
         for delegate in chain.delegates:
@@ -30,16 +30,19 @@ def refusals(conflist: Conflist) -> Iterator[Finding]:
                     yield from _check_ranges(delegate)
 
 
-def _check_order(chain: Chain) -> Iterator[Finding]:
+def _check_order(chain: Chain, *, is_wrapped: bool) -> Iterator[Finding]:
     """Errors for a chain that starts with a plugin that needs an interface, or in which two plugins make one."""
     first = chain.delegates[0]
     if first.has(known.NEEDS_PREVIOUS):
         text = f"{first.path}: {first.type} needs a plugin before it that makes {chain.ifname}"
-        yield Finding("chain-order", ERROR, text, 'put it after that one, with the same "ifname" if it has one')
+        remedy = (
+            'put it after that one, with the same "ifname" if it has one' if is_wrapped else "put it after that one"
+        )
+        yield Finding("chain-order", ERROR, text, remedy)
     makers = [delegate for delegate in chain.delegates if delegate.has(known.MAKES_INTERFACE)]
     for delegate in makers[1:]:
         text = f"{delegate.path}: {delegate.type} can't make {chain.ifname}, which {makers[0].type} has made"
-        yield Finding("chain-order", ERROR, text, 'make it a delegate with an "ifname" of its own')
+        yield Finding("chain-order", ERROR, text, 'make it a delegate of cni-order, with an "ifname" of its own')
 
 
 def _check_key_types(delegate: Delegate) -> Iterator[Finding]:
@@ -85,44 +88,48 @@ def _check_ipam(delegate: Delegate) -> Iterator[Finding]:
     if delegate.has(known.FIXED_ADDRESSES) and "ips" not in delegate.capabilities:  # The runtime's replace them unread.
         lists["addresses"] = "address"
     for name, key in lists.items():
-        for given in filter(None, (get(item, key) for item in objects(ipam, name))):
+        for path, item in pools.located_objects(delegate, name):
+            if not (given := get(item, key)):
+                continue
             try:
                 Cidr.parse(given)
             except ValueError:
-                text = f"{where}.{name}: {describe(given)} is not a CIDR"
+                text = f"{path}.{key}: {describe(given)} is not a CIDR"
                 yield Finding("plugin-config", ERROR, text, 'write an address and a prefix length, like "192.0.2.0/24"')
 
 
 def _check_ranges(delegate: Delegate) -> Iterator[Finding]:
     """Findings for host-local ranges that are missing, wrongly nested or invalid."""
-    ranges = lease_ranges(delegate)
+    ranges = pools.located_ranges(delegate)
     where = at(delegate, "ipam")
     if objects(delegate.config, "ipam", "ranges"):
         yield Finding("plugin-config", ERROR, f"{where}.ranges: must be a list of lists", 'write [[{"subnet": ...}]]')
     elif not ranges and "ipRanges" not in delegate.capabilities:
         text = f"{where}: has no subnet, so ADD fails unless another program writes one in"
         yield Finding("plugin-config", WARNING, text, 'add "subnet" or "ranges"')
-    for fault, remedy in filter(None, map(_range_fault, ranges)):
-        yield Finding("plugin-config", ERROR, f"{where}: {fault}", remedy)
+    for path, item in ranges:
+        if refusal := _range_fault(item):
+            fault, remedy = refusal
+            yield Finding("plugin-config", ERROR, f"{path}.{fault}", remedy)
 
 
 def _range_fault(item: Json) -> tuple[str, str] | None:
-    """What host-local would refuse in one range, and the remedy. None if the range is valid."""
+    """What host-local would refuse in one range, starting with the key at fault, and the remedy. None if nothing."""
     try:
         subnet = pools.parse_network(get(item, "subnet"))
     except ValueError:
-        return f"the subnet {describe(get(item, 'subnet'))} is not a CIDR", 'write it like "192.0.2.0/24"'
+        return f"subnet: {describe(get(item, 'subnet'))} is not a CIDR", 'write it like "192.0.2.0/24"'
     if subnet.ip != subnet.network:
-        return f"the subnet {subnet} has host bits set", f"use {subnet.cidr}"
+        return f"subnet: {subnet} has host bits set", f"use {subnet.cidr}"
     if subnet.size < 4:
-        return f"the subnet {subnet} is too small", 'use a wider one, with "rangeStart" and "rangeEnd"'
+        return f"subnet: {subnet} is too small", 'use a wider one, with "rangeStart" and "rangeEnd"'
     for key in ("rangeStart", "rangeEnd"):
         try:
             inside = not get(item, key) or pools.parse_address(get(item, key)) in subnet
         except ValueError:
             inside = False
         if not inside:
-            return f"{key} {describe(get(item, key))} is not an address in {subnet}", "correct it, or remove it"
+            return f"{key}: {describe(get(item, key))} is not an address in {subnet}", "correct it, or remove it"
     return None
 
 
@@ -133,14 +140,28 @@ def pitfalls(conflist: Conflist) -> Iterator[Finding]:
     )
     for chain in conflist.chains:
         for number, delegate in enumerate(chain.delegates):
-            leased = any(earlier.has(known.NEEDS_DAEMON) for earlier in chain.delegates[:number])
-            if delegate.has(known.TUNES) and get(delegate.config, "mac") and leased:
-                where = at(delegate, "mac")
-                text = f"{where}: is set after dhcp has used another, so the server's lease is for that one"
-                yield Finding("mac-after-lease", WARNING, text, 'move "mac" to macvlan, or reserve it in workloads')
+            for earlier in chain.delegates[:number]:
+                if delegate.has(known.TUNES) and earlier.has(known.NEEDS_DAEMON):
+                    yield from _check_mac_after_lease(earlier, delegate)
             if _drops_name_servers(delegate) and not wrapper_has_dns and not get(delegate.config, "dns", "nameservers"):
-                text = f"{at(delegate, 'ipam')}: its name servers never reach the result"
-                yield Finding("dns-dropped", WARNING, text, 'list them under "dns", beside "type"')
+                key = "ipam.dns" if get(delegate.config, "ipam", "dns", "nameservers") else "ipam.resolvConf"
+                text = f"{at(delegate, key)}: its name servers never reach the result"
+                yield Finding("dns-dropped", WARNING, text, f"list them in {at(delegate, 'dns.nameservers')}")
+
+
+def _check_mac_after_lease(maker: Delegate, tuning: Delegate) -> Iterator[Finding]:
+    """A warning for each way in which `tuning` may replace the MAC with which `maker` has got its DHCP lease."""
+    remedies = {}  # By the key that gives tuning a MAC.
+    for key in ("mac", "args.cni.mac"):
+        if get(tuning.config, *key.split(".")):  # bridge has no key `mac` of its own.
+            remedies[key] = f"move it to {at(maker, 'args.cni.mac' if maker.bridge else 'mac')}"
+    if "mac" in tuning.capabilities and not ("mac" in maker.capabilities and maker.has(known.SETS_MAC)):
+        remedies["capabilities.mac"] = f"move it to {at(maker, 'capabilities')}"
+    if not maker.has(known.SETS_MAC):
+        remedies = dict.fromkeys(remedies, f"remove it, as {maker.type} can't be given a MAC before dhcp runs")
+    for key, remedy in remedies.items():
+        text = f"{at(tuning, key)}: the MAC is set after dhcp has used another, so the server's lease is for that one"
+        yield Finding("mac-after-lease", WARNING, text, remedy)
 
 
 def _drops_name_servers(delegate: Delegate) -> bool:

@@ -12,6 +12,7 @@ from ...spec.errors import CniError
 from ...spec.value import replace
 from . import lint
 from .forecast import forecast
+from .host_networks import check_host_subnets
 from .links import link_findings
 from .loading import Conflist, load
 from .onhost import check_gateways, check_installed_plugins, check_masters
@@ -26,11 +27,16 @@ def _load_as_a_runtime(file: str) -> list[Conflist]:
 
 
 def validate(
-    context: Context, files: Iterable[str], load_file: Callable[[str], list[Conflist]] = _load_as_a_runtime
+    context: Context,
+    files: Iterable[str],
+    load_file: Callable[[str], list[Conflist]] = _load_as_a_runtime,
+    *,
+    are_for_this_host: bool = False,
 ) -> list[Finding]:
     """Every finding for these conflist files, file by file and the gravest first. Each message starts with its file.
 
-    `load_file` gives the conflists in one file.
+    `load_file` gives the conflists in one file. Unless the files `are_for_this_host`, they may be meant for another,
+    so a clash with this one's subnets is only a warning.
     """
     by_file: dict[str, list[Finding]] = {}
     conflists = []
@@ -43,10 +49,17 @@ def validate(
             continue
         conflists += in_file
         for conflist in in_file:
-            by_file.setdefault(conflist.file, []).extend(_check_with_drop_ins(conflist, delegates, context))
+            findings = _check_with_drop_ins(conflist, delegates, context)
+            findings += check_host_subnets(conflist.members, context.host, ERROR if are_for_this_host else WARNING)
+            by_file.setdefault(conflist.file, []).extend(findings)
     for conflist, finding in overlaps(conflists):
         by_file[conflist.file].append(finding)
-    return [finding for file, findings in by_file.items() for finding in _ranked_for_file(file, findings)]
+    networks = {conflist.file: conflist.network for conflist in conflists if conflist.has_name}
+    return [
+        replace(finding, network=networks.get(file, ""))
+        for file, findings in by_file.items()
+        for finding in _ranked_for_file(file, findings)
+    ]
 
 
 def _check_with_drop_ins(conflist: Conflist, delegates: Delegates, context: Context) -> list[Finding]:

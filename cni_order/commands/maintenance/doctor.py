@@ -19,10 +19,12 @@ from ...spec.document import Json, get
 from ...spec.errors import CniError, Failures
 from ...spec.value import replace
 from ...teardown.liveness import NetnsSearch
+from ..conflist.host_networks import check_host_subnets
 from ..conflist.loading import Conflist, files_in, load
 from ..conflist.pools import Pool, pools
 from ..conflist.validation import validate
 from .adoption import Cached
+from .cache_damage import check_cache
 from .containers import check_delegates, check_live, check_unadopted, check_unfinished
 from .installation import check_data_folder, check_iptables, check_plugins, check_python
 from .inventory import summaries
@@ -30,7 +32,7 @@ from .leaks import leaks
 from .services import check_watch
 
 # `validate` only warns of these findings, since it may run on another machine. Here they fail every ADD.
-_OF_THIS_HOST = ("master-missing", "plugin-missing")
+_OF_THIS_HOST = ("master-missing", "plugin-missing", "ipv6-disabled")
 
 
 class Health:
@@ -75,6 +77,7 @@ class Health:
             "iptables": lambda: check_iptables(context),
             "data folder": lambda: check_data_folder(context),
             "records": self._read_records,
+            "runtime's cache": lambda: check_cache(self._records),
             "conflists": self._read_conflists,
             "attachments": lambda: check_live(context, self._records, self._conflists),
             "unwrapped containers": lambda: check_unadopted(context, self._conflists),
@@ -119,7 +122,7 @@ class Health:
         yield from check_unfinished(self._context, entries, search)
 
     def _check_networks(self) -> Iterator[Finding]:
-        """Work out the pools, and yield findings for full ones, an absent dhcp daemon and unwritable log files."""
+        """Work out the pools, and yield findings for full ones, for subnets, dhcp's daemon and log files."""
         configured: list[Chain] = [chain for conflist in self._conflists for chain in conflist.chains]
         named = {chain.network for chain in configured}  # A record may be older than its network's present ranges.
         recorded = [chain for record in self._records for chain in record.chains]
@@ -128,6 +131,7 @@ class Health:
         reserved = _reserved_by_network(self._conflists)
         self.pools = pools([*configured, *(chain for chain in unreserved if chain.network not in named)], reserved)
         yield from _check_full_pools(self.pools)
+        yield from _check_subnets_without_conflist(self._context, self._records, self._conflists)
         yield from _check_dhcp([*configured, *recorded])
         configs = [plugin.config for conflist in self._conflists for plugin in conflist.ours]
         configs += [record.config for record in self._records if record.attachment.network not in self.networks]
@@ -160,7 +164,7 @@ def _check_conflists(context: Context, folder: str, podman_runs: bool) -> Iterat
 
     One folder is one runtime's, so names may repeat in another.
     """
-    for finding in validate(context, files_in(folder)):
+    for finding in validate(context, files_in(folder), are_for_this_host=True):
         if finding.severity == WARNING and finding.id not in _OF_THIS_HOST:
             yield replace(finding, severity=NOTE)
         elif finding.severity != NOTE or (podman_runs and finding.id == "podman-needs-ips"):
@@ -174,7 +178,19 @@ def _check_other_data_folders(context: Context, loaded: Iterable[Conflist]) -> I
             if os.path.realpath(folder) != os.path.realpath(context.store.data_dir):
                 message = f"{conflist.network}: its records are in {folder}, so its attachments weren't checked"
                 remedy = f"Run doctor, repair and watch with --data-dir {folder} too."
-                yield Finding("not-checked", NOTE, message, remedy)
+                yield Finding("not-checked", NOTE, message, remedy, conflist.network)
+
+
+def _check_subnets_without_conflist(
+    context: Context, records: Iterable[Record], conflists: Iterable[Conflist]
+) -> Iterator[Finding]:
+    """An error for each network whose subnet clashes with the host's, among those known only from their containers."""
+    configured = {conflist.network for conflist in conflists}
+    for network, record in {record.attachment.network: record for record in records}.items():
+        if network not in configured:
+            plugins = [delegate for chain in record.chains for delegate in chain.delegates]
+            for finding in check_host_subnets(plugins, context.host, ERROR):
+                yield replace(finding, message=f"{network}: {finding.message}", network=network)
 
 
 def _check_full_pools(pools: Iterable[Pool]) -> Iterator[Finding]:
@@ -183,7 +199,8 @@ def _check_full_pools(pools: Iterable[Pool]) -> Iterator[Finding]:
         if pool.free:
             continue
         remedy = f"Run cni-order cleanup --network {pool.network} --unrecorded. If all are in use, widen the range."
-        yield Finding("pool-full", ERROR, f"{pool.network}: every address of {pool.name} is leased", remedy)
+        message = f"{pool.network}: every address of {pool.name} is leased"
+        yield Finding("pool-full", ERROR, message, remedy, pool.network)
 
 
 def _check_leaks(numbers: Mapping[str, int]) -> Iterator[Finding]:
@@ -191,7 +208,7 @@ def _check_leaks(numbers: Mapping[str, int]) -> Iterator[Finding]:
     for network, number in sorted(numbers.items()):
         message = f"{network or 'unknown network'}: dead containers whose rules or leases remain: {number}"
         remedy = f"Run cni-order cleanup --network {network or 'NAME'} --unrecorded. It spares leases for 10 minutes."
-        yield Finding("leaks", WARNING, message, remedy)
+        yield Finding("leaks", WARNING, message, remedy, network)
 
 
 def _check_dhcp(chains: Sequence[Chain]) -> Iterator[Finding]:
@@ -199,7 +216,7 @@ def _check_dhcp(chains: Sequence[Chain]) -> Iterator[Finding]:
     for chain in chains:
         if absent := absent_daemon([chain]):
             remedy = "Start it (dhcp daemon), and then run cni-order repair and cni-order cleanup."
-            yield Finding("dhcp-daemon-down", ERROR, f"{chain.network}: {absent}", remedy)
+            yield Finding("dhcp-daemon-down", ERROR, f"{chain.network}: {absent}", remedy, chain.network)
 
 
 def _check_log_files(paths: Iterable[object]) -> Iterator[Finding]:

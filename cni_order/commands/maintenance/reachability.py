@@ -17,6 +17,7 @@ from ...known import plugins as known
 from ...known.runtimes import PORT_HOLDERS
 from ...records.identity import Live
 from ...records.model import Record
+from ...spec.addresses import Cidr
 from .blockages import check_firewalls
 from .journeys import plain_mappings
 from .listeners import Listener, listeners
@@ -53,21 +54,24 @@ def _shadowed_ports(records: Sequence[Record]) -> Iterator[Finding]:
                 is_hidden = listener.takes(mapping.bound)
             else:
                 is_hidden = listener.both_families or listener.address.version in versions
-            if is_hidden and (program := programs().get(listener.inode, "")) not in PORT_HOLDERS:
+            if not is_hidden:
+                continue
+            holders = programs().get(listener.inode, {"the host"})
+            if servers := holders.difference(PORT_HOLDERS):
                 port = f"{mapping.host_port}/{mapping.protocol}"
-                message = f"{record.attachment}: its host port {port} hides that of {program or 'the host'}"
+                message = f"{record.attachment}: its host port {port} hides that of {min(servers)}"
                 remedy = "Give the container another host port."
                 yield Finding("port-shadows-host", WARNING, message, remedy).about(record.attachment)
 
 
-def _programs_by_socket() -> dict[int, str]:
-    """The name of a program that has each socket open, by the socket's inode."""
-    programs = {}
+def _programs_by_socket() -> dict[int, set[str]]:
+    """The names of the programs that have each socket open, by the socket's inode."""
+    programs: dict[int, set[str]] = {}
     for path in glob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if (target := os.readlink(path)).startswith("socket:["):
                 with open(path.partition("/fd/")[0] + "/comm", errors="replace") as file:
-                    programs[int(target[8:-1])] = file.read().strip()
+                    programs.setdefault(int(target[8:-1]), set()).add(file.read().strip())
     return programs
 
 
@@ -94,8 +98,20 @@ def _address_conflicts(live: Live) -> Iterator[Finding]:
         answers = [(record, address, inquiry.other_mac()) for record, address, inquiry in asked]
         with ThreadPoolExecutor(32) as pool:  # Closing each takes a grace period of the kernel's.
             list(pool.map(Inquiry.close, (inquiry for *_, inquiry in asked)))
-        remedy = "Give that machine another address, or leave this one out of the pool and restart the container."
         for record, address, mac in answers:
             if mac:
                 message = f"{record.attachment}: {mac} answers for {address.ip} too"
+                remedy = f"Give that machine another address, or {_way_to_move(record, address)}, and restart it."
                 yield Finding("address-conflict", WARNING, message, remedy).about(record.attachment)
+
+
+def _way_to_move(record: Record, address: Cidr) -> str:
+    """How a container is kept from getting this address again, which depends on where it got it."""
+    chain = next(chain for chain in record.chains if address in chain.addresses)
+    if address.ip in record.reserved:
+        return "reserve another for the container in workloads"
+    if chain.has(known.NEEDS_DAEMON):
+        return "have the DHCP server give the container another"
+    if chain.has(known.LEASES_IN_FILES):
+        return "leave this one out of the container's pool"
+    return "configure another for the container"
