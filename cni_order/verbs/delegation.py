@@ -34,6 +34,7 @@ class ChainFailure(CniError):
 
     def __init__(self, error: DelegateError, chain: Chain) -> None:
         super().__init__(error.code, error.msg, error.details)
+        self.caused_like(error)
         self.chain = chain
 
 
@@ -47,6 +48,8 @@ class ChoiceRefused(CniError):
 
 class UnwrappedAddressClash(CniError):
     """host-local leased an address that a live container has, which was added without cni-order."""
+
+    cause = "address-taken"
 
 
 class Delegation:
