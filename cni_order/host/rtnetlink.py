@@ -29,7 +29,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .netns import Netns
 
-_AF_BRIDGE = 7
 _MULTICAST_BIT = 0x1  # In a MAC's first byte.
 _NOT_LASTING_OR_NOT_READY = rt.IFA_F_TEMPORARY | rt.IFA_F_DADFAILED | rt.IFA_F_DEPRECATED | rt.IFA_F_TENTATIVE
 # Links that are to be deleted together join a device group with this first byte, and three random ones.
@@ -116,6 +115,16 @@ class Rtnetlink:
                 addresses.append((index, Cidr.from_packed(packed)))
         return addresses
 
+    def addresses_of(self, index: int) -> list[Cidr]:
+        """The IP addresses of one link, with their prefix lengths."""
+        addresses = []
+        for reply in self.socket.request(rt.RTM_GETADDR, NLM_F_DUMP, IFADDRMSG.pack(0, 0, 0, 0, index)):
+            family, prefix, _, _, link_index = IFADDRMSG.unpack_from(reply, HEADER.size)
+            if link_index == index and family in rt.VERSION_OF_FAMILY:
+                fields = attributes(reply, HEADER.size + IFADDRMSG.size)
+                addresses.append(Cidr(fields.get(rt.IFA_LOCAL) or fields[rt.IFA_ADDRESS], prefix))
+        return addresses
+
     def autoconfigured(self, index: int) -> list[Cidr]:
         """A link's lasting IPv6 addresses from a router's advertisement that are ready for use, with their prefixes."""
         addresses = []
@@ -127,9 +136,9 @@ class Rtnetlink:
                 addresses.append(Cidr(attributes(reply, HEADER.size + IFADDRMSG.size)[rt.IFA_ADDRESS], prefix))
         return addresses
 
-    def add_address(self, index: int, address: Cidr) -> None:
-        """Give a link an address that is usable at once, and brings no route of its own."""
-        self.socket.request(rt.RTM_NEWADDR, CREATE_NEW, rt.pack_address(index, address))
+    def add_address(self, index: int, address: Cidr, *, with_route: bool = False) -> None:
+        """Give a link an address that is usable at once. Only `with_route` does it bring a route to its subnet."""
+        self.socket.request(rt.RTM_NEWADDR, CREATE_NEW, rt.pack_address(index, address, with_route=with_route))
 
     def neighbours(self) -> set[tuple[int, Cidr, str]]:
         """The permanent entries of the ARP and IPv6 neighbour tables, each as link index, address and MAC."""
@@ -156,7 +165,7 @@ class Rtnetlink:
         A master has one for each of its macvlans that is up.
         """
         macs = []
-        for reply in self.socket.request(rt.RTM_GETNEIGH, NLM_F_DUMP, NDMSG.pack(_AF_BRIDGE, 0, 0, 0)):
+        for reply in self.socket.request(rt.RTM_GETNEIGH, NLM_F_DUMP, NDMSG.pack(rt.AF_BRIDGE, 0, 0, 0)):
             _, index, state, flags = NDMSG.unpack_from(reply, HEADER.size)
             mac = attributes(reply, HEADER.size + NDMSG.size).get(rt.NDA_LLADDR)
             if mac and not mac[0] & _MULTICAST_BIT and state & rt.NUD_PERMANENT and flags & rt.NTF_SELF:
@@ -203,9 +212,9 @@ class Rtnetlink:
         reply = self.socket.request(rt.RTM_GETROUTE, 0, query)[0]
         return RTMSG.unpack_from(reply, HEADER.size)[1], attributes(reply, HEADER.size + RTMSG.size)
 
-    def add_route(self, index: int, route: KernelRoute) -> None:
+    def add_route(self, index: int, route: KernelRoute, protocol: int = rt.RTPROT_KERNEL) -> None:
         """Add a route over a link. Raises FileExistsError if its table has one to that destination."""
-        self.socket.request(rt.RTM_NEWROUTE, CREATE_NEW, rt.pack_route(index, route))
+        self.socket.request(rt.RTM_NEWROUTE, CREATE_NEW, rt.pack_route(index, route, protocol))
 
     def delete_route(self, index: int, route: KernelRoute) -> None:
         """Delete a link's route to this destination in this table, whatever its scope. A missing one is no error."""

@@ -30,6 +30,7 @@ class Obstacle(Enum):
     UNRECORDED = auto()  # Nothing says how its plugin was configured.
     RESTART = auto()  # Only an ADD can make it.
     NO_MASTER = auto()  # Its interface can be made again once that is back.
+    UNDONE = auto()  # It was written, and was missing again at the next look.
     UNKNOWN_PLUGIN = auto()  # What that wrote can't even be compared.
 
 

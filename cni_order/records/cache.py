@@ -21,6 +21,7 @@ from ..spec.document import MAX_BYTES, TOO_DEEP, Json, decode, get, is_too_deep,
 from ..spec.errors import CniError
 from ..spec.parameters import Attachment, is_ifname, is_name
 from ..spec.results import read_bounded
+from ..spec.value import replace
 from .model import ATTACHED, Origin, Record
 from .store import Store, UnusableRecordError
 
@@ -79,6 +80,15 @@ def plugins_around_us(attachment: Attachment, ips: frozenset[str]) -> tuple[list
     plugins = list(entry.chains[0].delegates)
     ours = [plugin.type for plugin in plugins].index(OUR_TYPE)
     return plugins[:ours], plugins[ours + 1 :]
+
+
+def chains_with_earlier_plugins(record: Record) -> tuple[Chain, ...]:
+    """A record's chains. One that plugins before cni-order made starts with those, if the cache knows them."""
+    if not record.chains or not record.chains[0].inherited:
+        return record.chains
+    first, *others = record.chains
+    before, _ = plugins_around_us(record.attachment, record.ips) or ((), ())
+    return (replace(first, delegates=(*before, *first.delegates)), *others)
 
 
 def is_unchanged(entry: Record) -> bool:

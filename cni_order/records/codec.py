@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 
 
 FORMAT = 1
+# The optional keys that list names of interfaces, by the record's field.
+_LISTS_OF_INTERFACES = {
+    "lost_leases": "lostLeases",
+    "remaking": "remaking",
+    "pending_leases": "pendingLeases",
+    "expired_leases": "expiredLeases",
+}
 _SHARED_KEYS = ("args", "runtimeConfig")
 _LARGE = 1024  # Bytes.
 _parse_once = lru_cache(32)(parse)
@@ -71,8 +78,9 @@ def to_json(record: Record) -> Json:
         data["failure"] = record.failure
     if record.reserved:
         data["reserved"] = list(record.reserved)
-    if record.lost_leases:
-        data["lostLeases"] = list(record.lost_leases)
+    for field, key in _LISTS_OF_INTERFACES.items():
+        if names := getattr(record, field):
+            data[key] = list(names)
     if record.seen_ports:
         data["seenPorts"] = list(record.seen_ports)
     return data
@@ -186,7 +194,10 @@ def from_json(data: Json) -> Record:
         link=None if link is None else _read_link(link),
         failure=take(data, "failure", str, NULL) or "",
         reserved=_read_reserved(data) if "reserved" in data else (),
-        lost_leases=take_strings(data, "lostLeases") if "lostLeases" in data else (),
+        lost_leases=_read_interfaces(data, "lost_leases"),
+        remaking=_read_interfaces(data, "remaking"),
+        pending_leases=_read_interfaces(data, "pending_leases"),
+        expired_leases=_read_interfaces(data, "expired_leases"),
         seen_ports=_read_seen_ports(data) if "seenPorts" in data else (),
     )
 
@@ -200,6 +211,12 @@ def _shared(config: object) -> Any:
         return _parse_once(encode(config))
     except CniError as error:
         raise ValueError(error.msg) from None
+
+
+def _read_interfaces(data: Json, field: str) -> tuple[str, ...]:
+    """Read the optional list of interface names that goes into this field of a record."""
+    key = _LISTS_OF_INTERFACES[field]
+    return take_strings(data, key) if key in data else ()
 
 
 def _read_link(data: Json) -> LinkPlan:

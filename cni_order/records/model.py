@@ -65,6 +65,10 @@ class Record:
     failure: str = ""  # Why its last teardown failed.
     reserved: tuple[str, ...] = ()  # The addresses and the MAC of its workload's entry.
     lost_leases: tuple[str, ...] = ()  # The interfaces whose address the DHCP server no longer gives them.
+    # Work that a repair has begun and not finished, each as the names of the interfaces that it concerns.
+    remaking: tuple[str, ...] = ()  # They are being made again.
+    pending_leases: tuple[str, ...] = ()  # dhcp's daemon was asked for their lease, and its answer isn't known.
+    expired_leases: tuple[str, ...] = ()  # Their lease has expired, which took their routes.
     seen_ports: tuple[str, ...] = ()  # The host ports that a portmap before us was found to map, each as `tcp-8080`.
     cache: str = ""  # The entry of the runtime's cache that it was read from. Such a one is never saved.
 

@@ -8,19 +8,21 @@ from ..config.chains import Chain, Delegate, secondary_args
 from ..context import Context
 from ..host import lan
 from ..host.netns import Netns
-from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, packed_mac
-from ..host.rtnetlink import Rtnetlink
+from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, Link, packed_mac
+from ..host.rtnetlink import Rtnetlink, delete_links
 from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..live import leases
 from ..live.outcome import Obstacle, Outcome, outcome_for
 from ..objects.owner import lease_folder
+from ..objects.wanted import Wanted
 from ..records.identity import Opener, gone_interfaces
 from ..records.model import Record
 from ..spec.document import Json, without
 from ..spec.errors import CniError, Failures
 from ..spec.results import Result
 from ..spec.value import replace
+from .reporting import CUT
 
 
 def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) -> tuple[Record, list[Outcome]]:
@@ -36,15 +38,30 @@ def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) ->
             with failures:
                 record = _remake(context, record, chain, netns)
             if failures:
+                record = replace(record, remaking=(*record.remaking, chain.ifname))  # A later save must not forget it.
                 outcome = outcome.stopped_by(Obstacle.FAILED, failures[0].msg)
         outcomes.append(outcome)
     stays_gone = any(outcome.obstacle for outcome in outcomes) and record.primary in gone_interfaces(record, netns)
     if record.link and stays_gone and _has_master(record) and _link_is_up(context.host, record):
         if not dry_run:
             Rtnetlink(context.host).set_down(Names(record.attachment).host_end)
-        what = f"{record.primary} is gone, so its host link must be down, which makes its health checks fail"
-        outcomes.append(outcome_for(what))
-    return record, [outcome_for(outcome.what, record, outcome.obstacle, outcome.detail) for outcome in outcomes]
+        what = f"its host link, so that its health checks fail while {record.primary} is gone"
+        outcomes.append(Outcome(Wanted(what, kind=CUT)))
+    return record, [replace(outcome, wanted=replace(outcome.wanted, record=record)) for outcome in outcomes]
+
+
+def master_of(host: Netns, chain: Chain, netns: Netns | None) -> str | None:
+    """The name of the host's interface on which a chain's is built. None if there is none, or nothing tells.
+
+    If no config names it, the kernel is asked, for which the container's `netns` is needed.
+    """
+    for delegate in chain.delegates:
+        if delegate.master:
+            return delegate.master
+    link = Rtnetlink(netns).link(chain.ifname) if netns and chain.may_have(known.ON_A_MASTER) else None
+    if link and link.leads_to and known.has(link.kind, known.ON_A_MASTER):  # Its kind has its plugin's name.
+        return host.name(link.peer)
+    return None
 
 
 def is_cut(host: Netns, record: Record, opener: Opener) -> bool:
@@ -76,14 +93,24 @@ def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns:
     name, maker = chain.ifname, _maker(chain)
     with_its_address = {netns.name(index) for index, cidr in Rtnetlink(netns).addresses() if cidr.ip in chain.ips}
     with_its_address.discard(None)  # That interface has gone since the addresses were listed.
-    our_names = {name, record.link.ifname} if record.link else {name}
-    # One with its name and its MAC is what a repair made, before it was killed.
-    taken = netns.mac(name) not in (None, record.inside[name][1]) or bool(with_its_address - our_names)
+    our_names = {link.name for link in _half_made(record, chain, netns)}
+    if record.link:
+        our_names.add(record.link.ifname)
+    taken = bool(netns.index(name) and name not in our_names) or bool(with_its_address - our_names)
     if not maker or not maker.master or taken or _has_passed_on(context, record, chain, maker):
         return outcome_for(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
     if not (context.host.flags(maker.master) or 0) & IFF_UP:
         return outcome_for(f"{name} is gone", obstacle=Obstacle.NO_MASTER, detail=maker.master)
     return outcome_for(f"its interface {name}")
+
+
+def _half_made(record: Record, chain: Chain, netns: Netns) -> list[Link]:
+    """What a killed repair has left of a lost interface. Its plugin makes it under a name like a veth's."""
+    maker = _maker(chain)
+    if not maker or chain.ifname not in record.remaking:
+        return []
+    of_its_kind = (link for link in Rtnetlink(netns).links("") if link.kind == maker.type)
+    return [link for link in of_its_kind if link.name == chain.ifname or known.is_stock_veth(link.name)]
 
 
 def _has_passed_on(context: Context, record: Record, chain: Chain, maker: Delegate) -> bool:
@@ -112,19 +139,23 @@ def _is_same_master(host: Netns, first: Delegate, second: Delegate) -> bool:
 def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Record:
     """Make a lost interface again with its old addresses and MAC, and save and return the updated record.
 
-    Its own plugin makes it, with `static` in its IPAM plugin's place. That one's lease still stands.
+    Its own plugin makes it, with `static` in its IPAM plugin's place. That one's lease still stands. The record
+    says first that this has begun, so that the next repair may delete whatever a kill leaves.
     """
     name, maker = chain.ifname, _maker(chain)
     _, mac = record.inside[name]
     assert maker and chain.result
     path = netns.usable_path
     delegates = context.delegates(record)
-    if not netns.index(name):
-        config = without(maker.config, ("ipam", "args", "runtimeConfig")) | {"runtimeConfig": {"mac": mac}}
-        if chain.addresses:
-            config["ipam"] = _as_static(chain.result)
-        without_requests = context.delegates(replace(record, cni_args=secondary_args(record.cni_args)))
-        without_requests.add(replace(maker, config=config), replace(chain, result=None), path)
+    if half_made := _half_made(record, chain, netns):
+        delete_links(netns, [link.index for link in half_made])
+    others = tuple(ifname for ifname in record.remaking if ifname != name)
+    context.store.save(replace(record, remaking=(*others, name)), lasting=False)
+    config = without(maker.config, ("ipam", "args", "runtimeConfig")) | {"runtimeConfig": {"mac": mac}}
+    if chain.addresses:
+        config["ipam"] = _as_static(chain.result)
+    without_requests = context.delegates(replace(record, cni_args=secondary_args(record.cni_args)))
+    without_requests.add(replace(maker, config=config), replace(chain, result=None), path)
     with suppress(OSError):  # An ipvlan can't have another than its master's.
         if netns.mac(name) != mac:
             Rtnetlink(netns).set_link(netns.index(name) or 0, IFLA_ADDRESS, packed_mac(mac))
@@ -134,7 +165,7 @@ def _remake(context: Context, record: Record, chain: Chain, netns: Netns) -> Rec
     with suppress(CniError):  # The daemon still renews through the old interface. The next step has it start anew.
         if maker.has(known.NEEDS_DAEMON):
             delegates.release_lease(maker, chain)
-    record = replace(record, inside=record.inside | netns.identities([name]))
+    record = replace(record, inside=record.inside | netns.identities([name]), remaking=others)
     context.store.save(record)
     with suppress(OSError):
         lan.announce(netns, name, chain.addresses)

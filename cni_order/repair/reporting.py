@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..findings import ERROR, NOTE, Finding, Report
+from ..findings import ERROR, NOTE, WARNING, Finding, Report
 from ..history import repairs
 from ..live.outcome import Obstacle, Outcome
 from ..objects.owner import Lease
 from ..objects.wanted import NEW_PLAN, Renewal
 
+CUT = "cut"  # The `kind` of the outcome that a host link has been set down on purpose.
 _RESTART = "Restart the container."
 
 
@@ -24,15 +25,18 @@ def add_to_report(report: Report, subject: str, outcomes: Sequence[Outcome], *, 
         whose = f"the plugin {plugin}" if plugin else "the plugins before cni-order"
         message = f"{network}: what {whose} wrote isn't recorded, so it is neither checked nor restored"
         remedy = "If a firewall reload took it, restart the containers."
-        report.findings.append(Finding("not-checked", NOTE, message, remedy))
+        report.findings.append(Finding("not-checked", NOTE, message, remedy, network=network))
     for outcome in outcomes:
         attachment = outcome.record.attachment if outcome.record else None
-        if not outcome.obstacle:
+        if outcome.wanted.kind == CUT:
+            report.changed.append(("would cut" if dry_run else "cut", f"{attachment}: {outcome.what}"))
+        elif not outcome.obstacle:
             verb = "would restore" if dry_run else "restored"
             report.changed.append((verb, f"{attachment or 'host links'}: {outcome.what}"))
             report.restored.append((attachment, _sort_of(outcome)))
         elif outcome.obstacle != Obstacle.UNKNOWN_PLUGIN:
-            report.findings.append(as_finding(outcome, attachment or subject))
+            finding = as_finding(outcome, attachment or subject)
+            report.findings.append(finding.about(attachment) if attachment else finding)
 
 
 def _sort_of(outcome: Outcome) -> str:
@@ -69,6 +73,9 @@ def as_finding(outcome: Outcome, whose: object) -> Finding:
                 "Give one of the two containers another port. If none has that address, run repair on the host itself."
             )
             return Finding("port-taken", ERROR, f"{cant_restore}: the port now leads to {outcome.detail}", remedy)
+        case Obstacle.UNDONE:
+            remedy = "Find what flushes the firewall or resets the interfaces, and run cni-order repair."
+            return Finding("repair-undone", WARNING, f"{cant_restore}: it is gone again after the repair", remedy)
         case Obstacle.UNRECORDED:
             message = f"{cant_restore}: nothing records how portmap was configured"
             return Finding("restart-needed", ERROR, message, _RESTART)
