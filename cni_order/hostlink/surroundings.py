@@ -1,4 +1,4 @@
-"""What links need of the rest of the host, for `doctor`: forwarding, the guard, and nothing in their way."""
+"""What links need of the rest of the host, for the commands: forwarding, the guard, and nothing in their way."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..findings import ERROR, NOTE, WARNING, Finding, first_of
 from ..host import ebpf
 from ..host.lan import forwarding_remedy
 from ..host.netns import Netns, forwarding_off, is_sysctl_on
+from ..host.rtmessages import Link
 from ..records.identity import Live
 from ..records.link import LinkPlan
 from ..spec.parameters import Attachment
@@ -27,11 +28,8 @@ BLOCKED_REMEDY = (
 
 def findings(context: Context, live: Live) -> Iterator[Finding]:
     """The findings of `doctor` about what is wrong around the host links, and is not ours to restore."""
-    wires = [
-        VethPair(context.host, record, opener) for record, opener in live if record.link and not record.link.is_outdated
-    ]
     host = View(context.host)
-    links = {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
+    links = _present_links(host, live)
     if unguarded := [wire.record.attachment for wire, link in links.items() if link.alias == wire.names.unguarded_mark]:
         message = (
             f"a firewall reload opens every host port to {first_of(unguarded)}: the kernel had no tc filters at ADD"
@@ -42,9 +40,28 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
         yield from _without_barrier(context.host, restricted)
     yield from _unrecorded(context, host)
     yield from disturbances(list(links.values()))
+    yield from obstructions(context, live)
+
+
+def _present_links(host: View, live: Live) -> dict[VethPair, Link]:
+    """The host end of each of these attachments' links, unless that is missing or outdated."""
+    current = ((record, opener) for record, opener in live if record.link and not record.link.is_outdated)
+    wires = (VethPair(host.netlink.netns, record, opener) for record, opener in current)
+    return {wire: link for wire in wires if (link := host.netlink.link(wire.outer.name))}
+
+
+def obstructions(context: Context, live: Live) -> Iterator[Finding]:
+    """Findings for what stops the traffic that the host links grant: a lack of forwarding, or another firewall."""
+    links = _present_links(View(context.host), live)
     for version in (4, 6):
         if any(_needs_forwarding(wire.plan, version) for wire in links):
             yield from _forwarding_obstacles(context, version)
+    for wire in links:
+        name, attachment = wire.outer.name, wire.record.attachment
+        if _needs_forwarding(wire.plan, 4) and not forwarding_off(4) and not is_sysctl_on(name, "forwarding"):
+            message = f"{attachment}: its host ports, routes and from need the host to forward from {name}"
+            remedy = f"Set net.ipv4.conf.{name}.forwarding=1."
+            yield Finding("link-forwarding-off", WARNING, message, remedy).about(attachment)
     for wire, blocked in blocked_connections(context.host, _intact_samples(context, links)).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
         yield Finding("link-blocked", ERROR, message, BLOCKED_REMEDY)

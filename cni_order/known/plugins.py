@@ -6,11 +6,14 @@ from __future__ import annotations
 IN_EVERY_BUILD = "CNI_CONTAINERID"
 SPOOF_CHECK, INGRESS_POLICY = "macspoofchk", "ingressPolicy"  # From 1.1.
 MASQ_ALL = "masqAll"  # From 1.2.
+VLAN_TRUNK = "vlanTrunk"  # From 1.3.
 NATIVE_MASQUERADE, NATIVE_PORTS = "cni_plugins_masquerade", "cni_hostport"  # From 1.6.
 ROUTE_OPTIONS = 'json:"priority'  # From 1.6: a route's `priority` and `table`.
 ISOLATED = "same-bridge|isolated"  # From 1.7.
+PORT_ISOLATION = "portIsolation"  # From 1.7.
 ONE_PORT_CHAIN = "hostports_all"  # From 1.9.
 DEFAULT_BRIDGE = "cni0"
+LAST_VLAN = 4094
 SOURCE_ROUTER, STATIC_IPAM = "sbr", "static"
 MODES = {"macvlan": ("bridge", "private", "vepa", "passthru"), "ipvlan": ("l2", "l3", "l3s")}
 ROUTED_MODES = ("l3", "l3s")  # In these, ipvlan has no neighbours.

@@ -46,15 +46,20 @@ def finish_for_portmap(context: Context, record: Record, chain: Chain) -> None:
     (delegate,) = chain.delegates
     link = _link_that_portmap_opens(context, delegate, chain)
     if link and not _must_stay_shut(context, record, chain, link):
-        _guard_host_loopback(context, link)
-        with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
-            file.write(b"1")
+        open_for_host_ports(context, link)
     udp_entries = (entry for entry in delegate.port_mappings if get(entry, "protocol").lower() == "udp")
     if ports := {get(entry, "hostPort") for entry in udp_entries}:
         try:
             forget_udp_to(context.host, ports, [address.version for address in chain.first_addresses])
         except OSError as error:  # To portmap, too, that is no reason to fail.
             context.log.warning(f"can't forget the UDP flows to the host ports: {error.strerror}")
+
+
+def open_for_host_ports(context: Context, link: Link) -> None:
+    """Turn `route_localnet` on for one of the host's interfaces, after shutting the loopback to others."""
+    _guard_host_loopback(context, link)
+    with open(f"{_FOLDER}/{link.name}/route_localnet", "wb", buffering=0) as file:
+        file.write(b"1")
 
 
 def _guard_host_loopback(context: Context, link: Link) -> None:

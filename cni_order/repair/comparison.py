@@ -1,7 +1,7 @@
 """Comparing the host with what live attachments want, and writing the difference.
 
-There are two sorts of `Comparison`: one for the host links, here, and one for what the stock plugins made, in
-`plugins`. Links are mended before all else, and apart from it, as their rules guard the host.
+There are three sorts of `Comparison`, which are mended in this order: one for the host links, here, as their rules
+guard the host; one for the stock plugins' rules and leases, in `plugins`; and one for their veths, in `paths`.
 """
 
 from __future__ import annotations
@@ -60,6 +60,16 @@ def compare_and_write(comparison: Comparison, *, dry_run: bool = False) -> list[
     if dry_run or not outcomes:
         return withhold_unguarded(outcomes)
     return comparison.write(outcomes)
+
+
+def guarded(live: Live, outcomes: list[Outcome]) -> Live:
+    """The attachments that lack nothing which guards them, such as their lease or `macspoofchk`'s rules.
+
+    Only those may be put back on a bridge.
+    """
+    stuck = (outcome.record for outcome in outcomes if outcome.wanted.guards and outcome.obstacle)
+    unguarded = {record.attachment for record in stuck if record}
+    return [(record, opener) for record, opener in live if record.attachment not in unguarded]
 
 
 def known_differences(comparison: Comparison) -> list[Outcome]:

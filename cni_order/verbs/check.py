@@ -19,7 +19,7 @@ from ..objects.wanted import Wanted
 from ..records.identity import gone_interfaces, is_recorded
 from ..records.model import ATTACHED, Record
 from ..repair import loopback
-from ..repair.comparison import Comparison, LinkComparison, compare_and_write, exposure
+from ..repair.comparison import Comparison, LinkComparison, compare_and_write, exposure, guarded
 from ..repair.plugins import PluginComparison
 from ..repair.reporting import add_to_report, as_finding
 from ..spec.document import get
@@ -104,7 +104,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
 
 
 def _mend(context: Context, record: Record, netns: Netns) -> _Mended:
-    """Put back an attachment's lost interfaces, host link and rules, and return what came of that.
+    """Put back an attachment's lost interfaces, host link, rules and path, and return what came of that.
 
     What can't be looked at is left to the delegates to judge. Nothing is written if others can change the record.
     """
@@ -130,6 +130,11 @@ def _mend(context: Context, record: Record, netns: Netns) -> _Mended:
     of_link = _mend_noting_failure(LinkComparison(context, live), record)
     of_plugins = _mend_noting_failure(PluginComparison(context, live, whole=False), record)
     add_to_report(report, str(record.attachment), of_link + of_plugins)
+    if any(chain.veths for chain in record.chains):  # What stays wrong there is for the delegates to judge.
+        from ..repair.paths import PathComparison  # A macvlan has none.
+
+        of_paths = _mend_noting_failure(PathComparison(context, guarded(live, of_plugins)), record)
+        add_to_report(report, str(record.attachment), of_paths)
     log_repairs(report, [record])
     for change in report.changed:
         context.log.warning(" ".join(change))

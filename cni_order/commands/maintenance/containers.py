@@ -10,8 +10,10 @@ from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, count, first_
 from ...host.process import find_program
 from ...hostlink import surroundings
 from ...known import plugins as known
+from ...live.outcome import Outcome
 from ...records.model import Record
 from ...records.store import UnusableRecordError
+from ...repair.paths import GATEWAYS
 from ...repair.plugins import PluginComparison
 from ...repair.reporting import add_to_report
 from ...teardown.liveness import NetnsSearch
@@ -19,10 +21,12 @@ from ..conflist.loading import Conflist
 from . import loopback, reachability
 from .adoption import Cached
 from .drift import pending
-from .mending import is_at_rest, living, mend, mend_links
+from .mending import is_at_rest, living, mend, mend_links, mend_paths
 from .misdirected import LiveAttachment, close_misdirected_ports
 from .why import unserved_ports
-from .wiring import check_wiring
+from .wiring import check_severed, check_wiring
+
+_RUN_REPAIR = "Run cni-order repair."
 
 
 def check_unfinished(
@@ -42,9 +46,9 @@ def check_unfinished(
         elif state != "dead":
             message += ": its ADD or DEL was cut short"
         if state == "dead":
-            yield Finding("attachment-dead", WARNING, message, "Run cni-order cleanup.")
+            yield Finding("attachment-dead", WARNING, message, "Run cni-order cleanup.").about(entry.attachment)
         else:
-            yield Finding("attachment-partial", WARNING, message, "Run cni-order cleanup.")
+            yield Finding("attachment-partial", WARNING, message, "Run cni-order cleanup.").about(entry.attachment)
 
 
 def _remedy_for_unusable(error: UnusableRecordError) -> str:
@@ -61,13 +65,16 @@ def check_live(context: Context, records: Sequence[Record], conflists: Sequence[
     report = Report()
     live = living(context, records, report, dry_run=True)
     yield Finding("attachments", OK, count(len(live), "live attachment"))
-    yield from check_wiring(context, live)
-    add_to_report(report, "the host links", mend_links(context, live, dry_run=True, wait=False))
-    add_to_report(report, "the rules", mend(context, PluginComparison, live, dry_run=True, wait=False))
+    of_links = mend_links(context, live, dry_run=True, wait=False)
+    of_paths = mend_paths(context, live, dry_run=True, wait=False)
+    yield from check_wiring(context, live, [*of_links, *of_paths])
+    outcomes = [*of_links, *mend(context, PluginComparison, live, dry_run=True, wait=False), *of_paths]
+    yield from (_repair_needed(outcome) for outcome in outcomes if not outcome.obstacle)
+    add_to_report(report, "the rules", [outcome for outcome in outcomes if outcome.obstacle], dry_run=True)
     close_misdirected_ports(context, [LiveAttachment.of(record) for record, _ in live], report, dry_run=True)
     yield from report.findings
-    for _, what in report.changed:
-        yield Finding("repair-needed", ERROR, f"not as recorded: {what}", "Run cni-order repair.")
+    for verb, what in report.changed:
+        yield Finding("repair-needed", ERROR, f"repair {verb} {what}", _RUN_REPAIR)
     yield from loopback.findings(context, [record for record, _ in live])
     yield from surroundings.findings(context, live)
     yield from reachability.findings(context, live)
@@ -75,12 +82,26 @@ def check_live(context: Context, records: Sequence[Record], conflists: Sequence[
     yield from unserved_ports(context, [record for record, _ in live])
 
 
+def _repair_needed(outcome: Outcome) -> Finding:
+    """The error for something that is lost, and that `repair` restores."""
+    if not outcome.record:
+        return Finding("repair-needed", ERROR, f"not as recorded: host links: {outcome.what}", _RUN_REPAIR)
+    attachment = outcome.record.attachment
+    if outcome.wanted.kind == GATEWAYS:
+        finding = Finding("gateway-missing", ERROR, f"{attachment}: the host no longer has {outcome.what}", _RUN_REPAIR)
+    else:
+        finding = Finding("repair-needed", ERROR, f"not as recorded: {attachment}: {outcome.what}", _RUN_REPAIR)
+    return finding.about(attachment)
+
+
 def check_unadopted(context: Context, conflists: Sequence[Conflist]) -> Iterator[Finding]:
     """Findings for containers that were started without cni-order: whether they have lost rules, and what to do."""
     adopted = context.store.adopted()
+    cached = Cached(context, None)
+    yield from check_severed(context, (entry for entry in cached.stale if entry.attachment.network in adopted))
     search = NetnsSearch(context)
     by_network: dict[str, list[Record]] = {}
-    for record in Cached(context, None).live:
+    for record in cached.live:
         if any(delegate.rules or delegate.has(known.LEASES_IN_FILES) for delegate in record.chains[0].delegates):
             by_network.setdefault(record.attachment.network, []).append(record)
     unadopted = []
@@ -96,13 +117,14 @@ def check_unadopted(context: Context, conflists: Sequence[Conflist]) -> Iterator
         adopt = f"cni-order adopt {network}"
         if needy := [record for record in records if record in lost]:
             message = f"{first_of([record.attachment for record in needy])}: rules are lost, such as {lost[needy[0]]}"
-            yield Finding("rules-lost", WARNING, message, f"Run {adopt}, and then cni-order repair.")
+            yield Finding("rules-lost", WARNING, message, f"Run {adopt}, and then cni-order repair.", network=network)
         if any(conflist.network == network and conflist.ours for conflist in conflists):
             remedy = "Restart them." if network in adopted else f"Restart them. Until then, {adopt} covers repair."
-            yield Finding("started-unwrapped", NOTE, f"{names}: started before {network} was wrapped", remedy)
+            message = f"{names}: started before {network} was wrapped"
+            yield Finding("started-unwrapped", NOTE, message, remedy, network=network)
         elif not needy and network not in adopted:
             message = f"{names}: not wrapped, so nothing restores the rules after a firewall reload"
-            yield Finding("not-adopted", NOTE, message, f"Run {adopt}.")
+            yield Finding("not-adopted", NOTE, message, f"Run {adopt}.", network=network)
 
 
 def check_delegates(context: Context, records: Sequence[Record]) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Mending many attachments beside the runtime's own calls: find the living, look, lock, look again, and write.
+"""Mending many attachments beside the runtime's own calls: find the living, look, lock, look again, write and check.
 
 `repair`, `apply`, `doctor` and `why` share this. CHECK holds its one container's lock already, and needs none of it.
 """
@@ -17,7 +17,9 @@ from ...records.identity import Live, gone_interfaces
 from ...records.model import ADDING, Record
 from ...repair import masters
 from ...repair.comparison import Comparison, LinkComparison, in_order_of_writing, known_differences
+from ...repair.paths import PathComparison
 from ...repair.reporting import add_to_report, busy_finding
+from ...spec.parameters import Attachment
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from . import adoption
@@ -50,7 +52,8 @@ def mend(
         if dry_run or not differences:
             return passed_over + withhold_unguarded(differences)
         with adoption.restoring({outcome.record for outcome in differences if outcome.record}):
-            return passed_over + comparison.write(differences)
+            written = comparison.write(differences)
+        return passed_over + confirmed(context, compare, comparison.live, written)
 
     outcomes: list[Outcome] = []
     with noting_failure(outcomes, Wanted("")):
@@ -58,6 +61,44 @@ def mend(
         outcomes += unknown_plugins
         outcomes += under_locks(context, needy, mend_locked, wait=wait)
     return outcomes
+
+
+def confirmed(context: Context, compare: Compare, live: Live, written: list[Outcome]) -> list[Outcome]:
+    """Compare again after a write, and return its outcomes with an obstacle for each thing that is missing even so.
+
+    What those attachments have lost since the first look is added. Hold the containers' locks.
+    """
+    restored = {_attachment_of(outcome) for outcome in written if not outcome.obstacle}
+    if not restored:
+        return written
+    # What attachments share is compared by way of them all.
+    records = [record for record, _ in live if None in restored or record.attachment in restored]
+    differences = known_differences(compare(context, still_live(context, records)))
+    lacking = {(_attachment_of(outcome), outcome.what): outcome for outcome in differences if not outcome.obstacle}
+    called = adoption.in_calls(context, (outcome.record for outcome in lacking.values() if outcome.record))
+
+    def undone(outcome: Outcome) -> Outcome:
+        """The outcome of something that is missing after the write. A runtime's own call may have taken it."""
+        is_in_call = outcome.record and outcome.record.attachment.container_id in called
+        return outcome.stopped_by(Obstacle.BUSY if is_in_call else Obstacle.UNDONE)
+
+    checked = []
+    for outcome in written:
+        is_lacking = lacking.pop((_attachment_of(outcome), outcome.what), None)
+        checked.append(undone(outcome) if is_lacking and not outcome.obstacle else outcome)
+    stuck = {_attachment_of(outcome) for outcome in checked if outcome.obstacle}
+    return checked + [undone(outcome) for (attachment, _), outcome in lacking.items() if attachment in restored - stuck]
+
+
+def _attachment_of(outcome: Outcome) -> Attachment | None:
+    """The attachment that an outcome concerns. None for what attachments share."""
+    return outcome.record.attachment if outcome.record else None
+
+
+def mend_paths(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Outcome]:
+    """`mend` the host's side of each bridge's and ptp's veth."""
+    with_veths = [(record, opener) for record, opener in live if any(chain.veths for chain in record.chains)]
+    return mend(context, PathComparison, with_veths, dry_run=dry_run, wait=wait)
 
 
 def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Outcome]:
@@ -162,10 +203,11 @@ def living(
                 live.append((current, search.opener(current)))
         elif record.state == ADDING and not is_at_rest(context, record):
             # A flush may have taken what its first delegates wrote.
-            report.findings.append(busy_finding(record.attachment))
+            report.findings.append(busy_finding(record.attachment).about(record.attachment))
         elif seen.state == State.UNKNOWN:
             message = f"{record.attachment}: its netns can't be seen from here"
-            report.findings.append(Finding("netns-hidden", NOTE, message, "Run this on the host itself."))
+            hidden = Finding("netns-hidden", NOTE, message, "Run this on the host itself.")
+            report.findings.append(hidden.about(record.attachment))
     return live
 
 

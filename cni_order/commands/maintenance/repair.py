@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from functools import partial
 
 from ...context import Context
-from ...findings import ERROR, Finding, Progress, Report
+from ...findings import ERROR, NOTE, Finding, Progress, Report
 from ...history.repairs import log_and_count_repairs
+from ...hostlink.surroundings import obstructions
 from ...known import plugins as known
 from ...live.outcome import Obstacle, Outcome, outcome_for
 from ...objects.kind import RENEWALS
@@ -17,13 +18,16 @@ from ...objects.kinds import kinds
 from ...records.identity import Live
 from ...records.model import Record
 from ...repair import loopback
-from ...repair.comparison import compare_and_write, exposure
+from ...repair.comparison import compare_and_write, exposure, guarded
 from ...repair.plugins import PluginComparison
 from ...repair.reporting import add_to_report
+from ...spec.errors import Failures
 from . import adoption, misdirected
 from .adoption import SignsOfLife
-from .mending import living, mend, mend_links, records_in_need, still_live, under_locks
+from .blockages import check_firewalls
+from .mending import confirmed, living, mend, mend_links, mend_paths, records_in_need, still_live, under_locks
 from .stopping import Patience
+from .wiring import check_severed, check_wiring
 
 _MOST_SILENCES = 3  # After so many renewals of a network have failed in a row, its others are left for the next run.
 
@@ -35,6 +39,8 @@ class RepairReport(Report):
         """Start a repair's report with these findings. `patience` holds the losses that are left for a later repair."""
         super().__init__(findings)
         self.patience = patience
+        self.unmended: list[Outcome] = []  # What the host links and the paths still lack.
+        self.undone = 0  # How many things were written, and were gone again at once.
         self.restored_after_waiting = 0  # How many of the changes had first waited for a DEL to end.
         self.leaves_renewals = False  # Whether `resume_renewals` has something to do.
         self.signs_of_life: SignsOfLife | None = None
@@ -50,7 +56,8 @@ def repair(
 ) -> RepairReport:
     """Restore all that the live attachments lack. What takes a plugin's ADD for each container comes last.
 
-    `watch` gives `patience`, and runs `resume_renewals` as a job of its own, so that no later repair waits for that.
+    It ends by reporting what else keeps packets from them. `watch` gives `patience`. It runs `resume_renewals` as a job
+    of its own, and doesn't look into other firewalls, so that no later repair waits for those.
     """
     if refusal := exposure(context):
         return RepairReport([refusal], patience)
@@ -66,9 +73,9 @@ def repair(
         to_remake: list[Record] = []
         live = living(context, records, report, progress, dry_run=dry_run, to_remake=to_remake)
         loopback.mend(context, [*(record for record, _ in live), *to_remake], report, dry_run=dry_run)
-        outcomes = _mend_links_and_rules(context, live, report, progress, dry_run=dry_run, wait=wait)
+        outcomes = _mend_in_turn(context, live, report, progress, dry_run=dry_run, wait=wait)
         if remade := living(context, to_remake, report, progress, dry_run=dry_run):
-            outcomes += _mend_links_and_rules(context, remade, report, progress, dry_run=dry_run, wait=wait)
+            outcomes += _mend_in_turn(context, remade, report, progress, dry_run=dry_run, wait=wait)
         live_records = [record for record, _ in (*live, *remade)]
         if not dry_run:
             restored = {outcome.record for outcome in outcomes if outcome.record and not outcome.obstacle}
@@ -82,30 +89,54 @@ def repair(
             report.signs_of_life = adoption.signs_of_life(cached)
         else:
             _renew(context, lapsed, report, progress, dry_run=dry_run, wait=wait)
+            _report_obstructions(context, [*live, *remade], report)
+        report.findings += check_wiring(context, [*live, *remade], report.unmended)
+        report.findings += check_severed(context, cached.stale)
     if not dry_run:
         log_and_count_repairs(report, records)
     report.findings = list(dict.fromkeys(report.findings))
     return report
 
 
+def _report_obstructions(context: Context, live: Live, report: Report) -> None:
+    """Add the warnings and errors for what stops these attachments' packets, such as another firewall."""
+    failures = Failures()
+    with failures:
+        findings = [*check_firewalls(context, [record for record, _ in live]), *obstructions(context, live)]
+        report.findings += (finding for finding in findings if finding.severity != NOTE)
+    for error in failures:
+        message = f"can't check whether another firewall stops the containers' traffic: {error.msg}"
+        report.findings.append(Finding("not-checked", NOTE, message))
+
+
 def is_unsettled(report: Report) -> bool:
     """Whether something failed or was busy, so that trying again soon may do more."""
-    return any(finding.id in ("repair-failed", "container-busy") for finding in report.findings)
+    return any(finding.id in ("repair-failed", "repair-undone", "container-busy") for finding in report.findings)
 
 
-def _mend_links_and_rules(
+def _mend_in_turn(
     context: Context, live: Live, report: RepairReport, progress: Progress, *, dry_run: bool, wait: bool
 ) -> list[Outcome]:
-    """Mend the host links and then the stock plugins' rules and leases. Reports both, and returns the latter."""
-    progress(0, 2, "comparing the host links")
-    add_to_report(report, "the host links", mend_links(context, live, dry_run=dry_run, wait=wait), dry_run=dry_run)
-    progress(1, 2, "comparing the rules")
+    """Mend the host links, the stock plugins' rules and leases, and then their veths' paths, which those rules guard.
+
+    It reports on all, and returns the outcomes for the rules and leases.
+    """
+    progress(0, 3, "comparing the host links")
+    of_links = mend_links(context, live, dry_run=dry_run, wait=wait)
+    add_to_report(report, "the host links", of_links, dry_run=dry_run)
+    progress(1, 3, "comparing the rules")
     compare_quick_kinds = partial(PluginComparison, only=[name for name in kinds() if name != RENEWALS])
     outcomes = mend(context, compare_quick_kinds, live, dry_run=dry_run, wait=wait, patience=report.patience)
     add_to_report(report, "the rules", outcomes, dry_run=dry_run)
+    progress(2, 3, "comparing the paths")
+    of_paths = mend_paths(context, guarded(live, outcomes), dry_run=dry_run, wait=wait)
+    add_to_report(report, "the paths", of_paths, dry_run=dry_run)
+    report.unmended += (outcome for outcome in (*of_links, *of_paths) if dry_run or outcome.obstacle)
+    report.undone += sum(outcome.obstacle == Obstacle.UNDONE for outcome in (*of_links, *outcomes, *of_paths))
     if report.patience:
-        restored = (outcome.record for outcome in outcomes if outcome.record and not outcome.obstacle)
-        report.restored_after_waiting += sum(record.attachment in report.patience.waited_out for record in restored)
+        written = (outcome.record for outcome in outcomes if outcome.obstacle in (None, Obstacle.UNDONE))
+        waited_out = report.patience.waited_out
+        report.restored_after_waiting += sum(record.attachment in waited_out for record in written if record)
     return outcomes
 
 
@@ -141,7 +172,11 @@ def _renew(
 
     def renew_locked(locked: Sequence[Record]) -> list[Outcome]:
         """Resume whichever renewals of a locked container have lapsed."""
-        return compare_and_write(_compare_renewals(context, locked), dry_run=dry_run)
+        comparison = _compare_renewals(context, locked)
+        outcomes = compare_and_write(comparison, dry_run=dry_run)
+        if dry_run:
+            return outcomes
+        return confirmed(context, partial(PluginComparison, only=[RENEWALS]), comparison.live, outcomes)
 
     silences = Counter[str]()
     for done, record in enumerate(records):
