@@ -13,11 +13,11 @@ from pyroute2 import IPRoute
 from pyroute2.netlink import NETLINK_NETFILTER, NETLINK_ROUTE, nfnetlink, rtnl
 from pyroute2.netlink.marshal import Marshal
 from pyroute2.netlink.nfnetlink import nftsocket
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_RUNNING, IFF_UP
 from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
-from ..spec.addresses import Cidr, RoutingRule
-from ..spec.value import value
+from ..spec.addresses import MAIN_TABLE, Cidr, RoutingRule
+from ..spec.value import replace, value
 from . import xfrm
 from .netlink import HEADER, NFGENMSG, attribute, text
 from .nf_tables import NFT_NAME_MAXLEN, NFTA_TABLE_NAME
@@ -75,19 +75,25 @@ class Event:
     device: str = ""  # Empty too if the device has gone since, which is an event of its own.
     address: Cidr | None = None
     gained: bool = False
+    # The device is up, and has lost its bridge, an address or a route. Or it was set down, and is up again.
+    lacks_something: bool = False
+    carrier: bool = False  # The device has gained or lost its carrier.
     table: int = 0  # Of a route.
     rule: RoutingRule | None = None
     firewall: bytes = b""  # nftables' messages, of any kind. There are too many to decode.
     ipsec: bytes = b""  # XFRM's messages about its policies.
     unknown: bool = False  # The kernel dropped events, and they may have been any.
 
-    def deletes(self, word: bytes) -> bool:
-        """Whether nftables lost something with this in its name, in its table's or chain's, or in a rule's text."""
+    def deletes(self, word: bytes, *, but: bytes) -> bool:
+        """Whether nftables lost something with `word` in its name, in its table's or chain's, or in a rule's text.
+
+        What has `but` in one of those doesn't count.
+        """
         if word not in self.firewall:
             return False
         for message in _FIREWALL_PARSER.parse(self.firewall):
-            is_deletion = message["header"]["type"] in _NFTABLES_DELETIONS
-            if is_deletion and word in self.firewall[message.offset : message.offset + message.length]:
+            data = self.firewall[message.offset : message.offset + message.length]
+            if message["header"]["type"] in _NFTABLES_DELETIONS and word in data and but not in data:
                 return True
         return False
 
@@ -166,18 +172,27 @@ class _PolicyEvents(Events):
 class _RouteEvents(Events):
     """A subscription to changes of links, addresses, routes, routing rules and tc filters.
 
-    It remembers the host's addresses, since the kernel announces one that is refreshed just like a new one.
+    It remembers the host's addresses, since the kernel announces one that is refreshed just like a new one. It also
+    remembers the links' states: a link that is deleted is first set down, and then loses its bridge and its addresses.
     """
 
     def __init__(self) -> None:
-        """Subscribe, and list the host's present addresses."""
+        """Subscribe, and list the host's present addresses and links."""
         super().__init__(NETLINK_ROUTE, _ROUTE_GROUPS)
+        self._list_afresh()
+
+    def _list_afresh(self) -> None:
+        """Read the host's addresses, and the states of its links."""
         self._addresses = _all_addresses()
+        with IPRoute() as route:
+            flags = {message["index"]: message["flags"] for message in route.get_links()}
+        self._set_down = {index for index in flags if not flags[index] & IFF_UP}
+        self._running = {index for index in flags if flags[index] & IFF_RUNNING}
 
     def take(self) -> Iterator[Event]:
         for event in super().take():
             if event.unknown:
-                self._addresses = _all_addresses()
+                self._list_afresh()
             yield event
 
     def _read(self, data: bytes) -> Iterator[Event]:
@@ -186,9 +201,36 @@ class _RouteEvents(Events):
             if kind in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
                 yield from self._note_address(*_address_in(message), gained=kind == rtnl.RTM_NEWADDR)
                 continue
+            if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK):
+                yield from self._note_link(kind, message)
             if event := _event_for(kind, message):
-                yield event
+                yield replace(event, lacks_something=self._is_a_needed_route(kind, message))
             yield from _under_alternative_names(kind, message)
+
+    def _note_link(self, kind: int, message: Any) -> Iterator[Event]:
+        """Remember a link's state, and yield an event if it has left its bridge, is up again or its carrier changed."""
+        index, flags, name = message["index"], message["flags"], str(message.get("ifname") or "")
+        if message["family"] == socket.AF_BRIDGE:
+            if kind == rtnl.RTM_DELLINK and index not in self._set_down:
+                yield Event(name, lacks_something=True)
+            return
+        is_running = kind == rtnl.RTM_NEWLINK and bool(flags & IFF_RUNNING)
+        if is_running != (index in self._running):
+            self._running ^= {index}
+            yield Event(name, gained=is_running, carrier=True)
+        if kind == rtnl.RTM_DELLINK:
+            self._set_down.discard(index)
+        elif flags & IFF_UP and index in self._set_down:
+            self._set_down.remove(index)
+            yield Event(name, gained=True, lacks_something=True)
+        elif not flags & IFF_UP and message["change"] != _NEW_DEVICE and message["change"] & IFF_UP:
+            self._set_down.add(index)
+
+    def _is_a_needed_route(self, kind: int, message: Any) -> bool:
+        """Whether a message says that a link which is up has lost a route in the main table."""
+        if kind != rtnl.RTM_DELROUTE or message.get_attr("RTA_TABLE") != MAIN_TABLE:
+            return False
+        return message.get_attr("RTA_OIF") not in self._set_down
 
     def _note_address(self, index: int, address: Cidr, *, gained: bool) -> Iterator[Event]:
         """Remember that a link has gained or lost an address, and yield the event unless it was only refreshed."""
@@ -198,7 +240,7 @@ class _RouteEvents(Events):
             return
         else:
             self._addresses.add((index, address))
-        yield Event(_name_of(index), address, gained)
+        yield Event(_name_of(index), address, gained, lacks_something=not gained and index not in self._set_down)
 
 
 def _address_in(message: Any) -> tuple[int, Cidr]:

@@ -16,7 +16,7 @@ from ..records.model import Record
 from ..spec.errors import IO_FAILURE, CniError, Failures, charged_to
 from ..spec.parameters import Attachment
 from ..spec.value import replace
-from . import accepts, barrier, detours, nftables, outdated, policy
+from . import accepts, barrier, detours, nftables, outdated, policy, withholding
 from .groups import LOCK, Groups
 
 
@@ -99,6 +99,8 @@ def shared(context: Context) -> list[str]:
     """What the host has of the rules and policies that all links share, and that outlive them, in words."""
     standing = nftables.shared(context) + accepts.shared(context) + outdated.remains(context)
     standing += barrier.shared(context.host)
+    if withholding.exists(context.nft):
+        standing.append(f"the table inet {withholding.TABLE}")
     if any(policy.is_ours(rule) for rule, _ in Rtnetlink(context.host).routing_rules()):
         standing.append("our routing rules")
     return standing
@@ -115,3 +117,4 @@ def remove_shared(context: Context) -> None:
         prune(context, sweep=True, write=True)
         accepts.remove_shared(context)
         barrier.remove_shared(context.host)
+        withholding.remove(context.nft)

@@ -77,6 +77,12 @@ def pod_namespace(cni_args: str) -> str | None:
     return args.get("K8S_POD_NAMESPACE") or None
 
 
+def is_pod(cni_args: str) -> bool:
+    """Whether these CNI_ARGS are those of a Kubernetes pod."""
+    args = split_args(cni_args)
+    return all(key in args for key in _KUBERNETES_ARGS) and _naming_args(args) == _KUBERNETES_ARGS
+
+
 def is_pause(argv: list[str]) -> bool:
     """Whether a process is there only to hold a sandbox's namespaces: Nomad's and Kubernetes', or podman's."""
     program = argv[0].rpartition("/")[2]

@@ -10,6 +10,7 @@ import signal
 import stat
 import sys
 from argparse import Namespace
+from functools import partial
 
 from ...context import Context
 from ...findings import ERROR
@@ -56,7 +57,7 @@ def run_watch(args: Namespace, context: Context, console: Console) -> int:
             raise UsageError(f"--unrecorded: {network} {NAME_RULE}")
     metrics = None if args.metrics is None else _metrics_file(args, context)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
+        signal.signal(number, partial(stop, context))
     for report in watch(context, args.interval, args.unrecorded, metrics):
         print_report(report, context, console, as_json=False)
         sys.stdout.flush()

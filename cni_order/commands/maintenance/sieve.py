@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 
+from ...config.chains import Chain
 from ...config.hostlink import PREFIX
 from ...context import Context
 from ...host import events, loopback
-from ...hostlink import bans, barrier, policy
+from ...host.folders import last_change
+from ...hostlink import bans, barrier, policy, withholding
 from ...known import plugins as known
-from ...known.runtimes import NOMAD_ADMIN_CHAIN
+from ...known.runtimes import CACHE_FOLDERS, NOMAD_ADMIN_CHAIN
+from ...records import cache
 from ...records.model import Record
 from ...spec.addresses import Cidr
 
@@ -22,26 +25,37 @@ _WORDS = (
 
 
 def concerns(
-    event: events.Event, subnets: Callable[[], Iterable[Cidr]], masters: Callable[[], Container[object]] = tuple
+    event: events.Event, subnets: Callable[[], Iterable[Cidr]], devices: Callable[[], Container[object]] = tuple
 ) -> bool:
     """Whether a kernel event may leave `repair` something to do. Pure.
 
-    `subnets` gives the linked containers' subnets, and `masters` all containers' masters. Each is slow, so it is called
-    only if the event needs it.
+    `subnets` gives the linked containers' subnets, and `devices` all containers' masters, bridges and veths. Each is
+    slow, so it is called only if the event needs it.
     """
+    if event.carrier:
+        return False
     if event.device.startswith(PREFIX):
         return not event.gained
+    if event.lacks_something and event.device in devices():
+        return True
     if event.address:
         return event.address.is_within(subnets())
     if event.device and not event.table and not known.is_stock_veth(event.device):
-        return event.device in masters()
+        return event.device in devices()
     if (event.sets_filter_policy or _may_add_a_ban(event)) and list(subnets()):
         return True  # A link's grants must get past a new policy, and stand behind a new ban.
     if event.ipsec:
         return event.deletes_any_of((*loopback.POLICIES, *barrier.POLICIES))
     if event.rule:
         return policy.is_ours(event.rule)
-    return event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS or any(map(event.deletes, _WORDS))
+    if event.unknown or event.table & policy.NUMBERS_MASK == policy.NUMBERS:
+        return True
+    return any(event.deletes(word, but=withholding.TABLE.encode()) for word in _WORDS)
+
+
+def may_change_who_is_cut_off(event: events.Event) -> bool:
+    """Whether a kernel event may mean that a linked container has lost or regained its LAN, or is new. Pure."""
+    return event.carrier and not event.device.startswith("veth")
 
 
 def _may_add_a_ban(event: events.Event) -> bool:
@@ -56,27 +70,33 @@ class Sieve:
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._cached_subnets: set[Cidr] | None = None
-        self._cached_masters: set[str | None] = set()
-        self._masters_stamp = 0  # The store's last change when they were read.
+        self._cached_devices: set[str | None] = set()
+        self._devices_stamp: object = None  # The last change of the store and the runtime's cache when they were read.
 
-    def sift(self, arrived: Iterable[events.Event]) -> bool:
-        """Consume all the events, and return whether any concerns `repair`."""
-        passed = False
+    def sift(self, arrived: Iterable[events.Event]) -> tuple[bool, bool]:
+        """Consume all the events. Returns whether any concerns `repair`, and whether any may change who is cut off."""
+        passed = cuts_off = False
         for event in arrived:
             if event.unknown or event.device.startswith(PREFIX):
                 self._cached_subnets = None
-            passed = passed or concerns(event, self._subnets, self._masters)
-        return passed
+            passed = passed or concerns(event, self._subnets, self._devices)
+            cuts_off = cuts_off or may_change_who_is_cut_off(event)
+        return passed, cuts_off
 
-    def _masters(self) -> set[str | None]:
-        """The masters that the records name. They are read again only after a container has come or gone."""
-        stamp = self._store.last_change()
-        if stamp != self._masters_stamp:
-            with suppress(OSError):
-                chains = (chain for entry in self._store.all() if isinstance(entry, Record) for chain in entry.chains)
-                self._cached_masters = {delegate.master for chain in chains for delegate in chain.delegates}
-                self._masters_stamp = stamp
-        return self._cached_masters
+    def _devices(self) -> set[str | None]:
+        """The masters, bridges and veths of the recorded and the adopted containers.
+
+        They are read again only after a container has come or gone.
+        """
+        with suppress(OSError):  # `repair` reports it.
+            adopted = self._store.adopted()
+            stamp = self._store.last_change(), adopted, list(map(last_change, CACHE_FOLDERS)) if adopted else None
+            if stamp != self._devices_stamp:
+                entries = (entry for source in (self._store.all(), cache.entries(adopted)) for entry in source)
+                chains = (chain for entry in entries if isinstance(entry, Record) for chain in entry.chains)
+                self._cached_devices = {name for chain in chains for name in _devices_of(chain)}
+                self._devices_stamp = stamp
+        return self._cached_devices
 
     def _subnets(self) -> set[Cidr]:
         """The subnets of the linked containers. They are read again only after a link has come or gone."""
@@ -85,6 +105,12 @@ class Sieve:
                 records = (entry for entry in self._store.all() if isinstance(entry, Record))
                 self._cached_subnets = {address.network for record in records for address in _linked_addresses(record)}
         return self._cached_subnets or set()
+
+
+def _devices_of(chain: Chain) -> list[str | None]:
+    """The names of the host's interfaces that a chain's config names as its master, or that its result lists."""
+    listed = chain.result.interfaces if chain.result else ()
+    return [*(delegate.master for delegate in chain.delegates), *(item.name for item in listed if not item.in_sandbox)]
 
 
 def _linked_addresses(record: Record) -> list[Cidr]:

@@ -27,6 +27,7 @@ from ...spec.errors import as_cni_error
 from ...spec.value import comparable
 from .adoption import SignsOfLife
 from .cleanup import Options, cleanup
+from .cutoff import CutOff, release_all
 from .repair import RepairReport, is_unsettled, repair, resume_renewals
 from .schedule import Schedule
 from .sieve import Sieve
@@ -106,11 +107,12 @@ class _Repairs:
         """Collect the running repair and schedule the next. Yields its news, and a warning if the pause has grown."""
         report = self.worker.finish()
         pause_before = self.schedule.pause
-        restored = sum(verb == "restored" for verb, _ in report.changed)
+        written = sum(verb == "restored" for verb, _ in report.changed)
+        written += report.undone if isinstance(report, RepairReport) else 0
         # What had waited for a DEL first was at least ten seconds in coming back, and that DEL may yet undo it.
         waited = report.restored_after_waiting if isinstance(report, RepairReport) else 0
         self.is_unsettled = _may_succeed_later(report)
-        self.schedule.finished(now, restored=restored > waited, unsettled=self.is_unsettled)
+        self.schedule.finished(now, restored=written > waited, unsettled=self.is_unsettled)
         if waited:
             self.schedule.disturbed(now)
         if isinstance(report, RepairReport):
@@ -150,6 +152,7 @@ class _Watch:
         self._interval = interval
         self._sources = events.subscribe()
         self._sieve = Sieve(context)
+        self._cut_off = CutOff(context, time.monotonic())
         self._repairs = _Repairs(context, time.monotonic(), interval)
         self._repairing = self._repairs.worker
         self._renewing = _Worker("resuming the DHCP renewals", lambda: resume_renewals(context, wait=False))
@@ -177,8 +180,13 @@ class _Watch:
             polled_before = self._polled
             self._polled = _poll(self._context, self._repairs.signs_of_life)
             arrived = (event for source in self._sources if source in ready for event in source.take())
-            if self._sieve.sift(arrived) or self._polled != polled_before:
+            concerns_repair, concerns_lan = self._sieve.sift(arrived)
+            if concerns_repair or self._polled != polled_before:
                 self._repairs.schedule.disturbed(now)
+            if concerns_repair or concerns_lan:
+                self._cut_off.disturbed(now)
+            if self._cut_off.due <= now:
+                yield self._cut_off.look(now)
             for news in self._finish_jobs(ready, now):
                 if self._metrics:
                     self._metrics.note_news(news, now)
@@ -201,7 +209,7 @@ class _Watch:
 
     def _seconds_to_wait(self, now: float) -> float | None:
         """The time until the next job or poll is due. None if only an event or an answer can give it work."""
-        moments = []
+        moments = [self._cut_off.due] if self._cut_off.due < math.inf else []
         if not self._repairing.answer:
             moments.append(self._repairs.schedule.due)
             if not self._renewing.answer:
@@ -228,6 +236,7 @@ class _Watch:
             if self._met_renewal:
                 self._repairs.schedule.disturbed(now)
             self._met_renewal = False
+            self._cut_off.disturbed(now)  # A lease may have turned out to be expired, or be back.
             yield self._renewing.take_news(report)
         if self._cleaning.answer in ready:
             self._cleanup_due = now + self._interval
@@ -239,13 +248,14 @@ class _Watch:
             yield self._measuring.take_news(report)
 
 
-def stop(number: int, frame: object) -> None:
-    """The signal handler that kills the running jobs and exits at once. A job is as safe to kill as a call is.
+def stop(context: Context, number: int, frame: object) -> None:
+    """The signal handler that kills the running jobs, lets health checks through again, and exits at once.
 
-    It can't raise SystemExit, which is lost if it strikes inside a finalizer.
+    A job is as safe to kill as a call is. It can't raise SystemExit, which is lost if it strikes inside a finalizer.
     """
     for child in multiprocessing.active_children():
         child.kill()
+    release_all(context)
     os._exit(0)
 
 
