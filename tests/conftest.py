@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.kernel.walk", "tests.kernel.walk_mending", "tests.lab")
+pytest.register_assert_rewrite("tests.kernel.walk", "tests.kernel.walk_mending", "tests.kernel.mishaps", "tests.lab")
 
 from tests.lab import product  # noqa: E402
 from tests.lab.host import SYSTEM_PATH, Lab  # noqa: E402
@@ -31,7 +31,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--direct-cases", type=int, default=10, help="configs for each release, direct rules against plugins"
     )
-    parser.addoption("--walk-seed", default="1", help="which random walk")
+    parser.addoption("--walk-seed", default="1", help="which random walk, and which pairs of mishaps")
+    parser.addoption("--mishap-pairs", type=int, default=3, help="pairs of mishaps for each kind of network")
 
 
 def pytest_configure(config):
