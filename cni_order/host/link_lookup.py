@@ -1,14 +1,11 @@
-"""Finding a link by any of its names, and a bridge's ports. A call may need these before it loads `rtnetlink`."""
+"""Finding a link by any of its names, which both `netns` and `rtnetlink` need."""
 
 from __future__ import annotations
 
 import errno
 
-from . import rtmessages as rt
-from .netlink import HEADER, NLM_F_DUMP, NetlinkSocket, attribute, text
+from .netlink import NetlinkSocket, attribute
 from .rtmessages import ALTIFNAMSIZ, IFINFOMSG, IFLA_ALT_IFNAME, RTM_GETLINK, Link, decode_link
-
-_NAME_OFFSET = HEADER.size + IFINFOMSG.size + 4  # A link's name is the value of its first attribute.
 
 
 def find_link(socket: NetlinkSocket, name: str) -> Link | None:
@@ -22,10 +19,3 @@ def find_link(socket: NetlinkSocket, name: str) -> Link | None:
         if error.errno != errno.ENODEV:
             raise
         return None
-
-
-def port_names(socket: NetlinkSocket, bridge: int) -> list[str]:
-    """Ask an rtnetlink socket for the names of the ports of the bridge with this index."""
-    query = bytes(IFINFOMSG.size) + attribute(rt.IFLA_MASTER, bridge)
-    query += attribute(rt.IFLA_EXT_MASK, rt.RTEXT_FILTER_SKIP_STATS)
-    return [text(reply[_NAME_OFFSET:]) for reply in socket.request(RTM_GETLINK, NLM_F_DUMP, query)]

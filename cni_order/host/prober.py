@@ -6,6 +6,7 @@ import _socket
 import _thread
 import select
 import struct
+import time
 from array import array
 from contextlib import suppress
 
@@ -69,7 +70,10 @@ class Prober:
 
     def receive(self, seconds: float) -> list[Answer]:
         """The answers that have come since the last call. If no frame has, this waits up to `seconds` for one."""
-        self._poller.poll(max(seconds, 0) * 1000)
+        if seconds >= 0.001:
+            self._poller.poll(int(seconds * 1000))
+        elif seconds > 0:  # `poll` would round that up to a millisecond.
+            time.sleep(seconds)
         answers = []
         for version, endpoint in self._sockets.items():
             with suppress(OSError):  # There are no more, or the interface has gone down.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..config.chains import Chain, Delegate
+from ..host.bridge_ports import port_indexes
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..spec.document import get
@@ -30,14 +31,14 @@ def _bridge_with_uplink(host: Netns, delegate: Delegate) -> str | None:
     With `vlan` there is none, since what the bridge itself sends would reach another VLAN than the container's.
     """
     index = host.index(delegate.bridge or "")
-    if not index or get(delegate.config, "vlan"):
+    name = host.name(index) if index else None  # The config may give an alternative name.
+    if not index or not name or get(delegate.config, "vlan"):
         return None
-    from ..host.link_lookup import port_names  # Most calls load netlink later, while their first delegate runs.
-    from ..host.netlink import NETLINK_ROUTE, NetlinkSocket
-
-    if all(name.startswith("veth") for name in port_names(NetlinkSocket(NETLINK_ROUTE, host), index)):
-        return None
-    return host.name(index)
+    for port in port_indexes(name, index):
+        port_name = host.name(port)
+        if port_name and not port_name.startswith("veth"):
+            return name
+    return None
 
 
 def _master(host: Netns, delegate: Delegate) -> str | None:
