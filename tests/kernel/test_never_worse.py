@@ -100,7 +100,7 @@ def as_on_del(call):
 
 def requests(lab, verb):
     calls = [as_on_del(call) if verb == "DEL" else call for call in lab.calls(verb)]
-    for stdin in (call["stdin"] for call in calls if (call["stdin"]["type"], verb) == ("macvlan", "ADD")):
+    for stdin in (call["stdin"] for call in calls if verb == "ADD" and call["stdin"]["type"] in ("macvlan", "ipvlan")):
         stdin.pop("args", None)  # The probe asks for host-local's next addresses. The results must still be the same.
     for stdin in (call["stdin"] for call in calls if "prevResult" in call["stdin"]):
         stdin["prevResult"] = comparable(stdin["prevResult"])
