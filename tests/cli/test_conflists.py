@@ -53,7 +53,7 @@ def test_every_problem_comes_at_once_with_its_path(lab):
     assert reply.status == 1
     assert sorted(line.split(": ")[2] for line in reply.stdout.splitlines()) == [
         "plugins[0].delegates[1]",
-        "plugins[0].delegates[2].ipam",
+        "plugins[0].delegates[2].ipam.ranges[0][0].subnet",
         "plugins[0].delegates[3].type",
         "plugins[0].delegates[4].capabilities.portMappings",
         "plugins[0].delegates[5]",

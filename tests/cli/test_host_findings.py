@@ -47,6 +47,7 @@ def test_subnets_overlap_is_given_just_where_the_host_loses_its_router(lab, serv
     servers.listen(lab.lan.netns, 443)
     expected = ["subnets-overlap"] if is_lost else []
     assert ids(alarms(lab, "validate", saved(wrapped(plugin)))) == expected
+    assert doctor(lab) == []  # A file that nobody uses does no harm.
 
     lab.attached(wrapped(plugin, probe=0))
 

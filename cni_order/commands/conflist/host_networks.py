@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ...config.chains import Delegate
-from ...findings import Finding
+from ...findings import ERROR, WARNING, Finding
 from ...host.netns import Netns
 from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
@@ -16,15 +16,25 @@ from . import pools
 _ADDED_BY_HAND = (3, 4)
 
 
-def check_host_subnets(plugins: Iterable[Delegate], host: Netns, severity: str) -> Iterator[Finding]:
-    """A finding for each subnet that the host is to route to containers, and needs for its own LAN or router."""
+def check_host_subnets(plugins: Iterable[Delegate], host: Netns) -> Iterator[Finding]:
+    """A finding for each subnet that the host is to route to containers, and needs for its own LAN or router.
+
+    It is an error once the host has the gateway's address. Until then the network may be one that is never used here.
+    """
     for plugin in plugins:
         if not (plugin.is_bridge_gateway or plugin.has(known.HOST_IS_GATEWAY)):
             continue
         for gateway in dict.fromkeys(Cidr.parse(str(address)) for address in pools.gateways(plugin)):
             if clash := _clash(plugin, gateway, host):
                 text = f"{pools.subnet_path(plugin, gateway)}: {gateway.network} {clash}"
+                severity = ERROR if _has_gateway(plugin, gateway, host) else WARNING
                 yield Finding("subnets-overlap", severity, text, "choose a subnet that the host isn't on")
+
+
+def _has_gateway(plugin: Delegate, gateway: Cidr, host: Netns) -> bool:
+    """Whether the host has the gateway's address already, and on the plugin's bridge if it has one."""
+    indexes = {index for index, address in Rtnetlink(host).addresses() if address == gateway.alone}
+    return host.index(plugin.bridge) in indexes if plugin.bridge else bool(indexes)
 
 
 def _clash(plugin: Delegate, gateway: Cidr, host: Netns) -> str:

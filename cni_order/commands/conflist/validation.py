@@ -27,16 +27,11 @@ def _load_as_a_runtime(file: str) -> list[Conflist]:
 
 
 def validate(
-    context: Context,
-    files: Iterable[str],
-    load_file: Callable[[str], list[Conflist]] = _load_as_a_runtime,
-    *,
-    are_for_this_host: bool = False,
+    context: Context, files: Iterable[str], load_file: Callable[[str], list[Conflist]] = _load_as_a_runtime
 ) -> list[Finding]:
     """Every finding for these conflist files, file by file and the gravest first. Each message starts with its file.
 
-    `load_file` gives the conflists in one file. Unless the files `are_for_this_host`, they may be meant for another,
-    so a clash with this one's subnets is only a warning.
+    `load_file` gives the conflists in one file.
     """
     by_file: dict[str, list[Finding]] = {}
     conflists = []
@@ -49,9 +44,7 @@ def validate(
             continue
         conflists += in_file
         for conflist in in_file:
-            findings = _check_with_drop_ins(conflist, delegates, context)
-            findings += check_host_subnets(conflist.members, context.host, ERROR if are_for_this_host else WARNING)
-            by_file.setdefault(conflist.file, []).extend(findings)
+            by_file.setdefault(conflist.file, []).extend(_check_with_drop_ins(conflist, delegates, context))
     for conflist, finding in overlaps(conflists):
         by_file[conflist.file].append(finding)
     networks = {conflist.file: conflist.network for conflist in conflists if conflist.has_name}
@@ -83,6 +76,7 @@ def _check_conflist(conflist: Conflist, delegates: Delegates, context: Context) 
     findings += pitfalls(conflist)
     findings += check_masters(conflist, context.host)
     findings += check_gateways(conflist, context.host)
+    findings += check_host_subnets(conflist.members, context.host)
     return findings
 
 

@@ -164,7 +164,7 @@ def _check_conflists(context: Context, folder: str, podman_runs: bool) -> Iterat
 
     One folder is one runtime's, so names may repeat in another.
     """
-    for finding in validate(context, files_in(folder), are_for_this_host=True):
+    for finding in validate(context, files_in(folder)):
         if finding.severity == WARNING and finding.id not in _OF_THIS_HOST:
             yield replace(finding, severity=NOTE)
         elif finding.severity != NOTE or (podman_runs and finding.id == "podman-needs-ips"):
@@ -184,12 +184,12 @@ def _check_other_data_folders(context: Context, loaded: Iterable[Conflist]) -> I
 def _check_subnets_without_conflist(
     context: Context, records: Iterable[Record], conflists: Iterable[Conflist]
 ) -> Iterator[Finding]:
-    """An error for each network whose subnet clashes with the host's, among those known only from their containers."""
+    """A finding for each network whose subnet clashes with the host's, among those known only from their containers."""
     configured = {conflist.network for conflist in conflists}
     for network, record in {record.attachment.network: record for record in records}.items():
         if network not in configured:
             plugins = [delegate for chain in record.chains for delegate in chain.delegates]
-            for finding in check_host_subnets(plugins, context.host, ERROR):
+            for finding in check_host_subnets(plugins, context.host):
                 yield replace(finding, message=f"{network}: {finding.message}", network=network)
 
 
