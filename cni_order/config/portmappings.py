@@ -10,7 +10,7 @@ from __future__ import annotations
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get
 
-_PROTOCOLS = ("tcp", "udp", "sctp")
+PROTOCOLS = ("tcp", "udp", "sctp")
 _KEYS = frozenset(("hostport", "containerport", "protocol", "hostip"))
 _MAX_PORT = 65535
 
@@ -19,14 +19,14 @@ def port_name(mapping: Json) -> str | None:
     """The mapping's host port as `tcp-8080`, or None if it names none. A missing protocol is taken for TCP."""
     protocol = str(get(mapping, "protocol") or "tcp").lower()
     port = get(mapping, "hostPort")
-    if protocol in _PROTOCOLS and type(port) is int and port > 0:
+    if protocol in PROTOCOLS and type(port) is int and port > 0:
         return f"{protocol}-{port}"
     return None
 
 
 def is_valid_mapping(entry: object) -> bool:
     """Whether the entry has a known protocol, both port numbers, and a `hostIP` that is an address if it is given."""
-    if str(get(entry, "protocol")).lower() not in _PROTOCOLS:
+    if str(get(entry, "protocol")).lower() not in PROTOCOLS:
         return False
     for key in ("hostPort", "containerPort"):
         port = get(entry, key)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from ..config.portmappings import PROTOCOLS
 from ..config.settings import DEFAULT_DATA_DIR
 from ..host.folders import make_private_folder, open_regular
 from ..host.process import DEADLINE, environment_of
@@ -25,6 +26,7 @@ from ..spec.parameters import sha512
 
 _BAD_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock
+_PORT_LOCKS = 512  # For each protocol.
 _BRIEFLY = 1.0  # Seconds.
 
 
@@ -93,8 +95,9 @@ class Locks:
         A delegate runs under one only to act on that address.
         """
         with self._open(), self._open(inherit=True) as fd:  # Having it open twice tells us from an orphan.
-            for name in sorted(set(names)):  # One order for all, so no two wait for each other.
-                if not self._take_inherited(fd, _offset("name", name)):
+            by_lock = {_lock_for(name): name for name in names}
+            for lock, name in sorted(by_lock.items()):  # One order for all, so no two wait for each other.
+                if not self._take_inherited(fd, _offset("name", lock)):
                     raise self._busy(f"another call that is working on {name}")
             yield
 
@@ -217,6 +220,15 @@ def wait_for(take: Callable[[], bool], timeout: float) -> bool:
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return True
+
+
+def _lock_for(name: str) -> str:
+    """The name of the lock that covers a name. That is the name itself, unless it is a host port's, like `tcp-8080`.
+
+    Ports that are far apart share a lock, since the kernel goes through all of a file's locks to add one.
+    """
+    protocol, _, port = name.partition("-")
+    return f"{protocol}-{int(port) % _PORT_LOCKS}" if protocol in PROTOCOLS and port.isdecimal() else name
 
 
 def _offset(kind: str, name: str) -> int:
