@@ -43,7 +43,11 @@ def _tools_with_remains(context: Context) -> list[Iptables]:
 
 def remains(context: Context) -> list[str]:
     """A description of each iptables back end that still has rules of an earlier release's host links."""
-    return [f"the rules of an earlier release's host links in {tool.name}" for tool in _tools_with_remains(context)]
+    return list(map(_describe_remains, _tools_with_remains(context)))
+
+
+def _describe_remains(tool: Iptables) -> str:
+    return f"the rules of an earlier release's host links in {tool.name}"
 
 
 def sweep(context: Context, groups: Groups, write: bool) -> list[str]:
@@ -53,9 +57,10 @@ def sweep(context: Context, groups: Groups, write: bool) -> list[str]:
     """
     if not groups.used <= nftables.numbers_with_rules(context):
         return []
-    unused = nftables.prune_unknown_chains(context, write) + remains(context)
-    if write and unused:
-        for tool in _tools_with_remains(context):
+    unused = nftables.prune_unknown_chains(context, write)
+    for tool in _tools_with_remains(context):
+        unused.append(_describe_remains(tool))
+        if write:
             tool.converge(partial(_removal, tool, _COMMENT))
     return unused
 
