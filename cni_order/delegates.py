@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .config.chains import Chain, Delegate, secondary_args
+from .config.chains import Chain, Delegate, range_sets, secondary_args, with_range_sets
 from .host.process import Finished, Runner, find_program
 from .known.causes import cause_of_error
 from .known.plugins import MAKES_INTERFACE
@@ -128,6 +128,8 @@ class Delegates:
         """Run a delegate's plugin with its config and the chain's result, unless its version lacks the verb."""
         if not versions.has_verb(delegate.version, verb):
             return None
+        if verb != "ADD" and delegate.has_many_ranges:  # host-local then goes by the container's ID alone.
+            delegate = with_range_sets(delegate, [ranges[:1] for ranges in range_sets(delegate)])
         request = {**delegate.config, "cniVersion": delegate.version}
         if chain.result:
             request["prevResult"] = write_result(chain.result.stated, delegate.version)

@@ -17,13 +17,14 @@ from ..spec.addresses import Cidr
 from ..spec.document import Json, describe, get, objects, without
 from ..spec.parameters import NAME_RULE, is_name
 from ..spec.results import Result
-from ..spec.value import value
+from ..spec.value import replace, value
 from .reader import Reader
 
 MAX_DELEGATES = 64
 OUR_TYPE = "cni-order"
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
 RANGE_KEYS = ("subnet", "rangeStart", "rangeEnd", "gateway")
+MOST_RANGES = 32  # In one range set, before host-local gets slow.
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 # The `reason` of a delegate whose plugin was run so that its rules could be compared with ours, if they were the same.
 RULES_MATCHED = "it is the first ADD with this plugin and config, and its rules matched cni-order's"
@@ -59,6 +60,13 @@ class Delegate:
     def is_stock(self) -> bool:
         """Whether its type is that of a plugin from containernetworking/plugins."""
         return known.is_stock(self.type)
+
+    @property
+    def has_many_ranges(self) -> bool:
+        """Whether it is a stock plugin whose host-local has a range set that is long enough to slow that down."""
+        if not self.is_stock or not self.has(known.LEASES_IN_FILES):
+            return False
+        return any(len(ranges) > MOST_RANGES for ranges in range_sets(self))
 
     @property
     def bridge(self) -> str | None:
@@ -363,6 +371,12 @@ def range_sets(delegate: Delegate) -> list[list[Json]]:
     listed = [objects(range_set) for range_set in sets] if isinstance(sets, list) else []
     top_level_range = {key: get(ipam, key) for key in RANGE_KEYS if get(ipam, key) is not None}
     return [[top_level_range], *listed] if "subnet" in top_level_range else listed
+
+
+def with_range_sets(delegate: Delegate, sets: list[list[Json]]) -> Delegate:
+    """The delegate with these host-local range sets in place of those that it has, in either notation."""
+    ipam = {**without(get(delegate.config, "ipam"), (*RANGE_KEYS, "ranges")), "ranges": sets}
+    return replace(delegate, config={**without(delegate.config, ["ipam"]), "ipam": ipam})
 
 
 def lease_ranges(delegate: Delegate) -> list[Json]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from ..spec.addresses import Cidr
 from ..spec.document import Json, get, without
@@ -26,9 +27,8 @@ class LeaseRange:
 
 def read_range(item: Json) -> LeaseRange:
     """Read one range of host-local's config. Raises ValueError if its subnet or one of its addresses is invalid."""
-    subnet = Cidr.parse(get(item, "subnet")).network
-    first, last = usable_bounds(subnet)
-    gateway = to_address(first, subnet)
+    whole = _whole_subnet(str(get(item, "subnet")))
+    subnet, first, last, gateway = whole.subnet, whole.first, whole.last, whole.gateway
     if given := get(item, "gateway"):
         gateway = Cidr.host(given)
     if given := get(item, "rangeStart"):
@@ -36,6 +36,14 @@ def read_range(item: Json) -> LeaseRange:
     if given := get(item, "rangeEnd"):
         last = to_number(Cidr.host(given))
     return LeaseRange(subnet, first, last, gateway)
+
+
+@lru_cache(16)  # Reservations may cut one subnet into a thousand ranges.
+def _whole_subnet(text: str) -> LeaseRange:
+    """The range that host-local makes of a subnet alone. Raises ValueError if the text is no CIDR."""
+    subnet = Cidr.parse(text).network
+    first, last = usable_bounds(subnet)
+    return LeaseRange(subnet, first, last, to_address(first, subnet))
 
 
 def in_leasing_order(ranges: Sequence[LeaseRange], last_given: Cidr | None) -> Iterator[Cidr]:
@@ -85,7 +93,7 @@ def to_address(number: int, like: Cidr) -> Cidr:
 def usable_bounds(subnet: Cidr) -> tuple[int, int]:
     """The first and the last address that host-local would give in the subnet, as integers."""
     network = to_number(subnet)
-    last = network + (1 << (subnet.alone.prefix - subnet.prefix)) - 1
+    last = network + (1 << (len(subnet.packed) * 8 - subnet.prefix)) - 1
     if subnet.version == 4:
         last -= 1  # The broadcast address.
     return network + 1, last

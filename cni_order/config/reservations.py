@@ -18,9 +18,11 @@ from ..spec.addresses import Cidr
 from ..spec.document import Json, describe, get, objects, without
 from ..spec.errors import INVALID_CONFIG, CniError
 from ..spec.value import replace, value
-from .chains import RANGE_KEYS, Chain, Delegate, declared_pools, range_sets
+from .chains import Chain, Delegate, declared_pools, range_sets, with_range_sets
 from .ranges import read_range, to_address, to_number, usable_bounds
 from .reader import Reader
+
+_BOUNDS = ("rangeStart", "rangeEnd")
 
 
 @value
@@ -121,6 +123,8 @@ class Reservations:
 
     def _read_mac(self, entry: Reader) -> str:
         """Read and reserve the entry's `mac`, reporting one that can't be used. Empty if it has none that parses."""
+        if "mac" not in entry.fields:
+            return ""
         rule = 'must be a MAC, like "02:00:5e:10:00:53"'
         if not (mac := normal_mac(entry.string("mac", lambda text: bool(normal_mac(text)), rule))):
             return ""
@@ -225,23 +229,20 @@ class Reservations:
         """The delegate, with a config that gives this reservation's addresses and MAC, and no other
         reserved address.
         """
-        config = delegate.config
         if reservation.mac and _takes_mac(delegate):
-            config = _with_key(
-                config, "runtimeConfig", _with_key(get(config, "runtimeConfig") or {}, "mac", reservation.mac)
-            )
-        if self._addresses and self._leaser and delegate.path == self._leaser.path:
-            ipam = get(config, "ipam")
-            if delegate.has(known.LEASES_IN_FILES):
-                sets = [
-                    self._narrowed_range_set(ranges, reservation.addresses.get(place))
-                    for place, ranges in enumerate(range_sets(delegate))
-                ]
-                config = _with_key(config, "ipam", _with_key(without(ipam, RANGE_KEYS), "ranges", sets))
-            else:
-                addresses = self._substituted_addresses(_static_addresses(delegate), reservation)
-                config = _with_key(config, "ipam", _with_key(ipam, "addresses", addresses))
-        return replace(delegate, config=config)
+            runtime_config = _with_key(get(delegate.config, "runtimeConfig") or {}, "mac", reservation.mac)
+            delegate = replace(delegate, config=_with_key(delegate.config, "runtimeConfig", runtime_config))
+        if not (self._addresses and self._leaser and delegate.path == self._leaser.path):
+            return delegate
+        if delegate.has(known.LEASES_IN_FILES):
+            sets = [
+                self._narrowed_range_set(ranges, reservation.addresses.get(place))
+                for place, ranges in enumerate(range_sets(delegate))
+            ]
+            return with_range_sets(delegate, sets)
+        addresses = self._substituted_addresses(_static_addresses(delegate), reservation)
+        ipam = _with_key(get(delegate.config, "ipam"), "addresses", addresses)
+        return replace(delegate, config=_with_key(delegate.config, "ipam", ipam))
 
     def _narrowed_range_set(self, ranges: list[Json], address: Cidr | None) -> list[Json]:
         """One of host-local's range sets, narrowed to `address` if that is in it, or else to all that
@@ -250,7 +251,7 @@ class Reservations:
         try:
             for item in ranges:
                 if address and address.network == Cidr.parse(get(item, "subnet")).network:
-                    return [_with_bounds(item, address, address)]
+                    return [without(item, _BOUNDS) | _bounds(address, address)]
             free = [part for item in ranges for part in self._unreserved_parts(item)]
         except ValueError:  # host-local will say what is wrong with it.
             return ranges
@@ -267,9 +268,10 @@ class Reservations:
         if not (taken := sorted(number for number in numbers if start <= number <= last)):
             yield item
             return
+        unbounded = without(item, _BOUNDS)
         for stop in (*taken, last + 1):
             if start < stop:
-                yield _with_bounds(item, to_address(start, subnet), to_address(stop - 1, subnet))
+                yield unbounded | _bounds(to_address(start, subnet), to_address(stop - 1, subnet))
             start = stop + 1
 
     def _substituted_addresses(self, listed: list[Json], reservation: Reservation) -> list[Json]:
@@ -295,6 +297,6 @@ def _with_key(source: Json, key: str, content: object) -> Json:
     return {**without(source, [key]), key: content}
 
 
-def _with_bounds(item: Json, first: Cidr, last: Cidr) -> Json:
-    """A copy of a host-local range that runs from `first` to `last`."""
-    return _with_key(_with_key(item, "rangeStart", first.ip), "rangeEnd", last.ip)
+def _bounds(first: Cidr, last: Cidr) -> Json:
+    """The keys that make a host-local range run from `first` to `last`."""
+    return {"rangeStart": first.ip, "rangeEnd": last.ip}

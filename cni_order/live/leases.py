@@ -15,6 +15,10 @@ from ..spec.addresses import Cidr
 from ..spec.errors import IO_FAILURE, TRY_AGAIN_LATER, CniError
 from ..spec.parameters import is_name
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..config.ranges import LeaseRange
+
 
 def read(folder: str, ip: str) -> Lease | None:
     """The lease of an address. None if there is no such file. One that can't be read has no `container_id`."""
@@ -132,7 +136,19 @@ def _put_back_notes(folder: str, dictated: Collection[str], before: Mapping[str,
             os.unlink(path)
 
 
-def last_given_from(folder: str, range_set: int) -> Cidr | None:
+def is_leased(folder: str, address: Cidr) -> bool:
+    return os.path.lexists(f"{folder}/{address.ip}")
+
+
+def next_free(folder: str, range_set: int, ranges: Sequence[LeaseRange]) -> Iterator[Cidr]:
+    """The addresses that host-local would give from these ranges, the set of this number, from its next choice on."""
+    from ..config.ranges import in_leasing_order  # Every DEL loads this module, and none asks this.
+
+    order = in_leasing_order(ranges, _last_given_from(folder, range_set))
+    return (address for address in order if not is_leased(folder, address))
+
+
+def _last_given_from(folder: str, range_set: int) -> Cidr | None:
     """The address that host-local gave last from the range set of this number. None if it has no valid note of that."""
     with suppress(OSError, ValueError), open_file(f"{folder}/last_reserved_ip.{range_set}") as file:
         return Cidr.host((file.read(64) or b"").decode())

@@ -110,7 +110,7 @@ def _attach(
 
     The first asks for `old_ips`, which the attachment had before. There is another attempt without them if they can't
     be had, without direct rules if those can't be written, whenever a dead container has been cleared away, and if
-    host-local refuses the address that the probe has chosen.
+    host-local can't give the address, or from the ranges, that we have chosen.
     """
     chains_with_old_ips = None
     if old_ips and not (request.requested_ips or request.reserved):
@@ -121,7 +121,9 @@ def _attach(
     while True:
         draft = Draft(context, new_record(context, request, chains_with_old_ips or chains, netns), netns)
         chosen_ips = old_ips if chains_with_old_ips else frozenset(request.reserved)
-        delegation = Delegation(context, request, draft, chosen_ips, reason_to_run_plugins)
+        delegation = Delegation(
+            context, request, draft, chosen_ips, reason_to_run_plugins, whole_pools=refused_choices > 0
+        )
         try:
             with _probe(context, request, draft.record.chains) as probe:
                 ordered = _attempt(context, request, draft, delegation, probe, previous)

@@ -43,7 +43,7 @@ class AddressShortage(ChainFailure):
 
 
 class ChoiceRefused(CniError):
-    """host-local refused an address that the probe had chosen. An unwrapped plugin may just have leased it."""
+    """host-local refused an address that the probe had chosen, or found the part of its pool that it was shown full."""
 
 
 class UnwrappedAddressClash(CniError):
@@ -62,12 +62,15 @@ class Delegation:
         draft: Draft,
         chosen_ips: frozenset[str],
         reason_to_run_plugins: str | None,
+        *,
+        whole_pools: bool,
     ) -> None:
         """Prepare to run the chains of the draft's record.
 
         `chosen_ips` are the addresses that we, not host-local, have chosen. With a `reason_to_run_plugins`, there are
-        no direct rules.
+        no direct rules. With `whole_pools`, host-local is shown all of its ranges, however many there are.
         """
+        self._whole_pools = whole_pools
         self._context = context
         self._request = request
         self._draft = draft
@@ -223,8 +226,8 @@ class Delegation:
                 from ..live.localnet import add_portmap  # Many containers have no host port.
 
                 delegate, result = add_portmap(self._context, self._draft.record, delegate, chain)
-            elif delegate.path in self._probed_ips:
-                delegate, result = self._add_with_probed_ips(delegate, chain)
+            elif delegate.path in self._probed_ips or self._shows_part_of_pool(delegate):
+                delegate, result = self._add_with_our_choice(delegate, chain)
             else:
                 delegate, result = self._delegates.add(delegate, chain, self._request.parameters.netns)
         except DelegateError as error:
@@ -236,16 +239,27 @@ class Delegation:
             delegate = replace(delegate, backend=self._backend_used(delegate, replace(chain, result=result)))
         return delegate, result
 
-    def _add_with_probed_ips(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
-        """Run a delegate's ADD with a request for the addresses that the probe chose. The record won't have that."""
-        from ..config.ranges import asking_for  # The probe has loaded it.
+    def _shows_part_of_pool(self, delegate: Delegate) -> bool:
+        """Whether the delegate's host-local is to be shown only some of the ranges that reservations have left."""
+        return bool(self._request.settings.workloads) and not self._whole_pools and delegate.has_many_ranges
 
-        asking = asking_for(delegate, self._probed_ips[delegate.path])
+    def _add_with_our_choice(self, delegate: Delegate, chain: Chain) -> tuple[Delegate, Result]:
+        """Run a delegate's ADD, asking for what the probe chose and showing few ranges. The record has neither."""
+        from ..config.ranges import asking_for  # The probe or `workloads` has loaded it.
+
+        probed_ips = self._probed_ips.get(delegate.path, ())
+        asking = asking_for(delegate, probed_ips)
+        shows_part = self._shows_part_of_pool(delegate)
+        if shows_part:
+            from .pool_window import with_next_ranges  # Few networks have so many reservations.
+
+            asking = with_next_ranges(asking, chain, replace(self._request, netconf=asking.config).requested_ips)
         try:
             accepted, result = self._delegates.add(asking, chain, self._request.parameters.netns)
         except DelegateError as error:
-            names_one = any(ip in error.said.split() for ip in self._probed_ips[delegate.path])
-            if names_one and known.error_says(error.said, known.REQUEST_REFUSED):
+            names_one = any(ip in error.said.split() for ip in probed_ips)
+            is_refused = names_one and known.error_says(error.said, known.REQUEST_REFUSED)
+            if is_refused or (shows_part and known.error_says(error.said, known.NO_ADDRESS)):
                 raise ChoiceRefused(error.code, error.msg, error.details) from error
             raise
         return replace(delegate, version=accepted.version), result

@@ -7,17 +7,16 @@ and then ask host-local for the one that has none.
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 
 from ..config.chains import Chain, Delegate, range_sets
-from ..config.ranges import LeaseRange, in_leasing_order, read_range, to_address, usable_bounds
+from ..config.ranges import LeaseRange, read_range, to_address, usable_bounds
 from ..context import Context, Request
 from ..known import plugins as known
-from ..live.leases import last_given_from
+from ..live import leases
 from ..objects.owner import lease_folder
 from ..spec.addresses import Cidr
 from ..spec.document import get, objects
@@ -46,12 +45,11 @@ class _Pool:
         return any(part.contains(address) for part in self.ranges)
 
     def is_leased(self, address: Cidr) -> bool:
-        return os.path.lexists(f"{lease_folder(self.chain)}/{address.ip}")
+        return leases.is_leased(lease_folder(self.chain), address)
 
     def candidates(self) -> Iterator[Cidr]:
         """The addresses that host-local would give, from its next choice on."""
-        order = in_leasing_order(self.ranges, last_given_from(lease_folder(self.chain), self.number))
-        return islice((address for address in order if not self.is_leased(address)), _MOST_CANDIDATES)
+        return islice(leases.next_free(lease_folder(self.chain), self.number, self.ranges), _MOST_CANDIDATES)
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def test_an_add_with_no_rules_loads_nothing_that_spells_them(lab):
 
 def test_only_a_network_on_a_lan_loads_the_probe(lab):
     lab.attached(wrapped(bridge()))
-    conflists = (wrapped(bridge()), wrapped(macvlan(), name="off", probe=0), wrapped(macvlan(), name="lan"))
+    conflists = (wrapped(bridge()), wrapped(macvlan(), name="off", probe=0), wrapped(macvlan(start=9), name="lan"))
 
     loads = [loaded(lab.add(conflist, lab.container(), prefix=VERBOSE)) for conflist in conflists]
 
