@@ -151,7 +151,8 @@ class Delegates:
         finished = self._runner.run([program], encode(request), env=env, label=label, limit=MAX_BYTES)
         if finished.status != 0:
             error = _error_from(finished, label)
-            raise error.because(cause_of_error(error.said) or error.cause, plugin=program.rpartition("/")[2])
+            plugin = program.rpartition("/")[2]
+            raise error.because(cause_of_error(plugin, error.said) or error.cause, plugin=plugin)
         # The specification has a delegate's stderr passed on. VERSION is our own question, which a runtime didn't ask.
         pass_on = self._log.info if env["CNI_COMMAND"] == "VERSION" else self._log.warning
         if finished.complaint:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .plugins import NO_DEFAULT_MASTER, NO_NETNS, error_says
+from .plugins import NO_DEFAULT_MASTER, NO_NETNS, ON_A_MASTER, error_says, has
 
 # The phrases that show each cause, in lower case. The first cause that fits counts.
 ERROR_CAUSES = {
@@ -14,6 +14,8 @@ ERROR_CAUSES = {
 }
 
 
-def cause_of_error(said: str) -> str | None:
-    """The cause that a delegate's error text shows, or None if it is none that we know."""
+def cause_of_error(plugin: str, said: str) -> str | None:
+    """The cause that a plugin's error text shows, or None if it is none that we know."""
+    if has(plugin, ON_A_MASTER) and said == "Link not found":  # All that macvlan says when it looks for its master.
+        return "master-missing"
     return next((cause for cause, phrases in ERROR_CAUSES.items() if error_says(said, phrases)), None)
