@@ -44,3 +44,8 @@ def log_and_count_repairs(report: Report, records: Sequence[Record]) -> None:
     """Send the lines for one run of a repair, and count it once for each network in which it restored something."""
     for network in log_repairs(report, records):
         counters.increment(counters.REPAIRS, network)
+
+
+def log_health_checks(record: Record, *, are_cut: bool) -> None:
+    """Send the line that the host's way to a container has been cut, so that health checks fail, or is open again."""
+    send_about(record, "REPAIR", {"cut" if are_cut else "restored": "health-checks"})

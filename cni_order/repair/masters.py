@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..config.chains import Chain, Delegate, secondary_args
 from ..context import Context
+from ..history.repairs import log_health_checks
 from ..host import lan
 from ..host.netns import Netns
 from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, Link, packed_mac
@@ -45,6 +46,7 @@ def restore(context: Context, record: Record, netns: Netns, *, dry_run: bool) ->
     if record.link and stays_gone and _has_master(record) and _link_is_up(context.host, record):
         if not dry_run:
             Rtnetlink(context.host).set_down(Names(record.attachment).host_end)
+            log_health_checks(record, are_cut=True)
         what = f"its host link, so that its health checks fail while {record.primary} is gone"
         outcomes.append(Outcome(Wanted(what, kind=CUT)))
     return record, [replace(outcome, wanted=replace(outcome.wanted, record=record)) for outcome in outcomes]

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, job, macvlan, ports, stock, wrapped
-from tests.lab.host import sh
+from tests.lab.host import sh, wait_until
 from tests.lab.journal import journal_lines, start_journald
 from tests.lab.manual import page
 from tests.lab.processes import run_task
-from tests.lab.reloads import flush
+from tests.lab.reloads import flush, watching
 
 RESERVED = "192.168.50.53"
 LAN = wrapped(macvlan(), workloads=[{"match": {"namespace": "default", "name": "dns"}, "ips": [RESERVED]}])
@@ -115,6 +115,17 @@ def test_a_new_address_of_the_host_is_not_told_as_a_flush(lab):
     lab.cli("repair").ok()
 
     assert (ask("When was", "verb"), changes("restored")) == ([], [("routes",)])
+
+
+def test_health_checks_that_watch_makes_fail_are_told_with_their_end(lab):
+    lab.attached(wrapped(macvlan(), hostLink={}), **job("web"))
+    with watching(lab):
+        lab.lan.sh("ip link set wire down")
+        wait_until(lambda: ("web/group", "health-checks") in changes("workload", "cut"), 60)
+        lab.lan.sh("ip link set wire up")
+        wait_until(lambda: ("web/group", "health-checks") in changes("workload", "restored"), 60)
+
+    assert len(changes("verb")) == 2
 
 
 def test_a_check_that_restores_rules_says_so_too(lab):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from ...context import Context
 from ...findings import ERROR, Finding, Report
 from ...firewall.programs import Nftables
+from ...history.repairs import log_health_checks
 from ...host.process import Runner
 from ...host.rtmessages import IFF_RUNNING, IFF_UP
 from ...hostlink import withholding
@@ -63,6 +64,7 @@ class CutOff:
             lasting = {attachment: outages[attachment] for attachment in outages if now >= self._due_for(attachment)}
             self._write(lasting)
             report.changed = self._news(lasting)
+            self._log(lasting)
             self._withheld = set(lasting)
             waiting = [self._due_for(attachment) for attachment in outages.keys() - lasting.keys()]
             self.due = min([self.due, *waiting]) if outages else math.inf
@@ -96,6 +98,12 @@ class CutOff:
             if self._context.store.load(attachment):
                 changes.append(("reconnected", f"{attachment}: the host reaches it again"))
         return changes
+
+    def _log(self, outages: dict[Attachment, _Outage]) -> None:
+        """Tell syslog of each attachment that is newly withheld, or no longer is, now that just these are."""
+        for attachment in self._withheld ^ outages.keys():
+            if isinstance(record := self._context.store.load(attachment), Record):
+                log_health_checks(record, are_cut=attachment in outages)
 
     def _outages(self) -> Iterator[_Outage]:
         """The linked containers that are cut off now. A pod's eth0 is left out: its liveness probe would restart it."""
