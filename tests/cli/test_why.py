@@ -43,6 +43,19 @@ def test_on_a_bridge_the_gateway_is_tried_and_no_link_is_advised(lab, servers, m
     assert (status, finding["message"].endswith(f"reaches 8200/tcp at {GATEWAY} by eth0")) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("mishap", "blamed"),
+    [("ip link set {veth} nomaster", "repair-needed"), ("ip link set br88 down", "interface-down")],
+)
+def test_a_broken_path_is_not_taken_for_a_firewall(lab, servers, mishap, blamed):
+    container = lab.attached(wrapped(bridge()))
+    servers.listen(None, 8200)
+
+    sh(mishap.format(veth=re.search(r"veth\w{8}", sh("ip -br link"))[0]))
+
+    assert [finding["id"] for finding in why(lab, container.id, "8200")[1]] == [blamed]
+
+
 def test_on_a_bridge_that_is_no_gateway_the_hosts_address_there_is_tried(lab, servers):
     container = lab.attached(chained(bridge(isGateway=False, ipMasq=False)))
     sh("ip addr add 10.88.0.99/16 dev br88")

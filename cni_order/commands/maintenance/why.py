@@ -17,6 +17,7 @@ from ...host.rtnetlink import Rtnetlink
 from ...hostlink import policy
 from ...hostlink.surroundings import BLOCKED_REMEDY
 from ...known import plugins as known
+from ...records.identity import Live
 from ...records.link import LinkPlan
 from ...records.model import Record
 from ...repair.reporting import add_to_report
@@ -27,7 +28,8 @@ from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
 from .journeys import gateways_on_host
 from .listeners import LO_INDEX, Listener, listeners
-from .mending import mend_links
+from .mending import mend_links, mend_paths
+from .wiring import check_wiring
 
 _PATIENCE = 1.5  # Seconds: TCP sends its first packet again after one.
 _THEN_APPLY = "in its entry of workloads if that has one, and run cni-order apply."
@@ -224,19 +226,31 @@ def _examine(
         return [Finding("not-allowed", ERROR, message, remedy)]
     listening = listeners()
     way = _most_promising(candidates, listening or ())
-    damage = Report()
-    with context.locks.without_writing():
-        add_to_report(damage, "", mend_links(context, [(record, search.opener(record))], dry_run=True, wait=False))
-    lost = [what for _, what in damage.changed]
-    lost += [finding.message for finding in damage.findings if finding.severity == ERROR]
     if way.address.is_within(LOOPBACKS):
         outcome, causes = ProbeResult.REFUSED, [_own_loopback(record, nearby)]
     else:
-        outcome, causes = _attempt_connection(context.host, netns, way), _causes(way, lost, listening)
+        causes = _causes(way, _damage(context, [(record, search.opener(record))], way), listening)
+        outcome = _attempt_connection(context.host, netns, way)
     if not way.link and way.address not in nearby and _is_on_a_master(netns, way.ifname):
         message = "it has no host link, and a macvlan or ipvlan reaches its own host only through a router"
         causes.append(Finding("not-allowed", ERROR, message, _how_to_get_a_link(record)))
     return verdict(record, way, outcome, causes, sees_listeners=listening is not None)
+
+
+def _damage(context: Context, live: Live, way: Way) -> list[Finding]:
+    """The errors of `doctor` for what carries this way: the attachment's host link, or else its path on the host."""
+    report = Report()
+    compare = mend_links if way.link else mend_paths
+    with context.locks.without_writing():
+        outcomes = compare(context, live, dry_run=True, wait=False)
+        add_to_report(report, "", outcomes)
+        broken = [] if way.link else list(check_wiring(context, live, outcomes))
+    lost = [what for _, what in report.changed]
+    lost += [finding.message for finding in report.findings if finding.severity == ERROR]
+    errors = [finding for finding in broken if finding.severity == ERROR]
+    if lost:
+        errors.append(Finding("repair-needed", ERROR, f"not as recorded: {lost[0]}", "Run cni-order repair."))
+    return errors
 
 
 def _nearby_addresses(host: Netns, record: Record) -> list[Cidr]:
@@ -294,10 +308,10 @@ def _most_promising(candidates: Sequence[Way], listening: Sequence[Listener]) ->
     return candidates[0]
 
 
-def _causes(way: Way, lost: Sequence[str], listening: Sequence[Listener] | None) -> list[Finding]:
+def _causes(way: Way, damage: Sequence[Finding], listening: Sequence[Listener] | None) -> list[Finding]:
     """All that should stop a connection this way, in the order in which to put it right.
 
-    `lost` is what the link is missing. `listening` is None if the host's listeners can't be listed.
+    `listening` is None if the host's listeners can't be listed.
     """
     causes = []
     no_listener = missing_listener(way, listening) if listening is not None else None
@@ -305,8 +319,7 @@ def _causes(way: Way, lost: Sequence[str], listening: Sequence[Listener] | None)
     needs_service = no_listener and no_listener.id == "loopback-only"
     if not needs_service and (refused := refusal_by_link(way)):
         causes.append(refused)
-    if lost:
-        causes.append(Finding("repair-needed", ERROR, f"not as recorded: {lost[0]}", "Run cni-order repair."))
+    causes += damage
     if no_listener:
         causes.append(no_listener)
     return causes
