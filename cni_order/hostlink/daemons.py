@@ -11,6 +11,7 @@ from glob import glob
 from ..config.hostlink import PREFIX
 from ..findings import WARNING, Finding, first_of
 from ..host.rtmessages import Link
+from .policy import attachment_of_link
 
 _SYSCTL_FOLDERS = ("/lib", "/usr/lib", "/usr/local/lib", "/run", "/etc")  # A later one's file hides its namesake.
 _LOOSE = "2"  # The value of rp_filter that a host end needs.
@@ -26,7 +27,9 @@ def disturbances(links: Sequence[Link]) -> Iterator[Finding]:
         if disturbed:
             deed, remedy = next(iter(disturbed.values()))
             message = f"{deed} {first_of(list(disturbed))}"
-            yield Finding("link-disturbed", WARNING, message, f"{remedy} Then run cni-order repair.")
+            finding = Finding("link-disturbed", WARNING, message, f"{remedy} Then run cni-order repair.")
+            owners = [attachment_of_link(link.name, link.alias) for link in links if link.name in disturbed]
+            yield finding.about(*filter(None, owners)) if all(owners) else finding
 
 
 def _by_networkd(link: Link) -> _Interference | None:

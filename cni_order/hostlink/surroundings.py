@@ -35,7 +35,7 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
             f"a firewall reload opens every host port to {first_of(unguarded)}: the kernel had no tc filters at ADD"
         )
         remedy = "Load the modules sch_ingress and cls_bpf, and restart those containers."
-        yield Finding("link-unguarded", WARNING, message, remedy)
+        yield Finding("link-unguarded", WARNING, message, remedy).about(*unguarded)
     if restricted := [wire.record.attachment for wire in links if wire.plan.allow is not None]:
         yield from _without_barrier(context.host, restricted)
     yield from _unrecorded(context, host)
@@ -64,7 +64,7 @@ def obstructions(context: Context, live: Live) -> Iterator[Finding]:
             yield Finding("link-forwarding-off", WARNING, message, remedy).about(attachment)
     for wire, blocked in blocked_connections(context.host, _intact_samples(context, links)).items():
         message = f"{wire.record.attachment}: something else on the host blocks {', '.join(blocked)} on its link"
-        yield Finding("link-blocked", ERROR, message, BLOCKED_REMEDY)
+        yield Finding("link-blocked", ERROR, message, BLOCKED_REMEDY).about(wire.record.attachment)
 
 
 def _intact_samples(context: Context, wires: Iterable[VethPair]) -> list[VethPair]:
@@ -95,7 +95,7 @@ def _without_barrier(host: Netns, attachments: Sequence[Attachment]) -> Iterator
     else:
         return
     message = f"a firewall reload opens the host's UDP ports to {first_of(attachments)}: {cause}"
-    yield Finding("link-unguarded", WARNING, message, remedy)
+    yield Finding("link-unguarded", WARNING, message, remedy).about(*attachments)
 
 
 def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
@@ -117,9 +117,11 @@ def _unrecorded(context: Context, host: View) -> Iterator[Finding]:
         remedy = "If its network has another dataDir, run repair with that. Otherwise restart the container."
         message = f"{attachment} has a host link and no record in {context.store.data_dir}"
         if link.group in judged:
-            yield Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
+            finding = Finding("link-unrecorded", NOTE, f"{message}, so repair can't look after it", remedy)
         else:
-            yield Finding("link-unrecorded", ERROR, f"{message}; its rules are gone, so only allow still works", remedy)
+            message += "; its rules are gone, so only allow still works"
+            finding = Finding("link-unrecorded", ERROR, message, remedy)
+        yield finding.about(attachment)
 
 
 def _needs_forwarding(plan: LinkPlan, version: int) -> bool:

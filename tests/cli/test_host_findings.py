@@ -51,7 +51,7 @@ def test_subnets_overlap_is_given_just_where_the_host_loses_its_router(lab, serv
 
     lab.attached(wrapped(plugin, probe=0))
 
-    assert (ids(doctor(lab)), not ask(None, ROUTER, 443, timeout=0.5)) == (expected, is_lost)
+    assert (set(ids(doctor(lab))), not ask(None, ROUTER, 443, timeout=0.5)) == (set(expected), is_lost)
 
 
 def test_subnets_overlap_is_given_for_an_adopted_network_that_has_no_conflist(lab):

@@ -80,7 +80,9 @@ def test_the_dead_containers_port_is_closed_and_the_live_ones_stays_open(lab, se
 
 def test_doctor_reports_it_and_cleanup_of_unrecorded_rules_takes_the_rest(lab, servers):
     pass_address_on(lab, servers)
-    assert "mapping of host port 8080/tcp, which leads to net/" in lab.cli("doctor").stdout
+    said = lab.cli("doctor").stdout
+    assert "mapping of host port 8080/tcp, which leads to net/" in said
+    assert "repair would remove the dead container" in said and "not as recorded" not in said
 
     lab.cli("repair").ok()
     lab.cli("cleanup", "--network", "net", "--unrecorded").ok()

@@ -39,6 +39,23 @@ def test_the_source_uses_every_id_and_no_other():
     assert set(SEVERITIES) - {node.value for node in nodes if isinstance(node, ast.Constant)} == set()
 
 
+def expected_words(node):
+    """The last word of each string in a syntax tree, as of "error misplaced". What must be absent doesn't count."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return {node.value.rpartition(" ")[2]}
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotIn | ast.NotEq):
+        return set()
+    return set().union(*map(expected_words, ast.iter_child_nodes(node)))
+
+
+def test_every_id_is_expected_by_some_test():
+    paths = [path for path in (ROOT / "tests").rglob("*.py") if path.name != "test_finding_ids.py"]
+
+    expected = set().union(*(expected_words(ast.parse(path.read_text())) for path in paths))
+
+    assert sorted(set(SEVERITIES) - expected) == []
+
+
 def test_a_finding_has_only_those_optional_fields_that_apply():
     finding = Finding("repair-needed", ERROR, "lost", "repair")
     plain = {"id": "repair-needed", "severity": "error", "message": "lost", "remedy": "repair"}
@@ -49,4 +66,8 @@ def test_a_finding_has_only_those_optional_fields_that_apply():
         "network": "net",
         "containerID": "c1",
         "ifname": "eth0",
+    }
+    assert finding.about(Attachment("net", "c1", "eth0"), Attachment("net", "c2", "eth0")).to_json() == {
+        **plain,
+        "network": "net",
     }

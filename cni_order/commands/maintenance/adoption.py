@@ -149,9 +149,12 @@ def take_back(
             what = "what was restored for containers that have stopped since"
             report.changed.append(("would remove" if dry_run else "removed", what))
     for outcome in outcomes:
-        report.findings += (Finding(failure, ERROR, f"{outcome.target}: {error.msg}") for error in outcome.failures)
+        attachment = outcome.target.attachment
+        for error in outcome.failures:
+            report.findings.append(Finding(failure, ERROR, f"{outcome.target}: {error.msg}").about(attachment))
         if outcome.busy:
-            report.findings.append(Finding("container-busy", NOTE, f"{outcome.target}: {outcome.spared}"))
+            message = f"{outcome.target}: {outcome.spared}"
+            report.findings.append(Finding("container-busy", NOTE, message).about(attachment))
         elif not (dry_run or outcome.spared or outcome.failures):
             with suppress(FileNotFoundError):
                 os.unlink(f"{_COPIES}/{targets[outcome.target]}")

@@ -128,7 +128,7 @@ class _Cleanup:
         This only chooses candidates: each is judged again under its lock. One that stays has its host ports claimed.
         """
         search = NetnsSearch(self._context)
-        hidden = 0
+        hidden = []
         for record in self._context.store.all(self._options.network):
             if not isinstance(record, Record):
                 self._unusable.append(record)
@@ -145,15 +145,15 @@ class _Cleanup:
                 self._live.append(LiveAttachment.of(record))
             self._recorded.update((chain.network, record.attachment.container_id) for chain in record.chains)
             if not look.visible:
-                hidden += 1
+                hidden.append(record.attachment)
             if unlisted:
                 self._spared.setdefault("not on the list, but still in a live netns", []).append(str(record.attachment))
             if not self._options.dry_run:
                 self._claim_ports(record)
         if hidden:
             remedy = "Run cleanup with the runtime's mounts, or say who is live with --network NAME --valid FILE."
-            message = f"skipped {count(hidden, 'attachment')} whose netns can't be seen from here"
-            self._report.findings.append(Finding("cleanup-hidden", NOTE, message, remedy))
+            message = f"skipped {count(len(hidden), 'attachment')} whose netns can't be seen from here"
+            self._report.findings.append(Finding("cleanup-hidden", NOTE, message, remedy).about(*hidden))
 
     def _claim_ports(self, record: Record) -> None:
         """Claim the record's host ports if they aren't claimed yet, unless a call is at work on its container.
@@ -200,16 +200,17 @@ class _Cleanup:
                 if not outcome.busy and outcome.target.cause != Cause.CUT:
                     report.live += 1
             else:
-                self._report_removal(str(outcome.target), outcome.failures)
+                self._report_removal(str(outcome.target), outcome.failures, outcome.target.attachment)
             lines = (line for step in outcome.steps for line in str(step.action).split("\n"))
             report.changed += [("would do", line) for line in lines]
         return outcomes
 
-    def _report_removal(self, subject: str, failures: Sequence[CniError]) -> None:
+    def _report_removal(self, subject: str, failures: Sequence[CniError], owner: Attachment | None = None) -> None:
         """Count the subject as removed, or, if there are failures, as failed with a finding for each."""
         for error in {error.msg: error for error in failures}.values():
             self._context.log.trace(error)
-            self._report.findings.append(Finding("cleanup-failed", ERROR, f"{subject}: {error.msg}"))
+            finding = Finding("cleanup-failed", ERROR, f"{subject}: {error.msg}")
+            self._report.findings.append(finding.about(owner) if owner else finding)
         if failures:
             self._report.failed += 1
         else:
@@ -226,7 +227,8 @@ class _Cleanup:
         attachment = unusable.attachment
         if not (unusable.damaged and attachment and self._is_unlisted(attachment)):
             remedy = "; a DEL, or cleanup --network NAME --valid FILE, removes it" if unusable.damaged else ""
-            self._report_removal(str(attachment or unusable.path), [CniError(unusable.code, unusable.msg + remedy)])
+            failure = CniError(unusable.code, unusable.msg + remedy)
+            self._report_removal(str(attachment or unusable.path), [failure], attachment)
             return
         request = Request.on_behalf_of(attachment, {}, versions.LATEST, context.path)
         outcomes = self._tear_down([from_config(context, request, Cause.UNLISTED, Source.DAMAGED, None)])
@@ -236,9 +238,8 @@ class _Cleanup:
         all_leases = (lease for folder in folders for lease in leases.in_folder(folder))
         if networks := {lease.network for lease in all_leases if lease.container_id == attachment.container_id}:
             message = f"{attachment}: its leases, and perhaps rules, stay under {', '.join(sorted(networks))}"
-            self._report.findings.append(
-                Finding("cleanup-failed", ERROR, message, "Run cleanup --network NAME --unrecorded for each.")
-            )
+            remedy = "Run cleanup --network NAME --unrecorded for each."
+            self._report.findings.append(Finding("cleanup-failed", ERROR, message, remedy).about(attachment))
 
     def _handle_unrecorded(self) -> None:
         """Remove the dead rules and leases that have no record, where the options allow it, and otherwise mention them.
@@ -305,7 +306,8 @@ class _Cleanup:
             targets_left = first_of([outcome.target for outcome in unseen])
             message = f"left {targets_left} in place, as not every container can be seen: {blind}"
             remedy = "Run cleanup on the host itself. If you are sure that they are dead, use --unrecorded --force."
-            self._report.findings.append(Finding("cleanup-blind", severity, message, remedy))
+            attachments = [outcome.target.attachment for outcome in unseen]
+            self._report.findings.append(Finding("cleanup-blind", severity, message, remedy).about(*attachments))
 
     def _report_recognised_ids(self, listed: Sequence[str], unrecorded: set[str]) -> None:
         """Report how many of the listed IDs exist on the network, and count the unrecorded ones among them as live.
@@ -323,9 +325,8 @@ class _Cleanup:
         number = sum(present.includes(container_id, cut=True) for container_id in wanted)
         message = f"{number} of the {count(len(wanted), 'listed ID')} can be found on {self._options.network}"
         remedy = "Are they the right kind? They must be those that the runtime gives as CNI_CONTAINERID."
-        self._report.findings.append(
-            Finding("cleanup-recognised", NOTE if number else WARNING, message, "" if number else remedy)
-        )
+        finding = Finding("cleanup-recognised", NOTE, message, network=self._options.network or "")
+        self._report.findings.append(finding if number else replace(finding, severity=WARNING, remedy=remedy))
 
     def _report_unrecorded(self, targets: list[Target]) -> None:
         """Add a note for each network that has containers with no record, which this run leaves alone."""
@@ -333,7 +334,7 @@ class _Cleanup:
             names = ", ".join([str(target) for target in targets if target.attachment.network == network][:_NAMED])
             message = f"left {count(number, 'container')} with no record, which may be live: {names}"
             remedy = f"To remove the dead ones: cni-order cleanup --network {network or 'NAME'} --unrecorded"
-            self._report.findings.append(Finding("cleanup-unrecorded", NOTE, message, remedy))
+            self._report.findings.append(Finding("cleanup-unrecorded", NOTE, message, remedy, network))
 
     def _uninstall(self) -> None:
         """Remove every host link, then the shared rules, the loopback's protections and our folder in /run.

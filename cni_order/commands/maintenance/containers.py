@@ -35,7 +35,8 @@ def check_unfinished(
     """A finding for each record that is unusable, dead or partial, unless a call is at work on it."""
     for entry in entries:
         if not isinstance(entry, Record):
-            yield Finding("record-unusable", ERROR, entry.msg, _remedy_for_unusable(entry))
+            unusable = Finding("record-unusable", ERROR, entry.msg, _remedy_for_unusable(entry))
+            yield unusable.about(entry.attachment) if entry.attachment else unusable
             continue
         state = search.look(entry).word(entry)
         if state == "live" or not is_at_rest(context, entry):

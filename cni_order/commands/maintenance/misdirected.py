@@ -146,14 +146,16 @@ def _proved_dead(
     dead: dict[_Suspect, str] = {}
     for suspect in suspects:
         its_holders = holders[suspect.address]
-        subject = f"{suspect.description}, which leads to {its_holders[0].attachment}"
+        attachment = its_holders[0].attachment
+        subject = f"{suspect.description}, which leads to {attachment}"
         if any(holder.attachment.container_id not in idle for holder in its_holders):
-            report.findings.append(Finding("container-busy", NOTE, f"left {subject}: another call is working on that"))
+            message = f"left {subject}: another call is working on that"
+            report.findings.append(Finding("container-busy", NOTE, message).about(attachment))
         elif _may_serve_its_owner(state, search, suspect, its_holders):
             continue
         elif blind_spot := _blind_spot(state, its_holders):
             message = f"left {subject}, as not every container can be seen: {blind_spot}"
-            report.findings.append(Finding(failure, ERROR, message, "Run this on the host itself."))
+            report.findings.append(Finding(failure, ERROR, message, "Run this on the host itself.").about(attachment))
         else:
             dead[suspect] = subject
     return dead

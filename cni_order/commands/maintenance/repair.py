@@ -68,7 +68,8 @@ def repair(
             records.append(stored)
         else:
             remedy = "If it has a host link, that may be unguarded: restart the container."
-            report.findings.append(Finding("record-unusable", ERROR, stored.msg, remedy))
+            unusable = Finding("record-unusable", ERROR, stored.msg, remedy)
+            report.findings.append(unusable.about(stored.attachment) if stored.attachment else unusable)
     with context.locks.without_writing() if dry_run else nullcontext():
         to_remake: list[Record] = []
         live = living(context, records, report, progress, dry_run=dry_run, to_remake=to_remake)
