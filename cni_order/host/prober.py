@@ -16,8 +16,11 @@ from .lan_messages import ADVERTISEMENT, ETHER_TYPES, ICMPV6, IPV6_HEADER, probe
 from .rtmessages import packed_mac
 
 _SO_ATTACH_FILTER = 26
+_SO_RCVBUFFORCE = 33
 _LONGEST_ANSWER = 128
-_MOST_FRAMES_AT_ONCE = 1000  # A flood must not keep the caller from its deadline.
+# The socket also gets the answers to every other ADD's questions. If they filled it, ours would be lost.
+_BUFFER_BYTES = 8 << 20
+_MOST_FRAMES_AT_ONCE = 20_000  # About a full buffer. A flood must not keep the caller for ever.
 # A classic BPF program, each instruction as its code, its jumps if true and if false, and its operand.
 _ONLY_ADVERTISEMENTS = (
     (0x30, 0, 0, 6),  # Load the byte that names the next header.
@@ -61,6 +64,8 @@ class Prober:
         # It has no protocol until it is bound, since changing that would take a grace period of the kernel's.
         endpoint = _socket.socket(_socket.AF_PACKET, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
         self._sockets[version] = endpoint
+        with suppress(PermissionError):  # In a user namespace it keeps the usual size.
+            endpoint.setsockopt(_socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
         if version == 6:
             program = array("B", b"".join(struct.pack("HBBI", *step) for step in _ONLY_ADVERTISEMENTS))
             description = struct.pack("HP", len(_ONLY_ADVERTISEMENTS), program.buffer_info()[0])

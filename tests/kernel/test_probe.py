@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from cni_order.host.prober import Prober
+from cni_order.spec.addresses import Cidr
 from tests.lab.conflists import bridge, job, macvlan, stock, wrapped
-from tests.lab.host import HOME, sh, sysctl, wait_until
+from tests.lab.host import HOME, saved, sh, sysctl, wait_until
 from tests.lab.product import STOCK_PLUGINS
 from tests.lab.site import batch
 from tests.lab.switch import Switch, mac_of
@@ -119,6 +121,20 @@ def test_containers_that_start_together_each_get_a_free_address_among_200_that_a
     given = {reply.ok()["ips"][0]["address"].partition("/")[0] for reply in replies}
     assert len(given) == 6 and given.isdisjoint([*taken, f"{V4}1"])
     assert [reply.stderr for reply in replies] == [""] * 6
+
+
+def test_an_answer_is_heard_behind_a_thousand_that_were_for_other_adds(lab, switch):
+    switch.machine(f"{V4}100/24", f"{V4}101/24")
+    busy, wanted = Cidr.host(f"{V4}100"), Cidr.host(f"{V4}101")
+    ours, others = (Prober("lan0", mac_of(None, "lan0")) for _ in range(2))
+
+    with closing(ours), closing(others):
+        ours.ask(busy)
+        for _ in range(1000):
+            others.ask(busy)
+        ours.ask(wanted)
+
+        assert wait_until(lambda: wanted in [answer.address for answer in ours.receive(0)], seconds=5)
 
 
 def test_an_address_that_an_unwrapped_plugin_leases_after_the_probe_costs_only_another_attempt(lab, switch):
@@ -270,3 +286,16 @@ def test_an_add_on_a_master_in_trouble_ends_as_it_does_bare(lab, change):
     bare, ours = (lab.add(conflist, lab.container()) for conflist in (stock(plugin, name="bare"), wrapped(plugin)))
 
     assert ours.status == bare.status and ours.json.get("msg", "").endswith(bare.json.get("msg", ""))
+
+
+def test_a_wrong_probe_is_refused_by_name_on_add_alone_and_a_new_one_needs_no_restart(lab):
+    container, wrong = lab.attached(wrapped(macvlan())), wrapped(macvlan(), probe="5ms")
+
+    assert 'probe: "5ms" must be a number of milliseconds' in lab.add(wrong, lab.container()).error(7)
+    for command in ("validate", "apply"):
+        reply = lab.cli(command, saved(wrong))
+        assert reply.status and "plugins[0].probe" in reply.stdout + reply.stderr
+    assert "restart" not in lab.cli("apply", saved(wrapped(macvlan(), probe=20))).ok().lower()
+    lab.check(wrong, container).ok()
+    lab.delete(wrong, container).ok()
+    assert lab.records() == []
