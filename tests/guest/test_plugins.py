@@ -7,7 +7,7 @@ from tests.guest.network import VLAN, cli, macvlan, wrapped
 from tests.kernel.test_never_worse import TUNING, assert_never_worse, forms, life
 from tests.lab import conflists
 from tests.lab.host import sh
-from tests.lab.site import V4, both
+from tests.lab.site import V4, batch, both
 from tests.lab.traffic import is_refused, reaches
 
 MTU = {"type": "tuning", "mtu": 1400}
@@ -61,6 +61,24 @@ def test_a_link_works_beside_ipvlan_vlan_and_dummy_and_is_refused_with_vrf(guest
         assert container.links() == [], plugin
     cli(lab, "cleanup", "--all")
     assert lab.state() == at_first
+
+
+@pytest.mark.parametrize("kernel", ["5.10"])
+def test_an_ipvlan_and_a_bridge_on_a_vlan_skip_the_addresses_of_another_machines_ipvlan(guest, lab):
+    lab.plugins = NEWEST_PLUGINS
+    machine = lab.container()
+    guest.call(batch, lab.lan.netns, f"link add uplink link wire.60 netns {machine.name} type macvlan mode bridge")
+    commands = ["link set uplink up", "link add eth0 link uplink up type ipvlan mode l2"]
+    commands += ["addr add 192.168.50.100/24 dev eth0", "addr add fd00:50::100/64 dev eth0"]
+    guest.call(batch, machine.netns, *commands)
+    ipvlan = wrapped(macvlan(type="ipvlan", dual=True), probe=200)
+    bridged = wrapped(conflists.bridge(isGateway=False, ipMasq=False, ipam=macvlan()["ipam"]), name="other", probe=200)
+
+    container = lab.attached(ipvlan)
+    assert container.addresses() == ["192.168.50.101", "fd00:50::101"]
+    lab.delete(ipvlan, container).ok()
+    guest.call(batch, None, "link add br88 up type bridge", f"link set {VLAN} master br88")
+    assert lab.attached(bridged).addresses() == ["192.168.50.101"]
 
 
 @pytest.mark.parametrize("kernel", ["6.1"])  # Before 5.14 nothing proves whose a netns is, once it has no interface.
