@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from ..known.runtimes import DEFAULT_NAMESPACE, Workload, contradicted_arg, identify
+from ..known.runtimes import DEFAULT_NAMESPACE, Workload, contradicted_arg, identify, parent_name
 from ..spec.document import describe, encode
 from ..spec.errors import ConfigError
 from ..spec.value import value
@@ -46,7 +46,13 @@ class Entry:
 
     def hides(self, later: Entry) -> bool:
         """Whether it provably matches every workload that the later entry does."""
-        return all(key in later.match and _covers(glob, later.match[key]) for key, glob in self.match.items())
+        matches = [later.match]
+        start = _literal_start(later.match.get("name", ""))
+        if parent_name(start) != start:  # All that it matches are one job's children.
+            matches.append({**later.match, "name": parent_name(start)})
+        return any(
+            all(key in match and _covers(glob, match[key]) for key, glob in self.match.items()) for match in matches
+        )
 
 
 @value
@@ -57,10 +63,11 @@ class Workloads:
     reservations: Reservations
 
     def entry_for(self, cni_args: str) -> Entry | None:
-        """The first entry that matches the container with these CNI_ARGS, if any does."""
+        """The first entry that matches the container with these CNI_ARGS, by its name or its parent job's, or None."""
         if not (workload := identify(cni_args)):
             return None
-        return next((entry for entry in self.entries if entry.matches(workload)), None)
+        aliases = workload.aliases
+        return next((entry for entry in self.entries if any(map(entry.matches, aliases))), None)
 
     def refusal(self, cni_args: str) -> ConfigError | None:
         """The error that refuses a container whose entry is in doubt, or None if there is no doubt.

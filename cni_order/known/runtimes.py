@@ -52,6 +52,8 @@ DEVICE_KEYS = ("deviceID", "pciBusID")
 # The CNI_ARGS that give a workload's namespace, name and group. podman sends Kubernetes' name alone.
 _NOMAD_ARGS = ("NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME")
 _KUBERNETES_ARGS = ("K8S_POD_NAMESPACE", "K8S_POD_NAME")
+# What follows the parent's ID in that of a job that Nomad has dispatched, or launched on a schedule.
+_CHILD_JOB_MARKS = ("/dispatch-", "/periodic-")
 DEFAULT_NAMESPACE = "default"  # Where Nomad and Kubernetes put a workload that names no namespace.
 # go-cni, in containerd, nerdctl and Nomad, takes a DEL whose error has one of these for a success.
 _SWALLOWED_IN_DEL = ("not found", "no such file or directory")
@@ -102,12 +104,28 @@ class Workload:
         return "/".join(filter(None, (self.namespace, self.name)))
 
     @property
+    def aliases(self) -> list[Workload]:
+        """The workload itself, and for a dispatched or periodic Nomad job the same by its parent's name."""
+        names = dict.fromkeys((self.name, parent_name(self.name)))
+        return [Workload(self.namespace, name, self.group) for name in names]
+
+    @property
     def cni_args(self) -> str:
         """The CNI_ARGS that name this workload: Nomad's if it has a group, and otherwise Kubernetes'."""
         keys = _NOMAD_ARGS if self.group else _KUBERNETES_ARGS
         names = (self.namespace, self.name, self.group)
         pairs = [f"{key}={name}" for key, name in zip(keys, names, strict=False) if name]
         return ";".join(["IgnoreUnknown=1", *pairs])
+
+
+def parent_name(name: str) -> str:
+    """The name of the job that a dispatched or periodic Nomad job comes from. Any other name is returned as it is.
+
+    A job that is both has children with both marks, and the parent is the one that the operator registered.
+    """
+    for mark in _CHILD_JOB_MARKS:
+        name = name.partition(mark)[0]
+    return name
 
 
 def _naming_args(args: Collection[str]) -> tuple[str, ...]:

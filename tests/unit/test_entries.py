@@ -81,6 +81,24 @@ def test_a_container_is_refused_only_if_its_names_leave_the_entry_in_doubt(match
     assert refusal in error.msg if refusal else error is None
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("backup/dispatch-1700000000-3f2a9c1d", 1),
+        ("backup/periodic-1700000000", 1),
+        ("backup/dispatch-1700000000-3f2a9c1d/periodic-1700000060", 1),
+        ("backup/dispatch-urgent-1700000000-3f2a9c1d", 0),
+        ("team/backup/periodic-1700000000", 2),
+        ("backup/other", 3),
+        ("backups/dispatch-1700000000-3f2a9c1d", 3),
+    ],
+)
+def test_a_dispatched_or_periodic_job_gets_the_first_entry_for_its_own_name_or_its_parents(name, expected):
+    names = ("backup/dispatch-urgent-*", "backup", "team/backup", "*")
+
+    assert chosen([{"namespace": "default", "name": glob} for glob in names], job(name)["CNI_ARGS"]) == expected
+
+
 def test_globs_match_as_fnmatchs_do_and_an_entry_is_called_hidden_only_if_it_is():
     rng, hidden = random.Random(1), 0
     names = ["".join(letters) for size in range(1, 6) for letters in product("ab", repeat=size)]
@@ -105,6 +123,9 @@ def test_globs_match_as_fnmatchs_do_and_an_entry_is_called_hidden_only_if_it_is(
         ({"name": "db*"}, {"namespace": "prod", "name": "db1?"}, True),
         ({"name": "db1"}, {"name": "db*"}, False),
         ({"namespace": "*"}, {"name": "pihole"}, False),
+        ({"name": "backup"}, {"name": "backup/dispatch-*"}, True),
+        ({"name": "backup/dispatch-*"}, {"name": "backup"}, False),
+        ({"name": "backup"}, {"name": "backup/*"}, False),
     ],
 )
 def test_an_entry_is_hidden_by_a_wider_one_before_it(earlier, later, hides):

@@ -107,8 +107,12 @@ def matching(records: list[Record], query: str) -> list[Record]:
 
 def _workload_names(record: Record) -> set[str | None]:
     """Each way of writing the name of the record's workload that a query may use."""
-    named = identify(record.cni_args) or Workload()
-    return {workload_label(record.cni_args), named.name, str(named), f"{named}/{named.group}"} - {"", f"{named}/"}
+    names = {workload_label(record.cni_args)}
+    for alias in (identify(record.cni_args) or Workload()).aliases:
+        names |= {alias.name, str(alias)}
+        if alias.group:
+            names |= {f"{alias.name}/{alias.group}", f"{alias}/{alias.group}"}
+    return names - {""}
 
 
 def name_workloads(store: Store, report: Report) -> None:
