@@ -1,4 +1,4 @@
-"""A Nomad server and client, which talk to nothing outside the node."""
+"""A Nomad server and client, which talk to nothing outside the lab."""
 
 import json
 import time
@@ -18,15 +18,20 @@ COMMON = """
 bind_addr = "127.0.0.1"
 disable_update_check = true
 disable_anonymous_signature = true
-advertise {
-  http = "127.0.0.1"
-  rpc = "127.0.0.1"
-  serf = "127.0.0.1"
-}
 consul {
   auto_advertise = false
   server_auto_join = false
   client_auto_join = false
+}
+"""
+ADDRESSES = """
+addresses {
+  rpc = "0.0.0.0"
+}
+advertise {
+  http = "127.0.0.1"
+  rpc = "SERVER_ADDRESS"
+  serf = "127.0.0.1"
 }
 """
 # A process of its own: a restarted client loses its allocations if its server hasn't loaded its keys yet.
@@ -45,7 +50,7 @@ CLIENT = f"""
 data_dir = "/var/lib/nomad/client"
 client {{
   enabled = true
-  servers = ["127.0.0.1:4647"]
+  servers = ["SERVER_ADDRESS:4647"]
   network_interface = "lan0"
   cpu_total_compute = 4000
   cni_path = "{PLUGINS}"
@@ -115,8 +120,10 @@ class Nomad:
 
     _driver, _plugin = "raw_exec", RAW_EXEC
 
-    def __init__(self, node, version="1.11.3"):
+    def __init__(self, node, version="1.11.3", server="127.0.0.1"):
+        """`server` is the address at which clients reach the server. Another node's client needs one on the LAN."""
         self._node = node
+        self._server = server
         self._program = fetched(f"nomad-{version}/bin/nomad")
         self._client = None
         self._has_keyring = not version.startswith("1.3.")
@@ -149,15 +156,16 @@ class Nomad:
 
     def start_agents(self):
         """Start the server and the client, and wait until both are ready."""
-        self._spawn("server", SERVER)
+        self._spawn("server", (ADDRESSES + SERVER).replace("SERVER_ADDRESS", self._server))
         ready = "operator/keyring/keys" if self._has_keyring else "status/leader"
         eventually(lambda: self._poll(ready, port=SERVER_PORT))
         self.start_client()
 
-    def start_client(self):
-        """Start the client, and wait until its node is ready."""
-        self._client = self._spawn("client", CLIENT.replace("DRIVER", self._driver) + self._plugin)
-        eventually(lambda: [node["Status"] for node in self._poll("nodes") or ()] == ["ready"])
+    def start_client(self, nodes=1):
+        """Start the client, and wait until this many nodes are ready."""
+        settings = (ADDRESSES + CLIENT).replace("SERVER_ADDRESS", self._server).replace("DRIVER", self._driver)
+        self._client = self._spawn("client", settings + self._plugin)
+        eventually(lambda: [node["Status"] for node in self._poll("nodes") or ()] == ["ready"] * nodes)
 
     def stop_client(self):
         self._node.terminate(self._client)
@@ -188,15 +196,18 @@ class Nomad:
         self.submit(network, count, check)
         return self.running(count)
 
-    def submit(self, network, count, check=None, name="web", namespace="default", meta=None, args=None):
+    def submit(self, network, count, check=None, name="web", namespace="default", meta=None, args=None, **keys):
         """Register or update a job, without waiting for it.
 
-        Another `meta` has Nomad replace the allocations. `args` are the job's own for CNI.
+        Another `meta` has Nomad replace the allocations. `args` are the job's own for CNI, and `keys` are further
+        keys of the job.
         """
         job = _job(network, count, self._driver, self._task_config(web=bool(check)), check)
+        if keys.get("Type") == "batch":  # Nomad refuses these in such a job.
+            del job["TaskGroups"][0]["Update"], job["TaskGroups"][0]["Migrate"]
         if args:
             job["TaskGroups"][0]["Networks"][0]["CNI"] = {"Args": args}
-        self.api("jobs", "POST", {"Job": job | {"ID": name, "Namespace": namespace, "Meta": meta}})
+        self.api("jobs", "POST", {"Job": job | {"ID": name, "Namespace": namespace, "Meta": meta, **keys}})
 
     def start(self, network, check=None):
         """Run the job with one allocation, and return that as a Workload."""
