@@ -123,6 +123,21 @@ def test_containers_that_start_together_each_get_a_free_address_among_200_that_a
     assert [reply.stderr for reply in replies] == [""] * 6
 
 
+def test_all_of_a_pool_is_tried_when_reservations_have_cut_it_into_many_ranges(lab, switch):
+    switch.machine(*(f"{V4}{number}/24" for number in range(2, 240, 2)))
+    entries = [{"match": {"name": f"job{number}"}, "ips": [f"{V4}{number}"]} for number in range(3, 240, 2)]
+
+    assert lab.attached(wrapped(macvlan(start=2), workloads=entries)).addresses() == [f"{V4}240"]
+
+
+def test_the_ranges_that_the_runtime_gives_are_probed_too(lab, switch):
+    switch.machine(f"{V4}100/24", f"{V6}100/64")
+    plugin = macvlan(capabilities={"ipRanges": True})
+    runtime = {"ipRanges": [[{"subnet": f"{V6}/64", "rangeStart": f"{V6}100"}]]}
+
+    assert lab.attached(wrapped(plugin), runtime=runtime).addresses() == [f"{V4}101", f"{V6}101"]
+
+
 def test_an_answer_is_heard_behind_a_thousand_that_were_for_other_adds(lab, switch):
     switch.machine(f"{V4}100/24", f"{V4}101/24")
     busy, wanted = Cidr.host(f"{V4}100"), Cidr.host(f"{V4}101")
