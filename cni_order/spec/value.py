@@ -28,8 +28,9 @@ else:
         """Make a class immutable, with its annotations as fields after its base's. An instance equals only itself."""
         inherited = getattr(cls, "_field_names", ())
         names = cls._field_names = tuple(dict.fromkeys((*inherited, *cls.__annotations__)))
-        allowed = frozenset(names)
-        defaults = {name: getattr(cls, name) for name in names if hasattr(cls, name)}
+        required = tuple(name for name in names if not hasattr(cls, name))  # As in a dataclass, these come first.
+        # With a place for every field, a copy of the defaults never has to grow, and so stays small.
+        defaults = {name: getattr(cls, name, None) for name in names} if required != names else {}
         count = len(names)
 
         def __init__(self, *args, **named):
@@ -38,7 +39,7 @@ else:
             for position, argument in enumerate(args):
                 fields[names[position]] = argument
             fields |= named
-            if len(fields) != count or (named and not allowed.issuperset(named)):
+            if len(fields) != count or (len(args) < len(required) and not named.keys() >= set(required[len(args) :])):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
         cls.__init__ = __init__
