@@ -32,6 +32,7 @@ from .mending import mend_links, mend_paths
 from .wiring import check_wiring
 
 _PATIENCE = 1.5  # Seconds: TCP sends its first packet again after one.
+_PATIENCE_IF_FORBIDDEN = 0.25  # Where the link's policy drops the packet, sending it again would show nothing more.
 _THEN_APPLY = "in its entry of workloads if that has one, and run cni-order apply."
 
 
@@ -145,7 +146,7 @@ def _attempt_connection(host: Netns, netns: Netns, way: Way) -> ProbeResult:
     with netns.entered():
         client = socket.socket(way.address.family, socket.SOCK_STREAM if way.protocol == "tcp" else socket.SOCK_DGRAM)
     with client:
-        client.settimeout(_PATIENCE)
+        client.settimeout(_PATIENCE_IF_FORBIDDEN if refusal_by_link(way) else _PATIENCE)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         try:
             client.connect((way.address.ip, way.port))
