@@ -9,7 +9,7 @@ from statistics import median
 
 from bench.measure import print_table
 from tests.lab.conflists import job, ports
-from tests.lab.host import HOME, Reply
+from tests.lab.host import HOME, Reply, sysctl
 from tests.lab.product import ROOT
 
 EXAMPLES = {path.stem: path for path in sorted((ROOT / "netconf-examples").glob("*.conflist"))}
@@ -27,6 +27,7 @@ class Node:
         self.file.parent.mkdir()
         self.file.write_text(json.dumps(self.conflist))
         self.containers = []
+        sysctl("net.ipv4.ip_forward", 1)  # A link's host ports need it.
         for delegate in self.conflist["plugins"][0].get("delegates", ()):
             if "master" in delegate:
                 lab.uplink(delegate["master"])

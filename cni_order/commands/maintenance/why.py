@@ -70,7 +70,7 @@ def refusal_by_link(way: Way) -> Finding | None:
     """The finding that says why its link's settings forbid this way. None if they allow it, or it has no link."""
     if not (plan := way.link):
         return None
-    if not way.address.is_within(policy.reachable(plan, way.address.version)):
+    if not _is_over_link(way):
         remedy = f"Dial {plan.fixed[0].ip}, or add the address to hostLink.routes and run cni-order apply."
         return Finding("not-allowed", ERROR, f"its link doesn't lead to {way.address.ip}", remedy)
     spans = policy.allowed_ports(plan, way.protocol)
@@ -146,7 +146,7 @@ def _attempt_connection(host: Netns, netns: Netns, way: Way) -> ProbeResult:
     with netns.entered():
         client = socket.socket(way.address.family, socket.SOCK_STREAM if way.protocol == "tcp" else socket.SOCK_DGRAM)
     with client:
-        client.settimeout(_PATIENCE_IF_FORBIDDEN if refusal_by_link(way) else _PATIENCE)
+        client.settimeout(_PATIENCE_IF_FORBIDDEN if _is_over_link(way) and refusal_by_link(way) else _PATIENCE)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         try:
             client.connect((way.address.ip, way.port))
@@ -165,6 +165,11 @@ def _attempt_connection(host: Netns, netns: Netns, way: Way) -> ProbeResult:
     if way.protocol == "udp" and _forget_udp_flow(host, source, source_port, way):
         return ProbeResult.PASSED
     return ProbeResult.SILENT
+
+
+def _is_over_link(way: Way) -> bool:
+    """Whether the container has a link, and that leads to this way's address."""
+    return way.link is not None and way.address.is_within(policy.reachable(way.link, way.address.version))
 
 
 def _forget_udp_flow(host: Netns, source: Cidr, source_port: int, way: Way) -> bool:
