@@ -1,3 +1,3 @@
 """A CNI plugin that delegates, reports one stable primary address and leaves nothing behind."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -27,7 +27,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: cni-order
-          image: localhost/cni-order:0.3.0 # From scripts/image.
+          image: localhost/cni-order:0.4.0 # From scripts/image.
           imagePullPolicy: Never
           args: [] # For install.sh, such as [--python, /opt/python/bin/python3].
           securityContext:
