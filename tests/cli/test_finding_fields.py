@@ -9,20 +9,10 @@ from pathlib import Path
 
 from tests.lab.conflists import bridge, job, macvlan, stock, wrapped
 from tests.lab.host import HOME, saved, wait_until
+from tests.lab.namespaces import IN_A_CONTAINER
 from tests.lab.product import ROOT, STOCK_PLUGINS
 from tests.lab.reloads import Watch, flush
 
-BLINDFOLD = [
-    "unshare",
-    "--mount",
-    "--pid",
-    "--fork",
-    "--mount-proc",
-    "sh",
-    "-c",
-    'umount -R /run/netns; exec "$@"',
-    "sh",
-]
 # `watch` prints findings only in words. This has it print the same reports as JSON.
 WATCH_IN_JSON = """
 import json, sys
@@ -67,7 +57,7 @@ def test_a_container_that_is_out_of_sight_is_named(lab):
     container.sh("ip link set eth0 down")  # Then its master shows no sign of it.
 
     for command, finding_id in (("repair", "netns-hidden"), ("cleanup", "cleanup-hidden")):
-        finding = by_id(lab.cli(command, "--json", prefix=BLINDFOLD))[finding_id]
+        finding = by_id(lab.cli(command, "--json", prefix=IN_A_CONTAINER))[finding_id]
         assert subject(finding) == ["net", container.id, "eth0", "web/group"]
 
 
@@ -94,7 +84,7 @@ def test_cleanup_names_the_network_on_which_it_is_blind(lab):
     for lease in Path("/var/lib/cni/networks/net").iterdir():
         os.utime(lease, (0, 0))
 
-    reply = lab.cli("cleanup", "--json", "--network", "net", "--unrecorded", prefix=BLINDFOLD)
+    reply = lab.cli("cleanup", "--json", "--network", "net", "--unrecorded", prefix=IN_A_CONTAINER)
 
     assert subject(by_id(reply)["cleanup-blind"]) == ["net", None, None, None]
 

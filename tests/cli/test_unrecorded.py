@@ -10,24 +10,13 @@ import pytest
 
 from tests.lab.conflists import BANDWIDTH, FIREWALL, PORTMAP, bridge, macvlan, native, ports, stock, wrapped
 from tests.lab.host import sh
-from tests.lab.namespaces import tmpfs
+from tests.lab.namespaces import IN_A_CONTAINER, tmpfs
 from tests.lab.processes import wait_for_name
 from tests.lab.tools import newest_plugins
 
 NOMAD = (bridge(dual=True, macspoofchk=True), FIREWALL, PORTMAP, BANDWIDTH)
 LEASES = Path("/var/lib/cni/networks/net")
 UNRECORDED = ("cleanup", "--network", "net", "--unrecorded")
-CONTAINER = [
-    "unshare",
-    "--mount",
-    "--pid",
-    "--fork",
-    "--mount-proc",
-    "sh",
-    "-c",
-    'umount -R /run/netns; exec "$@"',
-    "sh",
-]
 
 
 def age(*folders):
@@ -121,8 +110,8 @@ def on_ipvlan(lab):
 
 
 BLIND = {
-    "the other end of": (lambda lab: lab.attached(stock(bridge())), CONTAINER),
-    "lan0 has an interface": (lambda lab: lab.attached(stock(macvlan())), CONTAINER),
+    "the other end of": (lambda lab: lab.attached(stock(bridge())), IN_A_CONTAINER),
+    "lan0 has an interface": (lambda lab: lab.attached(stock(macvlan())), IN_A_CONTAINER),
     "is up and has no address": (lambda lab: lab.attached(stock(bridge())).sh("ip addr flush dev eth0"), []),
     "ipvlan leaves no sign": (on_ipvlan, []),
 }

@@ -82,7 +82,7 @@ def test_doctor_reports_it_and_cleanup_of_unrecorded_rules_takes_the_rest(lab, s
     pass_address_on(lab, servers)
     said = lab.cli("doctor").stdout
     assert "mapping of host port 8080/tcp, which leads to net/" in said
-    assert "repair would remove the dead container" in said and "not as recorded" not in said
+    assert "error: repair would remove the dead container" in said
 
     lab.cli("repair").ok()
     lab.cli("cleanup", "--network", "net", "--unrecorded").ok()

@@ -6,6 +6,18 @@ from contextlib import contextmanager
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _FS, _MOUNT, _NET = 0x200, 0x20000, 0x40000000
+# A prefix that runs a command where it sees neither the lab's processes nor its named network namespaces.
+IN_A_CONTAINER = [
+    "unshare",
+    "--mount",
+    "--pid",
+    "--fork",
+    "--mount-proc",
+    "sh",
+    "-c",
+    'umount -R /run/netns; exec "$@"',
+    "sh",
+]
 
 
 def _call(name, *args):
