@@ -73,10 +73,7 @@ def is_podman(cni_args: str) -> bool:
 
 def pod_namespace(cni_args: str) -> str | None:
     """The namespace of the Kubernetes pod that these CNI_ARGS name, or None if they name no pod."""
-    args = split_args(cni_args)
-    if _naming_args(args) != _KUBERNETES_ARGS:
-        return None
-    return args.get("K8S_POD_NAMESPACE") or None
+    return split_args(cni_args)["K8S_POD_NAMESPACE"] if is_pod(cni_args) else None
 
 
 def is_pod(cni_args: str) -> bool:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab import multus
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ports, stock
+from tests.lab.host import HOME, sh
 from tests.lab.multus import pod, second_network
 from tests.lab.processes import kill, wait_for_name
 from tests.lab.reloads import flush, troubles
@@ -44,7 +45,7 @@ def test_a_portmap_after_multus_is_adopted_beside_the_network_that_multus_calls(
     assert sorted(rows(lab)) == [("cbr0", "live"), ("multus-cni-network", "live")]
 
 
-@pytest.mark.parametrize("kept_by", ["nothing", "an open file"])
+@pytest.mark.parametrize("kept_by", ["nothing", "an open file", "a mount"])
 def test_a_dead_pod_is_cleaned_once_the_mount_namespace_of_its_add_has_ended(lab, kept_by):
     conflist = second_network(hostLink={})
     daemon = lab.start(["unshare", "--mount", "--propagation", "unchanged", "sleep", "1000"])
@@ -54,12 +55,18 @@ def test_a_dead_pod_is_cleaned_once_the_mount_namespace_of_its_add_has_ended(lab
     before = lab.state()
     dead = lab.attached(conflist, prefix=["nsenter", f"--mount={mounts}"], **pod("dead"))
     dead.destroy()
+    pin = HOME / "pin"
+    pin.touch()
+    sh(f"mount --bind --make-private {pin} {pin}")
+    if kept_by == "a mount":
+        sh(f"mount --bind {mounts} {pin}")
     with open(mounts if kept_by == "an open file" else os.devnull):
         kill(daemon)
 
         lab.cli("cleanup")
 
         assert len(lab.records()) == (1 if kept_by == "nothing" else 2)
+    sh(f"umount {pin}")
     lab.cli("cleanup").ok()
     assert lab.state() == before
     lab.check(conflist, living, **pod("living")).ok()
