@@ -47,7 +47,7 @@ class Census:
         self._visitors: dict[int, set[str]] = {}  # The cni-order processes that have it open.
         self._views: set[tuple[int, str]] = set()  # Each mount namespace and root folder whose mounts were read.
         self._mount_namespaces: set[tuple[int, int | None]] = set()
-        self._mounted_mount_namespaces: set[int] = set()  # A mount keeps one alive with no process in it.
+        self._kept_mount_namespaces: set[int] = set()  # Those that are mounted or open, and so need no process.
         self.unread: list[str] = []  # What couldn't be read, and so may hold any netns.
         self.closed: set[int] = set()  # Namespaces that are there, but can't be opened.
         self._forbidden: list[str] = []  # The threads whose namespaces we may not look at.
@@ -98,7 +98,7 @@ class Census:
                     self._paths.setdefault(inode, []).append(f"/proc/{thread}/root{target}")
                     self._mounted.setdefault(inode, {})[thread] = view[0]
                 elif kind == "mnt":
-                    self._mounted_mount_namespaces.add(inode)
+                    self._kept_mount_namespaces.add(inode)
             self._views.add(view)
             self._mount_namespaces.add(mount_namespace(thread))
 
@@ -121,7 +121,10 @@ class Census:
     def _read_descriptor(self, pid: str, fd: str) -> None:
         """If a process's open file is a namespace, note that the process holds it, or is only a visitor."""
         path = f"/proc/{pid}/fd/{fd}"
-        if os.readlink(path).startswith(("socket:", "pipe:", "anon_inode:", "/dev/")):
+        target = os.readlink(path)
+        if target.startswith("mnt:["):
+            self._kept_mount_namespaces.add(_inode(target))
+        if target.startswith(("mnt:[", "socket:", "pipe:", "anon_inode:", "/dev/")):
             return
         # Asking the file itself could hang on a network file system, so rule out what can be ruled out first.
         with open(f"/proc/{pid}/fdinfo/{fd}", "rb", buffering=0) as file:
@@ -149,8 +152,9 @@ class Census:
         The thick Multus runs plugins in its own pod's, which ends when that pod restarts.
         """
         inode, _ = mount_ns
-        is_kept = inode in self._mounted_mount_namespaces or inode in self._openers
-        return bool(inode) and not is_kept and not self.unread
+        if any(inode == successor for successor, _ in self._mount_namespaces):  # Its number has passed to another.
+            return bool(inode)
+        return bool(inode) and inode not in self._kept_mount_namespaces and not self.unread
 
     def is_held(self, inode: int) -> bool:
         """Whether a netns is kept alive by a mount, or by any process other than dhcp's daemon."""
