@@ -66,10 +66,10 @@ def attribute(kind: int, value: bytes | str | int) -> bytes:
     return _NLATTR.pack(_NLATTR.size + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
-    """The values of the attributes that start at `offset`, by their types."""
+def attributes(data: bytes, offset: int = 0, *, until: int | None = None) -> dict[int, bytes]:
+    """The values of the attributes that start at `offset`, by their types. It stops after one of the type `until`."""
     by_type = {}
-    while offset + _NLATTR.size <= len(data):
+    while offset + _NLATTR.size <= len(data) and until not in by_type:
         length, kind = _NLATTR.unpack_from(data, offset)
         by_type[kind & NLA_TYPE_MASK] = data[offset + _NLATTR.size : offset + length]
         offset += max(_NLATTR.size, (length + 3) & ~3)

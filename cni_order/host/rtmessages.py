@@ -159,6 +159,13 @@ def decode_link(reply: bytes) -> Link:
     )
 
 
+def decode_link_group(reply: bytes) -> tuple[int, str, int]:
+    """The index, name and device group of the link that a reply describes. The kernel puts the name first."""
+    index, _, _ = IFINFOMSG.unpack_from(reply, HEADER.size)
+    fields = attributes(reply, HEADER.size + IFINFOMSG.size, until=IFLA_GROUP)
+    return index, text(fields[IFLA_IFNAME]), number(fields.get(IFLA_GROUP))
+
+
 def decode_route(reply: bytes, version: int, table: int) -> tuple[int, KernelRoute, int]:
     """The link index, the route and the protocol in a reply that is known to be of this IP version and table."""
     _, prefix, protocol, _, _, _ = RTMSG.unpack_from(reply, HEADER.size)

@@ -47,15 +47,20 @@ class Rtnetlink:
         """The link that has this name, as its own or as an alternative one. None if there is none."""
         return find_link(self.socket, name)
 
-    def links(self, prefix: str, group: int | None = None) -> list[Link]:
-        """The links whose names start with `prefix`. With a `group`, only those in that device group."""
+    def links(self, prefix: str) -> list[Link]:
+        """The links whose names start with `prefix`."""
+        links = map(rt.decode_link, self._undecoded_links(prefix))
+        return [link for link in links if link.name.startswith(prefix)]
+
+    def link_groups(self, prefix: str) -> dict[int, int]:
+        """The device group of each link whose name starts with `prefix`, by its index. Far quicker than `links`."""
+        links = map(rt.decode_link_group, self._undecoded_links(prefix))
+        return {index: group for index, name, group in links if name.startswith(prefix)}
+
+    def _undecoded_links(self, holding: str) -> list[bytes]:
+        """The kernel's description of each link that has this text anywhere in it."""
         query = bytes(IFINFOMSG.size) + attribute(rt.IFLA_EXT_MASK, rt.RTEXT_FILTER_SKIP_STATS)
-        replies = self.socket.request(rt.RTM_GETLINK, NLM_F_DUMP, query, holding=prefix.encode())
-        if group is not None:  # Decoding is what costs, so most are ruled out by their bytes.
-            in_group = attribute(rt.IFLA_GROUP, group)
-            replies = [reply for reply in replies if in_group in reply]
-        links = map(rt.decode_link, replies)
-        return [link for link in links if link.name.startswith(prefix) and group in (None, link.group)]
+        return self.socket.request(rt.RTM_GETLINK, NLM_F_DUMP, query, holding=holding.encode())
 
     def add_veth(
         self,

@@ -94,8 +94,8 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
 
 def _group_lacks_its_rules(context: Context, plan: LinkPlan) -> bool:
     """Whether the plan's group has links but not its rules: they are another policy's, or a reload has taken them."""
-    members = Rtnetlink(context.host).links(PREFIX, plan.group)
-    return bool(members) and not nftables.has_policy(context, plan)
+    has_links = plan.group in Rtnetlink(context.host).link_groups(PREFIX).values()
+    return has_links and not nftables.has_policy(context, plan)
 
 
 def _configure_ends(wire: VethPair, host: View) -> None:

@@ -48,32 +48,40 @@ class Groups:
         return tables
 
     @cached_property
-    def _host_ends(self) -> dict[int, Link]:
-        """The host end of every link, by its index.
+    def _listed_groups(self) -> dict[int, int]:
+        """The group of each host end that the kernel lists, by its index."""
+        return self._netlink.link_groups(PREFIX)
+
+    @cached_property
+    def _groups(self) -> dict[int, int]:
+        """The group of every link's host end, by its index.
 
         A listing can miss a link while others change, so one that has a route and isn't listed is asked for by name.
         """
-        ends = {link.index: link for link in self._netlink.links(PREFIX)}
+        groups = dict(self._listed_groups)
         routed = {index for table in self._tables.values() for index in table.values()}
-        for index in routed - ends.keys():
-            name = self._netlink.netns.name(index)
-            if name and (link := self._netlink.link(name)):
-                ends[link.index] = link
-        return ends
+        for link in filter(None, map(self._link_at, routed - groups.keys())):
+            groups[link.index] = link.group
+        return groups
+
+    def _link_at(self, index: int) -> Link | None:
+        """The host's interface with this index, or None if it has gone."""
+        name = self._netlink.netns.name(index)
+        return self._netlink.link(name) if name else None
 
     @cached_property
     def used(self) -> set[int]:
         """The device groups that a host end is in."""
-        return {link.group for link in self._host_ends.values()}
+        return set(self._groups.values())
 
     @cached_property
     def addresses(self) -> dict[Cidr, int]:
         """The container addresses that are routed over a link, each with that link's group."""
         return {
-            address: self._host_ends[index].group
+            address: self._groups[index]
             for table in self._tables.values()
             for address, index in table.items()
-            if index in self._host_ends
+            if index in self._groups
         }
 
     @property
@@ -105,8 +113,8 @@ class Groups:
 
     def _read_settings(self, number: int) -> str | None:
         """The settings of the links in a group, by the oldest whose plan is known. None if the group has no link."""
-        members = sorted(self._netlink.links(PREFIX, number), key=lambda link: link.index)
-        for link in members:
+        members = sorted(index for index, group in self._listed_groups.items() if group == number)
+        for link in filter(None, map(self._link_at, members)):
             plan = self._plan_of(link)
             if plan and _may_be_in_group(plan, number):
                 return policy.settings(plan)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..config.hostlink import IPTABLES, KEYS, HostLink
 from ..config.services import ANY_PORT
@@ -13,23 +13,25 @@ from ..records.link import LinkPlan
 from ..records.model import Record
 from ..spec.errors import CniError
 from ..spec.value import replace
-from .mending import planner
 from .plan import numbered, primary_addresses, refusal, with_settings
 from .wire import VethPair, View
 
 
-def replan(context: Context, record: Record, netns: Netns | None, wanted: HostLink) -> tuple[LinkPlan, CniError | None]:
+def replan(
+    context: Context, record: Record, netns: Netns | None, wanted: HostLink, present_plan: Callable[[Record], LinkPlan]
+) -> tuple[LinkPlan, CniError | None]:
     """The plan of a record's link with the `wanted` settings. Raises CniError for settings that an ADD would refuse.
 
     There is one exception, since a route in the container must not keep a port open. If the settings revoke something
     and also ask for routes that can't be made, the plan goes without those routes, and the error is returned with it.
+    `present_plan` is what `mending.planner` gives.
     """
     assert record.link and record.result
     primary = primary_addresses(record.result, record.primary)
     if record.link.is_outdated:  # It must stay so until it has been made anew, with these settings.
         outdated_plan = replace(record.link, backend=record.link.backend or IPTABLES)
         return with_settings(outdated_plan, wanted, primary), None
-    current = planner(context)(record)
+    current = present_plan(record)
     plan = with_settings(current, wanted, primary)
     wire = VethPair(context.host, replace(record, link=plan), lambda: netns)
     host_end = Rtnetlink(context.host).link(wire.outer.name)

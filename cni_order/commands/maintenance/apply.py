@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ...config.hostlink import ALLOW_REMEDY
 from ...config.settings import DEFAULT_DATA_DIR
 from ...context import Context
 from ...findings import ERROR, NOTE, OK, WARNING, Finding, Report, first_of
 from ...hostlink import flows, reconfiguring
+from ...hostlink.mending import planner
 from ...live.outcome import Obstacle, Outcome
+from ...records.link import LinkPlan
 from ...records.model import ADDING, ATTACHED, Record
 from ...repair.comparison import LinkComparison, compare_and_write, exposure
 from ...spec.errors import CniError
@@ -108,9 +110,14 @@ class _Applying:
         """
         context = self._context
         search = NetnsSearch(context)
+        present_plan = planner(context)  # It lists the host's addresses once for all links.
         changed = []
         for record in (context.store.load(earlier.attachment) for earlier in records):
-            if isinstance(record, Record) and (new := self._save_new_plan(record, search)) and record.link:
+            if (
+                isinstance(record, Record)
+                and (new := self._save_new_plan(record, search, present_plan))
+                and record.link
+            ):
                 changed.append((record.link, new))
         self._links += len(changed)
         if self._dry_run:
@@ -121,7 +128,9 @@ class _Applying:
         flows.forget_stale_flows(context.host, changed)
         return outcomes
 
-    def _save_new_plan(self, record: Record, search: NetnsSearch) -> Record | None:
+    def _save_new_plan(
+        self, record: Record, search: NetnsSearch, present_plan: Callable[[Record], LinkPlan]
+    ) -> Record | None:
         """Save the record with its link's new plan, unless this is a dry run, and return it.
 
         Returns None if it has no live link that can take the settings, and reports why if that is a fault.
@@ -146,7 +155,7 @@ class _Applying:
             if not (search.shares_host(record) and seen.state == State.LIVE):
                 return None
         try:
-            plan, trouble = reconfiguring.replan(self._context, record, seen.netns, wanted)
+            plan, trouble = reconfiguring.replan(self._context, record, seen.netns, wanted, present_plan)
             words = list(reconfiguring.changed_keys(record.link, plan))
             if plan is not record.link and not self._dry_run:
                 self._context.store.save(replace(record, link=plan))
