@@ -1,16 +1,19 @@
 """Several machines on one LAN: no container gets an address that another has, and no proxy keeps one from starting."""
 
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from cni_order.host.lan_messages import arp_request
 from cni_order.host.prober import Prober
 from cni_order.spec.addresses import Cidr
 from tests.lab.conflists import bridge, job, macvlan, stock, wrapped
 from tests.lab.host import HOME, saved, sh, sysctl, wait_until
+from tests.lab.namespaces import inside
 from tests.lab.product import STOCK_PLUGINS
 from tests.lab.site import batch
 from tests.lab.switch import Switch, mac_of
@@ -150,6 +153,22 @@ def test_an_answer_is_heard_behind_a_thousand_that_were_for_other_adds(lab, swit
         ours.ask(wanted)
 
         assert wait_until(lambda: wanted in [answer.address for answer in ours.receive(0)], seconds=5)
+
+
+def test_what_is_said_on_another_vlan_or_by_the_host_itself_is_no_answer(lab):
+    def announce(netns, ifname, number, tag):
+        address = Cidr.host(f"{V4}{number}")
+        with inside(netns), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as sender:
+            header = bytes.fromhex(f"ffffffffffff 020000000001 {tag} 0806")
+            sender.sendto(header + arp_request(header[6:12], address.packed, address), (ifname, 0))
+
+    with closing(Prober("lan0", mac_of(None, "lan0"))) as prober:
+        prober.ask(Cidr.host(f"{V4}99"))
+        announce(None, "lan0", 100, "")
+        announce(lab.lan.netns, "wire", 101, "8100 003c")
+        announce(lab.lan.netns, "wire", 102, "8100 a000")  # This tag has only a priority.
+
+        assert [answer.address.ip for answer in wait_until(lambda: prober.receive(0))] == [f"{V4}102"]
 
 
 def test_an_address_that_an_unwrapped_plugin_leases_after_the_probe_costs_only_another_attempt(lab, switch):
