@@ -8,6 +8,7 @@ from .spec.parameters import Attachment
 from .spec.value import comparable, replace
 
 ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
+STEP = "would do"  # The verb of a change that is one raw step of a dry run.
 # A function that is told the number of steps that are done, the number of all steps, and what they are.
 Progress = Callable[[int, int, str], object]
 
@@ -77,6 +78,8 @@ class Report:
         self.changed: list[tuple[str, str]] = []
         # For syslog, whose each restored thing is, and a fixed word for its sort. None is for what attachments share.
         self.restored: list[tuple[Attachment | None, str]] = []
+        # The CNI_ARGS of attachments whose records have been removed, so that their workloads can still be named.
+        self.former_args: dict[Attachment, str] = {}
 
     def status(self, *, check: bool = False, failing: Container[str] = (ERROR, WARNING)) -> int:
         """The exit status: 1 if a finding has a `failing` severity, or with `check` if there are changes, else 0."""

@@ -54,9 +54,8 @@ def sync(context: Context, versions: Iterable[int], write: bool) -> list[str]:
             say = context.log.warning if tool.has_table("filter") else context.log.info
             say(f"a DROP policy of iptables may stop what the host link grants: {error.msg}")
         else:
-            differing += [
-                f"{tool.name} rules differ in filter {' '.join(change.chains)}" for change in changes if change
-            ]
+            if any(changes):
+                differing.append(f"their rules in {tool.name}")
     return differing
 
 

@@ -107,7 +107,10 @@ def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], wr
 
     names = _sync_dormancy(context, context.host, TABLE, write)
     names += _compare_and_load(context, compare, write)
-    return [f"nft rules differ in inet {TABLE} {' '.join(names)}"] if names else []
+    if not names:
+        return []
+    context.log.debug(f"nft rules differ in inet {TABLE} {' '.join(names)}")
+    return ["their rules in nftables"]
 
 
 def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) -> list[str]:
@@ -127,7 +130,7 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
     with netns.entered():
         names = _sync_dormancy(context, netns, table, write)
         names += _compare_and_load(context, compare, write)
-    return [f"nft rules differ in inet {table}"] if names else []
+    return ["the link's rules in nftables"] if names else []
 
 
 def has_policy(context: Context, plan: LinkPlan) -> bool:

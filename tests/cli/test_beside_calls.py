@@ -247,7 +247,7 @@ def test_watch_waits_for_dels_restores_if_they_dont_end_and_takes_none_of_it_for
                 del_of_portmap(lab, container, port)
         wait_until(lambda: "restored" in watch.printed, 60)
         assert time.monotonic() - began >= 10
-        wait_until(lambda: all(container.id in watch.printed for container in paused.values()), 60)
+        wait_until(lambda: all(container.id[:12] in watch.printed for container in paused.values()), 60)
         for container in paused.values():
             delete(lab, container).ok()
         flush()

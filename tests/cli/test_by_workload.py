@@ -49,7 +49,7 @@ def test_an_edited_entry_is_reported_and_apply_changes_that_jobs_link_alone(lab,
         (1, [("apply-needed", "warning")]),
         1,
     )
-    assert lab.cli("doctor", "--conf-dir", FOLDER).stdout.startswith(f"warning: prod/db1 (net/{database.id}/eth0): ")
+    assert lab.cli("doctor", "--conf-dir", FOLDER).stdout.count(f"warning: prod/db1 (net/{database.id[:12]}/eth0): ")
     assert reaches(database.netns, FIXED, 8200)
     assert lab.cli("apply", "--json", file).ok()["changed"] == [
         f"changed: net/{database.id}/eth0: allow to 8300/tcp, 8300/udp"
@@ -107,7 +107,7 @@ def test_list_and_show_find_a_workload_by_each_of_its_names(lab):
     assert len(listed("net")) == 3 and lab.cli("show", "db1").status == 1
     assert {row["namespace"] for row in lab.cli("list", "--json").ok()} == {"prod", "default", None}
     assert len(lab.cli("list", "prod/db1").ok().splitlines()) == 2
-    words, _, rules = " ".join(lab.cli("show", "prod/db1").ok().split()).partition(" Rules ")
+    words, _, rules = " ".join(lab.cli("show", "--verbose", "prod/db1").ok().split()).partition(" Rules ")
     assert (
         "8080/tcp at every address to its port 80" in words and "allow 8200/tcp 8200/udp" in words and "DNAT" in rules
     )
@@ -120,7 +120,8 @@ def test_doctor_leads_with_what_is_wrong_and_gives_the_plugins_one_line(lab):
 
     lines = lab.cli("doctor").stdout.splitlines()
 
-    assert lines[0].startswith(f"error: default/web (net/{container.id}/eth0): eth0 is down")
+    assert lines[0] == "This node has 1 error."
+    assert lines[1].startswith(f"error: default/web (net/{container.id[:12]}/eth0): eth0 is down")
     assert [line.split()[:3] for line in lines if "portmap" in line] == [["ok:", "plugins:", "bandwidth,"]]
     assert sum(one["id"] == "plugin" for one in lab.cli("doctor", "--json").json["findings"]) > 10
 

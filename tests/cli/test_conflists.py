@@ -123,12 +123,12 @@ def test_try_runs_an_example_and_leaves_its_callers_host_as_it_was(lab, example)
 
     report = lab.cli("try", example).ok()
 
-    assert all(text in report for text in ('"name": "eth0"', "ok: CHECK", "ok: nothing is left"))
+    assert all(text in report for text in (" on eth0", "ok: CHECK", "ok: nothing is left"))
     assert (lab.state(), sh("sysctl net.ipv4.ip_forward"), Path("/proc/thread-self/mounts").read_text()) == before
 
 
 def test_try_shows_what_the_stock_plugins_leave(lab):
-    reply = lab.cli("try", *files(stock(bridge(macspoofchk=True), {"type": "tuning", "mtu": 1400})))
+    reply = lab.cli("try", "--verbose", *files(stock(bridge(macspoofchk=True), {"type": "tuning", "mtu": 1400})))
 
     left = [line for line in reply.stdout.splitlines() if line.startswith("left: ")]
     assert reply.status == 1

@@ -29,7 +29,7 @@ def test_definitions_of_one_name_are_wrapped_validated_and_tried_as_a_pods_net1(
 
     assert "ok: -: default/lan\n" in validated and "ok: -: prod/lan\n" in validated and "warning" not in validated
     assert "its net1" in validated and not any(word in validated for word in ("eth0", "Nomad", "podman"))
-    assert tried.count('"name": "net1"') == tried.count("ok: nothing is left") == 2 and "eth0" not in tried
+    assert tried.count(" on net1") == tried.count("ok: nothing is left") == 2 and "eth0" not in tried
 
 
 def test_validate_finds_what_only_a_definition_can_have_wrong(lab):

@@ -41,12 +41,13 @@ def test_list_shows_each_attachments_workload_address_and_state_in_aligned_colum
 
     lines = lab.cli("list").ok().splitlines()
 
-    assert [line.split()[:-1] for line in lines[1:]] == [
-        ["net", "a" * 12, "eth0", "web/app", "192.168.50.100", "live"],
+    assert [line.split()[:6] for line in lines[1:]] == [
+        ["net", "a" * 12, "eth0", "web", "192.168.50.100", "live"],
         ["net", "bb", "eth0", "prod/db-0", "192.168.50.101", "dead"],
         ["net", "cc", "eth0", "-", "-", "partial"],
     ]
-    assert len({tuple(word.start() for word in re.finditer(r"\S+", line)) for line in lines}) == 1
+    assert [line.split()[7:] for line in lines] == [["GROUP"], ["app"], [], []]
+    assert len({tuple(word.start() for word in re.finditer(r"\S+", line))[:7] for line in lines}) == 1
     expected = {"network": "net", "containerID": "bb", "ifname": "eth0", "primary": "192.168.50.101", "state": "dead"}
     assert lab.cli("list", "--json").ok()[1].items() >= expected.items()
 
@@ -74,7 +75,7 @@ def test_show_finds_an_attachment_by_any_of_its_names(lab):
 def test_show_gives_omitted_addresses_delegates_rules_and_the_reason(lab):
     lab.attached(CONFLIST, "abc1")
 
-    text = lab.cli("show", "abc").ok()
+    text = lab.cli("show", "--verbose", "abc").ok()
 
     assert re.search(r"aux0 +10\.30\.0\.2/16 +omitted", text)
     assert "because its interface is CNI_IFNAME" in text

@@ -208,7 +208,7 @@ def test_show_and_the_debug_log_say_which_way_was_taken_and_why(lab):
     containers = [lab.container(), lab.container()]
 
     logs = [lab.add(conflist, one, runtime=ports(8080 + n)).stderr for n, one in enumerate(containers)]
-    shown = [lab.cli("show", one.id).ok() for one in containers]
+    shown = [lab.cli("show", "--verbose", one.id).ok() for one in containers]
 
     for texts in (logs, shown):
         assert "the plugin wrote the rules: it is the first ADD with this plugin and config" in texts[0]

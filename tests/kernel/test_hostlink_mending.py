@@ -41,24 +41,25 @@ WIRING = {
     "the container lacks the IPv4 routing rule": "inside ip rule del priority 63",
     "host0 in the container is missing": "ip link del {end}",
 }
-RULES = {
-    "rules differ in filter FORWARD": "ip6tables -F FORWARD",
-    "cni_order judge_input": "nft flush chain inet cni_order judge_input",
-    "cni_order to_host_": "nft insert rule inet cni_order to_host_{group:08x} accept",
-    "cni_order @through": "nft flush map inet cni_order through",
-    "cni_order @tcp_": "nft add element inet cni_order tcp_{group:08x} {{ 22 }}",
-    "cni_order @linked6": "nft flush map inet cni_order linked6",
-    "cni_order (dormant)": "nft add table inet cni_order {{ flags dormant; }}",
-    "passed granted": "nft delete table inet cni_order",
-    "in the container, nft": "inside nft flush ruleset",
-}
+IN_NFTABLES = "their rules in nftables"
+RULES = [
+    ("their rules in ip6tables-nft", "ip6tables -F FORWARD"),
+    (IN_NFTABLES, "nft flush chain inet cni_order judge_input"),
+    (IN_NFTABLES, "nft insert rule inet cni_order to_host_{group:08x} accept"),
+    (IN_NFTABLES, "nft flush map inet cni_order through"),
+    (IN_NFTABLES, "nft add element inet cni_order tcp_{group:08x} {{ 22 }}"),
+    (IN_NFTABLES, "nft flush map inet cni_order linked6"),
+    (IN_NFTABLES, "nft add table inet cni_order {{ flags dormant; }}"),
+    (IN_NFTABLES, "nft delete table inet cni_order"),
+    ("in the container, the link's rules", "inside nft flush ruleset"),
+]
 
 
 def group_of(container):
     return int(json.loads(sh(f"ip -j link show {container.host_end}"))[0]["group"])
 
 
-@pytest.mark.parametrize("damages", [WIRING, RULES], ids=["wiring", "rules"])
+@pytest.mark.parametrize("damages", [list(WIRING.items()), RULES], ids=["wiring", "rules"])
 def test_repair_and_check_say_what_differs_and_restore_it(lab, servers, damages):
     site = Site(lab, servers)
     site.listen(None, 22, 8500)
@@ -67,7 +68,7 @@ def test_repair_and_check_say_what_differs_and_restore_it(lab, servers, damages)
     container = site.start(wrapped(macvlan(dual=True), hostLink=LINK))
     before, proxy, group = lab.state(), site.on_bridge(), group_of(container)
 
-    for complaint, command in damages.items():
+    for complaint, command in damages:
         run = container.sh if command.startswith("inside") else sh
         run(command.removeprefix("inside").format(end=container.host_end, group=group))
 
@@ -219,5 +220,5 @@ def test_doctor_blames_the_host_for_its_own_drops_and_not_for_the_containers(lab
     sh("ip rule del priority 62")
     sh("sysctl net.ipv6.conf.all.forwarding=0")
     assert found().startswith("link-forwarding-off: host ports, routes and from of host links need IPv6")
-    shown = lab.cli("show", container.id).ok()
+    shown = lab.cli("show", "--verbose", container.id).ok()
     assert "80/tcp to 127.0.0.1:8600" in shown and "elements = { 8500 }" in shown and "ip -6 rule 63:" in shown

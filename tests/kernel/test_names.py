@@ -63,7 +63,7 @@ def test_apply_gives_such_an_entry_to_no_running_namesake(lab, listening):
     reply = lab.cli("apply", "--json", saved(network(name="dns")))
 
     assert (reply.status, troubles(reply)) == (1, {"workload-refused"})
-    assert f"dev/dns (net/{namesake.id}/eth0) keeps its settings" in lab.cli("doctor", "--conf-dir", HOME).stdout
+    assert f"dev/dns (net/{namesake.id[:12]}/eth0) keeps its settings" in lab.cli("doctor", "--conf-dir", HOME).stdout
     assert reaches(meant.netns, FIXED, 8200)
     assert reaches(namesake.netns, FIXED, 8500) and is_refused(listening, namesake.netns, FIXED, 8200)
     lab.check(network(name="dns"), namesake, **job("dns", "dev")).ok()

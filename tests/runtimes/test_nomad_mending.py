@@ -146,6 +146,6 @@ def test_cleanup_unrecorded_keeps_the_built_in_bridge_network_clean(node, nomad,
     node.cli("doctor").ok()
     node.spawn("watch", PLUGINS / "cni-order", "watch", "--unrecorded", "nomad", "--interval", "2")
     lose_the_netns_of(second)
-    eventually(lambda: f"of nomad/{second.id}" in (LOGS / "watch.log").read_text())
+    eventually(lambda: f"of nomad/{second.id[:8]}" in (LOGS / "watch.log").read_text())
     assert (remains(second), remains(survivor), len(list(leases.glob("172.*")))) == ([], kept, 3)
     assert ask(node.lab.lan.netns, HOST, port)

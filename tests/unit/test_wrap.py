@@ -64,7 +64,7 @@ def test_one_plugins_file_becomes_a_list_under_its_name():
 
     entry = {"type": "cni-order", "hostLink": {"allow": []}, "delegates": [macvlan()]}
     assert json.loads(done.text) == stock(entry, name="lan", version="0.3.1")
-    assert ".conflist" in done.advice[0]
+    assert done.needs_list_suffix
 
 
 def test_only_a_link_that_wrap_adds_comes_with_a_word_about_the_hosts_ports():

@@ -11,7 +11,7 @@ from contextlib import suppress
 from ...context import Context
 from ...findings import Report, count
 from ...history.repairs import log_and_count_repairs
-from ...known.runtimes import CONFLIST_FOLDERS
+from ...known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS
 from ...records import cache
 from ...records.model import Record
 from ...repair import loopback
@@ -115,7 +115,11 @@ def _warn_of_oversights(
 
 
 def _unknown_networks(networks: Sequence[str], conf_dirs: Sequence[str] | None) -> list[str]:
-    """Those of the networks that neither the runtime's cache nor a conflist in these or the usual folders names."""
+    """Those of the networks that neither the runtime's cache nor a conflist in these or the usual folders names.
+
+    A runtime's built-in network has no conflist, and is spelled right all the same.
+    """
+    networks = [network for network in networks if network not in BUILT_IN_BRIDGES]
     if not networks:
         return []
     known = {entry.attachment.network for entry in cache.entries(networks) if isinstance(entry, Record)}

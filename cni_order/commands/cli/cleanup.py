@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 
 from ...context import Context
-from ...findings import ERROR
+from ...findings import ERROR, STEP
 from ...known.runtimes import LEASE_FOLDERS
 from ...spec.parameters import NAME_RULE, is_name
 from ..maintenance.cleanup import Options, cleanup
@@ -23,14 +23,17 @@ def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
 
     options = _read_options(args)
     report = cleanup(context, options, console.progress)
+    status = report.status(check=args.check, failing=(ERROR,))
     if report.refusal and not args.json:
         console.complain(f"{report.refusal.message}; {report.refusal.remedy}")
         return 1
+    if not (args.json or args.verbose):
+        report.changed = [(verb, what) for verb, what in report.changed if verb != STEP]
     print_report(report, context, console, as_json=args.json)
     if not args.json:
         removed = "to remove" if options.dry_run else "removed"
         console.line(f"{report.removed} {removed}, {report.failed} failed, {report.live} live")
-    return report.status(check=args.check, failing=(ERROR,))
+    return status
 
 
 def _read_options(args: Namespace) -> Options:

@@ -7,6 +7,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Sequence
+from itertools import groupby
 
 from ...findings import Report
 from ...log import printable
@@ -45,22 +46,22 @@ class Console:
         self.end_progress()
         print((f"{self._paint(status)}: " if status else "") + printable(text))
 
-    def finding(self, status: str, text: str, remedy: str = "") -> None:
-        """Print a finding, with its remedy indented below it."""
-        self.line(text, status)
-        if remedy:
-            self.line(f"    {remedy}")
-
     def report(self, report: Report, *, as_json: bool) -> None:
-        """Print a report's changes and then its findings, or all of it as JSON."""
+        """Print a report's changes and then its findings, or all of it as JSON.
+
+        A remedy stands indented below its finding, or once below several in a row that share it.
+        """
         if as_json:
             self.end_progress()
             self.json(report.to_json())
             return
         for verb, what in report.changed:
             self.line(what, verb)
-        for finding in report.findings:
-            self.finding(finding.severity, finding.message, finding.remedy)
+        for remedy, findings in groupby(report.findings, lambda finding: finding.remedy):
+            for finding in findings:
+                self.line(finding.message, finding.severity)
+            if remedy:
+                self.line(f"    {remedy}")
 
     def complain(self, text: str) -> None:
         """Print one line on stderr, after the program's name."""

@@ -27,7 +27,7 @@ _Command = Callable[[argparse.Namespace, Context, Console], int]
 _COMMANDS = {
     "list": ("list the containers on each network", ["list", "list prod/db1", "list --json"]),
     "show": (
-        "show one container's addresses, interfaces and rules",
+        "show one container's addresses, ports and interfaces",
         ["show prod/db1", "show 3f2a", "show 192.0.2.7 --json", "show veth1a2b3c4d"],
     ),
     "why": (
@@ -35,8 +35,8 @@ _COMMANDS = {
         ["why prod/db1 8200/tcp", "why 3f2a 192.0.2.1:53/udp --json"],
     ),
     "wrap": (
-        "print a conflist with cni-order in it",
-        ["wrap 10-lan.conflist", "wrap --host-link --allow 8500/tcp lan.conf"],
+        "put cni-order into a conflist",
+        ["wrap 10-lan.conflist", "wrap --in-place --host-link --allow 8500/tcp lan.conf"],
     ),
     "adopt": (
         "look after a network that isn't wrapped, from the runtime's cache",
@@ -188,6 +188,7 @@ def _add_query_arguments(parsers: dict[str, _Parser]) -> None:
     for name in ("list", "show", "why"):
         parsers[name].add_argument("query", metavar="QUERY", nargs="?" if name == "list" else None, help=text)
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
+    parsers["show"].add_argument("--verbose", action="store_true", help="also print its whole ID, record and rules")
     text = "a TCP port, or PORT/udp; put ADDRESS: in front for one of the host's addresses"
     parsers["why"].add_argument("port", type=_parse_port, metavar="PORT", help=text)
 
@@ -202,6 +203,8 @@ def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     text = "the container's name, for workloads: NAME, NAMESPACE/NAME or NAMESPACE/NAME/GROUP"
     parsers["try"].add_argument("--workload", type=_parse_workload, metavar="NAME", help=text)
     parsers["try"].add_argument("--json", action="store_true", help="print JSON")
+    text = "print each step as it happens, with ADD's whole result and every rule that is left"
+    parsers["try"].add_argument("--verbose", action="store_true", help=text)
     parsers["apply"].add_argument("file", metavar="FILE", help=f"the network's conflist, {_OR_DEFINITIONS}")
     text = "change only this namespace's containers; may be repeated (default: a definition's own)"
     parsers["apply"].add_argument("--namespace", type=_parse_network, action="append", default=[], help=text)
@@ -211,6 +214,8 @@ def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     for name in ("validate", "try", "apply"):
         parsers[name].add_argument("--name", type=_parse_network, help=text)
     parsers["wrap"].add_argument("file", metavar="FILE", help=f"a conflist, one plugin's .conf, {_OR_DEFINITIONS}")
+    text = "change the file instead of printing it; its owner and mode stay, and FILE.bare keeps the original"
+    parsers["wrap"].add_argument("--in-place", action="store_true", help=text)
     form = parsers["wrap"].add_mutually_exclusive_group().add_argument
     form("--host-link", action="store_true", help="add a link between the container and the host")
     form("--chained", action="store_true", help="put cni-order last, and leave the other plugins where they are")
@@ -237,6 +242,7 @@ def _add_cleanup_arguments(parsers: dict[str, _Parser]) -> None:
     )
     cleanup("--lease-dir", metavar="DIR", action="append", help="host-local's dataDir, if it isn't a usual one")
     cleanup("--check", action="store_true", help="change nothing, and exit 1 if there is something to remove")
+    cleanup("--verbose", action="store_true", help="in a dry run, print every step")
     cleanup("--json", action="store_true", help="print JSON")
     cleanup("--all", action="store_true", help="also remove cni-order's shared rules, for uninstalling")
     cleanup(

@@ -13,7 +13,7 @@ from argparse import Namespace
 from functools import partial
 
 from ...context import Context
-from ...findings import ERROR
+from ...findings import ERROR, WARNING, Report, count
 from ...spec.parameters import NAME_RULE, is_name
 from .console import Console, UsageError
 from .reports import print_report
@@ -80,8 +80,17 @@ def _metrics_file(args: Namespace, context: Context) -> MetricsFile:
 def run_doctor(args: Namespace, context: Context, console: Console) -> int:
     """Check the node and print the findings. Exits 1 if one is a warning or an error."""
     health = _examine_node(args, context, console)
+    if not args.json:
+        console.line(_verdict(health.in_words))
     print_report(health.report if args.json else health.in_words, context, console, as_json=args.json)
     return health.report.status()
+
+
+def _verdict(report: Report) -> str:
+    """The sentence with which `doctor` begins: that the node is well, or how many errors and warnings it has."""
+    severities = [finding.severity for finding in report.findings]
+    troubles = [count(severities.count(severity), severity) for severity in (ERROR, WARNING) if severity in severities]
+    return f"This node has {' and '.join(troubles)}." if troubles else "This node is well."
 
 
 def _examine_node(args: Namespace, context: Context, console: Console) -> Health:

@@ -14,8 +14,9 @@ from ...records.model import Record
 from ...spec.document import Json
 from ...spec.errors import Failures
 from ...teardown.liveness import NetnsSearch
-from ..maintenance.inventory import attachments, details, matching, rules, summaries, summary
+from ..maintenance.inventory import attachments, details, matching, names_for_people, rules, summaries
 from .console import Console, UsageError
+from .naming import with_short_ids
 from .reports import print_report
 
 
@@ -23,7 +24,7 @@ def run_list(args: Namespace, context: Context, console: Console) -> int:
     """Print every attachment, or those that the query matches, one a line."""
 
     records = attachments(context) if args.query is None else _matching_records(args.query, context, console)
-    rows = summaries(records, NetnsSearch(context), console.complain)
+    rows = summaries(records, NetnsSearch(context), console.complain, for_people=not args.json)
     if args.json:
         console.json(rows)
     else:
@@ -40,16 +41,18 @@ def _print_attachments(console: Console, rows: list[Json]) -> None:
     cells = [
         (
             row["network"],
-            row["containerID"][:12],
+            with_short_ids(row["containerID"]),
             row["ifname"],
-            row["workload"] or "-",
+            row.get("name") or "-",
             row["primary"] or "-",
             row["state"],
             _format_age(row["created"]),
+            row.get("group", ""),
         )
         for row in rows
     ]
-    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE"), *cells])
+    group = "GROUP" if any(row.get("group") for row in rows) else ""
+    console.table([("NETWORK", "ID", "IFNAME", "WORKLOAD", "PRIMARY", "STATE", "AGE", group), *cells])
 
 
 def _format_age(created: int | None) -> str:
@@ -91,9 +94,9 @@ def _complain_of_matches(matches: Sequence[Record], args: Namespace, context: Co
     if not matches:
         console.complain(f"no attachment matches {args.query}; see cni-order list")
         return
-    console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {matches[0].attachment}")
-    search = NetnsSearch(context)
-    rows = [summary(record, search) for record in matches]
+    example = with_short_ids(str(matches[0].attachment))
+    console.complain(f"{args.query} matches {len(matches)} attachments; name one, as in {example}")
+    rows = summaries(matches, NetnsSearch(context), for_people=not args.json)
     if args.json:
         console.json(rows)
     else:
@@ -101,7 +104,7 @@ def _complain_of_matches(matches: Sequence[Record], args: Namespace, context: Co
 
 
 def run_show(args: Namespace, context: Context, console: Console) -> int:
-    """Print one attachment's addresses, ports, delegates and rules."""
+    """Print one attachment's addresses, ports and delegates, and with --verbose its rules."""
 
     if not (record := _single_match(args, context, console)):
         return 1
@@ -112,40 +115,43 @@ def run_show(args: Namespace, context: Context, console: Console) -> int:
     if args.json:
         console.json(shown)
     else:
-        _print_details(console, shown)
+        _print_details(console, shown | names_for_people(record), verbose=args.verbose)
     for error in failures:
         console.complain(f"can't list its rules: {error.msg}")
     return 1 if failures else 0
 
 
-def _print_details(console: Console, details: Json) -> None:
+def _print_details(console: Console, details: Json, *, verbose: bool) -> None:
     """Print one attachment as `show` does: a summary, and then each section that has rows."""
-    console.table(_summary_rows(details))
-    for title, rows in _sections(details).items():
+    console.table(_summary_rows(details, verbose=verbose))
+    sections = _sections(details)
+    if verbose:
+        sections |= _rule_sections(details)
+    for title, rows in sections.items():
         if rows:
             console.line()
             console.line(title)
             console.table(rows, indent="  ")
 
 
-def _summary_rows(details: Json) -> list[tuple[str, str]]:
-    """The labelled lines at the top of `show`."""
+def _summary_rows(details: Json, *, verbose: bool) -> list[tuple[str, str]]:
+    """The labelled lines at the top of `show`. One that has nothing to say is left out."""
+    attachment = "{network}/{containerID}/{ifname}".format(**details)
     rows = [
-        ("Attachment", "{network}/{containerID}/{ifname}".format(**details)),
-        ("Workload", details["workload"] or "-"),
-    ]
-    if details["namespace"]:
-        rows.append(("Namespace", details["namespace"]))
-    if details["reserved"]:
-        rows.append(("Reserved", ", ".join(details["reserved"])))
-    return [
-        *rows,
+        ("Workload", details["name"]),
+        ("Group", details["group"]),
+        ("Attachment", attachment if verbose else with_short_ids(attachment)),
         ("State", details["state"]),
+        ("Primary", f"{details['primary']}, because {details['reason']}" if details["primary"] else "-"),
+        ("Reserved", ", ".join(details["reserved"])),
         ("Age", _format_age(details["created"])),
         ("Netns", details["netns"] + ("" if details["verified"] else " (can't be seen from here)")),
-        ("Primary", f"{details['primary']}, because {details['reason']}" if details["primary"] else "-"),
-        ("Record", details["record"]),
     ]
+    if verbose:
+        rows.append(("Record", details["record"]))
+    elif details["rules"]:
+        rows.append(("Rules", f"{count(len(details['rules']), 'line')}, which --verbose lists"))
+    return [(label, text) for label, text in rows if text]
 
 
 def _sections(details: Json) -> dict[str, Sequence[Sequence[str]]]:
@@ -166,13 +172,19 @@ def _sections(details: Json) -> dict[str, Sequence[Sequence[str]]]:
             (delegate["ifname"], delegate["type"], f"network {delegate['network']}, spec {delegate['cniVersion']}")
             for delegate in details["delegates"]
         ],
+        "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
+        "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],
+    }
+
+
+def _rule_sections(details: Json) -> dict[str, Sequence[Sequence[str]]]:
+    """The tables that `show --verbose` adds, by title."""
+    return {
         "Who wrote the rules": [
             (delegate["ifname"], delegate["type"], who_wrote_rules(delegate["direct"], delegate["reason"]))
             for delegate in details["delegates"]
             if "reason" in delegate
         ],
-        "Links": [(link["name"], link["side"], link["mac"]) for link in details["links"]],
-        "Host link": _host_link_rows(details["hostLink"]) if details["hostLink"] else [],
         "Rules": [(rule,) for rule in details["rules"]],
     }
 

@@ -41,7 +41,7 @@ def form(conflist: Conflist) -> Iterator[Finding]:
         yield Finding("version-missing", WARNING, text, 'add "cniVersion": "1.0.0"')
     for error in conflist.drop_in_problems:
         yield Finding(
-            "drop-in", WARNING, message_and_remedy(error)[0], "mend or remove it, or newer runtimes drop the network"
+            "drop-in", WARNING, message_and_remedy(error)[0], "mend or remove it, or some runtimes drop the network"
         )
     if conflist.drop_ins:
         names = ", ".join(plugin.path for plugin in conflist.drop_ins)

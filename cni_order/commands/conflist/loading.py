@@ -85,7 +85,7 @@ class Conflist:
 
     @property
     def without_drop_ins(self) -> Conflist:
-        """The conflist as older runtimes read it, without the plugins in its drop-in folder."""
+        """The conflist as Nomad and older runtimes read it, without the plugins in its drop-in folder."""
         plugins = [plugin for plugin in self.plugins if plugin not in self.drop_ins]
         ours = {plugin: self.ours[plugin] for plugin in plugins if plugin in self.ours}
         return replace(self, plugins=plugins, drop_ins=[], ours=ours)

@@ -41,6 +41,7 @@ class TrialStep:
     text: str
     result: Json | None = None
     is_refusal: bool = False  # It says why there is no trial at all.
+    is_rule: bool = False  # Its text is a line of the firewall that was left.
 
 
 def trial(
@@ -81,10 +82,12 @@ def trial(
         if shared is None:
             yield TrialStep("unknown", "which of the firewall's new rules are shared: a second container didn't start")
             shared = {line for line in new_rules if _CONTAINER_ID not in line}
-        left = [line for line in new_rules if line not in shared] + left
+        new_rules = [line for line in new_rules if line not in shared]
+    for line in new_rules:
+        yield TrialStep(LEFT, line, is_rule=True)
     for item in left:
         yield TrialStep(LEFT, item)
-    if not left:
+    if not (new_rules or left):
         yield TrialStep("ok", "nothing is left")
 
 

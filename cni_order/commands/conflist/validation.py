@@ -81,7 +81,7 @@ def _check_conflist(conflist: Conflist, delegates: Delegates, context: Context) 
 
 
 def _downgraded_for_drop_in(finding: Finding) -> Finding:
-    """A finding that only a drop-in causes, with an error made a warning, since older runtimes don't run drop-ins.
+    """A finding that only a drop-in causes, with an error made a warning, since not all runtimes run drop-ins.
 
     A drop-in that can't do its job after cni-order does it under no runtime, so that stays an error.
     """

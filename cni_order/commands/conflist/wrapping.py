@@ -29,6 +29,8 @@ class Wrapped:
     text: str
     advice: list[str]
     is_changed: bool = True
+    was_bare: bool = False  # The old file had no cni-order at all.
+    needs_list_suffix: bool = False  # The old file's name says that it has one plugin's config, and this is a list.
 
 
 def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Sequence[str] = ()) -> Wrapped:
@@ -42,16 +44,18 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Seque
         return _wrap_conflist(interpret(file, data, _NAMELESS), host_link, chained, allow)
     configs = {}
     advice = []
+    was_bare = True
     for definition in manifest.definitions:
         conflist = conflist_of(definition, file)
         try:
             wrapped = _wrap_conflist(conflist, host_link, chained, allow)
         except CniError as error:
             raise definition.blamed_for(error) from None
+        was_bare &= wrapped.was_bare
         if wrapped.is_changed:
             configs[definition] = wrapped.text
         advice += [f"{definition}: {text}" for text in wrapped.advice]
-    return Wrapped(manifest.with_configs(configs), advice, bool(configs))
+    return Wrapped(manifest.with_configs(configs), advice, bool(configs), was_bare)
 
 
 def _wrap_conflist(conflist: Conflist, host_link: bool, chained: bool, allow: Sequence[str]) -> Wrapped:
@@ -81,7 +85,8 @@ def _wrap_conflist(conflist: Conflist, host_link: bool, chained: bool, allow: Se
     advice = list(_advice(conflist, manager, chained))
     if host_link:
         advice += _link_advice(conflist, allow)
-    return Wrapped(text, advice)
+    needs_list_suffix = conflist.file.endswith(runtimes.PLUGIN_SUFFIXES) and not conflist.definition
+    return Wrapped(text, advice, was_bare=not conflist.ours, needs_list_suffix=needs_list_suffix)
 
 
 def _has_link_already(conflist: Conflist, allow: Sequence[str]) -> bool:
@@ -168,9 +173,7 @@ def _advice(conflist: Conflist, manager: str | None, chained: bool) -> Iterator[
         )
     if conflist.drop_ins:
         names = ", ".join(plugin.path for plugin in conflist.drop_ins)
-        yield f"newer runtimes also run {names}, after cni-order; move them into the list to wrap them too"
-    if conflist.file.endswith(runtimes.PLUGIN_SUFFIXES) and not conflist.definition:
-        yield f"this is a list: save it under a name that ends in {runtimes.LIST_SUFFIX}, and remove the old file"
+        yield f"some runtimes, but not Nomad, run {names} after cni-order; move them into the list to wrap them too"
 
 
 def _link_advice(conflist: Conflist, allow: Sequence[str]) -> Iterator[str]:

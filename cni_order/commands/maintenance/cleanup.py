@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from ...context import Context, Request
-from ...findings import ERROR, NOTE, WARNING, Finding, Progress, Report, count, first_of
+from ...findings import ERROR, NOTE, STEP, WARNING, Finding, Progress, Report, count, first_of
 from ...host.netns import uptime
 from ...hostlink import removal as link_removal
 from ...hostlink.policy import Names
@@ -195,6 +195,8 @@ class _Cleanup:
         for outcome in collect(self._context, targets, dry_run=self._options.dry_run):
             outcomes.append(outcome)
             self._progress(len(outcomes), len(targets), "cleaning up")
+            if record := outcome.target.record:
+                report.former_args[record.attachment] = record.cni_args
             if outcome.spared:
                 self._spared.setdefault(outcome.spared, []).append(str(outcome.target))
                 if not outcome.busy and outcome.target.cause != Cause.CUT:
@@ -202,7 +204,7 @@ class _Cleanup:
             else:
                 self._report_removal(str(outcome.target), outcome.failures, outcome.target.attachment)
             lines = (line for step in outcome.steps for line in str(step.action).split("\n"))
-            report.changed += [("would do", line) for line in lines]
+            report.changed += [(STEP, line) for line in lines]
         return outcomes
 
     def _report_removal(self, subject: str, failures: Sequence[CniError], owner: Attachment | None = None) -> None:

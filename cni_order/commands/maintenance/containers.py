@@ -86,12 +86,12 @@ def check_live(context: Context, records: Sequence[Record], conflists: Sequence[
 def _repair_needed(outcome: Outcome) -> Finding:
     """The error for something that is lost, and that `repair` restores."""
     if not outcome.record:
-        return Finding("repair-needed", ERROR, f"not as recorded: host links: {outcome.what}", _RUN_REPAIR)
+        return Finding("repair-needed", ERROR, f"the host links need repair: {outcome.what}", _RUN_REPAIR)
     attachment = outcome.record.attachment
     if outcome.wanted.kind == GATEWAYS:
         finding = Finding("gateway-missing", ERROR, f"{attachment}: the host no longer has {outcome.what}", _RUN_REPAIR)
     else:
-        finding = Finding("repair-needed", ERROR, f"not as recorded: {attachment}: {outcome.what}", _RUN_REPAIR)
+        finding = Finding("repair-needed", ERROR, f"{attachment} needs repair: {outcome.what}", _RUN_REPAIR)
     return finding.about(attachment)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 
 from ...config.chains import Chain, Delegate
 from ...context import Context
-from ...findings import Finding, Report
+from ...findings import Finding
 from ...hostlink import showing
 from ...hostlink.policy import Names
 from ...known.runtimes import Workload, identify, workload_label
@@ -44,15 +43,18 @@ def summaries(
     entries: Iterable[Record | UnusableRecordError],
     search: NetnsSearch,
     complain: Callable[[str], object] = lambda _: None,
+    *,
+    for_people: bool = False,
 ) -> list[Json]:
     """A summary of each entry, sorted. An unusable record is passed to `complain`, and listed as partial.
 
-    It takes one record at a time, as thousands wouldn't fit in a small node's memory.
+    It takes one record at a time, as thousands wouldn't fit in a small node's memory. `for_people` adds the keys of
+    `names_for_people`.
     """
     rows = []
     for entry in entries:
         if isinstance(entry, Record):
-            rows.append(summary(entry, search))
+            rows.append(summary(entry, search) | (names_for_people(entry) if for_people else {}))
             continue
         complain(entry.msg)
         if entry.attachment:
@@ -89,6 +91,12 @@ def summary(record: Record, search: NetnsSearch) -> Json:
     return row
 
 
+def names_for_people(record: Record) -> Json:
+    """The workload's `name` as messages give it, and its Nomad `group`. They are for text, and no part of the JSON."""
+    workload = identify(record.cni_args) or Workload()
+    return {"name": str(workload), "group": workload.group}
+
+
 def matching(records: list[Record], query: str) -> list[Record]:
     """The records that the query matches best.
 
@@ -101,8 +109,16 @@ def matching(records: list[Record], query: str) -> list[Record]:
         [record for record in records if exact in _exact_names(record)]
         or [record for record in records if query in _workload_names(record)]
         or [record for record in records if record.attachment.container_id.lower().startswith(exact.lower())]
+        or [record for record in records if _is_short_for(query, record.attachment)]
         or [record for record in records if record.attachment.network == query]
     )
+
+
+def _is_short_for(query: str, attachment: Attachment) -> bool:
+    """Whether the query is the attachment's `NETWORK/ID/IFNAME` with only the start of its ID, as text gives it."""
+    network, _, rest = query.partition("/")
+    start, _, ifname = rest.partition("/")
+    return (network, ifname) == (attachment.network, attachment.ifname) and attachment.container_id.startswith(start)
 
 
 def _workload_names(record: Record) -> set[str | None]:
@@ -115,30 +131,40 @@ def _workload_names(record: Record) -> set[str | None]:
     return names - {""}
 
 
-def name_workloads(store: Store, report: Report) -> None:
-    """Fill in each finding's `workload`, and put a workload's name before the attachments that its message mentions."""
+class WorkloadNames:
+    """Puts workloads' names before the attachments that a report mentions."""
 
-    @cache
-    def cni_args_of(text: str) -> str:
-        """The CNI_ARGS of the attachment that is written `network/ID/ifname`. Empty if it has no usable record."""
-        with suppress(OSError):
-            attachment = Attachment(*text.split("/"))
-            record = store.load(attachment) or load(name_of(attachment))
-            if isinstance(record, Record):
-                return record.cni_args
-        return ""
+    def __init__(self, store: Store, former_args: Mapping[Attachment, str]) -> None:
+        """Go by the records in `store`, and by `former_args` for the CNI_ARGS of those that are gone."""
+        self._store = store
+        self._args = dict(former_args)
 
-    def with_name(mention: re.Match[str]) -> str:
-        """`WORKLOAD (ATTACHMENT)` for a mention of an attachment, or the mention alone if its workload isn't known."""
-        name = str(identify(cni_args_of(mention[0])) or "")
-        return f"{name} ({mention[0]})" if name else mention[0]
+    def in_text(self, text: str) -> str:
+        """The text with `WORKLOAD (ATTACHMENT)` for each attachment whose workload is known."""
+        return re.sub(_ATTACHMENT, lambda mention: with_workload(mention[0], self._cni_args_of(mention[0])), text)
 
-    def with_workload(finding: Finding) -> Finding:
+    def in_finding(self, finding: Finding) -> Finding:
+        """The finding with the names in its message, and its `workload` filled in."""
         subject = f"{finding.network}/{finding.container_id}/{finding.ifname}"
-        label = workload_label(cni_args_of(subject)) if re.fullmatch(_ATTACHMENT, subject) else None
-        return replace(finding, message=re.sub(_ATTACHMENT, with_name, finding.message), workload=label or "")
+        label = workload_label(self._cni_args_of(subject)) if re.fullmatch(_ATTACHMENT, subject) else None
+        return replace(finding, message=self.in_text(finding.message), workload=label or "")
 
-    report.findings = [with_workload(finding) for finding in report.findings]
+    def _cni_args_of(self, text: str) -> str:
+        """The CNI_ARGS of the attachment that is written `network/ID/ifname`. Empty if it has no usable record."""
+        attachment = Attachment(*text.split("/"))
+        if attachment not in self._args:
+            self._args[attachment] = ""
+            with suppress(OSError):
+                record = self._store.load(attachment) or load(name_of(attachment))
+                if isinstance(record, Record):
+                    self._args[attachment] = record.cni_args
+        return self._args[attachment]
+
+
+def with_workload(attachment: str, cni_args: str) -> str:
+    """`WORKLOAD (ATTACHMENT)`, or the attachment alone if the arguments name no workload."""
+    name = str(identify(cni_args) or "")
+    return f"{name} ({attachment})" if name else attachment
 
 
 def _exact_names(record: Record) -> set[str]:

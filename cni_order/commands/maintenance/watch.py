@@ -87,6 +87,7 @@ class _Worker:
         troubles = [finding for finding in report.findings if finding.severity in (ERROR, WARNING)]
         news = Report(finding for finding in troubles if finding not in self._last_troubles)
         news.changed = report.changed
+        news.former_args = report.former_args
         self._last_troubles = set(troubles)
         return news
 
@@ -266,6 +267,7 @@ def _clean(context: Context, unrecorded: Sequence[str]) -> Report:
         more = cleanup(context, Options(network=network, unrecorded=True))
         report.findings += more.findings
         report.changed += more.changed
+        report.former_args |= more.former_args
     return report
 
 

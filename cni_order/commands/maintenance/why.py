@@ -105,7 +105,7 @@ def missing_listener(way: Way, listening: Sequence[Listener]) -> Finding | None:
     if on_port:
         places = {listener.address.ip + (" (bound to a device)" if listener.device else "") for listener in on_port}
         message += f", only at {', '.join(sorted(places))}"
-    return Finding("no-listener", ERROR, message, "Start its program, or have that listen there.")
+    return Finding("no-listener", ERROR, message, "Start the service, or have it listen on that address.")
 
 
 def unserved_ports(context: Context, records: Sequence[Record]) -> Iterator[Finding]:
@@ -359,7 +359,9 @@ def verdict(
     message = f"no policy of ours forbids it{listens}, so another firewall {deed} it"
     if outcome == ProbeResult.REFUSED and not sees_listeners:
         message = "it is refused, by a firewall or for want of a listener"
-        return [Finding("no-listener", ERROR, start + message, "Start its program, or accept it in the firewall.")]
+        return [
+            Finding("no-listener", ERROR, start + message, "Start the service, or accept its port in the firewall.")
+        ]
     if way.protocol == "udp" and outcome == ProbeResult.SILENT:
         message += "; or the host doesn't track this port, and then silence proves nothing"
     remedy = BLOCKED_REMEDY if way.link else "Accept it in the host's firewall."
