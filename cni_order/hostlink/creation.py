@@ -77,7 +77,8 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         sync_container_rules(context, VethPair(context.host, record, lambda: netns), write=True)
     with context.locks.node_wide(LOCK):
         groups = None
-        if _group_lacks_its_rules(context, plan):  # Only then is it worth reading other links' records.
+        listed = nftables.ListedTable(context.host)
+        if _group_lacks_its_rules(context, listed, plan):  # Only then is it worth reading other links' records.
             groups = Groups(context)
             plan = groups.claim_number(plan)
         if plan is not record.link:
@@ -85,17 +86,18 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
             context.store.save(record, lasting=False)
         wire = VethPair(context.host, record, lambda: netns)
         wire.refuse_rivals(host)
-        sync_host_rules(context, host, [wire], write=True)
+        sync_host_rules(context, host, [wire], write=True, just_listed=listed)
         wire.add_pair(host, netns)
         _configure_ends(wire, host)
     forget_stale_flows(context.host, [(plan, record)], groups.addresses if groups else {})
     return plan, _with_link_ends(ordered, wire, netns)
 
 
-def _group_lacks_its_rules(context: Context, plan: LinkPlan) -> bool:
+def _group_lacks_its_rules(context: Context, listed: nftables.ListedTable, plan: LinkPlan) -> bool:
     """Whether the plan's group has links but not its rules: they are another policy's, or a reload has taken them."""
-    has_links = plan.group in Rtnetlink(context.host).link_groups(PREFIX).values()
-    return has_links and not nftables.has_policy(context, plan)
+    if nftables.has_policy(listed, plan):
+        return False
+    return plan.group in Rtnetlink(context.host).link_groups(PREFIX).values()
 
 
 def _configure_ends(wire: VethPair, host: View) -> None:
@@ -125,10 +127,17 @@ def _with_link_ends(ordered: Ordered, wire: VethPair, netns: Netns) -> Ordered:
     )
 
 
-def sync_host_rules(context: Context, host: View, wires: Sequence[VethPair], *, write: bool) -> list[str]:
+def sync_host_rules(
+    context: Context,
+    host: View,
+    wires: Sequence[VethPair],
+    *,
+    write: bool,
+    just_listed: nftables.ListedTable | None = None,
+) -> list[str]:
     """Say how the host's routing and firewall rules differ from what these links need.
 
-    With `write`, for which the caller must hold LOCK, put that right too.
+    With `write`, for which the caller must hold LOCK, put that right too. `just_listed` is as for `nftables.sync`.
     """
     if not wires:
         return []
@@ -147,7 +156,7 @@ def sync_host_rules(context: Context, host: View, wires: Sequence[VethPair], *, 
     versions = sorted({version for plan in policies.values() for version in policy.versions(plan)})
     differing = [defect.what for defect in defects]
     differing += barrier.sync(context.host, write)
-    differing += nftables.sync(context, policies, addresses, write)
+    differing += nftables.sync(context, policies, addresses, write, just_listed)
     differing += accepts.sync(context, versions, write)
     return differing
 

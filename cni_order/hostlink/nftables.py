@@ -27,12 +27,13 @@ Changes = dict[str, list[str]]
 _UNREPORTED = ""  # The name in Changes of the commands that only prepare for the others.
 
 
-class _Listing:
-    """One of our tables, as it is now. Each part is read when it is asked for, so an ADD reads no other policy's."""
+class ListedTable:
+    """One of our tables. Each part is read when it is first asked for, so an ADD reads no other policy's."""
 
     def __init__(self, netns: Netns, table: str = TABLE) -> None:
         self._netns = netns
         self._table = table
+        self._comments: dict[str, list[str] | None] = {}
 
     @cached_property
     def chains(self) -> set[str]:
@@ -67,7 +68,9 @@ class _Listing:
 
     def comments(self, chain: str) -> list[str] | None:
         """The comments of a chain's rules, in order. None if there is no such chain."""
-        return nft_comments(self._netns, "inet", self._table, chain)
+        if chain not in self._comments:
+            self._comments[chain] = nft_comments(self._netns, "inet", self._table, chain)
+        return self._comments[chain]
 
     def chain_changes(self, wanted: Mapping[str, NftChain]) -> Changes:
         """The commands that write anew each wanted chain that is missing, or has other rules."""
@@ -90,15 +93,23 @@ class _Listing:
         return nft_elements(self._netns, "inet", self._table, name)
 
 
-def sync(context: Context, policies: Policies, addresses: Mapping[Cidr, int], write: bool) -> list[str]:
+def sync(
+    context: Context,
+    policies: Policies,
+    addresses: Mapping[Cidr, int],
+    write: bool,
+    just_listed: ListedTable | None = None,
+) -> list[str]:
     """Say how the host's nftables rules differ from those of these policies. With `write`, put that right too.
 
-    `addresses` are those of their links' containers, each with its policy's number.
+    `addresses` are those of their links' containers, each with its policy's number. `just_listed` spares listing the
+    table for the first comparison.
     """
+    unused_listings = [just_listed] if just_listed else []
 
     def compare() -> Changes:
         """List the host's table, and return the changes that it needs for these links."""
-        listed = _Listing(context.host)
+        listed = unused_listings.pop() if unused_listings else ListedTable(context.host)
         changes = _changes_for(listed, policies, addresses)
         matches_sockets = any(nftrules.WILDCARD_SOCKET in line for lines in changes.values() for line in lines)
         if matches_sockets and _lacks_socket_match(context):
@@ -124,7 +135,7 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
         """List the table inside the container, and return the changes that make it what the plan wants."""
         if not plan.keeps_client:
             return {table: [f"delete table inet {table}"]} if nft_exists(netns, "inet", table) else {}
-        changes = _Listing(netns, table).chain_changes(nftrules.container_chains(plan))
+        changes = ListedTable(netns, table).chain_changes(nftrules.container_chains(plan))
         return {_UNREPORTED: [f"add table inet {table}"], **changes} if changes else {}
 
     with netns.entered():
@@ -133,14 +144,14 @@ def sync_container(context: Context, netns: Netns, plan: LinkPlan, write: bool) 
     return ["the link's rules in nftables"] if names else []
 
 
-def has_policy(context: Context, plan: LinkPlan) -> bool:
+def has_policy(listed: ListedTable, plan: LinkPlan) -> bool:
     """Whether the rules that the host has under a plan's number are those of that plan's settings."""
-    return not _changes_for(_Listing(context.host), {plan.group: plan}, {})
+    return not _changes_for(listed, {plan.group: plan}, {})
 
 
 def numbers_in_force(context: Context) -> set[int]:
     """The numbers of the policies whose rules now judge what their links send to the host."""
-    listed = _Listing(context.host)
+    listed = ListedTable(context.host)
     if nft_is_dormant(context.host, "inet", TABLE) or not listed.comments("judge_input"):
         return set()
     entries = listed.chain_of_group.items()
@@ -149,13 +160,13 @@ def numbers_in_force(context: Context) -> set[int]:
 
 def numbers_with_rules(context: Context) -> set[int]:
     """The numbers of the policies that have all of their chains."""
-    listed = _Listing(context.host)
+    listed = ListedTable(context.host)
     return {number for number in listed.numbers if listed.chains.issuperset(nftrules.chain_names(number))}
 
 
 def prune(context: Context, groups: Groups, write: bool) -> list[str]:
     """Say which policies and addresses in our table have no link. With `write`, remove them too."""
-    return _compare_and_load(context, lambda: _removal_of_unused(_Listing(context.host), groups), write)
+    return _compare_and_load(context, lambda: _removal_of_unused(ListedTable(context.host), groups), write)
 
 
 def prune_unknown_chains(context: Context, write: bool) -> list[str]:
@@ -163,7 +174,9 @@ def prune_unknown_chains(context: Context, write: bool) -> list[str]:
 
     def compare() -> Changes:
         """The change that deletes the chains of our table that are neither shared nor a policy's, if there are any."""
-        unknown = sorted(name for name in _Listing(context.host).chains - SHARED_CHAINS.keys() if not number_in(name))
+        unknown = sorted(
+            name for name in ListedTable(context.host).chains - SHARED_CHAINS.keys() if not number_in(name)
+        )
         if not unknown:
             return {}
         return {f"the unused chains {' '.join(unknown)} of inet {TABLE}": _delete_chains(unknown)}
@@ -173,7 +186,7 @@ def prune_unknown_chains(context: Context, write: bool) -> list[str]:
 
 def describe(context: Context, number: int) -> list[str]:
     """The rules and port sets of the policy with this number, as nft prints them, each line after its chain or set."""
-    listed = _Listing(context.host)
+    listed = ListedTable(context.host)
     sets = [("set", name) for name in sorted(listed.sets) if number_in(name) == number]
     chains = [("chain", name) for name in nftrules.chain_names(number) if name in listed.chains]
     return [
@@ -233,7 +246,7 @@ def _lacks_socket_match(context: Context) -> bool:
 
 
 def _changes_for(
-    listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int], *, can_match_sockets: bool = True
+    listed: ListedTable, policies: Policies, addresses: Mapping[Cidr, int], *, can_match_sockets: bool = True
 ) -> Changes:
     """The changes that give the host's table the shared chains, and all that these policies and addresses need.
 
@@ -254,7 +267,7 @@ def _changes_for(
     return changes | _map_changes(listed, policies, addresses)
 
 
-def _map_changes(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, int]) -> Changes:
+def _map_changes(listed: ListedTable, policies: Policies, addresses: Mapping[Cidr, int]) -> Changes:
     """The changes that make the maps lead each of these policies' groups, and each address, to its policy's chain."""
     changes = Changes()
 
@@ -276,7 +289,7 @@ def _map_changes(listed: _Listing, policies: Policies, addresses: Mapping[Cidr, 
     return changes
 
 
-def _removal_of_unused(listed: _Listing, groups: Groups) -> Changes:
+def _removal_of_unused(listed: ListedTable, groups: Groups) -> Changes:
     """The changes that remove the map entries of addresses with no link, and the rules of policies with no link."""
     unused_numbers: set[int] = set()
     if listed.numbers:  # Without any, the host's links need not be listed.
