@@ -27,10 +27,10 @@ def start_server(lab, first, last, seconds=86400):
     return server
 
 
-def start_daemon(lab, plugins):
+def start_daemon(lab, plugins, *options):
     """Start the daemon of the dhcp plugin in the folder `plugins`, and return its process once it listens."""
     SOCKET.unlink(missing_ok=True)
-    daemon = lab.start([f"{plugins}/dhcp", "daemon"])
+    daemon = lab.start([f"{plugins}/dhcp", "daemon", *options])
     wait_until(SOCKET.exists)
     return daemon
 
