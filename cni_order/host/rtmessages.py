@@ -40,8 +40,11 @@ RTPROT_STATIC = 4
 RTPROT_RA = 9
 RT_SCOPE_UNIVERSE = 0
 RT_SCOPE_LINK = 253
+RT_SCOPE_HOST = 254
 RT_SCOPE_NOWHERE = 255
+RT_TABLE_LOCAL = 255
 RTN_UNICAST = 1
+RTN_LOCAL = 2
 RTM_F_FIB_MATCH = 0x2000
 RTEXT_FILTER_SKIP_STATS = 0x8
 
@@ -232,6 +235,15 @@ def pack_route(index: int, route: KernelRoute, protocol: int = RTPROT_KERNEL) ->
     if route.metric:
         message += attribute(RTA_PRIORITY, route.metric)
     return message + attribute(RTA_TABLE, route.table)
+
+
+def pack_local_route(index: int, address: Cidr) -> bytes:
+    """The message that adds the route by which the packets for one of a link's own addresses are taken in."""
+    message = RTMSG.pack(address.family, address.alone.prefix, RTPROT_KERNEL, RT_SCOPE_HOST, RTN_LOCAL, 0)
+    message += attribute(RTA_DST, address.packed) + attribute(RTA_OIF, index)
+    if address.version == 4:
+        message += attribute(RTA_PREFSRC, address.packed)
+    return message + attribute(RTA_TABLE, RT_TABLE_LOCAL)
 
 
 def pack_routing_rule(rule: RoutingRule) -> bytes:

@@ -120,12 +120,12 @@ class Rtnetlink:
                 addresses.append((index, Cidr.from_packed(packed)))
         return addresses
 
-    def addresses_of(self, index: int) -> list[Cidr]:
-        """The IP addresses of one link, with their prefix lengths."""
+    def addresses_of(self, index: int, but: int = 0) -> list[Cidr]:
+        """The IP addresses of one link, with their prefix lengths, except those with one of the IFA_F flags `but`."""
         addresses = []
         for reply in self.socket.request(rt.RTM_GETADDR, NLM_F_DUMP, IFADDRMSG.pack(0, 0, 0, 0, index)):
-            family, prefix, _, _, link_index = IFADDRMSG.unpack_from(reply, HEADER.size)
-            if link_index == index and family in rt.VERSION_OF_FAMILY:
+            family, prefix, flags, _, link_index = IFADDRMSG.unpack_from(reply, HEADER.size)
+            if link_index == index and family in rt.VERSION_OF_FAMILY and not flags & but:
                 fields = attributes(reply, HEADER.size + IFADDRMSG.size)
                 addresses.append(Cidr(fields.get(rt.IFA_LOCAL) or fields[rt.IFA_ADDRESS], prefix))
         return addresses
@@ -220,6 +220,26 @@ class Rtnetlink:
     def add_route(self, index: int, route: KernelRoute, protocol: int = rt.RTPROT_KERNEL) -> None:
         """Add a route over a link. Raises FileExistsError if its table has one to that destination."""
         self.socket.request(rt.RTM_NEWROUTE, CREATE_NEW, rt.pack_route(index, route, protocol))
+
+    def lacks_local_route(self, index: int, address: Cidr) -> bool:
+        """Whether a link's own address takes in no packets, as after `ip route flush table all`.
+
+        IPv6 adds that route a moment after the address, or once it has made sure that nobody else has it.
+        """
+        query = RTMSG.pack(address.family, address.alone.prefix, 0, 0, 0, 0) + attribute(rt.RTA_DST, address.packed)
+        for _ in range(10):
+            with suppress(OSError):
+                if RTMSG.unpack_from(self.socket.request(rt.RTM_GETROUTE, 0, query)[0], HEADER.size)[4] == rt.RTN_LOCAL:
+                    return False
+            if address.alone not in (ready.alone for ready in self.addresses_of(index, but=rt.IFA_F_TENTATIVE)):
+                return False
+            time.sleep(0.005)
+        return True
+
+    def add_local_route(self, index: int, address: Cidr) -> None:
+        """Have the packets for one of a link's own addresses taken in, unless they are."""
+        with suppress(FileExistsError):
+            self.socket.request(rt.RTM_NEWROUTE, CREATE_NEW, rt.pack_local_route(index, address))
 
     def delete_route(self, index: int, route: KernelRoute) -> None:
         """Delete a link's route to this destination in this table, whatever its scope. A missing one is no error."""

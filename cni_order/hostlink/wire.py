@@ -263,6 +263,9 @@ class VethPair:
         for address in end.addresses:
             if (link.index, address) not in view.addresses:
                 yield Defect(f"{end} lacks the address {address.ip}", partial(netlink.add_address, link.index, address))
+            elif end.on_host and netlink.lacks_local_route(link.index, address):
+                remedy = partial(netlink.add_local_route, link.index, address)
+                yield Defect(f"{end} lacks the local route of {address.ip}", remedy)
         for address in end.neighbours:
             if (link.index, address, end.peer_mac) not in view.neighbours:
                 remedy = partial(netlink.add_neighbour, link.index, address, end.peer_mac)

@@ -61,6 +61,7 @@ class PathComparison(Comparison):
         self._netlink = Rtnetlink(context.host)
         self._link = cache(self._netlink.link)
         self._addresses_of = cache(self._netlink.addresses_of)
+        self._lacks_local_route = cache(self._netlink.lacks_local_route)
         self._main_routes = cache(partial(self._netlink.routes, table=MAIN_TABLE))
         self._coming: dict[int, list[Cidr]] = {}  # The gateways that each interface is to get back, by its index.
         self._remedies: dict[Outcome, Callable[[], object]] = {}
@@ -204,6 +205,9 @@ class PathComparison(Comparison):
                 yield _Gap(what, partial(self._add_gateway, device, gateway), kind=GATEWAYS)
                 if path.bridge:  # The address brings its route.
                     continue
+            elif self._lacks_local_route(device.index, gateway):
+                add_local = partial(self._netlink.add_local_route, device.index, gateway)
+                yield _Gap(f"the local route of its gateway {gateway.ip} on {device.name}", add_local)
             destination = path.destination_for(address)
             if self._lacks_route(device, address, destination):
                 source = gateway.alone if path.bridge and gateway.version == 4 else None

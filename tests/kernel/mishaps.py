@@ -223,6 +223,7 @@ MISHAPS = {
     "addresses flushed": Mishap(run("ip addr flush dev {gateway} scope global")),
     "routes flushed": Mishap(run("ip route flush dev {gateway} table all scope link", "ip route flush dev {gateway}")),
     "IPv6 routes flushed": Mishap(run("ip -6 route flush dev {gateway}"), "ipv6"),
+    "all tables flushed": Mishap(run(*(f"ip -{version} route flush table all dev {{gateway}}" for version in (4, 6)))),
     "routing rules flushed": Mishap(run("ip rule flush priority 63", "ip -6 rule flush priority 63"), "link"),
     "a VPN takes the address": Mishap(
         run("ip route add {address} via 10.9.0.2 table 52", "ip rule add priority 50 table 52"), mendable=False
