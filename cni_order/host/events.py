@@ -227,8 +227,8 @@ class _RouteEvents(Events):
             self._set_down.add(index)
 
     def _is_a_needed_route(self, kind: int, message: Any) -> bool:
-        """Whether a message says that a link which is up has lost a route in the main table."""
-        if kind != rtnl.RTM_DELROUTE or message.get_attr("RTA_TABLE") != MAIN_TABLE:
+        """Whether a message says that a link which is up has lost a route to its own neighbours, in the main table."""
+        if kind != rtnl.RTM_DELROUTE or message.get_attr("RTA_TABLE") != MAIN_TABLE or message.get_attr("RTA_GATEWAY"):
             return False
         return message.get_attr("RTA_OIF") not in self._set_down
 

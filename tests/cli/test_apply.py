@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.lab.conflists import macvlan, scripted, wrapped
-from tests.lab.host import HOME, sh, wait_until
+from tests.lab.host import HOME, sh, sysctl, wait_until
 from tests.lab.processes import KILLED, killing_at, refused_locks
 from tests.lab.site import BACKENDS, BEHIND, BRIDGE, FAMILIES, V4, Flow, Site, both
 from tests.lab.traffic import open_socket
@@ -165,6 +165,7 @@ def test_an_add_under_way_is_waited_for_and_gets_the_new_settings(lab):
 
 
 def test_after_a_kill_at_any_point_del_leaves_nothing(lab):
+    sysctl("net.ipv4.ip_forward", 1)
     lab.attached(wrapped(macvlan(), hostLink={"allow": "any"}, name="other"))
     before = lab.state()
     old, new = (

@@ -96,7 +96,7 @@ AILMENTS = {
     "master down": (lambda *_: sh("ip link set lan0 down"), {"interface-down"}, "ip link set lan0 up"),
     "unplugged": (lambda lab, _: lab.lan.sh("ip link set wire down"), {"interface-down"}, "lan0 has no carrier"),
     "master deleted": (lambda *_: sh("ip link del lan0"), {"interface-down"}, "Bring lan0 back"),
-    "bridge deleted": (lambda *_: sh("ip link del br30"), {"restart-needed"}, "br30 on the host is gone"),
+    "bridge deleted": (lambda *_: sh("ip link del br30"), {"interface-down"}, "its bridge br30 is gone"),
     "bridge down": (lambda *_: sh("ip link set br30 down"), {"interface-down"}, "br30 is down"),
     "inner end down": (lambda _, one: one.sh("ip link set aux0 down"), {"interface-down"}, "aux0 is down"),
     "gateway": (lambda *_: sh("ip addr flush dev br30"), {"gateway-missing"}, "10.30.0.1"),
@@ -143,6 +143,11 @@ def reinstall(plugin):
     return lambda lab, _: (lab.plugins / plugin).symlink_to(f"{STOCK_PLUGINS}/{plugin}")
 
 
+def bridge_again(lab, _):
+    sh("ip link add br30 up type bridge")
+    lab.cli("repair").ok()
+
+
 def master_again(lab, _):
     sh("ip netns del far-lan0")
     lab.lan = lab.uplink("lan0", ["192.168.50.1/24"], ["192.168.50.254/24"])
@@ -159,10 +164,10 @@ CURES = {
     "master down": (lambda *_: sh("ip link set lan0 up"), "ip link set lan0 up"),
     "unplugged": (lambda lab, _: lab.lan.sh("ip link set wire up"), "its cable"),
     "master deleted": (master_again, "Bring lan0 back, and run cni-order repair"),
-    "bridge deleted": (restart, "Restart the container"),
+    "bridge deleted": (bridge_again, "Bring br30 back"),
     "bridge down": (lambda *_: sh("ip link set br30 up"), "ip link set br30 up"),
     "inner end down": (lambda _, one: one.sh("ip link set aux0 up"), "Set it, or its master, up"),
-    "gateway": (lambda *_: sh("ip addr add 10.30.0.1/16 dev br30"), "Add it again"),
+    "gateway": (run("repair"), "Run cni-order repair"),
     "forwarding": (lambda *_: sysctl("net.ipv4.ip_forward", 1), "Set net.ipv4.ip_forward=1"),
     "delegate": (reinstall("portmap"), "Install it again"),
     "ipam": (reinstall("host-local"), "Install it again"),

@@ -25,6 +25,12 @@ def release(request, lab):
     lab.plugins = newest_plugins() if request.param == "newest" else STOCK_PLUGINS
 
 
+def forward():
+    """Turn on the host's forwarding, without which `repair` says that a link's host ports don't work."""
+    for key in ("ipv4.ip_forward", "ipv6.conf.all.forwarding"):
+        sysctl(f"net.{key}", 1)
+
+
 def pool_of_two(*subnets):
     ranges = [
         [{"subnet": f"{one}0/{64 if ':' in one else 24}", "rangeStart": f"{one}10", "rangeEnd": f"{one}11"}]
@@ -191,6 +197,7 @@ def test_if_the_server_gives_another_address_the_container_needs_a_restart(lab, 
 @pytest.mark.parametrize("ipam", [{}, {"ipam": {}}], ids=["beside IPv4", "alone"])
 def test_slaac_reports_the_routers_address_and_the_host_reaches_it(lab, servers, release, ipam):
     advertise(lab)
+    forward()
     conflist = wrapped(macvlan(**ipam), *[FIREWALL, PORTMAP] * (not ipam), slaac=True, hostLink={})
     lab.delete(conflist, lab.attached(conflist, runtime=ports(8080))).ok()
     before = lab.state()
@@ -284,6 +291,7 @@ def master_again(lab):
 
 @pytest.mark.parametrize("link", [{}, {"hostLink": {}}], ids=["no link", "link"])
 def test_a_container_fails_its_checks_while_its_master_is_gone_and_then_comes_back(lab, servers, release, link):
+    forward()
     conflist = wrapped(macvlan(dual=True), TUNING, PORTMAP, **link)
     container = lab.attached(conflist, runtime=ports(8080), CNI_ARGS="IgnoreUnknown=1;IP=192.168.50.177")
     servers.listen(container.netns, 80)
@@ -445,7 +453,7 @@ def test_doctor_asks_the_lan_about_the_containers_addresses_alone_and_add_asks_n
         tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     with tap:
         tap.bind(("wire", 0x806))
-        lab.attached(wrapped(macvlan()))
+        lab.attached(wrapped(macvlan(), probe=0))
         for command in ("repair", "cleanup", "doctor"):
             lab.cli(command).ok()
         asked = []

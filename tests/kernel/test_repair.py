@@ -149,8 +149,9 @@ def test_ports_and_outbound_traffic_work_again_after_a_flush(lab, backend, serve
     sh("iptables -P FORWARD DROP")
     assert not ask(lab.lan.netns, HOST, 8080, timeout=0.2)
 
-    assert "restored: net/" in lab.cli("repair").ok()
+    reply = lab.cli("repair", "--json")
 
+    assert "restored: net/" in reply.stdout and troubles(reply) == {"ports-blocked"}  # The bridge has no `openPorts`.
     assert reaches(lab.lan.netns, HOST, 8081) and reaches(None, HOST, 8080) and reaches(None, "127.0.0.1", 8080)
     assert (reaches(bridged.netns, ROUTER, 80), reaches(bridged.netns, "fd00:50::254", 80)) == (HOST, "fd00:50::1")
 

@@ -90,7 +90,10 @@ def repair(
             report.signs_of_life = adoption.signs_of_life(cached)
         else:
             _renew(context, lapsed, report, progress, dry_run=dry_run, wait=wait)
-            _report_obstructions(context, [*live, *remade], report)
+            obstructed = _obstructions(context, [*live, *remade])
+            if obstructed:  # A container may have stopped since it was found, and a new link needs a moment.
+                obstructed = _obstructions(context, still_live(context, live_records))
+            report.findings += obstructed
         report.findings += check_wiring(context, [*live, *remade], report.unmended)
         report.findings += check_severed(context, cached.stale)
     if not dry_run:
@@ -99,15 +102,14 @@ def repair(
     return report
 
 
-def _report_obstructions(context: Context, live: Live, report: Report) -> None:
-    """Add the warnings and errors for what stops these attachments' packets, such as another firewall."""
+def _obstructions(context: Context, live: Live) -> list[Finding]:
+    """The warnings and errors for what stops these attachments' packets, such as another firewall."""
     failures = Failures()
     with failures:
         findings = [*check_firewalls(context, [record for record, _ in live]), *obstructions(context, live)]
-        report.findings += (finding for finding in findings if finding.severity != NOTE)
-    for error in failures:
-        message = f"can't check whether another firewall stops the containers' traffic: {error.msg}"
-        report.findings.append(Finding("not-checked", NOTE, message))
+        return [finding for finding in findings if finding.severity != NOTE]
+    message = f"can't check whether another firewall stops the containers' traffic: {failures[0].msg}"
+    return [Finding("not-checked", NOTE, message)]
 
 
 def is_unsettled(report: Report) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from ...config.chains import Chain
@@ -16,6 +16,7 @@ from ...known.runtimes import CACHE_FOLDERS, NOMAD_ADMIN_CHAIN
 from ...records import cache
 from ...records.model import Record
 from ...spec.addresses import Cidr
+from ...spec.value import value
 
 # What we restore in nftables, by itself or through iptables, has one of these in a name or in a rule.
 _WORDS = (
@@ -24,8 +25,16 @@ _WORDS = (
 )
 
 
+@value
+class Devices:
+    """The names of the host's interfaces that containers depend on."""
+
+    masters: Collection[str] = ()
+    on_paths: Collection[str] = ()  # Bridges and veths, whose ports, addresses and routes `repair` restores.
+
+
 def concerns(
-    event: events.Event, subnets: Callable[[], Iterable[Cidr]], devices: Callable[[], Container[object]] = tuple
+    event: events.Event, subnets: Callable[[], Iterable[Cidr]], devices: Callable[[], Devices] = Devices
 ) -> bool:
     """Whether a kernel event may leave `repair` something to do. Pure.
 
@@ -36,12 +45,12 @@ def concerns(
         return False
     if event.device.startswith(PREFIX):
         return not event.gained
-    if event.lacks_something and event.device in devices():
+    if event.lacks_something and event.device in devices().on_paths:
         return True
     if event.address:
         return event.address.is_within(subnets())
     if event.device and not event.table and not known.is_stock_veth(event.device):
-        return event.device in devices()
+        return event.device in devices().masters or event.device in devices().on_paths
     if (event.sets_filter_policy or _may_add_a_ban(event)) and list(subnets()):
         return True  # A link's grants must get past a new policy, and stand behind a new ban.
     if event.ipsec:
@@ -70,7 +79,7 @@ class Sieve:
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._cached_subnets: set[Cidr] | None = None
-        self._cached_devices: set[str | None] = set()
+        self._cached_devices = Devices()
         self._devices_stamp: object = None  # The last change of the store and the runtime's cache when they were read.
 
     def sift(self, arrived: Iterable[events.Event]) -> tuple[bool, bool]:
@@ -83,7 +92,7 @@ class Sieve:
             cuts_off = cuts_off or may_change_who_is_cut_off(event)
         return passed, cuts_off
 
-    def _devices(self) -> set[str | None]:
+    def _devices(self) -> Devices:
         """The masters, bridges and veths of the recorded and the adopted containers.
 
         They are read again only after a container has come or gone.
@@ -94,7 +103,7 @@ class Sieve:
             if stamp != self._devices_stamp:
                 entries = (entry for source in (self._store.all(), cache.entries(adopted)) for entry in source)
                 chains = (chain for entry in entries if isinstance(entry, Record) for chain in entry.chains)
-                self._cached_devices = {name for chain in chains for name in _devices_of(chain)}
+                self._cached_devices = _devices_of(chains)
                 self._devices_stamp = stamp
         return self._cached_devices
 
@@ -107,10 +116,15 @@ class Sieve:
         return self._cached_subnets or set()
 
 
-def _devices_of(chain: Chain) -> list[str | None]:
-    """The names of the host's interfaces that a chain's config names as its master, or that its result lists."""
-    listed = chain.result.interfaces if chain.result else ()
-    return [*(delegate.master for delegate in chain.delegates), *(item.name for item in listed if not item.in_sandbox)]
+def _devices_of(chains: Iterable[Chain]) -> Devices:
+    """The masters that these chains' configs name, and the host's interfaces that their results list."""
+    masters: set[str] = set()
+    on_paths: set[str] = set()
+    for chain in chains:
+        masters.update(delegate.master for delegate in chain.delegates if delegate.master)
+        if chain.result and chain.veths:
+            on_paths.update(interface.name for interface in chain.result.interfaces if not interface.in_sandbox)
+    return Devices(masters, on_paths)
 
 
 def _linked_addresses(record: Record) -> list[Cidr]:

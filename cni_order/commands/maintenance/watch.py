@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -256,6 +257,7 @@ def stop(context: Context, number: int, frame: object) -> None:
     """
     for child in multiprocessing.active_children():
         child.kill()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd signals each new process too, and `nft` has to finish.
     release_all(context)
     os._exit(0)
 

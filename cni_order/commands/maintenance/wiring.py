@@ -38,10 +38,14 @@ def check_wiring(context: Context, live: Live, unmended: Iterable[Outcome]) -> I
     """
     in_need = {outcome.record.attachment if outcome.record else None for outcome in unmended}
     wiring = _Wiring(context)
+    troubled: dict[Record, list[Finding]] = {}
     for record, opener in live:
         is_mended = record.attachment not in in_need and not (record.link and None in in_need)
-        findings = list(wiring.check(record, opener(), with_routes=is_mended))
-        if findings and is_at_rest(context, record):
+        if findings := list(wiring.check(record, opener(), with_routes=is_mended)):
+            troubled[record] = findings
+    called = in_calls(context, troubled)
+    for record, findings in troubled.items():
+        if record.attachment.container_id not in called and is_at_rest(context, record):
             yield from findings
 
 

@@ -1,0 +1,49 @@
+"""What `repair` and `watch` do with a bridge's VLANs and with ipvlan, which the tests' own kernel may lack."""
+
+import pytest
+
+from tests.guest.machine import NEWEST_PLUGINS, PATIENCE
+from tests.guest.network import cli, eventually, macvlan, wrapped
+from tests.lab.conflists import bridge
+from tests.lab.traffic import ask, pings
+
+
+def vlans_of(guest, name):
+    return guest.sh(f"bridge vlan show dev {name}")
+
+
+@pytest.mark.parametrize("kernel", ["6.1"])
+def test_a_port_comes_back_in_its_vlans_and_never_on_a_bridge_that_ignores_them(guest, lab):
+    lab.plugins = NEWEST_PLUGINS
+    access = lab.attached(wrapped(bridge(vlan=7, ipMasq=False, preserveDefaultVlan=False)))
+    trunk = {"type": "bridge", "bridge": "br88", "vlanTrunk": [{"id": 9}, {"minID": 20, "maxID": 22}], "ipam": {}}
+    lab.attached(wrapped(trunk, name="trunk"))
+    ports = [line.split()[0].partition("@")[0] for line in guest.sh("ip -br link show master br88").splitlines()]
+    made = [vlans_of(guest, name) for name in ports]
+    assert len(ports) == 3
+    cli(lab, "repair", "--check")
+    guest.sh("ip link del br88"), guest.sh("ip link add br88 up type bridge")
+
+    assert "vlan_filtering off" in lab.cli("repair", "--timeout", str(PATIENCE)).stdout
+    assert not guest.sh("ip link show master br88")
+    guest.sh("ip link set br88 type bridge vlan_filtering 1")
+    cli(lab, "repair")
+
+    assert [vlans_of(guest, name) for name in ports] == made
+    eventually(lambda: guest.call(pings, access.netns, "10.88.0.1"))
+
+
+@pytest.mark.parametrize("kernel", ["5.10"])
+def test_watch_fails_the_checks_of_an_ipvlan_whose_master_has_no_carrier(guest, lab, servers):
+    container = lab.attached(wrapped(macvlan(type="ipvlan"), hostLink={}))
+    servers.listen(container.netns, 80)
+    address = container.addresses()[0]
+    guest.sh("systemctl start cni-order-watch.service")
+    assert guest.call(ask, None, address, 80)
+
+    lab.lan.sh("ip link set wire down")
+    eventually(lambda: guest.call(ask, None, address, 80) is None)
+
+    assert address in guest.sh("nft list table inet cni_order_withheld")
+    guest.sh("systemctl stop cni-order-watch.service")
+    assert guest.call(ask, None, address, 80)
