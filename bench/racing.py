@@ -66,7 +66,7 @@ def race(lab, damage, dels):
         else:
             container.entry.unlink()
         container.destroy()
-        overtaken += f"restored: net/{container.id}" in lab.finish(repairing).stdout
+        overtaken += f"restored: net/{container.id[:12]}" in lab.finish(repairing).stdout
     lab.cli("repair")
     return overtaken, failed, len(set(lab.state()) - before)
 

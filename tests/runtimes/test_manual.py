@@ -1,8 +1,8 @@
-"""The README, the recipes and the troubleshooting page, typed as they are written."""
+"""The README, day one, the recipes and the troubleshooting page, typed as they are written."""
 
 import json
 import re
-import shutil
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,15 +13,16 @@ from tests.lab.dhcp import SOCKET, start_server
 from tests.lab.host import HOME, SYSTEM_PATH, sh, wait_until
 from tests.lab.manual import blocks, page, sections, shows, transcript
 from tests.lab.namespaces import inside
-from tests.lab.product import ROOT, copy_source, offline_pip
+from tests.lab.product import copy_source, offline_pip
 from tests.lab.reloads import Watch
 from tests.lab.tools import fetched
 from tests.lab.traffic import is_refused
-from tests.runtimes.harness.node import CONFLISTS, PLUGINS, ROOTFS, eventually
+from tests.runtimes.harness.node import CONFLISTS, LOGS, PLUGINS, ROOTFS, eventually, installed
 from tests.runtimes.harness.nomad import COMMON, DockerNomad
 from tests.runtimes.test_consul import consul, start_consul
 
 FIXED = "169.254.1.1"
+LAN = CONFLISTS / "lan.conflist"
 
 
 def terminal(node, folder, **programs):
@@ -37,20 +38,26 @@ def running(program):
     return f'exec "{program}" "$@"'
 
 
-def test_the_readmes_commands_work_on_a_node_that_has_never_had_cni_order(node, tmp_path):
-    clone = copy_source(tmp_path / "clone")
+def fresh_clone(node, folder):
+    """Take cni-order off the node, leave the stock plugins only where Debian has them, and return a new clone."""
+    clone = copy_source(folder / "clone")
     (clone / ".cache/wheels").unlink()
-    for folder in (PLUGINS, "/usr/local/bin", "/usr/local/lib"):
-        node.run("mount", "-t", "tmpfs", "empty", folder)
-    shell = terminal(node, clone)
-    # The scripts are left to .ci/run, which is running this through one of them.
-    found = blocks(page("README.md"))
-    first, last = (text for language, text in found if language == "sh" and not text.startswith("scripts/"))
+    for installed_to in (PLUGINS, "/usr/local/bin", "/usr/local/lib"):
+        node.run("mount", "-t", "tmpfs", "empty", installed_to)
+    return clone
 
-    reply = node.call(*shell, first)
 
-    assert reply.ok().endswith("ok: nothing is left\n") and "no port of the host" in reply.stderr
-    assert "0 live attachments" in node.run(*shell, last)
+def test_the_readmes_commands_work_on_a_node_that_has_never_had_cni_order(node, tmp_path):
+    shell = terminal(node, fresh_clone(node, tmp_path))
+    # The last block's scripts are left to .ci/run, which is running this through one of them.
+    (_, demonstration), (_, installation), _ = blocks(page("README.md"))
+
+    assert "This node is well." in node.run(*shell, installation)
+
+    bare, with_ours = transcript(demonstration)
+    for command, shown in (bare, with_ours):
+        reply = node.call(*shell, command)
+        assert shows(reply.stdout, shown), (command, reply)
 
 
 class PackagedNomad(DockerNomad):
@@ -63,26 +70,23 @@ class PackagedNomad(DockerNomad):
 
 
 class Reader:
-    """Follows the recipes on one node. A JSON block that is no whole object has keys for the wrapper."""
+    """Follows day one and the recipes on one node. A JSON block that is no whole object has keys for the wrapper."""
 
     def __init__(self, node, folder):
-        self.node, self.folder, self.nomad = node, folder, PackagedNomad(node)
+        self.node, self.folder, self.nomad = node, fresh_clone(node, folder), PackagedNomad(node)
         self.recipes = sections(page("docs/recipes.md"))
-        for plugin in PLUGINS.iterdir():  # As on Debian, the stock plugins are only in /usr/lib/cni.
-            if plugin.name != "cni-order":
-                plugin.unlink()
         Path("/etc/nomad.d").mkdir(exist_ok=True)
-        shutil.copytree(ROOT / "netconf-examples", folder / "netconf-examples")
-        programs = {"nomad": fetched("nomad-1.11.3/bin/nomad"), "cni-order": PLUGINS / "cni-order"}
-        self.shell = terminal(node, folder, **{name: running(path) for name, path in programs.items()})
-        (image,) = re.findall(r'image = "(.*)"', page("docs/recipes.md"))
+        self.shell = terminal(node, self.folder, nomad=running(fetched("nomad-1.11.3/bin/nomad")))
+        (image,) = re.findall(r'image = "(.*)"', page("docs/day-one.md"))
         sh("tar", "-cf", HOME / "busybox.tar", "-C", ROOTFS, ".")
         self.nomad.docker.run("import", HOME / "busybox.tar", image)
 
-    def follow(self, title):
-        """Returns the job's allocation, once its health check has passed."""
-        text = self.recipes.pop(title)
-        names = iter(re.findall(r"Save .* as `(.*?)`", text))
+    def follow_recipe(self, title):
+        return self.follow(self.recipes.pop(title))
+
+    def follow(self, text):
+        """Do what the text says, and return the job's allocation once its health check has passed."""
+        names = iter(re.findall(r"[Ss]ave this as `(.*?)`", text))
         for language, block in blocks(text):
             if language == "console":
                 for command, shown in transcript(block):
@@ -91,17 +95,22 @@ class Reader:
                 self.node.spawn("daemon", *self.shell, block)
                 eventually(SOCKET.exists)
             elif block.startswith('"'):
-                conflist = json.loads((CONFLISTS / "lan.conflist").read_text())
+                conflist = json.loads(LAN.read_text())
                 conflist["plugins"][0] |= json.loads(f"{{{block}}}")
-                self.node.configure(conflist)
+                LAN.write_text(json.dumps(conflist))
             else:
-                self.node.write(self.folder / next(names), block)
+                self.node.write(self.folder / next(names), block).chmod(0o600)
         (workload,) = self.nomad.running(1)
         self.nomad.wait_for_health(workload)
         return workload
 
+    def _start_service(self):
+        """Run the command of the unit that install.sh wrote. The node has no systemd to do that."""
+        unit = self.node.call("cat", "/usr/local/lib/systemd/system/cni-order-watch.service").stdout
+        self.node.spawn("watch", *re.search(r"^ExecStart=(.*)", unit, re.M)[1].split())
+
     def _type(self, command, shown):
-        """One whose output is shown changes nothing, so it is typed until the job has got that far."""
+        """Type a command. One whose output is shown is typed until the job has got far enough to give that."""
         if command == "sudo systemctl restart nomad":
             self.nomad.start_agents()
             return
@@ -114,26 +123,52 @@ class Reader:
         with suppress(AssertionError):
             wait_until(done, 90, pause=0.3)
         assert shows(replies[-1].ok(), shown or "..."), (command, replies[-1])
+        if command == "sudo ./install.sh":
+            self._start_service()
 
 
-def test_each_recipe_gives_a_healthy_job_what_it_promises_with_no_signal_to_nomad(node, servers, tmp_path):
+def answers(netns, address):
+    """Whether the job's server accepts a connection from that netns."""
+    with inside(netns), socket.socket() as client:
+        client.settimeout(10)
+        return client.connect_ex((address, 8080)) == 0
+
+
+def test_day_one_and_each_recipe_give_a_healthy_job_what_they_promise(node, servers, tmp_path):
     start_consul(node)
     start_server(node.lab, 60, 60)
     servers.listen(None, 22)
+    vlan = node.lab.uplink("lan0.60", theirs=["10.60.0.254/24"])
+    for program in ("jq", "tcpdump"):
+        installed(program)
     reader = Reader(node, tmp_path)
 
-    workload = reader.follow("Nomad with Docker")
+    workload = reader.follow(page("docs/day-one.md"))
     assert node.addresses(workload)["eth0"] == ["192.168.50.100"]
     assert is_refused(servers, workload.netns, FIXED, 22)
+    assert [path.stat().st_mode & 0o777 for path in CONFLISTS.iterdir()] == [0o600, 0o600]
+    sh("nft delete table inet cni_order")
+    eventually(lambda: "restored: host links" in (LOGS / "watch.log").read_text())
 
-    workload = reader.follow("Consul's DNS")
+    reader.follow_recipe("A shell or tcpdump in a job's network")
+
+    workload = reader.follow_recipe("Consul's DNS")
     with inside(workload.netns):
         assert "consul" in consul("catalog/services", FIXED)
 
-    workload = reader.follow("A fixed address")
+    workload = reader.follow_recipe("Two VLANs")
+    assert workload.reported.startswith("192.168.50.") and answers(vlan.netns, "10.60.0.100")
+
+    neighbour = node.lab.container()
+    node.lab.lan.sh(f"ip link add eth0 link wire netns {neighbour.name} type macvlan mode bridge")
+    neighbour.sh("ip -batch -", stdin="addr add 192.168.50.120/24 dev eth0\nlink set eth0 up")
+    workload = reader.follow_recipe("A cluster's addresses")
+    assert workload.reported == "192.168.50.121" and answers(node.lab.lan.netns, workload.reported)
+
+    workload = reader.follow_recipe("A fixed address")
     assert node.addresses(workload)["eth0"] == ["192.168.50.53"]
 
-    workload = reader.follow("DHCP")
+    workload = reader.follow_recipe("DHCP")
     assert "02:00:5e:10:00:53" in sh("ip link show eth0", netns=workload.netns)
     assert node.addresses(workload)["eth0"] == ["192.168.50.60"]
 
