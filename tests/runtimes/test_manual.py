@@ -14,7 +14,6 @@ from tests.lab.host import HOME, SYSTEM_PATH, sh, wait_until
 from tests.lab.manual import blocks, page, sections, shows, transcript
 from tests.lab.namespaces import inside
 from tests.lab.product import copy_source, offline_pip
-from tests.lab.reloads import Watch
 from tests.lab.tools import fetched
 from tests.lab.traffic import is_refused
 from tests.runtimes.harness.node import CONFLISTS, LOGS, PLUGINS, ROOTFS, eventually, installed
@@ -190,11 +189,6 @@ def bridged(**keys):
     return wrapped(bridge(**keys), FIREWALL, PORTMAP, name="apps")
 
 
-def well(node, servers):
-    start(node, linked(allow=[]))
-    wait_until(Watch(node.lab.start([node.lab.executable, "watch"])).is_waiting, 60)
-
-
 def reloaded(node, servers):
     start(node, bridged(), runtime=ports(8080))
     sh("nft flush ruleset")
@@ -227,7 +221,6 @@ def without_dels(node, servers):
 
 
 FAULTS = {
-    "A well node": well,
     "Ports or outbound traffic fail after a firewall reload": reloaded,
     "A container can't reach a port of the host": with_three_ports,
     "Health checks fail": behind_another_firewall,
