@@ -14,6 +14,13 @@ MACVLAN = wrapped(macvlan(), probe=0)
 RESERVATIONS = 1024
 
 
+def with_direct_rules(lab):
+    """Take the newest plugins, as portmap 1.1.1 fails its own CHECK, and make the first ADD, which runs them."""
+    lab.plugins = newest_plugins()
+    lab.attached(wrapped(*NOMAD), runtime=ports(1, first=8080))
+    return lab
+
+
 def checking(lab, conflist, runtime):
     """Attach a container, and return the variant that sends it CHECK."""
     container = lab.attached(conflist, runtime=runtime)
@@ -21,26 +28,22 @@ def checking(lab, conflist, runtime):
 
 
 def check(new_lab, rounds):
-    """CHECK of a healthy container. It takes the newest plugins, since portmap 1.1.1 fails its own CHECK."""
+    """CHECK of a healthy container."""
     with new_lab() as lab:
-        lab.plugins = newest_plugins()
-        ours, bare = checking(lab, wrapped(*NOMAD), ONE_PORT), checking(lab, stock(*NOMAD), ports(1, first=8080))
+        with_direct_rules(lab)
+        ours, bare = checking(lab, wrapped(*NOMAD), ONE_PORT), checking(lab, stock(*NOMAD), ports(1, first=8081))
         return "CHECK: bridge, firewall, portmap, on plugins 1.9", BARE, 1.0, *in_turns(lab, [ours, bare], rounds)
 
 
 def check_ports(new_lab, rounds):
     """CHECK of a container with many host ports, against its ADD."""
-
-    def add(lab):
-        lab.plugins = newest_plugins()
-        return partial(add_alone, lab, wrapped(*NOMAD), runtime=ports(500))
-
-    def check_again(lab):
-        lab.plugins = newest_plugins()
-        lab.attached(wrapped(*NOMAD), runtime=ports(1, first=8080))
-        return checking(lab, wrapped(*NOMAD), ports(500))
-
-    return "CHECK with 500 ports", "its own ADD", 3, *on_two_hosts(new_lab, check_again, add, max(3, rounds // 4))
+    measured = on_two_hosts(
+        new_lab,
+        lambda lab: checking(with_direct_rules(lab), wrapped(*NOMAD), ports(500)),
+        lambda lab: partial(add_alone, with_direct_rules(lab), wrapped(*NOMAD), runtime=ports(500)),
+        max(3, rounds // 4),
+    )
+    return "CHECK with 500 ports", "its own ADD", 3, *measured
 
 
 def link(new_lab, rounds):
@@ -87,7 +90,7 @@ def reservations(new_lab, rounds):
 def many_ports(new_lab, rounds):
     """How ADD grows with the number of host ports."""
     with new_lab() as lab:
-        lab.attached(wrapped(*NOMAD), runtime=ports(1, first=8080))  # The first ADD runs the plugins.
+        with_direct_rules(lab)
         variants = [partial(add_alone, lab, wrapped(*NOMAD), runtime=ports(count)) for count in (10_000, 1000)]
         return "ADD with 10,000 ports", "with 1,000", 11, *in_turns(lab, variants, max(3, rounds // 10))
 
