@@ -44,7 +44,7 @@ def page() -> str:
     manual.source = f"cni-order {VERSION}"
     manual.manual = "System Manager's Manual"
     manual.section = 8
-    manual.description = "a CNI plugin that reports one stable address and leaves nothing behind"
+    manual.description = "a CNI plugin that keeps container networks working and cleans up after them"
     manual.add_section("comments", "=", "Options may stand before the command or after it.")
     manual.add_section("examples", "=", examples)
     manual.add_section("exit status", "=", "0: done. 1: problems remain. 2: a wrong call.")

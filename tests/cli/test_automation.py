@@ -65,7 +65,7 @@ def test_adopt_warns_only_of_a_name_that_no_cache_entry_or_conflist_has(lab):
     container.destroy()
     saved(stock(macvlan(), name="idle"))
 
-    reply = lab.cli("adopt", "--conf-dir", HOME, "stopped", "idle", "nomda")
+    reply = lab.cli("adopt", "--conf-dir", HOME, "stopped", "idle", "nomad", "nomda")
 
     (warning,) = reply.stderr.splitlines()
     assert reply.status == 0 and "no cache entry or conflist names the network nomda" in warning

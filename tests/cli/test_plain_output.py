@@ -46,7 +46,8 @@ def test_every_command_calls_a_workload_the_same_and_prints_no_long_id_or_chain(
 
     assert [text for text in tables if "prod/web " not in text.replace("\n", " ")] == []
     assert [text for text in reports if "prod/web (lan/3f2a9c1d/eth0)" not in text] == []
-    assert [text for text in tables + reports if INTERNALS.search(text)] == []
+    refusal = lab.cli("cleanup", "--all").stderr
+    assert [text for text in (*tables, *reports, refusal) if INTERNALS.search(text)] == []
     assert re.match(r"This node has \d+ errors", doctor) and doctor.count("Run cni-order repair.") == 1
     assert f"would restore: apps/{DIGEST}/eth0: the masquerade rule for 10.88.0.2" in as_json["changed"]
     assert ALLOCATION in steps and "-X CNI-DN-" in steps

@@ -130,7 +130,7 @@ def test_try_shows_a_links_rules_and_routing_rules_if_del_leaves_them(lab, sourc
     assert "nothing is left" in lab.cli("try", HOME / "net.conflist").ok()
     lab.executable = product.install(tmp_path, source)
 
-    reply = lab.cli("try", HOME / "net.conflist")
+    reply = lab.cli("try", "--verbose", HOME / "net.conflist")
 
     left = [line for line in reply.stdout.splitlines() if line.startswith("left: ")]
     assert reply.status == 1 and all(any(word in line for line in left) for word in ("8500", "routing rule"))

@@ -13,6 +13,7 @@ from ...known.runtimes import LEASE_FOLDERS
 from ...spec.parameters import NAME_RULE, is_name
 from ..maintenance.cleanup import Options, cleanup
 from .console import Console, UsageError
+from .naming import with_short_ids
 from .reports import print_report
 
 _MAX_ID_LIST_BYTES = 16 * 1024 * 1024
@@ -25,7 +26,7 @@ def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
     report = cleanup(context, options, console.progress)
     status = report.status(check=args.check, failing=(ERROR,))
     if report.refusal and not args.json:
-        console.complain(f"{report.refusal.message}; {report.refusal.remedy}")
+        console.complain(f"{with_short_ids(report.refusal.message)}; {report.refusal.remedy}")
         return 1
     if not (args.json or args.verbose):
         report.changed = [(verb, what) for verb, what in report.changed if verb != STEP]

@@ -8,7 +8,7 @@
 Name: cni-order
 Version: @@version
 Release: 1
-Summary: CNI plugin that reports one stable address and leaves nothing behind
+Summary: CNI plugin that keeps container networks working and cleans up after them
 License: Apache-2.0 AND BSD-2-Clause AND BSD-3-Clause AND MPL-2.0
 Packager: @@maintainer
 AutoReqProv: no
@@ -18,9 +18,9 @@ Requires(preun): findutils, /usr/bin/flock
 Recommends: containernetworking-plugins, iptables
 
 %description
-cni-order wraps other CNI plugins. A container with several interfaces always
-reports the same address, and its firewall rules, leases and links are removed
-even if its network namespace is already gone.
+cni-order wraps other CNI plugins. It lets a host reach its macvlan containers,
+restores what a firewall reload takes, removes the rules and leases that dead
+containers leave, and tells the runtime which of several addresses to use.
 
 %install
 cp -a %{_topdir}/root/. %{buildroot}
