@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, ipam, macvlan, ports, ptp, stock, wrapped
 from tests.lab.firewalls import Firewalld, Ufw
-from tests.lab.host import sh, sysctl
+from tests.lab.host import sh, sysctl, wait_until
 from tests.lab.traffic import ask
 
 HOST, NEIGHBOUR = "192.168.50.1", "192.168.50.254"
@@ -175,3 +175,25 @@ def test_firewalld_stops_the_way_out(lab, servers):
     web = Web(lab, servers, wrapped(bridge(default=True), PORTMAP))
 
     web.assert_reported_and_cured({TRAFFIC})
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        ["route add default via 10.9.0.2 dev tunnel onlink table 51820", "rule add from 10.88.0.0/16 table 51820"],
+        [f"route add {half}/1 via 10.9.0.2 dev tunnel onlink" for half in ("0.0.0.0", "128.0.0.0")],
+    ],
+    ids=["a table of its own", "two halves"],
+)
+def test_a_way_out_that_is_open_only_through_a_vpn_is_not_blocked(lab, servers, routing):
+    far = lab.uplink("tunnel", ["10.9.0.1/32"], ["10.9.0.2/24", "203.0.113.9/32"])
+    servers.listen(far.netns, 443)
+    container = lab.attached(wrapped(bridge(default=True)))
+    for command in (f"route add default via {NEIGHBOUR}", "route add 10.9.0.2 dev tunnel", *routing):
+        sh(f"ip {command}")
+    sh("ip rule add to 10.88.0.0/16 table main")
+
+    load(nft(f"{ESTABLISHED}iifname br88 oifname tunnel accept"))
+
+    wait_until(lambda: ask(container.netns, "203.0.113.9", 443))
+    assert blockages(lab) == []

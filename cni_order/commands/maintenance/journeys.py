@@ -9,6 +9,7 @@ from ...config.chains import Chain
 from ...config.portmappings import is_plain_mapping
 from ...firewall.filtering.walk import ANY_PORT, FORWARD, OUTPUT, Packet, Span, addresses_of
 from ...host.netns import Netns
+from ...host.rtmessages import Link
 from ...host.rtnetlink import Rtnetlink
 from ...hostlink.policy import Names, of_family
 from ...live.localnet import leads_off_the_node
@@ -20,6 +21,7 @@ from ...spec.value import value
 # No other machine has an address in these.
 _NOT_ROUTED = (*LOOPBACKS, *map(Cidr.parse, ("169.254.0.0/16", "224.0.0.0/4", "fe80::/10", "ff00::/8")))
 _CLIENT_PORTS = Span(1024, 65535)
+_ALL_TABLES = 0  # RT_TABLE_UNSPEC.
 
 
 class Purpose(Enum):
@@ -63,10 +65,22 @@ def gateways_on_host(chain: Chain, host_addresses: set[Cidr]) -> list[Cidr]:
     return [gateway for gateway in gateways if chain.host_is_gateway or gateway in host_addresses]
 
 
+def _default_uplinks(netlink: Rtnetlink, links: dict[int, Link], version: int) -> Iterator[str]:
+    """The names of the uplinks that have a default route. `links` are the host's interfaces, by index.
+
+    A VPN has its default route in a table of its own, or as two halves that outrank the host's.
+    """
+    for index, routes in netlink.routes(version, _ALL_TABLES).items():
+        has_default = any(route.destination.prefix <= 1 for route in routes)
+        if has_default and index in links and leads_off_the_node(netlink, links[index]):
+            yield links[index].name
+
+
 class Journeys:
     """Works out attachments' journeys from one look at the host's interfaces, addresses and routes."""
 
     def __init__(self, host: Netns) -> None:
+        """Read the host's interfaces, addresses and routes."""
         self._host = host
         self._netlink = netlink = Rtnetlink(host)
         self._host_addresses = {address for _, address in netlink.addresses()}
@@ -84,8 +98,7 @@ class Journeys:
                     inner_networks += [network for network in networks if network.prefix]
                     continue
                 self._uplinks[version].append(links[index].name)
-                if Cidr.everything(version) in networks:
-                    self._default_uplinks[version].append(links[index].name)
+            self._default_uplinks[version] = list(_default_uplinks(netlink, links, version))
             gaps = [addresses_of(network) for network in inner_networks]
             self._strangers[version] = addresses_of(Cidr.everything(version), gaps)
 
