@@ -6,7 +6,7 @@ from tests.kernel.mishaps import Scene
 from tests.lab.conflists import macvlan, stock, wrapped
 from tests.lab.host import sh, wait_until
 from tests.lab.processes import kill
-from tests.lab.reloads import flush, watching
+from tests.lab.reloads import flush, troubles, watching
 from tests.lab.site import V4
 from tests.lab.traffic import ask, open_socket
 
@@ -128,3 +128,14 @@ def test_a_master_that_no_delegate_names_counts_too(lab, servers, made, loss):
         sh(loss)
 
         wait_until(lambda: not passes_check(address), 60)
+
+
+def test_a_master_whose_name_starts_with_veth_counts_too(lab, servers):
+    far = lab.uplink("veth0")
+    address = serving(lab, servers, wrapped(macvlan(master="veth0"), hostLink={}))
+    with watching(lab):
+        far.sh("ip link set wire down")
+
+        wait_until(lambda: is_refused_at_once(address), 15)
+
+        assert troubles(lab.cli("repair", "--json")) == {"interface-down"}

@@ -64,7 +64,7 @@ def concerns(
 
 def may_change_who_is_cut_off(event: events.Event) -> bool:
     """Whether a kernel event may mean that a linked container has lost or regained its LAN, or is new. Pure."""
-    return event.carrier and not event.device.startswith("veth")
+    return event.carrier and not known.is_stock_veth(event.device)
 
 
 def _may_add_a_ban(event: events.Event) -> bool:
