@@ -62,6 +62,7 @@ class PathComparison(Comparison):
         self._link = cache(self._netlink.link)
         self._addresses_of = cache(self._netlink.addresses_of)
         self._lacks_local_route = cache(self._netlink.lacks_local_route)
+        self._is_running = cache(self._look_for_plugin)
         self._main_routes = cache(partial(self._netlink.routes, table=MAIN_TABLE))
         self._coming: dict[int, list[Cidr]] = {}  # The gateways that each interface is to get back, by its index.
         self._remedies: dict[Outcome, Callable[[], object]] = {}
@@ -111,7 +112,12 @@ class PathComparison(Comparison):
         if veth.master and veth.master != (bridge and bridge.index):
             return
         device = self._link(path.device) if path.gateways else None
-        if device and (reason := self._renumbering(path, device)):
+        is_off_bridge = bool(bridge) and not veth.master
+        if device and is_off_bridge and self._may_be_getting_gateways(chain, path, device):
+            what = f"the place of {veth.name} on the bridge {path.bridge}"
+            yield _Gap(what, obstacle=Obstacle.FAILED, detail="another container's ADD may be setting that bridge up")
+            return
+        if device and (reason := self._renumbering(path, device, is_off_bridge=is_off_bridge)):
             yield _Gap(reason, obstacle=Obstacle.RESTART)
             return
         if bridge:
@@ -140,18 +146,52 @@ class PathComparison(Comparison):
         name = None if veth.leads_to else self.context.host.name(veth.peer)
         return self._link(name) if name else None
 
-    def _renumbering(self, path: VethPath, device: Link) -> str | None:
-        """Why the gateways that a bridge lacks seem to have been taken from it on purpose. None if they don't."""
+    def _missing_gateways(self, path: VethPath, device: Link) -> list[Cidr]:
+        """Those of a path's gateways that its interface on the host doesn't have."""
+        present = {address.alone for address in self._addresses_of(device.index)}
+        return [gateway for gateway in path.gateways.values() if gateway.alone not in present]
+
+    def _may_be_getting_gateways(self, chain: Chain, path: VethPath, device: Link) -> bool:
+        """Whether a bridge lacks a gateway while the bridge plugin is running, for any container.
+
+        That plugin makes a bridge first, and gives it its addresses last. If those are of a new subnet, an old gateway
+        that is put back in between makes this ADD fail, and every later one.
+        """
+        if not self._missing_gateways(path, device):
+            return False
+        return self._is_running(*(delegate.type for delegate in chain.delegates if delegate.bridge))
+
+    def _look_for_plugin(self, name: str) -> bool:
+        """Whether a plugin is running on this host. Addresses are read anew afterwards, as one may just have ended."""
+        from ..host.census import containers_in_calls  # A CHECK that finds nothing amiss does without.
+
+        is_running = bool(containers_in_calls(self.context.host, [name]))
+        self._addresses_of.cache_clear()
+        return is_running
+
+    def _renumbering(self, path: VethPath, device: Link, *, is_off_bridge: bool) -> str | None:
+        """Why the gateways that a bridge lacks seem to have been taken from it on purpose. None if they don't.
+
+        A bridge can serve several IPv6 subnets. So another of those counts only if nothing shows that this is still
+        the container's bridge: the veth is off it, and it has none of the container's gateways.
+        """
         if not path.bridge:
             return None
-        present = [*self._addresses_of(device.index), *self._coming.get(device.index, ())]
+        present = self._addresses_of(device.index)
+        coming = self._coming.get(device.index, [])
         gateways = {gateway.alone for gateway in path.gateways.values()}
-        for gateway in gateways - {address.alone for address in present}:
-            for address in present:
-                if address.version == gateway.version and address.alone not in gateways and not address.is_link_local:
+        missing = self._missing_gateways(path, device)
+        may_be_anothers = is_off_bridge and len(missing) == len(path.gateways)
+        for gateway in missing:
+            if gateway.alone in (address.alone for address in coming):
+                continue
+            for address in (*present, *coming):
+                if address.version != gateway.version or address.alone in gateways or address.is_link_local:
+                    continue
+                if not _can_share_bridge(address, gateway) or (may_be_anothers and address in present):
                     return f"{device.name} now has the address {address} in place of its gateway, {gateway.ip}"
             for index, address in self._host_addresses:
-                if address == gateway:
+                if address == gateway.alone:
                     return f"its gateway, {gateway.ip}, has moved from {device.name} to {self.context.host.name(index)}"
         return None
 
@@ -193,9 +233,9 @@ class PathComparison(Comparison):
 
     def _gateway_gaps(self, path: VethPath, device: Link) -> Iterator[_Gap]:
         """A gap for each gateway address that the host lacks, and for each of its routes to the container."""
-        present = {address.alone for address in self._addresses_of(device.index)}
+        missing = self._missing_gateways(path, device)
         for address, gateway in path.gateways.items():
-            if gateway.alone not in present:
+            if gateway in missing:
                 what = f"its gateway address {gateway.ip} on {device.name}"
                 if gateway.version == 6 and is_sysctl_on(device.name, "disable_ipv6", "ipv6"):
                     cause = f"net.ipv6.conf.{device.name}.disable_ipv6 is on"
@@ -245,6 +285,11 @@ class PathComparison(Comparison):
             if loopback.is_shut(self.context.host):
                 what = f"route_localnet on {device.name}, for host ports at 127.0.0.1"
                 yield _Gap(what, partial(open_for_host_ports, self.context, device))
+
+
+def _can_share_bridge(first: Cidr, second: Cidr) -> bool:
+    """Whether the bridge plugin would let one bridge have both addresses: only IPv6 ones of separate subnets."""
+    return first.version == 6 and not first.is_within([second]) and not second.is_within([first])
 
 
 def _switches(settings: PortSettings) -> list[int]:

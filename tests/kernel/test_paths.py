@@ -1,13 +1,14 @@
 """A veth's path on the host is put back as it was made, and only where that harms nobody."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.kernel.mishaps import MISHAPS, Scene
 from tests.lab.conflists import PORTMAP, bridge, chained, ipam, ports, ptp, wrapped
-from tests.lab.host import sh, stand_in, wait_until
+from tests.lab.host import HOME, sh, stand_in, wait_until
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import ask, pings
@@ -154,3 +155,57 @@ def test_what_is_gone_again_after_the_write_is_not_called_restored(lab, servers)
     assert not ask(lab.lan.netns, "192.168.50.1", 8080, timeout=0.3)
     assert (reply.status, troubles(reply)) == (1, {"repair-undone"})
     assert reply.json["changed"] and not any("host port" in change for change in reply.json["changed"])
+
+
+def test_watch_leaves_a_bridge_to_the_add_that_is_making_it_with_another_subnet(lab):
+    old = lab.attached(wrapped(bridge()))
+    sh("ip link del br88")
+    go_on = HOME / "go-on"
+    (HOME / "plugins/slow-ipam").write_text(
+        f"#!/bin/sh\nuntil [ -e {go_on} ]; do sleep 0.05; done\nexec {lab.plugins}/host-local\n"
+    )
+    (HOME / "plugins/slow-ipam").chmod(0o755)
+    renumbered = wrapped(bridge(ipam=ipam(77, dual=False) | {"type": "slow-ipam"}))
+    new = lab.container()
+    with watching(lab) as watch:
+        with watch.reacting():
+            add = lab.start_call("ADD", renumbered, new)
+            wait_until(lambda: "br88" in sh("ip link"))
+        lab.cli("repair")
+        go_on.touch()
+
+        lab.finish(add).ok()
+
+        wait_until(lambda: "in place of its gateway" in watch.printed, 60)
+    assert pings(new.netns, "10.77.0.1") and master_of(veth_of(old)) is None
+
+
+def test_each_ipv6_network_on_one_bridge_gets_its_gateway_back(lab):
+    containers = {}
+    for number in (77, 78):
+        pool = {"type": "host-local", "subnet": f"fd00:{number}::/64"}
+        containers[f"fd00:{number}::1"] = lab.attached(wrapped(bridge(ipam=pool), name=f"net{number}"))
+    sh("ip link set br88 down"), sh("ip link set br88 up")
+
+    lab.cli("repair").ok()
+
+    for gateway, container in containers.items():
+        wait_until(partial(pings, container.netns, gateway))
+
+
+@pytest.mark.parametrize("beside", ["fd00:51::7/64 valid_lft 600 preferred_lft 600", "fd00:77::1/64"])
+def test_an_ipv6_address_of_another_subnet_is_no_renumbering(lab, beside):
+    container = lab.attached(wrapped(bridge(dual=True)))
+    sh("ip addr del fd00:88::1/64 dev br88"), sh(f"ip addr add {beside} dev br88")
+    sh(f"ip link set {veth_of(container)} nomaster")
+
+    lab.cli("repair").ok()
+
+    wait_until(lambda: pings(container.netns, "10.88.0.1") and pings(container.netns, "fd00:88::1"))
+
+
+def test_a_veth_stays_off_a_bridge_that_came_back_with_only_another_ipv6_subnet(lab):
+    container = lab.attached(wrapped(bridge(ipam={"type": "host-local", "subnet": "fd00:88::/64"})))
+    sh("ip link del br88"), sh("ip link add br88 up type bridge"), sh("ip addr add fd00:77::1/64 dev br88")
+
+    assert (troubles(lab.cli("repair", "--json")), master_of(veth_of(container))) == ({"restart-needed"}, None)
