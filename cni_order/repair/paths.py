@@ -232,7 +232,10 @@ class PathComparison(Comparison):
             bridges.join_vlans(self._netlink, veth, settings.native_vlan, settings.tagged_vlans)
 
     def _gateway_gaps(self, path: VethPath, device: Link) -> Iterator[_Gap]:
-        """A gap for each gateway address that the host lacks, and for each of its routes to the container."""
+        """A gap for each gateway address that the host lacks, and for each of its routes to the container.
+
+        The routes of a VRF's interface are in that one's table, and are left alone.
+        """
         missing = self._missing_gateways(path, device)
         for address, gateway in path.gateways.items():
             if gateway in missing:
@@ -245,11 +248,11 @@ class PathComparison(Comparison):
                 yield _Gap(what, partial(self._add_gateway, device, gateway), kind=GATEWAYS)
                 if path.bridge:  # The address brings its route.
                     continue
-            elif self._lacks_local_route(device.index, gateway):
+            elif not device.master and self._lacks_local_route(device.index, gateway):
                 add_local = partial(self._netlink.add_local_route, device.index, gateway)
                 yield _Gap(f"the local route of its gateway {gateway.ip} on {device.name}", add_local)
             destination = path.destination_for(address)
-            if self._lacks_route(device, address, destination):
+            if not device.master and self._lacks_route(device, address, destination):
                 source = gateway.alone if path.bridge and gateway.version == 4 else None
                 add = partial(self._netlink.add_route, device.index, KernelRoute(destination, source))
                 yield _Gap(f"the host's route to {destination} by {device.name}", add)
@@ -257,7 +260,7 @@ class PathComparison(Comparison):
     def _lacks_route(self, device: Link, address: Cidr, destination: Cidr) -> bool:
         """Whether the host's route to a container's address is gone, and no route to that destination has its place."""
         index, _ = self._netlink.route_to(address) or (0, False)
-        if index == device.index or device.master:  # The routes of a VRF's interface are in that one's table.
+        if index == device.index:
             return False
         by_link = self._main_routes(address.version)
         if address.is_within(route.destination for route in by_link.get(device.index, ())):
@@ -279,7 +282,9 @@ class PathComparison(Comparison):
 
     def _loopback_gaps(self, path: VethPath, device: Link) -> Iterator[_Gap]:
         """A gap if host ports no longer work at 127.0.0.1, unless `route_localnet` would expose the host's loopback."""
-        if not path.serves_loopback or any(is_sysctl_on(name, "route_localnet") for name in (device.name, "all")):
+        if not path.serves_loopback or device.master:  # The host's 127.0.0.1 doesn't lead into a VRF.
+            return
+        if any(is_sysctl_on(name, "route_localnet") for name in (device.name, "all")):
             return
         with suppress(OSError):  # This kernel has no XFRM.
             if loopback.is_shut(self.context.host):

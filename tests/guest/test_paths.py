@@ -4,7 +4,7 @@ import pytest
 
 from tests.guest.machine import NEWEST_PLUGINS, PATIENCE
 from tests.guest.network import cli, eventually, macvlan, wrapped
-from tests.lab.conflists import bridge
+from tests.lab.conflists import PORTMAP, bridge, ports
 from tests.lab.traffic import ask, pings
 
 
@@ -47,3 +47,15 @@ def test_watch_fails_the_checks_of_an_ipvlan_whose_master_has_no_carrier(guest, 
     assert address in guest.sh("nft list table inet cni_order_withheld")
     guest.sh("systemctl stop cni-order-watch.service")
     assert guest.call(ask, None, address, 80)
+
+
+@pytest.mark.parametrize("kernel", ["6.1"])
+def test_a_bridge_in_a_vrf_gets_no_route_outside_it(guest, lab):
+    lab.plugins = NEWEST_PLUGINS
+    guest.sh("ip link add name blue up type vrf table 10"), guest.sh("ip link add br88 up master blue type bridge")
+    container = lab.attached(wrapped(bridge(ipMasq=False), PORTMAP), runtime=ports(8080))
+    assert guest.call(pings, container.netns, "10.88.0.1")
+
+    reply = lab.cli("repair", "--json", "--timeout", str(PATIENCE))
+
+    assert reply.json["changed"] == [] and "10.88.0.1" not in guest.sh("ip route show table local")
