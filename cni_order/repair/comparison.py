@@ -65,9 +65,13 @@ def compare_and_write(comparison: Comparison, *, dry_run: bool = False) -> list[
 def guarded(live: Live, outcomes: list[Outcome]) -> Live:
     """The attachments that lack nothing which guards them, such as their lease or `macspoofchk`'s rules.
 
-    Only those may be put back on a bridge.
+    Only those may be put back on a bridge. One whose rules were passed over, as it was busy, may lack anything.
     """
-    stuck = (outcome.record for outcome in outcomes if outcome.wanted.guards and outcome.obstacle)
+    stuck = (
+        outcome.record
+        for outcome in outcomes
+        if outcome.obstacle == Obstacle.BUSY or (outcome.obstacle and outcome.wanted.guards)
+    )
     unguarded = {record.attachment for record in stuck if record}
     return [(record, opener) for record, opener in live if record.attachment not in unguarded]
 

@@ -6,6 +6,7 @@ down, deleted or moved to another bridge is left as it is, and is for `doctor` a
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -42,12 +43,18 @@ class _Gap:
     kind: str = ""
 
 
-def recorded_path(context: Context, record: Record, chain: Chain) -> VethPath | None:
-    """The path that a chain's bridge or ptp made, going by the plugins that are installed. None if it has neither."""
+def recorded_path(context: Context, record: Record, chain: Chain, *, as_at_add: bool = False) -> VethPath | None:
+    """The path that a chain's bridge or ptp made, going by the plugins that are installed. None if it has neither.
+
+    With `as_at_add`, it leaves out the newer settings of a plugin that was installed since, as the old one may have.
+    """
 
     def supports(delegate: Delegate, feature: str) -> bool:
         """Whether the delegate's installed plugin has a feature."""
-        return installed.supports(find_program(delegate.type, record.cni_path + context.path), feature)
+        program = find_program(delegate.type, record.cni_path + context.path)
+        if as_at_add and program and os.stat(program).st_ctime > record.created:
+            return False
+        return installed.supports(program, feature)
 
     return path_of(chain, supports)
 
@@ -74,9 +81,8 @@ class PathComparison(Comparison):
             outcomes: list[Outcome] = []
             with noting_failure(outcomes, Wanted("its path on the host", record=record)):
                 for gap in (gap for chain in chains_with_earlier_plugins(record) for gap in self._gaps(record, chain)):
-                    outcome = Outcome(Wanted(gap.what, record=record, kind=gap.kind)).stopped_by(
-                        gap.obstacle, gap.detail
-                    )
+                    wanted = Wanted(gap.what, record=record, kind=gap.kind)
+                    outcome = Outcome(wanted, obstacle=gap.obstacle, detail=gap.detail)
                     if not gap.remedy:
                         outcomes.append(outcome)
                     elif gap.what not in named:
@@ -87,10 +93,10 @@ class PathComparison(Comparison):
 
     def write(self, outcomes: list[Outcome]) -> list[Outcome]:
         """Put back what the paths lack, and return the outcomes again, each with an obstacle if the kernel refused."""
-        refusals = {}
+        refusals, chosen = {}, set(outcomes)
         for outcome, remedy in self._remedies.items():
             try:
-                if outcome in outcomes:
+                if outcome in chosen:
                     remedy()
             except OSError as error:
                 refusals[outcome] = outcome.stopped_by(Obstacle.FAILED, f"the kernel refuses: {error.strerror}")
@@ -102,7 +108,7 @@ class PathComparison(Comparison):
         veth = next((link for link in links if link and link.index == record.outside[link.name][0]), None)
         if not veth:
             return
-        path = recorded_path(self.context, record, chain)
+        path = recorded_path(self.context, record, chain, as_at_add=bool(veth.master))
         if not path:
             yield from self._gaps_without_config(chain, veth)
             return
@@ -216,9 +222,8 @@ class PathComparison(Comparison):
                 yield _Gap(what, plug_in)
         elif veth.master == bridge.index:
             has_switches = all(bridges.is_switched_on(veth, switch) for switch in _switches(settings))
-            if not has_switches or (
-                settings.vlans and not settings.vlans <= self._vlans_by_port.get(veth.index, set())
-            ):
+            has_vlans = not settings.vlans or settings.vlans <= self._vlans_by_port.get(veth.index, set())
+            if not has_switches or not has_vlans:
                 yield _Gap(f"the settings of {veth.name} as a port of {bridge.name}", plug_in)
 
     def _plug_in(self, veth: Link, bridge: Link, settings: PortSettings) -> None:

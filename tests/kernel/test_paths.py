@@ -1,6 +1,7 @@
 """A veth's path on the host is put back as it was made, and only where that harms nobody."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tests.lab.host import HOME, sh, stand_in, wait_until
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import ask, pings
+
+BRIDGES_PLUGINS = {"bridge", "host-local"}
 
 
 def veth_of(container):
@@ -121,6 +124,17 @@ def test_a_port_comes_back_isolated_if_its_plugin_had_isolated_it(lab, release):
     lab.cli("repair").ok()
 
     assert pings(first.netns, "10.88.0.1") and pings(first.netns, second.addresses()[0]) == (release == "1.1")
+
+
+def test_an_upgrade_of_the_plugins_isolates_no_running_container(lab):
+    lab.plugins = shutil.copytree(lab.plugins, HOME / "upgraded", ignore=lambda _, names: set(names) - BRIDGES_PLUGINS)
+    conflist = wrapped(bridge(portIsolation=True))
+    first, second = lab.attached(conflist), lab.attached(conflist)
+    shutil.copy(newest_plugins() / "bridge", lab.plugins)
+
+    assert lab.cli("repair", "--json").ok()["changed"] == []
+
+    assert pings(first.netns, second.addresses()[0])
 
 
 @pytest.mark.parametrize("loss", ["its lease has passed on", "nothing records its config"])
