@@ -29,7 +29,8 @@ spec:
         - name: cni-order
           image: localhost/cni-order:0.4.0 # From scripts/image.
           imagePullPolicy: Never
-          args: [] # For install.sh, such as [--python, /opt/python/bin/python3].
+          # For install.sh, and after "--" for watch, such as [--python, /opt/python/bin/python3, "--", --interval=60].
+          args: []
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
