@@ -27,6 +27,8 @@ STYLES = {
     "a merge": f"{HEAD}x: &shared\n  config: '{QUOTED}'\nspec:\n  <<: *shared\n",
     "documents": f"---\n{BLOCK}---\n# Nothing.\n---\n{BLOCK}...\n",
     "a List": "kind: List\nitems:\n" + ("- " + BLOCK.partition("\n")[2].replace("\n", "\n  ").rstrip(" ")) * 2,
+    "indented": "  " + BLOCK.replace("\n", "\n  "),
+    "flow": f"{{kind: NetworkAttachmentDefinition, metadata: {{name: lan}}, spec: {{config: '{QUOTED}'}}}}",
     "JSON": json.dumps(RESOURCE),
     "JSON with tabs": json.dumps({"kind": "List", "items": [RESOURCE, RESOURCE]}, indent="\t"),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
+from ...known.runtimes import DEFINITION_KIND
 from ...spec.document import MAX_BYTES, decode, get
 from ...spec.errors import INVALID_CONFIG, IO_FAILURE, CniError
 from .loading import Conflist, Definition, encoding_of, interpret, read_file
@@ -75,4 +76,4 @@ def _is_meant_for_kubernetes(file: str, data: bytes) -> bool:
     if file.endswith(_YAML_SUFFIXES):
         return True
     text = data.decode(encoding_of(data), "replace")
-    return bool(_SIGN_OF_YAML.search(text.replace("\r", "\n")))
+    return DEFINITION_KIND in text or bool(_SIGN_OF_YAML.search(text.replace("\r", "\n")))
