@@ -31,10 +31,12 @@ LEASE_FOLDERS = (
 BUILT_IN_BRIDGES = ("nomad",)
 # The firewall plugin's admin chain on Nomad's. Nomad itself appends a rule to it that accepts all for the bridge.
 NOMAD_ADMIN_CHAIN = "NOMAD-ADMIN"
+# Where Multus keeps the list of each pod's networks.
+MULTUS_FOLDER = "/var/lib/cni/multus"
 # Where libcni caches each ADD's config and result, and the `kind` of those files.
 CACHE_FOLDERS = (
     "/var/lib/cni/results",  # The runtime's.
-    "/var/lib/cni/multus/results",  # Multus's, for the networks that it calls.
+    f"{MULTUS_FOLDER}/results",  # Multus's, for the networks that it calls.
 )
 CACHE_KIND = "cniCacheV1"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.conflists import job, macvlan, stock, wrapped
 from tests.lab.host import saved
-from tests.lab.multus import definition, pod
+from tests.lab.multus import definition, note_definitions, pod
 from tests.lab.traffic import is_refused, reaches
 
 FIXED = "169.254.1.1"
@@ -84,3 +84,39 @@ def test_apply_changes_no_pod_whose_definition_is_in_doubt(lab, apply):
     lab.cli("apply", "--name", "lan", "--namespace", "prod", saved(NAMELESS)).ok()
 
     assert apply(definition(lan()))[1] == {"job", "prod"}
+
+
+def pods_with_the_port_open(servers, pods):
+    opened = {name for name, box in pods.items() if not is_refused(servers, box.netns, FIXED, 8200)}
+    assert all(reaches(pods[name].netns, FIXED, 8200) for name in opened)
+    return opened
+
+
+def test_apply_goes_by_the_definition_that_multus_gave_a_pod_wherever_the_pod_is(lab, servers):
+    servers.listen(None, 8200)
+    pods = {name: lab.attached(lan(), **pod(name, ifname="data")) for name in ("local", "guest", "namesake")}
+    note_definitions(pods["local"], "prod/lan", "default/lan", ifname="data")
+    note_definitions(pods["guest"], "prod/lan", ifname="data")
+    note_definitions(pods["namesake"], "default/copy", ifname="data")  # Its config has "name": "lan".
+
+    for conflist, namespace, expected in (
+        (OPENED, "default", {"local"}),
+        (OPENED, "prod", {"local", "guest"}),
+        (lan(), "prod", {"local"}),
+    ):
+        lab.cli("apply", "-", stdin=definition(conflist, namespace=namespace).encode()).ok()
+
+        assert pods_with_the_port_open(servers, pods) == expected
+
+
+def test_apply_changes_no_pod_for_which_multuss_list_is_damaged(lab, servers):
+    servers.listen(None, 8200)
+    pods = {name: lab.attached(lan(), **pod(name)) for name in ("sound", "damaged")}
+    note_definitions(pods["sound"], "default/lan")
+    path = note_definitions(pods["damaged"], "prod/lan")
+    path.write_text(path.read_text()[:-5])
+
+    reply = lab.cli("apply", "-", stdin=definition(OPENED).encode())
+
+    assert reply.status == 1 and str(path) in reply.stdout
+    assert pods_with_the_port_open(servers, pods) == {"sound"}

@@ -34,6 +34,21 @@ def second_network(*plugins, dual=False, name="lan", start=100, **keys):
     return wrapped(interface, *plugins, name=name, **keys)
 
 
+def note_definitions(container, *names, ifname=None):
+    """Write Multus's list of a pod's networks: the cluster's, and then these definitions, each as `namespace/name`.
+
+    `ifname` is the interface that the pod has asked for with the last.
+    """
+    networks = [{"Name": name} for name in ("cbr0", *names)]
+    if ifname:
+        networks[-1]["ifnameRequest"] = ifname
+    CACHE.mkdir(parents=True, exist_ok=True)
+    path = CACHE.parent / container.id
+    path.write_text(json.dumps(networks))
+    path.chmod(0o600)
+    return path
+
+
 def route_like_calico(container, host_end="cali0"):
     """Give the container an eth0 as Calico does, with the addresses in ROUTED.
 

@@ -206,7 +206,7 @@ def _add_conflist_arguments(parsers: dict[str, _Parser]) -> None:
     text = "print each step as it happens, with ADD's whole result and every rule that is left"
     parsers["try"].add_argument("--verbose", action="store_true", help=text)
     parsers["apply"].add_argument("file", metavar="FILE", help=f"the network's conflist, {_OR_DEFINITIONS}")
-    text = "change only this namespace's containers; may be repeated (default: a definition's own)"
+    text = "the namespace that the file is meant for; may be repeated (default: a definition's own)"
     parsers["apply"].add_argument("--namespace", type=_parse_network, action="append", default=[], help=text)
     parsers["apply"].add_argument("--dry-run", action="store_true", help="say what would be done")
     parsers["apply"].add_argument("--json", action="store_true", help="print JSON")

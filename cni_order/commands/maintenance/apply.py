@@ -90,8 +90,8 @@ class _Applying:
                 self._fail(record.attachment, record.msg, "Restart the container.")
             elif record.state in (ADDING, ATTACHED):  # An ADD under way has the old settings, so wait for it.
                 records.append(record)
-        self._report.findings += self._audience.findings_for_left_out(records)
-        records = list(filter(self._audience.includes, records))
+        records, doubts = self._audience.choose(records)
+        self._report.findings += doubts
         for left in under_locks(context, records, self._change_links, wait=True):
             attachment = left.record.attachment if left.record else None
             whose = f"{attachment}: " if attachment else ""

@@ -1,7 +1,7 @@
 """Two CNI plugins, chosen by the name that this file is run under. It needs only the standard library.
 
 `multus` makes the calls that the thin Multus 4.3 makes: the cluster's network for eth0, and then each definition in
-the pod's annotation for net1, net2 and so on. It keeps libcni's cache in Multus's folder.
+the pod's annotation for net1, net2 and so on. In Multus's folder it keeps that list, and libcni's cache.
 
 `routed` gives a pod an eth0 as Calico does: a veth with no address on the host, and 169.254.1.1 as the gateway.
 """
@@ -53,13 +53,14 @@ def from_api(config, path):
 
 
 def networks(config, namespace, name):
-    """The ifname and conflist of each of a pod's networks. A definition gives its name, without its namespace."""
-    yield "eth0", config["delegates"][0]
+    """Multus's name, the ifname and the conflist of each of a pod's networks. A conflist's name has no namespace."""
+    yield config["delegates"][0]["name"], "eth0", config["delegates"][0]
     annotations = from_api(config, f"api/v1/namespaces/{namespace}/pods/{name}")["metadata"].get("annotations", {})
     wanted = annotations.get("k8s.v1.cni.cncf.io/networks", "").replace(",", " ").split()
     for number, network in enumerate(wanted, start=1):
         path = f"apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions/{network}"
-        yield f"net{number}", {"name": network, **json.loads(from_api(config, path)["spec"]["config"])}
+        conflist = {"name": network, **json.loads(from_api(config, path)["spec"]["config"])}
+        yield f"{namespace}/{network}", f"net{number}", conflist
 
 
 def multus(config):
@@ -68,13 +69,17 @@ def multus(config):
         for path in sorted(CACHE.glob(f"*-{CONTAINER_ID}-*"), key=lambda path: path.name.rpartition("-")[2])[::-1]:
             call_list(json.loads(path.read_text()))
             path.unlink()
+        (CACHE.parent / CONTAINER_ID).unlink(missing_ok=True)
         return None
     given = dict(pair.split("=") for pair in os.environ["CNI_ARGS"].split(";"))
     keys = ("K8S_POD_NAMESPACE", "K8S_POD_NAME", "K8S_POD_INFRA_CONTAINER_ID", "K8S_POD_UID")
     args = [("IgnoreUnknown", "true"), *((key, given[key]) for key in keys), *given.items()]
     CACHE.mkdir(parents=True, exist_ok=True)
     results = []
-    for ifname, conflist in networks(config, given["K8S_POD_NAMESPACE"], given["K8S_POD_NAME"]):
+    wanted = list(networks(config, given["K8S_POD_NAMESPACE"], given["K8S_POD_NAME"]))
+    (CACHE.parent / CONTAINER_ID).touch(0o600)
+    (CACHE.parent / CONTAINER_ID).write_text(json.dumps([{"Name": name} for name, _, _ in wanted]))
+    for _, ifname, conflist in wanted:
         entry = {
             "kind": "cniCacheV1",
             "containerId": CONTAINER_ID,
