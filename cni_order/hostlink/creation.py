@@ -16,7 +16,7 @@ from ..records.model import ATTACHED, Record
 from ..spec.addresses import Cidr
 from ..spec.results import Interface, Result
 from ..spec.value import replace
-from . import accepts, barrier, detours, nftables, policy
+from . import accepts, barrier, nftables, policy
 from .flows import forget_stale_flows
 from .groups import LOCK, Groups
 from .plan import make_plan, numbered, primary_addresses, refusal
@@ -42,7 +42,7 @@ def plan_link(context: Context, record: Record, wanted: HostLink, ordered: Order
     )
     if any(is_routed(netns, address) for address in plan.fixed):
         raise taken_error(netns, wanted)
-    return numbered(replace(plan, others=detours.other_addresses(netns, plan, primary_name)))
+    return numbered(plan)
 
 
 def add_detours(context: Context, record: Record, netns: Netns) -> None:
@@ -51,12 +51,13 @@ def add_detours(context: Context, record: Record, netns: Netns) -> None:
     Hold the container's lock. Raises CniError or OSError if it can't be done.
     """
     assert record.link
-    if record.state != ATTACHED or record.link.is_outdated or not is_recorded(record, netns):
-        return
-    others = detours.other_addresses(netns, record.link, record.primary or "")
-    record = replace(record, link=replace(record.link, others=others))
-    context.store.save(record)
-    for defect in VethPair(context.host, record, lambda: netns).detour_defects(Rtnetlink(netns)):
+    if record.state == ATTACHED and not record.link.is_outdated and is_recorded(record, netns):
+        mend_detours(VethPair(context.host, record, lambda: netns))
+
+
+def mend_detours(wire: VethPair) -> None:
+    """Give a link's container the detours that it lacks. Raises CniError or OSError if it can't be done."""
+    for defect in wire.detour_defects():
         put_right(defect)
 
 
@@ -89,6 +90,7 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
         sync_host_rules(context, host, [wire], write=True, just_listed=listed)
         wire.add_pair(host, netns)
         _configure_ends(wire, host)
+    mend_detours(wire)
     forget_stale_flows(context.host, [(plan, record)], groups.addresses if groups else {})
     return plan, _with_link_ends(ordered, wire, netns)
 

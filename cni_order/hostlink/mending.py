@@ -13,15 +13,15 @@ from functools import cache
 from ..config.hostlink import NEEDS_NFT, NFTABLES
 from ..context import Context
 from ..host.rtnetlink import delete_links
-from ..live.outcome import Obstacle, Outcome, outcome_for
-from ..objects.wanted import NEW_PLAN, Wanted
+from ..live.outcome import Obstacle, Outcome, noting_failure, outcome_for
+from ..objects.wanted import DETOUR, NEW_PLAN, Wanted
 from ..records.identity import Live, Opener
 from ..records.link import LinkPlan
 from ..records.model import Record
 from ..spec.errors import CniError, Failures, LinkError, charged_to
 from ..spec.value import replace
 from . import outdated
-from .creation import host_addresses, sync_container_rules, sync_host_rules
+from .creation import host_addresses, mend_detours, sync_container_rules, sync_host_rules
 from .flows import forget_stale_flows
 from .groups import LOCK, Groups
 from .plan import End, numbered, primary_addresses, with_host
@@ -84,6 +84,8 @@ def restore(context: Context, live: Live, compared: list[Outcome]) -> list[Outco
     for wire in failures:
         with failures[wire]:
             sync_container_rules(context, wire, write=True)
+        with noting_failure(unmended, _detours_of(wire)):
+            mend_detours(wire)
     changed = [(recorded, wire.record) for wire, recorded in recorded_plans.items() if shared or wire in failures]
     forget_stale_flows(context.host, changed)
     for wire, errors in failures.items():
@@ -164,7 +166,14 @@ def _link_differences(context: Context, host: View, wire: VethPair) -> list[Outc
         if wire.plan.keeps_client:
             for text in sync_container_rules(context, wire, write=False):
                 differing.append(outcome_for(text, record=wire.record))
+    with noting_failure(differing, _detours_of(wire)):
+        differing += [outcome_for(defect.what, record=wire.record) for defect in wire.detour_defects()]
     return differing + _needing_restart(wire, failures)
+
+
+def _detours_of(wire: VethPair) -> Wanted:
+    """A link's detours as one wanted thing, for reporting that they couldn't be compared or written."""
+    return Wanted("the routes that keep its other interfaces off its host link", record=wire.record, kind=DETOUR)
 
 
 def _needing_restart(wire: VethPair, failures: Failures) -> list[Outcome]:

@@ -6,6 +6,7 @@ The veth pairs themselves are deleted by the teardown, with the attachment's oth
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ..config.hostlink import PREFIX
 from ..context import Context
@@ -27,8 +28,11 @@ def remove_remains(context: Context, links: Mapping[Attachment, LinkPlan | None]
     """
     failures = {attachment: Failures() for attachment in links}
     for attachment, plan in links.items():
-        if plan and (plan.keeps_client or plan.others):
+        if plan and plan.keeps_client:
             with failures[attachment]:
+                _clear_container(context, attachment, plan)
+        elif plan:
+            with suppress(CniError, OSError):  # It has at most detours, which do no harm if they stay.
                 _clear_container(context, attachment, plan)
     plans = [plan for plan in links.values() if plan]
     with charged_to(failures.values()):
@@ -46,8 +50,8 @@ def _clear_container(context: Context, attachment: Attachment, plan: LinkPlan) -
         return
     if plan.keeps_client:
         nftables.sync_container(context, netns, replace(plan, keeps_client=False), write=True)
-    if plan.is_outdated:
-        outdated.clear_container(context, netns, plan)
+        if plan.is_outdated:
+            outdated.clear_container(context, netns, plan)
     netlink = Rtnetlink(netns)
     for rule, description in netlink.routing_rules():
         if policy.is_ours(rule) and rule.table & policy.INNER_MASK == policy.inner_number(plan):

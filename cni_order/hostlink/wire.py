@@ -278,22 +278,25 @@ class VethPair:
             yield Defect(text, partial(_put_in_group, end, netlink, link.index))
         wanted = policy.inner_routing_rules(self.plan)
         yield from routing_rule_defects(netlink, wanted, "container", policy.inner_number(self.plan))
-        yield from self.detour_defects(netlink)
 
-    def detour_defects(self, netlink: Rtnetlink) -> Iterator[Defect]:
-        """The routes and rules that the container lacks for keeping its other interfaces' traffic off the link."""
-        if not self.plan.others:
+    def detour_defects(self) -> Iterator[Defect]:
+        """What the container lacks for keeping its other interfaces' traffic off the link.
+
+        Ask once all of its links have their routes. A detour that is no longer wanted stays: it still works if the
+        interface has only lost its default route, which Multus moves for a pod that asks.
+        """
+        netns = self.open_netns()
+        if not netns:
             return
-        rules = []
+        netlink = Rtnetlink(netns)
         for detour in detours.wanted(netlink, self.plan):
-            rules.append(detour.rule)
-            by_link = netlink.routes(detour.rule.version, detour.rule.table)
-            reached = {route.destination for routes in by_link.values() for route in routes}
+            by_link = netlink.routes(detour.version, detour.table)
+            present = {route.destination: (index, route) for index, routes in by_link.items() for route in routes}
             for index, route in detour.routes:
-                if route.destination not in reached:
-                    text = f"the container lacks the route from {detour.rule.source} to {route.destination}"
-                    yield Defect(text, partial(netlink.add_route, index, route))
-        yield from routing_rule_defects(netlink, rules, "container")
+                if (old := present.get(route.destination)) != (index, route):
+                    text = f"the container lacks the route from {detour.rules[0].source} to {route.destination}"
+                    yield Defect(text, partial(_replace_route, netlink, old, index, route))
+            yield from routing_rule_defects(netlink, detour.rules, "container")
 
     def _route_defects(self, end: End, view: View, link: Link) -> Iterator[Defect]:
         """The routes that an end lacks, and those of ours that it should no longer have.
@@ -347,6 +350,13 @@ class VethPair:
             if end.on_host or not route.gateway or View(view.netlink.netns).has_foreign_route(route.destination):
                 raise refusal(f"the {end.side} already has a route to {route.destination}") from None
             view.netlink.add_route(index, replace(route, metric=_LATER_LINK_METRIC + index))
+
+
+def _replace_route(netlink: Rtnetlink, old: tuple[int, KernelRoute] | None, index: int, route: KernelRoute) -> None:
+    """Add a route over a link, in place of the `old` one, which comes after its link's index, if there is one."""
+    if old:
+        netlink.delete_route(*old)
+    netlink.add_route(index, route)
 
 
 def _overlap_error(address: Cidr) -> CniError:

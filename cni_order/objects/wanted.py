@@ -16,6 +16,7 @@ from ..spec.value import value
 from .owner import Lease
 
 NEW_PLAN = "new plan"  # The `kind` of what a host link wants because the host has changed, with nothing lost.
+DETOUR = "detour"  # The `kind` of the routes that keep a container's other interfaces off its host link.
 
 
 @value

@@ -23,7 +23,6 @@ class LinkPlan(HostLink):
     mtu: int = 0
     container: tuple[Cidr, ...] = ()  # The primary addresses.
     host: tuple[Cidr, ...] = ()  # The host's own addresses inside the primary's subnets.
-    others: tuple[Cidr, ...] = ()  # The addresses of the container's other interfaces. It only ever grows.
     maps_ports: bool = False
     group: int = 0  # Its policy's number. Zero until it has one.
 
@@ -39,8 +38,6 @@ class LinkPlan(HostLink):
         data["container"] = save_cidrs(self.container)
         data["host"] = save_cidrs(self.host)
         data["mapsPorts"] = self.maps_ports
-        if self.others:
-            data["others"] = save_cidrs(self.others)
         if self.group and may_have_group(data):
             data["group"] = self.group
         return data
@@ -59,7 +56,6 @@ def link_from_json(data: Json) -> LinkPlan:
         **settings,
         container=_load_field(data, "container", load_cidrs),
         host=_load_field(data, "host", load_cidrs),
-        others=_load_field(data, "others", load_cidrs) if "others" in data else (),
         maps_ports=take(data, "mapsPorts", bool),
         group=group,
     )

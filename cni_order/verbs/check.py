@@ -15,7 +15,7 @@ from ..history.repairs import log_repairs
 from ..host.netns import Netns
 from ..known import plugins as known
 from ..live.outcome import Outcome, noting_failure
-from ..objects.wanted import Wanted
+from ..objects.wanted import DETOUR, Wanted
 from ..records.identity import gone_interfaces, is_recorded
 from ..records.model import ATTACHED, Record
 from ..repair import loopback
@@ -150,12 +150,12 @@ def _failures_after_mending(
     """An error for each fault of the host link that stays, and for each plugin's object that is known to be missing.
 
     A link that can't be mended because an earlier release made it, or nft is gone, fails no CHECK. It works as it was
-    made, and a new ADD might not.
+    made, and a new ADD might not. Nor does a detour, without which the attachment itself still works.
     """
     failures = Failures()
     is_link_excused = record.link and (record.link.is_outdated or not context.runner.which("nft"))
     for outcome in of_link:
-        if outcome.obstacle and not is_link_excused:
+        if outcome.obstacle and not is_link_excused and outcome.wanted.kind != DETOUR:
             failures.append(outcome.error or CniError(INTERNAL, f"hostLink: {outcome.what}"))
     for outcome in of_plugins:
         if outcome.obstacle and (outcome.missing or outcome.in_the_way):

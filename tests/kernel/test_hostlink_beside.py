@@ -115,3 +115,61 @@ def test_a_second_link_on_the_same_lan_works_with_the_keys_that_its_refusal_give
     lab.delete(first, calico_pod, **pod("web")).ok()
     assert [reaches(calico_pod.netns, address, 8200) for address in HOST] == list(NET2)
     assert answers_the_host(*ROUTED, *NET2)
+
+
+@pytest.mark.parametrize("verb", ["repair", "CHECK"])
+def test_an_interface_that_came_later_without_cni_order_is_kept_off_the_link(lab, servers, verb):
+    conflist = linked(dual=False, addresses=["169.254.1.2"])
+    container = lab.attached(conflist, **pod("web"))
+    route_like_calico(container)
+    servers.listen(container.netns, 80)
+
+    (lab.cli("repair") if verb == "repair" else lab.check(conflist, container, **pod("web"))).ok()
+
+    assert answers_the_host(ROUTED[0], NET1[0])
+    lab.delete(conflist, container, **pod("web")).ok()
+    assert not any("table 1" in text or "lookup 1" in text for text in routing(container))
+
+
+def test_two_links_both_answer_an_address_that_the_host_gains(lab, calico_pod):
+    lab.add(linked(dual=False, addresses=["169.254.1.2"]), calico_pod, **pod("web")).ok()
+    second = linked(dual=False, name="other", start=150, ifname="host1", addresses=["169.254.1.3"])
+    lab.add(second, calico_pod, **pod("web", ifname="net2")).ok()
+    sh("ip addr add 192.168.50.2/24 dev lan0")
+
+    lab.cli("repair").ok()
+
+    for address in (ROUTED[0], NET1[0], NET2[0]):
+        assert reaches(None, address, 80, source="192.168.50.2", timeout=5), address
+    assert lab.cli("repair", "--json").ok() == {"changed": [], "findings": []}
+
+
+def test_a_pod_whose_default_route_multus_has_moved_still_answers_on_eth0(lab, calico_pod):
+    conflist = linked(dual=False, addresses=["169.254.1.2"])
+    lab.add(conflist, calico_pod, **pod("web")).ok()
+    calico_pod.sh("ip route replace default via 192.168.50.254 dev net1")
+
+    assert lab.cli("repair", "--json").ok() == {"changed": [], "findings": []}
+    assert answers_the_host(ROUTED[0], NET1[0])
+
+
+def test_a_containers_own_vpn_is_nothing_to_repair(lab):
+    container = lab.attached(linked(dual=False), **pod("web"))
+    container.sh("ip tuntap add tun0 mode tun")
+    container.sh("ip addr add 10.8.0.2/24 dev tun0")
+    container.sh("ip link set tun0 up")
+    container.sh("ip route add 10.9.0.0/16 via 10.8.0.1")
+
+    assert lab.cli("repair", "--json").ok() == {"changed": [], "findings": []}
+
+
+def test_check_passes_when_the_kernel_refuses_another_interfaces_route(lab):
+    conflist = linked(addresses=["169.254.1.2", "fd63:6e69:6f72::1"])
+    container = lab.attached(conflist, **pod("web"))
+    route_like_calico(container)
+    container.sh("ip route replace ::/0 via fd00:9::1 dev eth0 onlink")
+    container.sh("ip addr add fd00:9::1/128 dev eth0 nodad")  # No new route may have that gateway now.
+
+    lab.check(conflist, container, **pod("web")).ok()
+
+    assert troubles(lab.cli("repair", "--json")) == {"repair-failed"}
