@@ -54,9 +54,13 @@ def test_a_link_is_rewired_and_idle_watch_never_wakes_and_does_not_grow(lab):
 def test_it_backs_off_from_a_fight(lab):
     lab.attached(wrapped(bridge()))
     with watching(lab) as watch:
-        wait_until(lambda: flush() or "keeps undoing" in watch.printed, 120, pause=0.3)
+        for _ in range(6):
+            assert "keeps undoing" not in watch.printed
+            restored = watch.printed.count("restored")
+            flush()
+            wait_until(lambda restored=restored: watch.printed.count("restored") > restored, 60)
 
-        assert watch.printed.partition("keeps undoing")[0].count("restored") >= 6
+        wait_until(lambda: "keeps undoing" in watch.printed)
 
 
 def test_it_cleans_up_now_and_then_and_outlives_a_killed_job(lab):

@@ -155,14 +155,18 @@ def test_what_a_container_changes_in_its_own_netns_stays(lab):
     assert "default" not in container.sh("ip route")
 
 
-def test_what_is_gone_again_after_the_write_is_not_called_restored(lab, servers):
-    container = lab.attached(wrapped(bridge(), PORTMAP), runtime=ports(8080))
-    servers.listen(container.netns, 80)
-    flush()
+def undo_each_write_of_a_host_port():
     undo = "/usr/sbin/xtables-nft-multi iptables -t nat -F CNI-HOSTPORT-DNAT 2>/dev/null"
     real = "/usr/sbin/xtables-nft-multi iptables-restore"
     for name in ("iptables-restore", "iptables-nft-restore"):
         stand_in(name, f'{real} "$@"; status=$?; {undo}; exit $status')
+
+
+def test_what_is_gone_again_after_the_write_is_not_called_restored(lab, servers):
+    container = lab.attached(wrapped(bridge(), PORTMAP), runtime=ports(8080))
+    servers.listen(container.netns, 80)
+    flush()
+    undo_each_write_of_a_host_port()
 
     reply = lab.cli("repair", "--json")
 
@@ -223,3 +227,14 @@ def test_a_veth_stays_off_a_bridge_that_came_back_with_only_another_ipv6_subnet(
     sh("ip link del br88"), sh("ip link add br88 up type bridge"), sh("ip addr add fd00:77::1/64 dev br88")
 
     assert (troubles(lab.cli("repair", "--json")), master_of(veth_of(container))) == ({"restart-needed"}, None)
+
+
+def test_watch_backs_off_from_what_is_undone_at_once(lab):
+    lab.attached(wrapped(bridge(), PORTMAP), runtime=ports(8080))
+    undo_each_write_of_a_host_port()
+    sh("iptables -t nat -F CNI-HOSTPORT-DNAT")
+
+    with watching(lab) as watch:
+        wait_until(lambda: "keeps undoing" in watch.printed, 120)
+
+        assert "restored" not in watch.printed
