@@ -11,11 +11,12 @@ from tests.lab import product
 from tests.lab.conflists import PORTMAP, macvlan, wrapped
 from tests.lab.host import DATA_DIR, HOME, saved, sh, stand_in
 from tests.lab.kernels import without_nft
+from tests.lab.multus import ROUTED, pod, route_like_calico, second_network
 from tests.lab.namespaces import tmpfs
 from tests.lab.processes import KILLED, killing_at
 from tests.lab.reloads import flush, troubles
 from tests.lab.site import BEHIND, BRIDGE, V4, Flow, Site, both
-from tests.lab.traffic import open_socket
+from tests.lab.traffic import open_socket, reaches
 
 pytestmark = pytest.mark.xdist_group("released")  # One worker installs them.
 OLD = {"allow": both(8500), "routes": BEHIND[::-1]}
@@ -246,3 +247,20 @@ def test_a_kill_at_any_point_of_making_a_link_anew_is_finished_by_the_next_repai
         assert old_rules(lab) == []
         lab.delete(container.conflist, container).ok()
     assert status == 0 and killed > 5
+
+
+@pytest.mark.parametrize("verb", ["repair", "CHECK"])
+def test_a_running_pods_eth0_is_taken_off_its_link_with_no_restart(lab, servers, as_release, verb):
+    conflist = second_network(hostLink={"addresses": ["169.254.1.2"], "allow": []})
+    web = lab.container()
+    route_like_calico(web)
+    servers.listen(web.netns, 80)
+    with as_release("0.3.0"):
+        lab.add(conflist, web, **pod("web")).ok()
+    link = web.sh("ip -o link show host0")
+    assert not reaches(None, ROUTED[0], 80)
+
+    (lab.cli("repair") if verb == "repair" else lab.check(conflist, web, **pod("web"))).ok()
+
+    assert all(reaches(None, address, 80, timeout=5) for address in (ROUTED[0], *web.addresses("net1")))
+    assert web.sh("ip -o link show host0") == link
