@@ -27,7 +27,7 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
     # VERSION needs none of these, and they take most of a call's time to load.
     from .log import Log, SyslogLine
     from .spec.document import MAX_BYTES, decode, encode
-    from .spec.errors import IO_FAILURE, CniError, as_cni_error
+    from .spec.errors import IO_FAILURE, CniError, ToleratedError, as_cni_error
     from .spec.parameters import read_environment
     from .verbs.dispatch import perform
 
@@ -46,6 +46,8 @@ def serve(env: Mapping[str, str], read: Read, stdout: Write, stderr: Write) -> i
         failure = as_cni_error(cause)
         syslog_line.send(netconf, failure)
         _count_failure(failure, netconf, env["CNI_COMMAND"])
+        if isinstance(failure, ToleratedError):
+            return 0
         Log(stderr).trace(failure)
         stdout(encode(_error_answer(failure, netconf, env["CNI_COMMAND"])) + b"\n")
         return 1

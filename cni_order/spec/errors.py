@@ -128,6 +128,14 @@ class DirectRulesError(CniError):
     """ADD couldn't write the stock plugins' rules itself. The plugins may still succeed, or say better why not."""
 
 
+class ToleratedError(CniError):
+    """A failure that has been logged, and that syslog and the counters get. The runtime is told of a success."""
+
+    def __init__(self, error: CniError) -> None:
+        super().__init__(error.code, error.msg, error.details)
+        self.caused_like(error)
+
+
 def as_cni_error(error: Exception) -> CniError:
     """Any exception as a CniError. An OSError is an I/O failure, and anything else an internal error with its trace."""
     if isinstance(error, CniError):

@@ -6,14 +6,14 @@ from ..context import Context, Request
 from ..records.identity import is_later_life
 from ..records.model import ATTACHED, Record
 from ..records.store import UnusableRecordError
-from ..spec.errors import Failures
+from ..spec.errors import Failures, ToleratedError
 from ..teardown.configured import from_config, usable_previous
 from ..teardown.execute import tear_down
 from ..teardown.facts import Cause, Source, Target
 
 
 def delete(context: Context, request: Request) -> None:
-    """Tear the attachment down, under its container's lock. In chained mode, failures are only logged."""
+    """Tear the attachment down, under its container's lock. In chained mode, a failure is a ToleratedError."""
     failures = Failures()
     chained = request.settings.chained
     with failures, context.locks.container(request.attachment.container_id):
@@ -26,7 +26,7 @@ def delete(context: Context, request: Request) -> None:
             context.store.tidy(request.attachment.container_id)
         elif isinstance(stored, UnusableRecordError) and not stored.damaged and not stored.newer:
             failures.append(stored)  # The record that couldn't be read may name more than the config does.
-    _raise_or_log(context, failures, chained=chained)
+    _raise_failures(context, failures, chained=chained)
 
 
 def delete_nested(context: Context, request: Request) -> None:
@@ -43,16 +43,16 @@ def delete_nested(context: Context, request: Request) -> None:
     failures = Failures()
     for target in _targets(context, request, record):
         failures += tear_down(context, [target])[0].failures
-    _raise_or_log(context, failures, chained=record.chained)
+    _raise_failures(context, failures, chained=record.chained)
 
 
-def _raise_or_log(context: Context, failures: Failures, *, chained: bool) -> None:
-    """Raise a DEL's failures. In chained mode log them instead, as an error would stop the other plugins' DELs."""
-    if chained:
+def _raise_failures(context: Context, failures: Failures, *, chained: bool) -> None:
+    """Raise a DEL's failures. In chained mode they are tolerated, as an error would stop the other plugins' DELs."""
+    if chained and failures:
         for error in failures:
             context.log.failure(error)
-    else:
-        failures.check()
+        raise ToleratedError(failures.merged())
+    failures.check()
 
 
 def _targets(context: Context, request: Request, stored: Record | UnusableRecordError | None) -> list[Target]:

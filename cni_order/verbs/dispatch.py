@@ -13,7 +13,7 @@ from ..log import Fields, Log, SyslogLine, workload_fields
 from ..records.model import Record
 from ..records.store import Store
 from ..spec.document import Json, without
-from ..spec.errors import INVALID_CONFIG, CniError, as_cni_error
+from ..spec.errors import INVALID_CONFIG, CniError, ToleratedError, as_cni_error
 from ..spec.parameters import NESTED, Attachment, Parameters, read_network_name, read_version
 from ..spec.results import Result, write_result
 
@@ -51,6 +51,8 @@ def perform(
         if verb == "DEL":
             syslog_line.fields |= _fields_for_del(context.store, attachment)
         result = _run_unless_nested(context, Request(parameters, attachment, version, netconf, settings))
+    except ToleratedError:  # It is in the log already.
+        raise
     except Exception as error:
         # The runtime gets the error on stdout, so only the file needs it.
         file_only = Log(lambda _: None, subject, settings.log_level, settings.log_file)

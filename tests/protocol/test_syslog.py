@@ -2,11 +2,12 @@
 
 import re
 import socket
+import sys
 from contextlib import suppress
 
 import pytest
 
-from tests.lab.conflists import macvlan, wrapped
+from tests.lab.conflists import chained, macvlan, wrapped
 from tests.lab.journal import use_private_dev
 
 CONFLIST = wrapped(macvlan())
@@ -59,6 +60,19 @@ def test_every_failure_sends_one_line_without_config_text_or_forged_fields(lab, 
         "<27>cni-order: verb=ADD container=abc ifname=eth0 workload=a\\x20outcome=ok\\nb outcome=failed code=7 "
         "cause=config-invalid\n",
     ]
+
+
+def test_a_chained_del_whose_teardown_fails_succeeds_and_is_logged_and_counted_as_a_failure(lab, listen):
+    conflist = chained(macvlan())
+    container, log = lab.attached(conflist), listen()
+    code = "import cni_order.verbs.delete as d, cni_order.__main__ as m; d.tear_down = lambda *_: 1 / 0; m.main()"
+
+    reply = lab.invoke("DEL", lab.netconf(conflist, 1), container, prefix=[sys.executable, "-c", code])
+
+    assert (reply.status, reply.stdout) == (0, "") and reply.stderr.count("Traceback") == 1
+    (line,) = heard(log)
+    assert line.startswith("<27>") and "outcome=failed code=999" in line and "cause=internal-error" in line
+    assert 'failures_total{cause="internal-error",network="net",verb="DEL"} 1' in lab.cli("metrics").stdout
 
 
 def test_syslog_false_turns_it_off_and_a_daemon_that_does_not_read_delays_nothing(lab, listen):
