@@ -16,7 +16,7 @@ SEVERITIES: dict[str, tuple[str, ...]] = {
     "ports-blocked": (WARNING,),
     "traffic-blocked": (WARNING, NOTE),
     "port-shadows-host": (WARNING,),
-    "address-conflict": (WARNING,),
+    "address-conflict": (WARNING, NOTE),
     "gateway-missing": (ERROR,),
     "forwarding-off": (WARNING,),
     "delegate-missing": (ERROR,),

@@ -90,6 +90,13 @@ class Delegate:
         return [name for name, on in declared.items() if on is True] if isinstance(declared, dict) else []
 
     @property
+    def is_on_masters_lan(self) -> bool:
+        """Whether its interface has the same neighbours as a master that is the host's."""
+        if not self.has(known.ON_MASTERS_LAN) or get(self.config, "linkInContainer"):
+            return False
+        return get(self.config, "mode") not in known.ROUTED_MODES
+
+    @property
     def is_bridge_gateway(self) -> bool:
         """Whether it is the bridge plugin, and gives the bridge the gateway's address."""
         return bool(self.bridge and (get(self.config, "isGateway") or get(self.config, "isDefaultGateway")))

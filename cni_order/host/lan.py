@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from ..spec.addresses import MAIN_TABLE, Cidr
+from ..spec.addresses import MAIN_TABLE, Cidr, packed_mac
 from .lan_messages import (
     BROADCAST_MAC,
     ETHER_TYPES,
@@ -18,7 +18,7 @@ from .lan_messages import (
     stated_holder,
 )
 from .netns import Netns
-from .rtmessages import IFF_UP, RTPROT_RA, packed_mac
+from .rtmessages import IFF_UP, RTPROT_RA
 from .rtnetlink import Rtnetlink
 
 _HAS_NO_NEIGHBOURS = 0x8 | 0x10 | 0x80  # IFF_LOOPBACK, IFF_POINTOPOINT and IFF_NOARP.
@@ -125,7 +125,7 @@ def wait_for_router(netns: Netns, name: str, seconds: float) -> list[Cidr]:
 
 
 class Inquiry:
-    """A question to an interface's LAN: who else has this address of ours? It changes no neighbour's entry for it."""
+    """A question to an interface's LAN: who else has this address? It changes no neighbour's entry for it."""
 
     def __init__(self, netns: Netns, name: str, address: Cidr) -> None:
         """Send the question, by ARP or as a neighbour solicitation. Raises OSError if it can't be sent."""
@@ -146,14 +146,15 @@ class Inquiry:
         self._socket.bind((link_local[0] if link_local else "fe80::", 0, 0, index))
         self._socket.sendto(solicitation(mac, address), (solicited_node_group(address).ip, 0, 0, index))
 
-    def other_mac(self) -> str | None:
-        """The MAC of another machine that has answered for the address so far, or None. It doesn't wait."""
+    def other_macs(self) -> set[str]:
+        """The MACs of the other machines that have answered for the address so far. It doesn't wait."""
+        macs = set()
         with suppress(OSError):
             for _ in range(1000):
                 address, mac = stated_holder(self._address.version, self._socket.recv(64)) or (None, "")
                 if address == self._address.alone and mac and mac not in self._own_macs:
-                    return mac
-        return None
+                    macs.add(mac)
+        return macs
 
     def close(self) -> None:
         self._socket.close()

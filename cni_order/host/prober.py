@@ -10,10 +10,9 @@ import time
 from array import array
 from contextlib import suppress
 
-from ..spec.addresses import Cidr
+from ..spec.addresses import Cidr, packed_mac
 from ..spec.value import value
 from .lan_messages import ADVERTISEMENT, ETHER_TYPES, ICMPV6, IPV6_HEADER, probe, stated_holder
-from .rtmessages import packed_mac
 
 _SO_ATTACH_FILTER = 26
 _SO_RCVBUFFORCE = 33

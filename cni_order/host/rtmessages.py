@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 from _socket import AF_INET, AF_INET6
 
-from ..spec.addresses import Cidr, KernelRoute, RoutingRule
+from ..spec.addresses import Cidr, KernelRoute, RoutingRule, packed_mac
 from ..spec.value import value
 from .netlink import HEADER, attribute, attributes, number, text
 
@@ -132,11 +132,6 @@ class Link:
     leads_to: tuple[int, int] | None = None  # If its peer or master is in another netns: that one's ID, and its index.
     peer: int = 0  # The index of its peer or master, wherever that is.
     info: bytes = b""  # Its settings as a link of its kind and as a port, not yet decoded.
-
-
-def packed_mac(mac: str) -> bytes:
-    """The bytes of a MAC that is written with colons."""
-    return bytes.fromhex(mac.replace(":", ""))
 
 
 def decode_link(reply: bytes) -> Link:

@@ -21,12 +21,11 @@ from ..host.rtmessages import (
     RTPROT_KERNEL,
     RTPROT_STATIC,
     Link,
-    packed_mac,
 )
 from ..host.rtnetlink import Rtnetlink
 from ..records.identity import Opener
 from ..records.model import Record
-from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
+from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule, packed_mac
 from ..spec.errors import CniError, LinkError
 from ..spec.value import replace, value
 from . import detours, guard, policy

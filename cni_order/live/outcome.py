@@ -25,7 +25,8 @@ class Obstacle(Enum):
 
     FAILED = auto()
     BUSY = auto()  # Another call is working on its container.
-    ADDRESS_TAKEN = auto()
+    ADDRESS_TAKEN = auto()  # Its lease is another container's.
+    RIVAL = auto()  # Another machine on the LAN has its address.
     PORT_TAKEN = auto()
     UNRECORDED = auto()  # Nothing says how its plugin was configured.
     RESTART = auto()  # Only an ADD can make it.

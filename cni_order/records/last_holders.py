@@ -28,25 +28,32 @@ _WAYS_TO_SET_A_MAC = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac")
 
 @value
 class LastHolder:
-    """The MAC of a container that has been torn down."""
+    """The MAC of a container's interface that is gone."""
 
     mac: str
     drawn: bool  # The kernel drew it at random. One that somebody chose may have moved to another node since.
 
 
+def as_last_holder(record: Record, chain: Chain) -> LastHolder | None:
+    """The interface of one of the record's chains, as its addresses' last holder. None if its result names none."""
+    interface = chain.result.interface(chain.ifname) if chain.result else None
+    if not interface:
+        return None
+    _, mac = record.inside.get(chain.ifname, (0, interface.mac))
+    return LastHolder(mac, drawn=not _asks_for_a_mac(chain, record.cni_args))
+
+
 def note_last_holder(record: Record) -> None:
     """Note the MAC of each of the record's addresses that may be on a LAN."""
     for chain in record.chains:
-        interface = chain.result.interface(chain.ifname) if chain.result else None
-        if not interface or not (chain.has(known.ON_MASTERS_LAN) or chain.has(known.ON_A_BRIDGE)):
+        holder = as_last_holder(record, chain)
+        if not holder or not (chain.has(known.ON_MASTERS_LAN) or chain.has(known.ON_A_BRIDGE)):
             continue
-        _, mac = record.inside.get(chain.ifname, (0, interface.mac))
-        drawn = not _asks_for_a_mac(chain, record.cni_args)
         with suppress(OSError):
             make_private_folder(RUN_FOLDER)
             with open(open_regular(_PATH, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW), "wb", buffering=0) as file:
                 for address in chain.addresses:
-                    note = _SLOT.pack(address.packed, mac.encode(errors="replace"), drawn)
+                    note = _SLOT.pack(address.packed, holder.mac.encode(errors="replace"), holder.drawn)
                     os.pwrite(file.fileno(), note, _offset_of(address))
 
 

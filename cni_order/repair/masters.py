@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 
 from ..config.chains import Chain, Delegate, secondary_args
+from ..config.settings import read_settings
 from ..context import Context
 from ..history.repairs import log_health_checks
 from ..host import lan
 from ..host.netns import Netns
-from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, Link, packed_mac
+from ..host.rtmessages import IFF_UP, IFLA_ADDRESS, Link
 from ..host.rtnetlink import Rtnetlink, delete_links
 from ..hostlink.policy import Names
 from ..known import plugins as known
 from ..live import leases
 from ..live.outcome import Obstacle, Outcome, outcome_for
+from ..live.rivals import Lan, router_signs_in
 from ..objects.owner import lease_folder
 from ..objects.wanted import Wanted
 from ..records.identity import Opener, gone_interfaces
+from ..records.last_holders import as_last_holder
 from ..records.model import Record
+from ..spec.addresses import packed_mac
 from ..spec.document import Json, without
 from ..spec.errors import CniError, Failures
 from ..spec.results import Result
@@ -103,7 +108,29 @@ def _prospect_of_remaking(context: Context, record: Record, chain: Chain, netns:
         return outcome_for(f"{name} is gone, as when its master or host end is deleted", obstacle=Obstacle.RESTART)
     if not (context.host.flags(maker.master) or 0) & IFF_UP:
         return outcome_for(f"{name} is gone", obstacle=Obstacle.NO_MASTER, detail=maker.master)
+    if rival := _rival_on_lan(context, record, chain, maker):
+        return outcome_for(f"its interface {name}", obstacle=Obstacle.RIVAL, detail=rival)
     return outcome_for(f"its interface {name}")
+
+
+def _rival_on_lan(context: Context, record: Record, chain: Chain, maker: Delegate) -> str | None:
+    """Ask the LAN for a lost interface's addresses, and return in words who has taken one. None if nobody has.
+
+    While the interface was gone, nothing answered another node's probe for them.
+    """
+    attachment = record.attachment
+    seconds = read_settings(record.config, attachment.network, maker.version, attachment.ifname).probe_seconds
+    master = context.host.name(context.host.index(maker.master or "") or 0)  # The config may give an alternative name.
+    if not seconds or not master or not chain.result or not maker.is_on_masters_lan:
+        return None
+    addresses = [address.alone for address in chain.addresses]
+    signs = router_signs_in(chain.result)
+    with closing(Lan(context, master, seconds, signs, as_last_holder(record, chain))) as masters_lan:
+        masters_lan.ask(addresses)
+        for address in addresses:
+            if mac := masters_lan.lasting_rival(address, time.monotonic()):
+                return f"{mac} has {address.ip} on the LAN of {master} now"
+    return None
 
 
 def _half_made(record: Record, chain: Chain, netns: Netns) -> list[Link]:

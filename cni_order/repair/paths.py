@@ -16,7 +16,7 @@ from ..context import Context
 from ..host import bridges, installed, loopback
 from ..host.netns import is_sysctl_on
 from ..host.process import find_program
-from ..host.rtmessages import IFLA_ADDRESS, IFLA_MASTER, Link, packed_mac
+from ..host.rtmessages import IFLA_ADDRESS, IFLA_MASTER, Link
 from ..host.rtnetlink import Rtnetlink
 from ..live.localnet import open_for_host_ports
 from ..live.outcome import Obstacle, Outcome, noting_failure
@@ -24,7 +24,7 @@ from ..objects.wanted import Wanted
 from ..records.cache import chains_with_earlier_plugins
 from ..records.identity import Live
 from ..records.model import Record
-from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute
+from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, packed_mac
 from ..spec.value import value
 from .comparison import Comparison
 from .veths import PortSettings, VethPath, path_of

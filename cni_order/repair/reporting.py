@@ -68,6 +68,9 @@ def as_finding(outcome: Outcome, whose: object) -> Finding:
             remedy = "Restart one of the two containers, and run cni-order repair."
             message = f"{cant_restore}: the address is now leased to {outcome.detail}"
             return Finding("address-taken", ERROR, message, remedy)
+        case Obstacle.RIVAL:
+            remedy = "Restart or stop the container, or take the address from that machine and run cni-order repair."
+            return Finding("address-taken", ERROR, f"{cant_restore}: {outcome.detail}", remedy)
         case Obstacle.PORT_TAKEN:
             remedy = (
                 "Give one of the two containers another port. If none has that address, run repair on the host itself."

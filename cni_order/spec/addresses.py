@@ -141,3 +141,8 @@ class RoutingRule:
         if self.local:
             words.append("iif lo")
         return " ".join([*words, f"lookup {self.table}"])
+
+
+def packed_mac(mac: str) -> bytes:
+    """The bytes of a MAC that is written with colons."""
+    return bytes.fromhex(mac.replace(":", ""))

@@ -43,9 +43,7 @@ def _bridge_with_uplink(host: Netns, delegate: Delegate) -> str | None:
 
 def _master(host: Netns, delegate: Delegate) -> str | None:
     """The name of the master of a macvlan, or of an ipvlan in L2 mode, if the host has that interface."""
-    if not delegate.has(known.ON_MASTERS_LAN) or get(delegate.config, "linkInContainer"):
-        return None
-    if get(delegate.config, "mode") in known.ROUTED_MODES:
+    if not delegate.is_on_masters_lan:
         return None
     if delegate.master:
         return host.name(host.index(delegate.master) or 0)  # The config may give an alternative name.

@@ -13,22 +13,21 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 
 from ..config.chains import Chain, Delegate, range_sets
-from ..config.ranges import LeaseRange, read_range, to_address, usable_bounds
+from ..config.ranges import LeaseRange, read_range
 from ..context import Context, Request
 from ..known import plugins as known
 from ..live import leases
+from ..live.rivals import Lan, router_signs
 from ..objects.owner import lease_folder
 from ..spec.addresses import Cidr
 from ..spec.document import get, objects
 from ..spec.errors import INVALID_CONFIG, CniError, DelegateError
 from ..spec.value import replace, value
 from .delegation import AddressShortage
-from .rivals import Lan
 
 _SECONDS_TO_LEAVE = 2  # How long a reservation's holder on another node is waited for.
-_MOST_AT_ONCE = 64  # More answers than this might overflow the socket's buffer.
+_MOST_AT_ONCE = 64  # The longest burst of questions.
 _MOST_CANDIDATES = 4096
-_MOST_ROUTER_SIGNS = 16
 
 
 @value
@@ -91,9 +90,11 @@ class Probe:
             sets = _read_range_sets(delegate)
         except ValueError:  # host-local will say what is wrong with them.
             return
-        lan = Lan(self._context, interface, request.settings.probe_seconds, _router_signs(delegate, sets))
+        with_prefixes = _reserved_addresses(request, chain)
+        signs = _router_signs(delegate, sets, with_prefixes)
+        lan = Lan(self._context, interface, request.settings.probe_seconds, signs)
         self._lans.append(lan)
-        reserved = _reserved_addresses(request, chain)
+        reserved = [address.alone for address in with_prefixes]
         self._reserved += [(lan, address) for address in reserved]
         lan.ask(reserved)
         settled = [*reserved, *map(Cidr.host, replace(request, netconf=delegate.config).requested_ips)]
@@ -202,25 +203,20 @@ def _read_range_sets(delegate: Delegate) -> list[list[LeaseRange]]:
 
 
 def _reserved_addresses(request: Request, chain: Chain) -> list[Cidr]:
-    """The addresses that are reserved for the container on this chain's interface."""
+    """The addresses that are reserved for the container on this chain's interface, with their prefix lengths."""
     workloads = request.settings.workloads
     primary_chain = workloads.reservations.chain if workloads else None
     if not request.reservation or not primary_chain or primary_chain.ifname != chain.ifname:
         return []
-    return [address.alone for address in request.reservation.addresses.values()]
+    return list(request.reservation.addresses.values())
 
 
-def _router_signs(delegate: Delegate, sets: Sequence[Sequence[LeaseRange]]) -> list[Cidr]:
-    """The addresses for which only a router answers: the gateways, and in each subnet one that no machine has."""
+def _router_signs(delegate: Delegate, sets: Sequence[Sequence[LeaseRange]], reserved: Sequence[Cidr]) -> list[Cidr]:
+    """The `router_signs` of the gateways and subnets in a delegate's config, and of the reserved addresses' subnets."""
     ipam = get(delegate.config, "ipam")
-    signs = [part.gateway for ranges in sets for part in ranges]
-    subnets = [part.subnet for ranges in sets for part in ranges]
+    gateways = [part.gateway for ranges in sets for part in ranges]
     for item in (*objects(ipam, "addresses"), *objects(ipam, "routes")):
         with suppress(ValueError):
-            signs.append(Cidr.host(get(item, "gateway") or get(item, "gw")))
-    for subnet in dict.fromkeys(subnets):
-        if subnet.version == 4:
-            signs.append(subnet.alone)
-        elif subnet.prefix <= 64:  # An IPv6 subnet's own address is answered for by every node that forwards.
-            signs.append(to_address(usable_bounds(subnet)[1], subnet))
-    return list(dict.fromkeys(signs))[:_MOST_ROUTER_SIGNS]
+            gateways.append(Cidr.host(get(item, "gateway") or get(item, "gw")))
+    subnets = [part.subnet for ranges in sets for part in ranges]
+    return router_signs(gateways, subnets + [address.network for address in reserved])

@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: "Something on {{ $labels.instance }} keeps breaking containers' networking. Look for verb=REPAIR in its log."
       - alert: CniOrderAddressConflict
-        expr: cni_order_finding{id="address-conflict"} > 0
+        expr: cni_order_finding{id="address-conflict",severity="warning"} > 0
         labels: {severity: critical}
         annotations:
           summary: "Another machine has the address of a container on {{ $labels.instance }}. Run cni-order doctor there."

@@ -90,9 +90,9 @@ def test_port_shadows_host(lab, servers):
 @pytest.mark.parametrize("address", ["192.168.50.100/24", "fd00:50::100/64"])
 def test_address_conflict(lab, servers, address):
     lab.wait_for_ipv6()
-    container = lab.attached(
-        wrapped(macvlan(dual=True), bridge(dual=True, ifname="aux0", hairpinMode=True), hostLink={})
-    )
+    conflist = wrapped(macvlan(dual=True), bridge(dual=True, ifname="aux0", hairpinMode=True), hostLink={})
+    container = lab.attached(conflist)
+    lab.attached(conflist)  # The gateway doesn't answer for this one, which shows that it is no proxy.
     servers.listen(container.netns, 80)
     assert doctor(lab) == set()
     lab.lan.sh(f"ip addr add {address} dev wire")

@@ -15,6 +15,7 @@ from tests.lab.conflists import bridge, job, macvlan, stock, wrapped
 from tests.lab.host import HOME, saved, sh, sysctl, wait_until
 from tests.lab.namespaces import inside
 from tests.lab.product import STOCK_PLUGINS
+from tests.lab.reloads import troubles
 from tests.lab.site import batch
 from tests.lab.switch import Switch, mac_of
 from tests.lab.tools import newest_plugins
@@ -293,6 +294,77 @@ def test_a_machine_is_heard_beside_a_gateway_that_answers_for_all(lab, switch):
     switch.listener().answer = lambda ip, to: (GATEWAY_MAC, GATEWAY_MAC)
 
     assert lab.attached(wrapped(macvlan(), probe=PATIENT)).addresses() == [f"{V4}101"]
+
+
+def test_a_router_that_answers_for_all_keeps_no_reservation_from_static(lab, switch):
+    switch.listener().answer = lambda ip, to: (PROXY_MAC, PROXY_MAC)
+    conflist = reserving(macvlan(ipam={"type": "static"}), [f"{V4}53/24"], probe=PATIENT)
+
+    assert lab.attached(conflist, **DNS).addresses() == [f"{V4}53"]
+
+
+@pytest.mark.parametrize(("ips", "mac"), [(RESERVED, MAC), (RESERVED[1:], None)], ids=["both and a MAC", "IPv6"])
+def test_repair_leaves_a_lost_interfaces_address_to_the_node_that_has_taken_it(lab, switch, servers, ips, mac):
+    conflist, second = reserving(macvlan(dual=True), ips, mac), switch.node()
+    container = lab.attached(conflist, **DNS)
+    addresses = container.addresses()
+    container.sh("ip link del eth0")
+    with second.entered() as other_node:
+        successor = other_node.attached(conflist, **DNS)
+        elsewhere = switch.path_for_all(successor.netns)
+    servers.listen(elsewhere, 80)
+
+    reply = lab.cli("repair", "--json")
+
+    assert troubles(reply) == {"address-taken"} and f"{mac_of(elsewhere)} has " in reply.stdout
+    lab.check(conflist, container)
+    assert "eth0" not in container.links() and all(ask(switch.netns, ip, 80) for ip in ips)
+
+    with second.entered() as other_node:
+        other_node.delete(conflist, successor).ok()
+    lab.cli("repair").ok()
+    assert container.addresses() == addresses
+
+
+@pytest.mark.parametrize("proxy", PROXIES)
+def test_behind_a_proxy_doctor_sees_no_conflict_and_repair_makes_a_lost_interface(lab, switch, proxy):
+    heard = switch.listener()
+    heard.master = mac_of(None, "lan0")
+    container = lab.attached(wrapped(macvlan(), probe=PATIENT))
+    wait_until(lambda: last_seen(heard, f"{V4}100"))
+    heard.answer = lambda ip, to: PROXIES[proxy](heard, ip, to)
+
+    assert troubles(lab.cli("doctor", "--json")) == set()
+
+    container.sh("ip link del eth0")
+    lab.cli("repair").ok()
+    assert container.addresses() == [f"{V4}100"]
+
+
+def test_doctor_only_notes_a_gateway_that_may_be_a_proxy(lab):
+    lab.attached(wrapped(macvlan()))
+    lab.lan.sh(f"ip addr add {V4}100/24 dev wire")
+
+    findings = lab.cli("doctor", "--json").json["findings"]
+
+    assert [finding["severity"] for finding in findings if finding["id"] == "address-conflict"] == ["note"]
+
+
+def test_doctor_hears_a_machine_beside_a_gateway_that_answers_for_all(lab, switch):
+    lab.attached(wrapped(macvlan()))
+    machine = switch.machine(f"{V4}100/24")
+    switch.listener().answer = lambda ip, to: (GATEWAY_MAC, GATEWAY_MAC)
+
+    reply = lab.cli("doctor", "--json")
+
+    assert troubles(reply) == {"address-conflict"} and f"{mac_of(machine.netns)} answers for" in reply.stdout
+
+
+def test_doctor_reports_the_host_for_having_a_containers_address_though_it_is_the_gateway(lab):
+    container = lab.attached(wrapped(bridge()))
+    sh(f"ip addr add {container.addresses()[0]}/32 dev lan0")
+
+    assert "address-conflict" in troubles(lab.cli("doctor", "--json"))
 
 
 def test_a_cache_that_remembers_another_nodes_holder_keeps_no_reservation(lab, switch):

@@ -36,6 +36,7 @@ CASES = {
     "a reboot": ({REPAIRS: "9+0x120 0+0x120"}, []),
     "a repair every ten minutes": ({REPAIRS: "9+0x120 9+0.1x120"}, ["RepairsRecurring"]),
     "a conflict": ({'finding{id="address-conflict",severity="warning"}': "_x121 1+0x120"}, ["AddressConflict"]),
+    "a proxy, maybe": ({'finding{id="address-conflict",severity="note"}': "_x121 1+0x120"}, []),
     "watch stops": (
         {"watch_timestamp_seconds": STOPPED, "metrics_timestamp_seconds": STOPPED},
         ["WatchStopped", "MetricsStale"],

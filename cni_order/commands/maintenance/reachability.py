@@ -10,14 +10,18 @@ from contextlib import suppress
 from functools import cache
 from glob import glob
 
+from ...config.chains import Chain
 from ...context import Context
-from ...findings import WARNING, Finding
+from ...findings import NOTE, WARNING, Finding
 from ...host.lan import Inquiry
+from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...known.runtimes import PORT_HOLDERS
-from ...records.identity import Live
+from ...live.rivals import router_signs, router_signs_in
+from ...records.identity import Live, Opener
 from ...records.model import Record
 from ...spec.addresses import Cidr
+from ...spec.value import replace, value
 from .blockages import check_firewalls
 from .journeys import plain_mappings
 from .listeners import Listener, listeners
@@ -26,12 +30,22 @@ _AT_ONCE = 128  # So many addresses are asked for together.
 _PATIENCE = 0.2  # Seconds to wait for their answers.
 
 
+@value
+class _Question:
+    """Who has `address`, to be asked through the interface of a live container's chain."""
+
+    record: Record
+    opener: Opener
+    chain: Chain
+    address: Cidr
+
+
 def findings(context: Context, live: Live) -> Iterator[Finding]:
     """Findings for what a firewall blocks, for host ports that hide the host's own, and for addresses used twice."""
     records = [record for record, _ in live]
     yield from check_firewalls(context, records)
     yield from _shadowed_ports(records)
-    yield from _address_conflicts(live)
+    yield from _address_conflicts(context, live)
 
 
 def _shadowed_ports(records: Sequence[Record]) -> Iterator[Finding]:
@@ -75,34 +89,75 @@ def _programs_by_socket() -> dict[int, set[str]]:
     return programs
 
 
-def _address_conflicts(live: Live) -> Iterator[Finding]:
+def _address_conflicts(context: Context, live: Live) -> Iterator[Finding]:
     """Ask the LAN for each container's address, and warn of any that another machine answers for.
 
     Only interfaces on a LAN are asked. Behind a veth alone, a host may answer for any address.
     """
-    wanted = [
-        (record, opener, chain.ifname, address)
+    questions = [
+        _Question(record, opener, chain, address)
         for record, opener in live
         for chain in record.chains
         if chain.has(known.ON_A_MASTER) or chain.has(known.ON_A_BRIDGE) or chain.has(known.TAKES_A_DEVICE)
         for address in chain.addresses
     ]
-    for start in range(0, len(wanted), _AT_ONCE):
-        asked = []
-        for record, opener, name, address in wanted[start : start + _AT_ONCE]:
+    answered = dict(_answers(questions))
+    if not answered:
+        return
+    hosts_addresses = {address for _, address in Rtnetlink(context.host).addresses()}
+    proxies, routers = _proxies_and_routers([questions[number] for number in answered])
+    # Some routers answer for just the addresses that they have seen. One that leaves out any of ours is not of those.
+    maybe_proxies: dict[Cidr, set[str]] = {}  # By subnet.
+    for number, question in enumerate(questions):
+        subnet = question.address.network
+        maybe_proxies[subnet] = maybe_proxies.get(subnet, routers) & answered.get(number, set())
+    for number, macs in answered.items():
+        record, address = questions[number].record, questions[number].address
+        rivals = macs
+        if address.alone not in hosts_addresses:  # The host's answer for an address that it has is no proxy's.
+            rivals = macs - proxies - maybe_proxies[address.network]
+        if rivals:
+            message = f"{record.attachment}: {min(rivals)} answers for {address.ip} too"
+            remedy = f"Give that machine another address, or {_way_to_move(record, address)}, and restart it."
+            yield Finding("address-conflict", WARNING, message, remedy).about(record.attachment)
+        elif doubtful := macs - proxies:
+            message = f"{record.attachment}: the router {min(doubtful)} answers for {address.ip} too, maybe as a proxy"
+            remedy = f"If the address is the router's own, {_way_to_move(record, address)}, and restart it."
+            yield Finding("address-conflict", NOTE, message, remedy).about(record.attachment)
+
+
+def _proxies_and_routers(questions: Sequence[_Question]) -> tuple[set[str], set[str]]:
+    """Ask these questions' LANs for their routers. Returns the MACs of those that answer for all, and of every one."""
+    by_sign = {
+        (question.chain.network, question.chain.ifname, sign): replace(question, address=sign)
+        for question in questions
+        if question.chain.result
+        for sign in router_signs_in(question.chain.result)
+    }
+    for_signs = list(by_sign.values())
+    nobodys = {sign for question in questions for sign in router_signs([], [question.address.network])}
+    proxies, routers = set[str](), set[str]()
+    for number, macs in _answers(for_signs):
+        routers |= macs
+        if for_signs[number].address in nobodys:
+            proxies |= macs
+    return proxies, routers
+
+
+def _answers(questions: Sequence[_Question]) -> Iterator[tuple[int, set[str]]]:
+    """Ask these questions, and yield the index of each that other machines have answered, with their MACs."""
+    for start in range(0, len(questions), _AT_ONCE):
+        asked = {}
+        for number, question in enumerate(questions[start : start + _AT_ONCE], start):
             with suppress(OSError):  # Other findings say that it is down or gone.
-                if netns := opener():
-                    asked.append((record, address, Inquiry(netns, name, address)))
+                if netns := question.opener():
+                    asked[number] = Inquiry(netns, question.chain.ifname, question.address)
         if asked:
             time.sleep(_PATIENCE)
-        answers = [(record, address, inquiry.other_mac()) for record, address, inquiry in asked]
+        answers = {number: inquiry.other_macs() for number, inquiry in asked.items()}
         with ThreadPoolExecutor(32) as pool:  # Closing each takes a grace period of the kernel's.
-            list(pool.map(Inquiry.close, (inquiry for *_, inquiry in asked)))
-        for record, address, mac in answers:
-            if mac:
-                message = f"{record.attachment}: {mac} answers for {address.ip} too"
-                remedy = f"Give that machine another address, or {_way_to_move(record, address)}, and restart it."
-                yield Finding("address-conflict", WARNING, message, remedy).about(record.attachment)
+            list(pool.map(Inquiry.close, asked.values()))
+        yield from ((number, macs) for number, macs in answers.items() if macs)
 
 
 def _way_to_move(record: Record, address: Cidr) -> str:

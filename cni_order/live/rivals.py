@@ -8,32 +8,62 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from ..config.ranges import to_address, usable_bounds
 from ..context import Context
 from ..host.prober import Answer, Prober
 from ..spec.addresses import Cidr
+from ..spec.results import Result
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..records.last_holders import LastHolder
 
 THE_HOST = "this host"
 # Calling a rival gone must not hang on one lost or late frame, so it is asked several times, and given longer.
 _REPEATS = 3
 _SECONDS_FOR_EACH_REPEAT = 0.03
+_MOST_ROUTER_SIGNS = 16
+
+
+def router_signs(gateways: Iterable[Cidr], subnets: Iterable[Cidr]) -> list[Cidr]:
+    """The addresses for which only a router answers: the gateways, and in each subnet one that no machine has."""
+    signs = list(gateways)
+    for subnet in dict.fromkeys(subnets):
+        if subnet.version == 4 and subnet.prefix <= 30:
+            signs.append(subnet.alone)
+        elif subnet.version == 6 and subnet.prefix <= 64:  # Every node that forwards answers for its first address.
+            signs.append(to_address(usable_bounds(subnet)[1], subnet))
+    return list(dict.fromkeys(signs))[:_MOST_ROUTER_SIGNS]
+
+
+def router_signs_in(result: Result) -> list[Cidr]:
+    """The `router_signs` of the gateways and the subnets that a chain's result names."""
+    gateways = [address.gateway for address in result.addresses] + [route.gateway for route in result.routes]
+    addresses = [address.cidr for address in result.addresses]
+    signs = router_signs(filter(None, gateways), (address.network for address in addresses))
+    return [sign for sign in signs if sign.ip not in result.ips]
 
 
 class Lan:
-    """One LAN, and what it has answered during one attempt of an ADD. If it can't be asked, nobody answers."""
+    """One LAN, and what it has answered during one ADD or repair. If it can't be asked, nobody answers."""
 
-    def __init__(self, context: Context, interface: str, seconds: float, router_signs: Sequence[Cidr]) -> None:
+    def __init__(
+        self, context: Context, interface: str, seconds: float, signs: Sequence[Cidr], holder: LastHolder | None = None
+    ) -> None:
         """Prepare to ask through the host's `interface`, and to wait `seconds` for each answer.
 
-        Whoever answers for one of the addresses in `router_signs` is a router.
+        Whoever answers for one of the addresses in `signs` is a router. `holder` is the interface that last had the
+        addresses, if the caller knows it. Otherwise the teardown's notes say.
         """
         self.interface = interface
         self._context = context
         self._seconds = seconds
-        self._router_signs = router_signs
+        self._router_signs = signs
+        self._holder = holder
         self._mac = context.host.mac(interface) or ""
         self._prober = Prober(interface, self._mac)
         self._can_ask = True
@@ -80,7 +110,7 @@ class Lan:
         return None
 
     def close(self) -> None:
-        """Close the sockets, without waiting for the kernel. What has been answered is kept."""
+        """Close the socket, without waiting for the kernel. What has been answered is kept."""
         self._prober.close()
 
     @cached_property
@@ -149,14 +179,14 @@ class Lan:
         return None
 
     def _is_last_holder(self, address: Cidr, mac: str) -> bool:
-        """Whether an answer with this MAC is only a cache's memory of a container that this node has torn down.
+        """Whether an answer with this MAC is only a cache's memory of an interface that has gone from this node.
 
         A reserved MAC moves with its workload, so it may be alive on another node. Then it answers questions that are
         sent to it, and not those that are sent to nobody's MAC. A cache treats both alike.
         """
         from ..records.last_holders import last_holder  # As a rule nobody answers.
 
-        holder = last_holder(address)
+        holder = self._holder or last_holder(address)
         if not holder or holder.mac != mac:
             return False
         if holder.drawn:
