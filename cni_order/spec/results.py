@@ -170,10 +170,7 @@ def _typed(value: object, path: str, **kinds: type) -> Json:
 
 def _read_document(document: Json, ifname: str, netns: str) -> Result:
     """The result in a JSON object of any version, whose top-level keys are known to have the right types."""
-    interfaces = [
-        Interface(_typed(item, f"interfaces[{i}]", name=str, mac=str, sandbox=str))
-        for i, item in enumerate(document.get("interfaces", ()))
-    ]
+    interfaces = [_read_interface(item, f"interfaces[{i}]") for i, item in enumerate(document.get("interfaces", ()))]
     if foreign := _foreign_sandboxes(interfaces, netns):
         interfaces = [replace(item, foreign=item.fields.get("sandbox") in foreign) for item in interfaces]
     ips = [(f"ips[{i}]", item) for i, item in enumerate(document.get("ips", ()))]
@@ -208,6 +205,20 @@ def _foreign_sandboxes(interfaces: list[Interface], netns: str) -> set[str]:
     paths = {sandbox for sandbox in sandboxes if sandbox.startswith("/")}
     matching = {path for path in paths if path.rpartition("/")[2] == netns.rpartition("/")[2]}
     return sandboxes - (matching or paths or sandboxes)
+
+
+def _read_interface(value: object, path: str) -> Interface:
+    """Read one entry of `interfaces`, or raise ValueError."""
+    fields = _typed(value, path, name=str, mac=str, sandbox=str)
+    if all(isinstance(field, str) for field in fields.values()):
+        return _interface_with(*fields.items())
+    return Interface(fields)
+
+
+@lru_cache(16)  # A command keeps thousands of records. Each has its interfaces twice, and many have the same bridge.
+def _interface_with(*fields: tuple[str, str]) -> Interface:
+    """The interface with these keys and values."""
+    return Interface(dict(fields))
 
 
 def _read_address(value: object, path: str, interfaces: list[Interface], default_interface: InterfaceKey) -> Address:
