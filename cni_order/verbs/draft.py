@@ -6,11 +6,15 @@ names it, so that no claim can be forgotten, and before any rule names it.
 
 from __future__ import annotations
 
+import os
+
 from ..context import Context
 from ..host.netns import Netns
 from ..records.model import ATTACHED, Record
 from ..spec.errors import Failures
 from ..spec.value import replace
+
+_NO_MAC = "00:00:00:00:00:00"
 
 
 class Draft:
@@ -82,4 +86,23 @@ class Draft:
         with failures:
             target = Target(record.attachment, Cause.ROLLBACK, Source.RECORD, record, netns=record.origin.path)
             failures += tear_down(self._context, [target])[0].failures
+        self._give_emptied_bridges_a_mac()
         return failures
+
+    def _give_emptied_bridges_a_mac(self) -> None:
+        """Give a random MAC to each gateway bridge that has none now. A failure is only logged.
+
+        Until its MAC has been set, a bridge borrows a port's, and loses that with its last port. The bridge plugin
+        would then fail the next attempt, or the next container's ADD, with "could not set bridge's mac".
+        """
+        from ..host.rtmessages import IFLA_ADDRESS  # Few ADDs fail.
+        from ..host.rtnetlink import Rtnetlink
+
+        host = self._context.host
+        delegates = (delegate for chain in self.record.chains for delegate in chain.delegates)
+        for name in {delegate.bridge for delegate in delegates if delegate.bridge and delegate.is_bridge_gateway}:
+            try:
+                if host.mac(name) == _NO_MAC and (index := host.index(name)):
+                    Rtnetlink(host).set_link(index, IFLA_ADDRESS, b"\x02" + os.urandom(5))
+            except OSError as error:
+                self._context.log.warning(f"can't give {name} a MAC, so its next ADD may fail: {error.strerror}")
