@@ -93,6 +93,34 @@ def test_a_refusal_or_a_full_disk_leaves_the_folder_as_it_was(lab, folder):
     assert {path.name: path.read_text() for path in folder.iterdir()} == {broken.name: "{", file.name: BARE}
 
 
+@pytest.mark.parametrize("earlier", [{}, {"lan.conflist.bare": "an earlier original"}], ids=["first", "again"])
+@pytest.mark.parametrize("obstacle", ["a link into a read-only folder", "a mount point"])
+def test_a_file_that_cant_be_replaced_gets_no_bare_file_and_keeps_an_earlier_one(lab, folder, obstacle, earlier):
+    (HOME / "store").mkdir()
+    target, file = private(HOME / "store/lan"), folder / "lan.conflist"
+    if obstacle == "a mount point":
+        sh("mount", "--bind", target, private(file))
+    else:
+        sh("mount", "--bind", "-o", "ro", target.parent, target.parent)
+        file.symlink_to(target)
+    for name, text in earlier.items():
+        private(folder / name, text)
+
+    reply = lab.cli("wrap", "--in-place", file)
+
+    assert reply.status == 1 and "can't be changed in place" in reply.stderr
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {file.name: BARE, **earlier}
+
+
+def test_a_second_run_finishes_one_that_was_killed_before_it_removed_the_conf(lab, folder):
+    text = json.dumps({**macvlan(), "name": "lan", "cniVersion": "1.0.0"})
+    lab.cli("wrap", "--in-place", private(folder / "lan.conf", text)).ok()
+
+    lab.cli("wrap", "--in-place", private(folder / "lan.conf", text)).ok()
+
+    assert set(access_to(folder)) == {"lan.conflist", "lan.conf.bare"}
+
+
 def test_no_page_gives_a_conflist_a_mode_that_others_can_read():
     lines = [line for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) for line in page.read_text().splitlines()]
     modes = [mode for line in lines if ".conflist" in line for mode in re.findall(r'(?:-m |mode: ")0?(\d{3})', line)]
