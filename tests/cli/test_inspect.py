@@ -82,6 +82,14 @@ def test_show_gives_omitted_addresses_delegates_rules_and_the_reason(lab):
     assert all(word in text for word in ("macvlan", "net.aux0", "br30", "-j MASQUERADE", " drop "))
 
 
+def test_a_networks_name_is_not_taken_for_the_start_of_an_id(lab):
+    lab.attached(wrapped(macvlan(), name="db"), "3f2a")
+    lab.attached(wrapped(macvlan(start=150), name="web"), "db41")
+
+    for query, expected in (("db", ["3f2a"]), ("db4", ["db41"])):
+        assert [row["containerID"] for row in lab.cli("list", query, "--json").ok()] == expected
+
+
 def test_an_ambiguous_query_lists_the_candidates(lab):
     for container_id in ("abc1", "abc2", "abc"):
         lab.attached(wrapped(macvlan()), container_id)

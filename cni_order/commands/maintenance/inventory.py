@@ -100,7 +100,7 @@ def names_for_people(record: Record) -> Json:
 def matching(records: list[Record], query: str) -> list[Record]:
     """The records that the query matches best.
 
-    What names one attachment wins over a workload's name, that over the start of an ID, and that over a network.
+    What names one attachment wins over a workload's name, that over a network, and that over the start of an ID.
     """
     exact = query
     with suppress(ValueError):
@@ -108,9 +108,9 @@ def matching(records: list[Record], query: str) -> list[Record]:
     return (
         [record for record in records if exact in _exact_names(record)]
         or [record for record in records if query in _workload_names(record)]
+        or [record for record in records if record.attachment.network == query]
         or [record for record in records if record.attachment.container_id.lower().startswith(exact.lower())]
         or [record for record in records if _is_short_for(query, record.attachment)]
-        or [record for record in records if record.attachment.network == query]
     )
 
 
