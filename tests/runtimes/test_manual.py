@@ -74,6 +74,7 @@ class Reader:
     def __init__(self, node, folder):
         self.node, self.folder, self.nomad = node, fresh_clone(node, folder), PackagedNomad(node)
         self.recipes = sections(page("docs/recipes.md"))
+        CONFLISTS.rmdir()  # No Debian package that day one names makes it.
         Path("/etc/nomad.d").mkdir(exist_ok=True)
         self.shell = terminal(node, self.folder, nomad=running(fetched("nomad-1.11.3/bin/nomad")))
         (image,) = re.findall(r'image = "(.*)"', page("docs/day-one.md"))
@@ -98,7 +99,9 @@ class Reader:
                 conflist["plugins"][0] |= json.loads(f"{{{block}}}")
                 LAN.write_text(json.dumps(conflist))
             else:
-                self.node.write(self.folder / next(names), block).chmod(0o600)
+                file = self.folder / next(names)
+                assert file.parent.is_dir()
+                self.node.write(file, block).chmod(0o600)
         (workload,) = self.nomad.running(1)
         self.nomad.wait_for_health(workload)
         return workload
