@@ -2,6 +2,7 @@
 
 There are three sorts of `Comparison`, which are mended in this order: one for the host links, here, as their rules
 guard the host; one for the stock plugins' rules and leases, in `plugins`; and one for their veths, in `paths`.
+Each turns a `Wanted` that the host lacks into an `Outcome`. The commands compare again after a write.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 bridge's DEL deletes the interface and releases the lease before it removes its masquerade rules. In between, those
 look like a leak, and the DEL fails if they go. portmap's DEL for a dead container is open to the same.
+
+So `cleanup`, like `repair`, first starts iptables-restore or nft, then looks in /proc for a plugin that is running for
+the container, and only then hands over the input. A call that begins later has several programs to run before it
+changes anything.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 A stock plugin's DEL takes whatever has its names, whoever's that is now. So each is told only what it may act on, and
 some aren't called at all. The next round sees whose DEL failed: it releases their leases, and reports or excuses them.
+
+A delegate's config lacks what has been swept already, such as `portMappings`. With no netns it gets an empty CNI_NETNS,
+and if it would then skip its IPAM plugin, that is called directly. The addresses' locks are released before these
+calls. For firewall's DEL they are taken again, and it is called only if nobody has claimed the address meanwhile.
 """
 
 from __future__ import annotations

@@ -110,7 +110,8 @@ def _attach(
 
     The first asks for `old_ips`, which the attachment had before. There is another attempt without them if they can't
     be had, without direct rules if those can't be written, whenever a dead container has been cleared away, and if
-    host-local can't give the address, or from the ranges, that we have chosen.
+    host-local can't give the address, or from the ranges, that we have chosen. After such a refusal it is shown its
+    whole pool, and after the third the LAN is no longer asked.
     """
     chains_with_old_ips = None
     if old_ips and not (request.requested_ips or request.reserved):

@@ -4,6 +4,10 @@ Trust is earned. The first ADD for an executable and a config runs the plugin, a
 we would write. The verdict is a file under /run, so a reboot, which may bring another kernel, forgets it.
 
 `delegation` asks for the verdict and runs the plugins. `rule_writer` spells, compares and writes the rules.
+
+Under iptables-nft the transaction itself checks that the shared rules stand. Only if it is refused, or the address is
+in a forwarding rule already, are the chains listed and what they lack written. As portmap would, ADD then sets
+`route_localnet` and forgets the ports' UDP flows.
 """
 
 from __future__ import annotations

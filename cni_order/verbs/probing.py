@@ -3,6 +3,9 @@
 The plugins announce an address as soon as its interface is up, which cuts its other holder off. So the LAN is asked
 before they run. We work out which address host-local would give next, go on to the one after while that has a rival,
 and then ask host-local for the one that has none.
+
+The first questions are sent before the record is written, and their answers are read after that. Later ones go in
+growing batches. The chosen address is locked against other ADDs. A reservation is settled before the record is written.
 """
 
 from __future__ import annotations

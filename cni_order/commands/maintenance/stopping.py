@@ -3,7 +3,8 @@
 A DEL runs the plugins backwards, and each removes its own rules. Until the last has deleted the interface, the
 container looks live and in need of repair, and between two plugins no process shows that a DEL is under way. To restore
 its port mapping then would put a dead mapping ahead of a successor's. But a DEL takes things in a known order, and
-never takes what containers share, so most losses can't be from one. For the others `watch` waits.
+never takes what containers share, so most losses can't be from one. For the others `watch` waits, and doesn't count
+that repair towards backing off.
 """
 
 from __future__ import annotations
