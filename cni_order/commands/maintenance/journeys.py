@@ -14,6 +14,7 @@ from ...host.rtnetlink import Rtnetlink
 from ...hostlink.policy import Names, of_family
 from ...live.localnet import leads_off_the_node
 from ...objects.ports_wanted import PortMapping
+from ...records.cache import chains_with_earlier_plugins
 from ...records.model import Record
 from ...spec.addresses import LOOPBACKS, MAIN_TABLE, Cidr
 from ...spec.value import value
@@ -104,7 +105,7 @@ class Journeys:
 
     def of(self, record: Record) -> Iterator[Journey]:
         """The journeys of a live attachment."""
-        for chain in record.chains:
+        for chain in chains_with_earlier_plugins(record):
             by_link = bool(record.link) and chain.ifname == record.primary
             for address in chain.first_addresses:
                 device = Names(record.attachment).host_end if by_link else self._device_towards(address)

@@ -18,6 +18,7 @@ from ...host.rtnetlink import Rtnetlink
 from ...known import plugins as known
 from ...known.runtimes import PORT_HOLDERS
 from ...live.rivals import router_signs, router_signs_in
+from ...records.cache import chains_with_earlier_plugins
 from ...records.identity import Live, Opener
 from ...records.model import Record
 from ...spec.addresses import Cidr
@@ -51,7 +52,10 @@ def findings(context: Context, live: Live) -> Iterator[Finding]:
 def _shadowed_ports(records: Sequence[Record]) -> Iterator[Finding]:
     """A warning for each host port of a container that takes traffic meant for a program listening on the host."""
     mapped = [
-        (record, mapping) for record in records for chain in record.chains for mapping in plain_mappings(record, chain)
+        (record, mapping)
+        for record in records
+        for chain in chains_with_earlier_plugins(record)
+        for mapping in plain_mappings(record, chain)
     ]
     if not mapped:
         return
