@@ -49,6 +49,7 @@ def later_package(tmp_path):
 
 @pytest.mark.parametrize("kernel", ["5.10"])
 def test_the_timer_cleans_up_and_repairs_and_a_new_installation_repairs_a_flush_unasked(guest, lab, servers):
+    guest.sh("sysctl -w net.ipv4.ip_forward=1")  # Or `repair` fails, since the LAN can't reach the host port.
     web = lab.attached(CONFLIST, runtime=ports(8080))
     servers.listen(web.netns, 80)
     well = lab.state()
