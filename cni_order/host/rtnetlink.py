@@ -204,18 +204,19 @@ class Rtnetlink:
         None if it has no route there, or one that rejects.
         """
         try:
-            prefix, fields = self._look_up_route(address, rt.RTM_F_FIB_MATCH)
+            prefix, _, fields = self._look_up_route(address, rt.RTM_F_FIB_MATCH)
             if rt.RTA_OIF not in fields:  # The route has several next hops, so have the kernel choose one.
-                _, fields = self._look_up_route(address, 0)
+                _, _, fields = self._look_up_route(address, 0)
         except OSError:
             return None
         return number(fields.get(rt.RTA_OIF)), prefix == address.alone.prefix
 
-    def _look_up_route(self, address: Cidr, flags: int) -> tuple[int, dict[int, bytes]]:
-        """Do `ip route get`, and return the prefix length and the attributes of the route in the answer."""
+    def _look_up_route(self, address: Cidr, flags: int) -> tuple[int, int, dict[int, bytes]]:
+        """Do `ip route get`, and return the prefix length, the type and the attributes of the route in the answer."""
         query = RTMSG.pack(address.family, address.alone.prefix, 0, 0, 0, flags) + attribute(rt.RTA_DST, address.packed)
         reply = self.socket.request(rt.RTM_GETROUTE, 0, query)[0]
-        return RTMSG.unpack_from(reply, HEADER.size)[1], attributes(reply, HEADER.size + RTMSG.size)
+        _, prefix, _, _, route_type, _ = RTMSG.unpack_from(reply, HEADER.size)
+        return prefix, route_type, attributes(reply, HEADER.size + RTMSG.size)
 
     def add_route(self, index: int, route: KernelRoute, protocol: int = rt.RTPROT_KERNEL) -> None:
         """Add a route over a link. Raises FileExistsError if its table has one to that destination."""
@@ -226,10 +227,10 @@ class Rtnetlink:
 
         IPv6 adds that route a moment after the address, or once it has made sure that nobody else has it.
         """
-        query = RTMSG.pack(address.family, address.alone.prefix, 0, 0, 0, 0) + attribute(rt.RTA_DST, address.packed)
         for _ in range(10):
             with suppress(OSError):
-                if RTMSG.unpack_from(self.socket.request(rt.RTM_GETROUTE, 0, query)[0], HEADER.size)[4] == rt.RTN_LOCAL:
+                _, route_type, _ = self._look_up_route(address, 0)
+                if route_type == rt.RTN_LOCAL:
                     return False
             if address.alone not in (ready.alone for ready in self.addresses_of(index, but=rt.IFA_F_TENTATIVE)):
                 return False
