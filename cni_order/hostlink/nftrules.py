@@ -42,7 +42,7 @@ _OUR_BITS = TO_LINK | ADMITTED | ROUTED | ASIDE
 # The priorities of our base chains.
 _FIRST = -350  # Before another program can see a mark.
 _MANGLE = -150  # With iptables' mangle table.
-_BEFORE_DNAT = -105
+BEFORE_DNAT = -105
 _AFTER_DNAT = -94
 _LAST_DNAT = -90  # After any program has translated a port.
 _BEFORE_FILTER = -5  # Just before iptables' filter table.
@@ -137,7 +137,7 @@ SHARED_CHAINS = {
     "judge_input": NftChain([f"{_FROM_LINK} iifgroup vmap @to_host"], ("filter", "input", _BEFORE_FILTER)),
     "judge_from": NftChain([f"{_FROM_LINK} iifgroup vmap @through"], ("filter", "forward", _BEFORE_FILTER)),
     "judge_to": NftChain([f"oifname {_ANY_LINK} oifgroup vmap @to_link"], ("filter", "forward", _BEFORE_FILTER + 1)),
-    "prerouting": NftChain([f"{_FROM_LINK} iifgroup vmap @services"], ("nat", "prerouting", _BEFORE_DNAT)),
+    "prerouting": NftChain([f"{_FROM_LINK} iifgroup vmap @services"], ("nat", "prerouting", BEFORE_DNAT)),
     "untranslated": NftChain([f"{_FROM_LINK} iifgroup vmap @wildcard"], ("nat", "prerouting", _LAST_DNAT)),
     "postrouting": NftChain([f"oifname {_ANY_LINK} oifgroup vmap @masq"], ("nat", "postrouting", _BEFORE_SNAT)),
     "stamp": NftChain(

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from ..config.hostlink import PREFIX
 from ..firewall.programs import Nftables
 from ..spec.addresses import Cidr
+from .nftrules import BEFORE_DNAT
 from .policy import of_family
 
 TABLE = "cni_order_withheld"
 LIFETIME = 10
-_BEFORE_DNAT = -105
 _DELETION = (f"add table inet {TABLE}", f"delete table inet {TABLE}")
 
 
@@ -23,7 +23,7 @@ def withhold(nft: Nftables, addresses: Collection[Cidr]) -> None:
     """Refuse the host's new connections to just these addresses, for the next `LIFETIME` seconds."""
     chain = f"inet {TABLE} output"
     script = [*_DELETION, f"add table inet {TABLE}"]
-    script.append(f"add chain {chain} {{ type filter hook output priority {_BEFORE_DNAT}; }}")
+    script.append(f"add chain {chain} {{ type filter hook output priority {BEFORE_DNAT}; }}")
     for version, ip in ((4, "ip"), (6, "ip6")):
         if listed := ", ".join(address.ip for address in of_family(addresses, version)):
             name = f"addresses{version}"
