@@ -141,7 +141,7 @@ class PathComparison(Comparison):
     def _gaps_without_config(self, chain: Chain, veth: Link) -> Iterator[_Gap]:
         """A gap if the veth is off a bridge that its result lists, though no config says how it was plugged in."""
         assert chain.result
-        listed = (self._link(interface.name) for interface in chain.result.interfaces if not interface.in_sandbox)
+        listed = map(self._link, chain.result.names_on_host)
         bridge = next((link for link in listed if link and link.kind == "bridge"), None)
         if bridge and not veth.master:
             what = f"{veth.name} is off the bridge {bridge.name}, and nothing records the settings of its port"

@@ -119,6 +119,11 @@ class Result:
         """The addresses of the container's interface of this name."""
         return [address.cidr for address in self.addresses if address.interface == (ifname, True)]
 
+    @property
+    def names_on_host(self) -> list[str]:
+        """The names of its interfaces that are on the host, in their order."""
+        return [interface.name for interface in self.interfaces if not interface.in_sandbox]
+
     def interface(self, name: str, *, in_sandbox: bool = True) -> Interface | None:
         """The entry for the interface of this name in the container, or else on the host, as asked. None if absent."""
         return next((item for item in self.interfaces if item.key == (name, in_sandbox)), None)

@@ -91,7 +91,7 @@ class NetnsSearch:
         if not chain.result or not listed or not listed.mac.strip("0:"):
             return None
         mac = listed.mac.lower()
-        outside = self._host.identities(item.name for item in chain.result.interfaces if not item.in_sandbox)
+        outside = self._host.identities(chain.result.names_on_host)
         netns = None
         with suppress(CniError):
             netns = Netns.open(entry.origin.path)

@@ -31,9 +31,8 @@ class Draft:
         """Write the record, with its interfaces' present indexes and MACs, and bring its claims up to date."""
         record = self.record
         results = [record.result, *(chain.result for chain in record.chains)]
-        interfaces = [interface for result in results if result for interface in result.interfaces]
         inside = self.netns.identities(record.ifnames) if self.netns else {}
-        outside = self._context.host.identities(interface.name for interface in interfaces if not interface.in_sandbox)
+        outside = self._context.host.identities(name for result in results if result for name in result.names_on_host)
         self.record = replace(record, inside=inside, outside=outside)
         self._withdraw_dropped_claims()
         self._context.store.save(self.record, lasting=record.state == ATTACHED)

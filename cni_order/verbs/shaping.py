@@ -90,7 +90,7 @@ def _bridge_of(host: Netns, netns: Netns | None, ifname: str | None, result: Res
     """The name of the bridge that a container's veth is plugged into, or None. None too if `result` can't list it."""
     if not netns or not ifname or not netns.index(ifname):
         return None
-    if all(known.is_stock_veth(interface.name) for interface in result.interfaces if not interface.in_sandbox):
+    if all(map(known.is_stock_veth, result.names_on_host)):
         return None
     from ..host.rtnetlink import Rtnetlink  # `Delegation` loaded it while the first delegate ran.
 

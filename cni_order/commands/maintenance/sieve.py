@@ -123,7 +123,7 @@ def _devices_of(chains: Iterable[Chain]) -> Devices:
     for chain in chains:
         masters.update(delegate.master for delegate in chain.delegates if delegate.master)
         if chain.result and chain.veths:
-            on_paths.update(interface.name for interface in chain.result.interfaces if not interface.in_sandbox)
+            on_paths.update(chain.result.names_on_host)
     return Devices(masters, on_paths)
 
 

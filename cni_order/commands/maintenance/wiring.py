@@ -108,8 +108,8 @@ class _Wiring:
 
     def _check_host_interfaces(self, record: Record, chain: Chain, path: VethPath | None) -> Iterator[Finding]:
         """Errors for the chain's interfaces on the host that are down or gone, or on another bridge than their own."""
-        listed = chain.result.interfaces if chain.result else ()
-        for name in (item.name for item in listed if not item.in_sandbox and item.name in record.outside):
+        listed = chain.result.names_on_host if chain.result else ()
+        for name in (name for name in listed if name in record.outside):
             if (flags := self._host.flags(name)) is not None and not flags & IFF_UP:
                 yield _interface_down(record, name)
             elif flags is None and not (path and name == path.bridge):
