@@ -15,7 +15,7 @@ from ..known.runtimes import DEVICE_KEYS
 from ..spec import document, versions
 from ..spec.addresses import Cidr
 from ..spec.document import Json, describe, get, objects, without
-from ..spec.parameters import NAME_RULE, is_name
+from ..spec.parameters import NAME_RULE, is_name, split_args
 from ..spec.results import Result
 from ..spec.value import replace, value
 from .reader import Reader
@@ -25,6 +25,7 @@ OUR_TYPE = "cni-order"
 _KEYS = ("type", "ifname", "name", "cniVersion", "capabilities", "runtimeConfig", "args")
 RANGE_KEYS = ("subnet", "rangeStart", "rangeEnd", "gateway")
 MOST_RANGES = 32  # In one range set, before host-local gets slow.
+_WAYS_TO_SET_A_MAC = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac"))
 _ADDRESS_REQUESTS = ("ip", "ips", "gateway", "mac")
 # The `reason` of a delegate whose plugin was run so that its rules could be compared with ours, if they were the same.
 RULES_MATCHED = "it is the first ADD with this plugin and config, and its rules matched cni-order's"
@@ -233,6 +234,11 @@ class Chain:
             if delegate.has(known.MOVES_ROUTES):
                 return f"{delegate.type} on {self.ifname} would route its replies past the link"
         return None
+
+    def asks_for_a_mac(self, cni_args: str) -> bool:
+        """Whether these CNI_ARGS or a delegate's config name a MAC for its interface, which is else drawn at random."""
+        in_configs = (get(delegate.config, *path) for delegate in self.delegates for path in _WAYS_TO_SET_A_MAC)
+        return "MAC" in split_args(cni_args) or any(in_configs)
 
     def has(self, trait: known.Trait) -> bool:
         """Whether one of its delegates has the trait."""

@@ -14,8 +14,6 @@ from ..config.chains import Chain
 from ..host.folders import make_private_folder, open_file, open_regular
 from ..known import plugins as known
 from ..spec.addresses import Cidr
-from ..spec.document import get
-from ..spec.parameters import split_args
 from ..spec.value import value
 from .model import Record
 from .store import RUN_FOLDER
@@ -23,7 +21,6 @@ from .store import RUN_FOLDER
 _PATH = f"{RUN_FOLDER}/last-holders"
 _SLOT = struct.Struct("17p18p?")  # The packed address, the MAC as text, and whether it was drawn.
 _SLOTS_FOR_EACH_VERSION = 4096
-_WAYS_TO_SET_A_MAC = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac"))
 
 
 @value
@@ -40,7 +37,7 @@ def as_last_holder(record: Record, chain: Chain) -> LastHolder | None:
     if not interface:
         return None
     _, mac = record.inside.get(chain.ifname, (0, interface.mac))
-    return LastHolder(mac, drawn=not _asks_for_a_mac(chain, record.cni_args))
+    return LastHolder(mac, drawn=not chain.asks_for_a_mac(record.cni_args))
 
 
 def note_last_holder(record: Record) -> None:
@@ -72,9 +69,3 @@ def _offset_of(address: Cidr) -> int:
     if address.version == 6:
         slot += _SLOTS_FOR_EACH_VERSION
     return slot * _SLOT.size
-
-
-def _asks_for_a_mac(chain: Chain, cni_args: str) -> bool:
-    """Whether the runtime, a reservation or a delegate's config names a MAC for the chain's interface."""
-    in_configs = (get(delegate.config, *path) for delegate in chain.delegates for path in _WAYS_TO_SET_A_MAC)
-    return "MAC" in split_args(cni_args) or any(in_configs)

@@ -17,9 +17,7 @@ from ..host.netns import Netns, boot_id, mount_namespace, namespace_of, uptime
 from ..known import plugins as known
 from ..records.identity import Opener, addresses_in, find_netns, is_recorded
 from ..records.model import ATTACHED, Origin, Record
-from ..spec.document import get
 from ..spec.errors import CniError
-from ..spec.parameters import split_args
 from ..spec.results import Result
 from ..spec.value import replace, value
 from .facts import Evidence, State, judge
@@ -270,9 +268,7 @@ def _has_own_mac(entry: Record) -> bool:
 
     So may its address.
     """
-    places = (("mac",), ("runtimeConfig", "mac"), ("args", "cni", "mac"))
-    asked = any(get(plugin.config, *path) for plugin in entry.chains[0].delegates for path in places)
-    return not asked and "MAC" not in split_args(entry.cni_args)
+    return not entry.chains[0].asks_for_a_mac(entry.cni_args)
 
 
 def _has_interface(netns: Netns, chain: Chain, mac: str) -> bool:
