@@ -346,10 +346,11 @@ class Interfaces:
         self._macs |= {link.mac for link in links.values()}
         if not alive:
             return
-        addresses = usable_addresses(netlink)
+        # A link that has come since the listing may lead to another host. It is as if it had come after the census.
+        addresses = [(ip, index) for ip, index in usable_addresses(netlink) if index in links]
         for ip, index in addresses:
             self.uses.setdefault(ip, set()).add(((netns.inode, netns.cookie), index))
-            self.kinds.setdefault(ip, links[index].kind if index in links else "")
+            self.kinds.setdefault(ip, links[index].kind)
         if all(index == _LO for _, index in addresses):  # A sandbox such as gVisor takes the addresses for itself.
             self.gaps += [f"a container's {link.name} is up and has no address" for link in ours if link.up]
 

@@ -6,6 +6,8 @@ import uuid
 
 import pytest
 
+from cni_order.host import census
+from cni_order.host.netns import Netns
 from tests.lab.conflists import FIREWALL, PORTMAP, bridge, chained, macvlan, ports, stock, wrapped
 from tests.lab.dhcp import serve_dhcp
 from tests.lab.host import HOME, sh, wait_until
@@ -166,3 +168,17 @@ def test_a_del_finds_a_macvlan_that_its_master_does_not_list_by_its_recorded_mac
         lab.delete(SEEN_FROM_THE_HOST[kind], container).ok()
 
         assert "eth0" not in sh("ip link", netns=f"/proc/self/fd/{held.fileno()}")
+
+
+def test_a_container_that_another_host_connects_during_the_census_is_not_taken_for_ours(lab, monkeypatch):
+    container, read_addresses = lab.container(), census.usable_addresses
+
+    def connect_first(netlink):
+        lab.lan.sh(f"ip link add eth0 link wire netns {container.name} type macvlan")
+        container.sh("ip addr add 192.168.50.100/24 dev eth0")
+        return read_addresses(netlink)
+
+    monkeypatch.setattr(census, "usable_addresses", connect_first)
+    mounted_here, alive = False, True
+
+    assert census.Interfaces(Netns.own(), [(Netns.open(container.netns), mounted_here, alive)]).uses == {}
