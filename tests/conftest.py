@@ -98,7 +98,9 @@ def executable():
 def turn(request, tmp_path_factory):
     """Wait for the test's turn on the machine, and hold it.
 
-    A test marked `alone` has the machine to itself, so that its load can't run out another's `timeout`.
+    A test marked `alone` has the machine to itself. That is for one whose load could run out another's `timeout`, and
+    for one that gives a common address to a netns with no link to any host, such as a tap's: every lab's census takes
+    such a netns for one of its own containers.
     """
     shared = tmp_path_factory.getbasetemp().parent
     with open(shared / "gate", "w") as gate, open(shared / "machine", "w") as machine:

@@ -89,6 +89,7 @@ def test_one_that_the_host_has_put_to_use_under_the_other_name_keeps_that(lab, w
     assert "dev7" in sh("ip -br link show up")
 
 
+@pytest.mark.alone
 def test_a_renamed_tap_does_not_keep_its_released_address(lab):
     lab.plugins = newest_plugins()
     container = lab.attached(conflist := wrapped({"type": "tap", "ipam": macvlan()["ipam"]}))

@@ -359,7 +359,7 @@ def test_a_repair_that_is_killed_while_it_makes_it_is_finished_by_the_next(lab, 
     pytest.fail("it never ran to its end")
 
 
-@pytest.mark.parametrize("change", ["address moved", "name taken", "sbr"])
+@pytest.mark.parametrize("change", [pytest.param("address moved", marks=pytest.mark.alone), "name taken", "sbr"])
 def test_it_is_not_made_again_where_that_could_not_be_as_it_was(lab, change):
     container = lab.attached(wrapped(macvlan(), *[{"type": "sbr"}] * (change == "sbr")))
     container.sh("ip link del eth0")

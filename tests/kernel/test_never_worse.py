@@ -150,7 +150,13 @@ def assert_never_worse(ours, bare, chain, form):
 
 
 @pytest.mark.parametrize(
-    ("chain", "release"), [(c, r) for c in CHAINS for r in RELEASES if r == "newest" or c not in NEWER]
+    ("chain", "release"),
+    [
+        pytest.param(c, r, marks=[pytest.mark.alone] if c == "tap" else [])
+        for c in CHAINS
+        for r in RELEASES
+        if r == "newest" or c not in NEWER
+    ],
 )
 def test_wrapped_is_never_worse_than_bare(executable, turn, chain, release):
     folder, version = RELEASES[release]
