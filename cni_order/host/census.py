@@ -17,11 +17,10 @@ from ..known.plugins import is_dhcp_daemon
 from ..known.runtimes import is_pause
 from ..spec.addresses import Use
 from ..spec.errors import IO_FAILURE, CniError, as_cni_error
-from .netns import OPEN_FLAGS, Netns, mount_namespace, namespace_of
+from .netns import OPEN_FLAGS, Netns, is_in_first, mount_namespace, namespace_of
 from .process import environment_of
 from .rtnetlink import Rtnetlink
 
-_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _NAMESPACE_INODES = range(0xE000_0000, 0x1_0000_0000)
 _PF_EXITING = 0x4
 _LO = 1  # The index of the loopback interface.
@@ -29,7 +28,7 @@ _LO = 1  # The index of the loopback interface.
 
 def sees_all_processes() -> bool:
     """Whether we run in the machine's first PID namespace, so that /proc shows every process."""
-    return namespace_of("pid") == _FIRST_PID_NAMESPACE
+    return is_in_first("pid")
 
 
 class Census:

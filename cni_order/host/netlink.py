@@ -107,6 +107,10 @@ class NetlinkSocket:
         if strict:
             self._socket.setsockopt(SOL_NETLINK, NETLINK_GET_STRICT_CHK, 1)
 
+    def fileno(self) -> int:
+        """The socket's descriptor."""
+        return self._socket.fileno()
+
     def request(self, kind: int, flags: int, payload: bytes, holding: bytes = b"") -> list[bytes]:
         """Send a message of type `kind`, and return the replies with their headers. A refusal raises OSError.
 

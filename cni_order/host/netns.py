@@ -44,6 +44,9 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 
+# <linux/proc_ns.h>: the inode numbers of the namespaces that the machine boots with.
+_FIRST_NAMESPACES = {"ipc": 0xEFFFFFFF, "pid": 0xEFFFFFFC}
+
 
 def abi_numbers(machine: str) -> tuple[int, int, int]:
     """The values of NS_GET_NSTYPE, NS_GET_MNTNS_ID and SO_NETNS_COOKIE on an architecture, as `uname -m` names it."""
@@ -248,6 +251,11 @@ def namespace_of(kind: str, process: str = "self") -> int | None:
         return os.stat(f"/proc/{process}/ns/{kind}").st_ino
     except OSError:
         return None
+
+
+def is_in_first(kind: str) -> bool:
+    """Whether we run in the machine's first namespace of this kind, which is "ipc" or "pid"."""
+    return namespace_of(kind) == _FIRST_NAMESPACES[kind]
 
 
 def mount_namespace(process: str = "self") -> tuple[int, int | None]:

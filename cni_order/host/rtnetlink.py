@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import errno
 import os
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 
 from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from . import rtmessages as rt
+from .background import BackgroundCall
 from .link_lookup import find_link
 from .netlink import (
     CREATE_NEW,
@@ -275,7 +275,7 @@ def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
     """Delete these links, and return once they and their routes are gone. A missing link is no error.
 
     After the links are gone, the kernel keeps the caller for tens of milliseconds while it frees their memory. So they
-    go as one group, and the request is made by a thread, which we don't wait for.
+    go as one group, and the request is made in the background.
     """
     socket = NetlinkSocket(NETLINK_ROUTE, netns)
     present = [index for index in indexes if netns.name(index)]
@@ -288,24 +288,14 @@ def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
         for index in present:
             _request_unless_gone(socket, rt.RTM_SETLINK, IFINFOMSG.pack(index, 0, 0) + group)
         selector = IFINFOMSG.pack(0, 0, 0) + group
-    outcomes: list[OSError | None] = []
-    _thread.start_new_thread(_request_deletion, (NetlinkSocket(NETLINK_ROUTE, netns), selector, outcomes))
-    while not outcomes and any(map(netns.name, present)):
+    deleting = NetlinkSocket(NETLINK_ROUTE, netns)
+    deletion = BackgroundCall(lambda: _request_unless_gone(deleting, rt.RTM_DELLINK, selector), deleting.fileno())
+    while not deletion.has_returned and any(map(netns.name, present)):
         time.sleep(0.0003)
-    if outcomes and outcomes[0]:
-        raise outcomes[0]
+    if deletion.error:
+        raise deletion.error
     # This waits for the kernel's lock on links, which the deletion holds until their routes are gone too.
     _request_unless_gone(socket, rt.RTM_SETLINK, IFINFOMSG.pack(present[0], 0, 0))
-
-
-def _request_deletion(socket: NetlinkSocket, selector: bytes, outcomes: list[OSError | None]) -> None:
-    """Delete the links that `selector` describes, and then append the error, or None for success, to `outcomes`."""
-    try:
-        _request_unless_gone(socket, rt.RTM_DELLINK, selector)
-    except OSError as error:
-        outcomes.append(error)
-    else:
-        outcomes.append(None)
 
 
 def _request_unless_gone(socket: NetlinkSocket, kind: int, message: bytes) -> None:

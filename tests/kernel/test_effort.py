@@ -1,5 +1,6 @@
 """The programs that each verb starts and the files that it reads, counted and not timed."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -91,3 +92,20 @@ def test_add_and_a_healthy_del_read_no_other_attachments_record_or_lease(lab, co
         assert container.id in touched
         assert [name for other in others for name in (other.id, f'/{other.addresses()[0]}"') if name in touched] == []
         assert '/attachments", O_RDONLY|O_NONBLOCK' not in touched  # That is how a folder is listed.
+
+
+@pytest.mark.parametrize("container", [["--pid", "--fork", "--mount-proc"], ["--ipc"]], ids=["own PIDs", "host PIDs"])
+def test_a_del_in_a_container_leaves_no_child_for_a_monitor_that_may_never_reap_it(lab, container):
+    monitor = (
+        "import ctypes, os, subprocess, sys\n"
+        "PR_SET_CHILD_SUBREAPER = 36\n"
+        "ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)\n"
+        "subprocess.run(sys.argv[1:], check=True)\n"
+        "try: sys.exit(f'it left {os.wait()}')\n"
+        "except ChildProcessError: pass"
+    )
+    attached = lab.attached(conflist := wrapped(macvlan()))
+
+    lab.delete(conflist, attached, prefix=["unshare", *container, sys.executable, "-c", monitor]).ok()
+
+    assert attached.links() == []
