@@ -55,6 +55,7 @@ NFGENMSG = struct.Struct("=B3x")  # The fixed part of every netfilter message: i
 _NLATTR = struct.Struct("=HH")  # Length and type.
 
 _DUMP_ATTEMPTS = 10
+_LONGEST_READ = 120_000  # Bytes. From 128 KiB, the C library would map and unmap memory for each read.
 
 
 def attribute(kind: int, value: bytes | str | int) -> bytes:
@@ -131,7 +132,7 @@ class NetlinkSocket:
         replies: list[bytes] = []
         interrupted = False
         while True:
-            data = self._socket.recv(1 << 17)
+            data = self._socket.recv(_LONGEST_READ)
             offset = 0
             while offset < len(data):
                 length, kind, flags, _, _ = HEADER.unpack_from(data, offset)
