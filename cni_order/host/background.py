@@ -1,7 +1,4 @@
-"""Making a system call that does its work at once, and then keeps the caller while the kernel frees memory.
-
-A thread lets us go on meanwhile, but not exit: the runtime waits for all of our threads. It doesn't wait for a child.
-"""
+"""Work that is done outside the main thread: to go on while the kernel takes its time, or to have other mounts."""
 
 from __future__ import annotations
 
@@ -12,29 +9,73 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from .netns import is_in_first
+from .netns import CLONE_NEWNS, MS_PRIVATE, MS_REC, is_in_first, mount, unshare
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 
-class BackgroundCall:
-    """A system call that goes on while we do, and if possible after we have exited."""
+class Task:
+    """Work that a thread does while the caller goes on. Loading `threading` for it would cost most of the gain."""
 
-    def __init__(self, call: Callable[[], object], fd: int) -> None:
-        """Start `call`, which needs no open file but `fd`. What it changes in memory may be lost."""
-        self.has_returned = False
-        self.error: OSError | None = None
-        if _orphans_are_reaped():
-            with suppress(OSError):  # If the node has no memory for a child, a thread will do.
-                call = partial(_wait_for, _start_child(call, fd))
-        _thread.start_new_thread(self._run, (call,))
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._error: BaseException | None = None
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        _thread.start_new_thread(self._run, (work,))
 
-    def _run(self, call: Callable[[], object]) -> None:
-        """Make the call, or wait for the child that makes it, and note how it ended."""
+    def _run(self, work: Callable[[], object]) -> None:
+        """In the thread: do the work, keep its error if it has one, and wake whoever waits."""
         try:
-            call()
-        except OSError as error:
-            self.error = error
-        finally:
-            self.has_returned = True
+            work()
+        except BaseException as error:
+            self._error = error
+        self._running.release()
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the work is done, or has failed."""
+        return not self._running.locked()
+
+    def wait(self) -> None:
+        """Return once the work has ended, or raise what it raised."""
+        with self._running:
+            if self._error:
+                raise self._error
+
+
+def with_hidden(folder: str, work: Callable[[], T]) -> T:
+    """Run `work` where a folder under /proc looks empty, to it and to all that it starts, and return its result.
+
+    It runs in a thread with a mount namespace of its own, since there is no way back, and a kill leaves nothing of
+    that. Where mounting is forbidden, it sees the real folder.
+    """
+    answers: list[T] = []
+
+    def hide_and_work() -> None:
+        """In the thread: hide the folder, do the work, and keep its result."""
+        with suppress(OSError):
+            unshare(CLONE_NEWNS)
+            mount("none", "/proc", flags=MS_REC | MS_PRIVATE)
+            mount("tmpfs", folder, "tmpfs")
+        answers.append(work())
+
+    Task(hide_and_work).wait()
+    return answers[0]
+
+
+def start_outliving_us(call: Callable[[], object], fd: int) -> Task:
+    """Start a system call that needs no open file but `fd`, so that if possible our exit needn't wait for its end.
+
+    The runtime waits for all of our threads, but not for a child. So what `call` changes in memory may be lost.
+    """
+    if _orphans_are_reaped():
+        with suppress(OSError):  # If the node has no memory for a child, a thread will do.
+            call = partial(_wait_for, _start_child(call, fd))
+    return Task(call)
 
 
 def _orphans_are_reaped() -> bool:

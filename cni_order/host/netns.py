@@ -6,7 +6,6 @@ These few questions are asked on every call, so they use ioctls, which need no n
 from __future__ import annotations
 
 import _socket
-import _thread
 import errno
 import fcntl
 import os
@@ -17,12 +16,6 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 
 from ..spec.errors import INVALID_NETNS, CniError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import TypeVar
-
-    T = TypeVar("T")
 
 OWN = "/proc/thread-self/ns/net"
 # O_SYNC means nothing for a namespace. By it, one cni-order's census knows that another is only looking.
@@ -315,33 +308,3 @@ def mount(source: str, target: str, kind: str = "none", flags: int = 0) -> None:
     from ctypes import c_ulong  # It takes 2 ms to load, and few calls mount anything.
 
     _libc("mount", os.fsencode(source), os.fsencode(target), kind.encode(), c_ulong(flags), None)
-
-
-def with_hidden(folder: str, work: Callable[[], T]) -> T:
-    """Run `work` where a folder under /proc looks empty, to it and to all that it starts, and return its result.
-
-    It runs in a thread with a mount namespace of its own, since there is no way back, and a kill leaves nothing of
-    that. Where mounting is forbidden, it sees the real folder.
-    """
-    answers: list[T] = []
-    errors: list[BaseException] = []
-    running = _thread.allocate_lock()
-
-    def run() -> None:
-        """In the thread: hide the folder, do the work, keep its result or its error, and wake the caller."""
-        try:
-            with suppress(OSError):
-                unshare(CLONE_NEWNS)
-                mount("none", "/proc", flags=MS_REC | MS_PRIVATE)
-                mount("tmpfs", folder, "tmpfs")
-            answers.append(work())
-        except BaseException as error:
-            errors.append(error)
-        running.release()
-
-    running.acquire()
-    _thread.start_new_thread(run, ())
-    running.acquire()
-    if errors:
-        raise errors[0]
-    return answers[0]

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, RoutingRule
 from . import rtmessages as rt
-from .background import BackgroundCall
+from .background import start_outliving_us
 from .link_lookup import find_link
 from .netlink import (
     CREATE_NEW,
@@ -289,11 +289,11 @@ def delete_links(netns: Netns, indexes: Sequence[int]) -> None:
             _request_unless_gone(socket, rt.RTM_SETLINK, IFINFOMSG.pack(index, 0, 0) + group)
         selector = IFINFOMSG.pack(0, 0, 0) + group
     deleting = NetlinkSocket(NETLINK_ROUTE, netns)
-    deletion = BackgroundCall(lambda: _request_unless_gone(deleting, rt.RTM_DELLINK, selector), deleting.fileno())
-    while not deletion.has_returned and any(map(netns.name, present)):
+    deletion = start_outliving_us(lambda: _request_unless_gone(deleting, rt.RTM_DELLINK, selector), deleting.fileno())
+    while not deletion.has_ended and any(map(netns.name, present)):
         time.sleep(0.0003)
-    if deletion.error:
-        raise deletion.error
+    if deletion.has_ended:
+        deletion.wait()
     # This waits for the kernel's lock on links, which the deletion holds until their routes are gone too.
     _request_unless_gone(socket, rt.RTM_SETLINK, IFINFOMSG.pack(present[0], 0, 0))
 

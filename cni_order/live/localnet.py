@@ -12,8 +12,9 @@ from ..config.chains import Chain, Delegate
 from ..config.hostlink import PREFIX
 from ..context import Context
 from ..host import loopback
+from ..host.background import with_hidden
 from ..host.conntrack import forget_udp_to
-from ..host.netns import Netns, is_sysctl_on, with_hidden
+from ..host.netns import Netns, is_sysctl_on
 from ..host.rtmessages import Link
 from ..host.rtnetlink import Rtnetlink
 from ..records.model import Record

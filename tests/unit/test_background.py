@@ -7,8 +7,6 @@ import signal
 import pytest
 
 from cni_order.host import background
-from cni_order.host.background import BackgroundCall
-from tests.lab.host import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +21,12 @@ def pipe():
         yield reader, writer
 
 
-def ended(call, fd=0):
-    running = BackgroundCall(call, fd)
-    wait_until(lambda: running.has_returned)
-    return running
+def error_of(call, fd=0):
+    try:
+        background.start_outliving_us(call, fd).wait()
+    except OSError as error:
+        return error.errno
+    return None
 
 
 def refuse():
@@ -40,7 +40,7 @@ def test_the_child_has_only_the_one_file_open_and_is_reaped(pipe):
         open_files = [fd for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")]
         writer.write(" ".join([str(os.getpid()), *open_files]).encode())
 
-    assert ended(report, writer.fileno()).error is None
+    assert error_of(report, writer.fileno()) is None
     child, *open_files = map(int, reader.read(1000).split())
     assert (open_files, os.path.exists(f"/proc/{child}")) == ([writer.fileno()], False)
 
@@ -51,7 +51,7 @@ def test_the_child_has_only_the_one_file_open_and_is_reaped(pipe):
     ids=["refused", "a bug", "killed"],
 )
 def test_a_child_that_fails_gives_an_error(call, number):
-    assert ended(call).error.errno == number
+    assert error_of(call) == number
 
 
 @pytest.mark.parametrize("obstacle", ["pid", "ipc", "no memory"])
@@ -61,5 +61,5 @@ def test_in_a_container_or_with_no_memory_a_thread_makes_the_call(monkeypatch, o
         monkeypatch.setattr(os, "fork", refuse)
     callers = []
 
-    assert (ended(lambda: callers.append(os.getpid())).error, callers) == (None, [os.getpid()])
-    assert ended(refuse).error.errno == errno.ENOMEM
+    assert (error_of(lambda: callers.append(os.getpid())), callers) == (None, [os.getpid()])
+    assert error_of(refuse) == errno.ENOMEM
