@@ -22,13 +22,18 @@ class Task:
     """Work that a thread does while the caller goes on. Loading `threading` for it would cost most of the gain."""
 
     def __init__(self, work: Callable[[], object]) -> None:
+        """Start the work, and return once it has begun. Otherwise it wouldn't until the caller waits for something."""
         self._error: BaseException | None = None
         self._running = _thread.allocate_lock()
-        self._running.acquire()
-        _thread.start_new_thread(self._run, (work,))
+        starting = _thread.allocate_lock()
+        starting.acquire()
+        _thread.start_new_thread(self._run, (work, starting))
+        starting.acquire()
 
-    def _run(self, work: Callable[[], object]) -> None:
+    def _run(self, work: Callable[[], object], starting: _thread.LockType) -> None:
         """In the thread: do the work, keep its error if it has one, and wake whoever waits."""
+        self._running.acquire()
+        starting.release()
         try:
             work()
         except BaseException as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import _thread
 import select
 import struct
 import time
@@ -12,6 +11,7 @@ from contextlib import suppress
 
 from ..spec.addresses import Cidr, packed_mac
 from ..spec.value import value
+from .background import Task
 from .lan_messages import ADVERTISEMENT, ETHER_TYPES, ICMPV6, IPV6_HEADER, probe, stated_holder
 
 _SO_ATTACH_FILTER = 26
@@ -115,14 +115,5 @@ class Prober:
         endpoint, self._socket = self._socket, None
         if not endpoint:
             return
-        started = _thread.allocate_lock()
-        started.acquire()
         with suppress(RuntimeError):  # With no thread to be had, the socket is closed here as it is dropped.
-            _thread.start_new_thread(_close, (endpoint, started))
-            started.acquire()  # Otherwise our next child might inherit the socket, and be the one to close it.
-
-
-def _close(endpoint: _socket.socket, started: _thread.LockType) -> None:
-    """Release the lock `started`, and close the socket."""
-    started.release()
-    endpoint.close()
+            Task(endpoint.close)  # It begins at once, or our next child might inherit the socket, and have to close it.
