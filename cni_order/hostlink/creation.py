@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..config.hostlink import PREFIX, HostLink
 from ..config.settings import Primary
 from ..context import Context
+from ..host.background import Task
 from ..host.netns import Netns
 from ..host.rtnetlink import Rtnetlink
 from ..ordering import Ordered, order
@@ -66,10 +68,11 @@ def host_addresses(context: Context, *, but: tuple[Cidr, ...]) -> list[Cidr]:
     return [address for _, address in Rtnetlink(context.host).addresses(but=but)]
 
 
-def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> tuple[LinkPlan, Ordered]:
-    """Make the link that the record plans. Returns its final plan, and the ADD's result with both ends in it.
+def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> tuple[LinkPlan, Ordered, Task]:
+    """Make the link that the record plans. Returns its final plan, the ADD's result with both ends in it, and a task.
 
-    The rules come first, so that the link is never up without them.
+    The rules that restrict it come first, so that it is never up without them. The task forgets the flows that began
+    before it was up, and the ADD must wait for that. The kernel's search for them takes as long as all the rest.
     """
     assert record.link
     plan = record.link
@@ -87,12 +90,14 @@ def create(context: Context, record: Record, ordered: Ordered, netns: Netns) -> 
             context.store.save(record, lasting=False)
         wire = VethPair(context.host, record, lambda: netns)
         wire.refuse_rivals(host)
-        sync_host_rules(context, host, [wire], write=True, just_listed=listed)
+        _sync_routing_and_restrictions(context, host, [wire], write=True, just_listed=listed)
         wire.add_pair(host, netns)
         _configure_ends(wire, host)
+        others = groups.addresses if groups else {}
+        forgetting = Task(partial(forget_stale_flows, context.host, [(plan, record)], others))
+        _sync_accepts(context, [wire], write=True)
     mend_detours(wire)
-    forget_stale_flows(context.host, [(plan, record)], groups.addresses if groups else {})
-    return plan, _with_link_ends(ordered, wire, netns)
+    return plan, _with_link_ends(ordered, wire, netns), forgetting
 
 
 def _group_lacks_its_rules(context: Context, listed: nftables.ListedTable, plan: LinkPlan) -> bool:
@@ -129,7 +134,18 @@ def _with_link_ends(ordered: Ordered, wire: VethPair, netns: Netns) -> Ordered:
     )
 
 
-def sync_host_rules(
+def sync_host_rules(context: Context, host: View, wires: Sequence[VethPair], *, write: bool) -> list[str]:
+    """Say how the host's routing and firewall rules differ from what these links need.
+
+    With `write`, for which the caller must hold LOCK, put that right too.
+    """
+    if not wires:
+        return []
+    differing = _sync_routing_and_restrictions(context, host, wires, write=write)
+    return differing + _sync_accepts(context, wires, write=write)
+
+
+def _sync_routing_and_restrictions(
     context: Context,
     host: View,
     wires: Sequence[VethPair],
@@ -137,12 +153,7 @@ def sync_host_rules(
     write: bool,
     just_listed: nftables.ListedTable | None = None,
 ) -> list[str]:
-    """Say how the host's routing and firewall rules differ from what these links need.
-
-    With `write`, for which the caller must hold LOCK, put that right too. `just_listed` is as for `nftables.sync`.
-    """
-    if not wires:
-        return []
+    """The part of `sync_host_rules` that must stand before a link is up. `just_listed` is as for `nftables.sync`."""
     policies = {wire.outer.group: wire.plan for wire in wires}
     wanted = [rule for plan in policies.values() for rule in policy.routing_rules(plan)]
     defects = list(routing_rule_defects(host.netlink, wanted, "host"))
@@ -155,12 +166,16 @@ def sync_host_rules(
         for address in wire.plan.container
         if not wire.is_routed_to_another_link(address, host)
     }
-    versions = sorted({version for plan in policies.values() for version in policy.versions(plan)})
     differing = [defect.what for defect in defects]
     differing += barrier.sync(context.host, write)
     differing += nftables.sync(context, policies, addresses, write, just_listed)
-    differing += accepts.sync(context, versions, write)
     return differing
+
+
+def _sync_accepts(context: Context, wires: Sequence[VethPair], *, write: bool) -> list[str]:
+    """The part of `sync_host_rules` that only lets through what is granted. A dropped packet begins no flow."""
+    plans = {wire.outer.group: wire.plan for wire in wires}.values()
+    return accepts.sync(context, sorted({version for plan in plans for version in policy.versions(plan)}), write)
 
 
 def sync_container_rules(context: Context, wire: VethPair, *, write: bool) -> list[str]:

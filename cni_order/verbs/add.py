@@ -28,6 +28,7 @@ from .lans import lan_interfaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..host.background import Task
     from .probing import Probe
 
 _MOST_REFUSED_CHOICES = 3
@@ -208,10 +209,13 @@ def _attempt(
 
             draft.save()
             open_ports(context, draft.record, draft.netns)
+        forgetting_flows = None
         if settings.host_link:
-            ordered = _link(context, request, draft, ordered)
+            ordered, forgetting_flows = _link(context, request, draft, ordered)
         ordered = shaping.with_dns(ordered, settings.dns, draft.record.link)
         _finish(context, draft, ordered)
+        if forgetting_flows:
+            forgetting_flows.wait()
     except Exception as cause:
         error = as_cni_error(cause)
         if failures := draft.roll_back():
@@ -230,8 +234,11 @@ def _attempt_chained(context: Context, request: Request, draft: Draft, previous:
     return ordered
 
 
-def _link(context: Context, request: Request, draft: Draft, ordered: Ordered) -> Ordered:
-    """Plan the host link, save that plan, and make the link. Returns the merged result with the link in it."""
+def _link(context: Context, request: Request, draft: Draft, ordered: Ordered) -> tuple[Ordered, Task]:
+    """Plan the host link, save that plan, and make the link.
+
+    Returns the merged result with the link in it, and the task that forgets the flows from before the link.
+    """
     from ..hostlink import creation  # `Delegation` loaded it while the first delegate ran.
 
     wanted = request.settings.host_link
@@ -239,9 +246,9 @@ def _link(context: Context, request: Request, draft: Draft, ordered: Ordered) ->
     plan = creation.plan_link(context, draft.record, wanted, ordered, draft.netns)
     draft.record = replace(draft.record, link=plan)
     draft.save()
-    plan, ordered = creation.create(context, draft.record, ordered, draft.netns)
+    plan, ordered, forgetting_flows = creation.create(context, draft.record, ordered, draft.netns)
     draft.record = replace(draft.record, link=plan)
-    return ordered
+    return ordered, forgetting_flows
 
 
 def _finish(context: Context, draft: Draft, ordered: Ordered) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.conflists import FIREWALL, PORTMAP, bridge, ports, scripted, stock, wrapped
+from tests.lab.conflists import FIREWALL, PORTMAP, bridge, macvlan, ports, scripted, stock, wrapped
 from tests.lab.host import DATA_DIR, sh
 
 NOMAD = wrapped(bridge(), FIREWALL, PORTMAP)
@@ -159,3 +159,19 @@ def test_an_unexpected_exception_leaves_a_traceback_in_the_log(lab, broken):
     assert "Traceback" not in reply.stdout
     for log in (reply.stderr, Path("/run/lab/log").read_text()):
         assert all(text in log for text in ("Traceback", "in <lambda>", "ZeroDivisionError"))
+
+
+def test_an_add_that_cannot_forget_the_flows_from_before_its_link_is_undone(lab):
+    conflist = wrapped(macvlan(), hostLink={})
+    lab.attached(conflist)
+    before, container = lab.state(), lab.container()
+    code = (
+        "import time, cni_order.hostlink.creation as m, cni_order.__main__ as p\n"
+        "m.forget_stale_flows = lambda *_: time.sleep(0.3) or 1 / 0\n"
+        "p.main()"
+    )
+
+    reply = lab.add(conflist, container, prefix=[sys.executable, "-c", code])
+
+    assert (reply.status, "ZeroDivisionError" in reply.stderr) == (1, True)
+    assert (lab.state(), container.links()) == (before, [])
