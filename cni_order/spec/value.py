@@ -29,16 +29,17 @@ else:
         inherited = getattr(cls, "_field_names", ())
         names = cls._field_names = tuple(dict.fromkeys((*inherited, *cls.__annotations__)))
         required = tuple(name for name in names if not hasattr(cls, name))  # As in a dataclass, these come first.
-        # With a place for every field, a copy of the defaults never has to grow, and so stays small.
-        defaults = {name: getattr(cls, name, None) for name in names} if required != names else {}
+        defaults = tuple((name, getattr(cls, name)) for name in names if name not in required)
         count = len(names)
 
         def __init__(self, *args, **named):
+            # Filled pair by pair, and not from another dictionary, this shares its keys with the other instances'.
             fields = self.__dict__
             fields |= defaults
             for position, argument in enumerate(args):
                 fields[names[position]] = argument
-            fields |= named
+            if named:
+                fields |= named.items()
             if len(fields) != count or (len(args) < len(required) and not named.keys() >= set(required[len(args) :])):
                 raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
 
