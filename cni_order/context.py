@@ -6,9 +6,9 @@ The parts that only some calls need are imported when they are first used, since
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from .config.chains import Chain
 from .config.settings import Settings, read_settings
@@ -133,6 +133,10 @@ class Context:
         from .firewall.programs import Nftables
 
         return Nftables(self.runner, self.host)
+
+    def load_meanwhile(self, modules: Iterable[str]) -> None:
+        """Have these modules of ours, such as "host.lan", imported while the next program runs."""
+        self.runner.meanwhile.extend(partial(__import__, f"{__package__}.{module}") for module in modules)
 
     def delegates(self, record: Record | None = None, *, by_deadline: bool = False, timeout: float = 0) -> Delegates:
         """What calls plugins, for a record's attachment or for none.

@@ -1,42 +1,27 @@
 """CHECK: put back what the attachment has lost since its ADD, and then have its delegates judge it.
 
-A runtime destroys a network that fails CHECK. So what can be mended is mended first, the delegates are told what to
-expect by `expectations`, and `false_alarms` overrules those of their errors that are known to be wrong.
+A runtime destroys a network that fails CHECK. So `check_mending` first mends what it can, the delegates are told what
+to expect by `expectations`, and `false_alarms` overrules those of their errors that are known to be wrong.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 
 from ..config.chains import RULES_MATCHED, Chain, Delegate
 from ..context import Context, Request, new_record
-from ..findings import Report
-from ..history.repairs import log_repairs
 from ..host.netns import Netns
 from ..known import plugins as known
-from ..live.outcome import Outcome, noting_failure
-from ..objects.wanted import DETOUR, Wanted
-from ..records.identity import gone_interfaces, is_recorded
+from ..records.identity import is_recorded
 from ..records.model import ATTACHED, Record
-from ..repair import loopback
-from ..repair.comparison import Comparison, LinkComparison, compare_and_write, exposure, guarded
-from ..repair.plugins import PluginComparison
-from ..repair.reporting import add_to_report, as_finding
 from ..spec.document import get
-from ..spec.errors import INTERNAL, INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
+from ..spec.errors import INVALID_NETNS, UNKNOWN_CONTAINER, CniError, DelegateError, Failures
 from ..spec.results import Result
-from ..spec.value import replace, value
-from ..teardown.facts import State
-from ..teardown.liveness import NetnsSearch
-from . import expectations, false_alarms
+from ..spec.value import replace
+from . import expectations
 
-
-@value
-class _Mended:
-    """What came of mending an attachment."""
-
-    failures: Failures  # For what stays broken.
-    rules_stand: bool = False  # The stock plugins' rules were compared for every interface, and none is missing now.
+_EARLY_CHECK_SECONDS = 1  # A delegate that hangs must not hold up the mending for longer.
 
 
 def check(context: Context, request: Request) -> None:
@@ -97,101 +82,68 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
     final = None
     with suppress(CniError):  # The record is enough, so a malformed prevResult is ignored.
         final = request.previous()
-    mended = _mend(context, record, netns) if netns else _Mended(Failures())
-    failures = mended.failures
-    failures += _check_chains(context, record, netns_path, final, rules_stand=mended.rules_stand)
+    failures = Failures()
+    sound: set[str] = set()
+    if netns:
+        sound = _paths_that_pass_early(context, record, netns_path, final)
+        from .check_mending import mend  # As a rule it was loaded while that delegate ran.
+
+        mended = mend(context, record, netns)
+        failures += mended.failures
+        if mended.rules_stand:
+            delegates = (delegate for chain in record.chains for delegate in chain.delegates)
+            sound |= {delegate.path for delegate in delegates if _checks_only_compared_rules(delegate)}
+    failures += _check_chains(context, record, netns_path, final, sound)
     failures.check()
 
 
-def _mend(context: Context, record: Record, netns: Netns) -> _Mended:
-    """Put back an attachment's lost interfaces, host link, rules and path, and return what came of that.
+def _paths_that_pass_early(context: Context, record: Record, netns_path: str, final: Result | None) -> set[str]:
+    """Send the first delegate CHECK while the code that mends is loaded, and return its path if it passes.
 
-    What can't be looked at is left to the delegates to judge. Nothing is written if others can change the record.
+    What is right before the mending is right after it. A failure means nothing yet, and the delegate will be asked
+    again. So this is only for a stock plugin, whose CHECK is known to change nothing.
     """
-    report = Report()
-    refusal = exposure(context, record.attachment)
-    if not refusal and gone_interfaces(record, netns):
-        from ..repair import masters  # As a rule they are all there.
-
-        record, outcomes = masters.restore(context, record, netns, dry_run=False)
-        add_to_report(report, "", [outcome for outcome in outcomes if not outcome.obstacle])
-        if record.link and masters.is_cut(context.host, record, lambda: netns):
-            return _Mended(Failures([CniError(INTERNAL, f"hostLink: it is down while {record.primary} is gone")]))
-    if NetnsSearch(context).look(record, netns.path).state != State.LIVE:
-        if record.link:
-            return _Mended(Failures([CniError(INTERNAL, "hostLink: the container's interfaces are gone")]))
-        return _Mended(Failures())
-    if refusal:
-        context.log.warning(refusal.message)
-        return _Mended(Failures())
-
-    loopback.mend(context, [record], report, dry_run=False)
-    live = [(record, lambda: netns)]
-    of_link = _mend_noting_failure(LinkComparison(context, live), record)
-    of_plugins = _mend_noting_failure(PluginComparison(context, live, whole=False), record)
-    add_to_report(report, str(record.attachment), of_link + of_plugins)
-    if any(chain.veths for chain in record.chains):  # What stays wrong there is for the delegates to judge.
-        from ..repair.paths import PathComparison  # A macvlan has none.
-
-        of_paths = _mend_noting_failure(PathComparison(context, guarded(live, of_plugins)), record)
-        add_to_report(report, str(record.attachment), of_paths)
-    log_repairs(report, [record])
-    for change in report.changed:
-        context.log.warning(" ".join(change))
-    for finding in report.findings:
-        context.log.warning(finding.message)
-    rules_stand = not any(outcome.obstacle for outcome in of_plugins) and not gone_interfaces(record, netns)
-    return _Mended(_failures_after_mending(context, record, of_link, of_plugins), rules_stand)
-
-
-def _failures_after_mending(
-    context: Context, record: Record, of_link: list[Outcome], of_plugins: list[Outcome]
-) -> Failures:
-    """An error for each fault of the host link that stays, and for each plugin's object that is known to be missing.
-
-    A link that can't be mended because an earlier release made it, or nft is gone, fails no CHECK. It works as it was
-    made, and a new ADD might not. Nor does a detour, without which the attachment itself still works.
-    """
-    failures = Failures()
-    is_link_excused = record.link and (record.link.is_outdated or not context.runner.which("nft"))
-    for outcome in of_link:
-        if outcome.obstacle and not is_link_excused and outcome.wanted.kind != DETOUR:
-            failures.append(outcome.error or CniError(INTERNAL, f"hostLink: {outcome.what}"))
-    for outcome in of_plugins:
-        if outcome.obstacle and (outcome.missing or outcome.in_the_way):
-            failures.append(CniError(INTERNAL, as_finding(outcome, record.attachment).message))
-    return failures
-
-
-def _mend_noting_failure(comparison: Comparison, record: Record) -> list[Outcome]:
-    """Compare and write for one attachment, and return the outcomes. An error becomes one of them."""
-    outcomes: list[Outcome] = []
-    with noting_failure(outcomes, Wanted("", record=record)):
-        outcomes += compare_and_write(comparison)
-    return outcomes
+    chain = next((chain for chain in record.chains if chain.delegates), None)
+    if not chain or not chain.is_stock or not chain.delegates[0].has(known.MAKES_INTERFACE):
+        return set()
+    modules = ["verbs.check_mending"]
+    if record.link:
+        modules.append("hostlink.mending")
+    context.load_meanwhile(modules)
+    expected = _as_expected(context, record, chain, final)
+    first = expected.delegates[0]
+    try:
+        context.delegates(record, timeout=_EARLY_CHECK_SECONDS).call("CHECK", first, expected, netns_path)
+    except CniError:
+        return set()
+    return {first.path}
 
 
 def _check_chains(
-    context: Context, record: Record, netns_path: str, final: Result | None, *, rules_stand: bool = False
+    context: Context, record: Record, netns_path: str, final: Result | None, sound: Collection[str] = ()
 ) -> Failures:
     """Send CHECK to a record's delegates, and return their failures. `final` is the conflist's result.
 
-    With `rules_stand`, a delegate is left out if it would only look at those rules again.
+    The delegates whose paths are in `sound` are left out, since all that they would look at is known to be right.
     """
     failures = Failures()
     for chain in record.chains:
         if not chain.delegates:
             continue
-        # Only the chain of CNI_IFNAME gets the MAC in CNI_ARGS.
-        cni_args = record.cni_args if chain.ifname == record.attachment.ifname else ""
-        expected = expectations.after_later_plugins(chain, record.result, final)
-        expected = expectations.in_kernels_spelling(expected, context.host, cni_args)
+        expected = _as_expected(context, record, chain, final)
         for delegate in expected.delegates:
-            if rules_stand and _checks_only_compared_rules(delegate):
-                continue
-            with failures:
-                _check_delegate(context, record, expected, delegate, netns_path)
+            if delegate.path not in sound:
+                with failures:
+                    _check_delegate(context, record, expected, delegate, netns_path)
     return failures
+
+
+def _as_expected(context: Context, record: Record, chain: Chain, final: Result | None) -> Chain:
+    """One of the record's chains, with the configs and the result that its delegates are to compare with the kernel."""
+    # Only the chain of CNI_IFNAME gets the MAC in CNI_ARGS.
+    cni_args = record.cni_args if chain.ifname == record.attachment.ifname else ""
+    expected = expectations.after_later_plugins(chain, record.result, final)
+    return expectations.in_kernels_spelling(expected, context.host, cni_args)
 
 
 def _checks_only_compared_rules(delegate: Delegate) -> bool:
@@ -209,6 +161,8 @@ def _check_delegate(context: Context, record: Record, chain: Chain, delegate: De
     try:
         context.delegates(record).call("CHECK", delegate, chain, netns_path)
     except DelegateError as error:
+        from . import false_alarms  # Few CHECKs fail.
+
         corrected = false_alarms.with_corrected_config(delegate, chain, error.said, context.host, netns_path)
         if corrected and corrected.config != delegate.config:
             _check_delegate(context, record, chain, corrected, netns_path)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 
 from ..config.chains import Chain, Delegate, LentDevice, declared_pools, who_wrote_rules
 from ..context import Context, Request
@@ -102,8 +102,7 @@ class Delegation:
         modules = ["host.lan", "host.loopback", "records.cache"]
         if self._request.settings.host_link:
             modules.append("hostlink.creation")
-        for module in modules:
-            self._context.runner.meanwhile.append(partial(__import__, f"cni_order.{module}"))
+        self._context.load_meanwhile(modules)
 
     def _add_next_delegate(self, chain_index: int) -> None:
         """ADD a chain's next delegate, put its result in the record, and see that nobody else has the addresses."""

@@ -234,3 +234,18 @@ def test_a_netns_that_a_call_has_open_can_be_unmounted(lab):
 
     GO.touch()
     lab.finish(checking).ok()
+
+
+def test_check_restores_the_rules_while_its_first_delegate_would_wait(lab):
+    lab.plugins = newest_plugins()
+    conflist = wrapped(bridge(), FIREWALL, PORTMAP)
+    container = lab.attached(conflist, runtime=ports(8080))
+    sh("iptables -t nat -F")
+
+    with open("/var/lib/cni/networks/net/lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        checking = lab.start_call("CHECK", conflist, container, runtime=ports(8080))
+        wait_until(lambda: "--dport 8080" in sh("iptables -t nat -S"))
+        assert checking.poll() is None
+
+    lab.finish(checking).ok()

@@ -107,6 +107,18 @@ def test_what_spells_rules_loads_while_the_first_delegate_runs(lab, first):
     assert (late & imports(before), late - imports(during), ours(imports(after))) == (set(), set(), set())
 
 
+@pytest.mark.parametrize("conflist", [PLAIN, LINKED], ids=["plain", "linked"])
+def test_what_mends_loads_while_the_first_delegate_answers_check(lab, conflist):
+    talkative = {**conflist, "plugins": [{**conflist["plugins"][0], "logLevel": "debug"}]}
+
+    reply = lab.check(talkative, lab.attached(talkative), prefix=VERBOSE)
+
+    before, first, rest = reply.stderr.partition("CHECK delegates[0]")
+    assert (reply.status, first in rest) == (0, False)
+    assert ours(imports(before)).isdisjoint({"repair", "objects", "firewall", "hostlink"})
+    assert "repair" in ours(imports(rest))
+
+
 def test_matching_subnets_does_not_load_netaddr(lab):
     conflist = wrapped(macvlan(), primary={"subnets": ["192.168.0.0/16"]})
 
