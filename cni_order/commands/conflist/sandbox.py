@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError
 
 from ...config.chains import Delegate, lease_ranges
 from ...delegates import Delegates
-from ...host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, mount, unshare
+from ...host.netns import CLONE_NEWNET, CLONE_NEWNS, MS_BIND, MS_PRIVATE, MS_REC, Netns, mount, unshare
 from ...known import plugins as known
 from ...spec.addresses import Cidr
 from ...spec.document import Json, get, objects, without
@@ -64,6 +65,16 @@ def enter_sandbox(plugin_folders: Iterable[str]) -> None:
             os.makedirs(path, exist_ok=True)
             mount(f"/proc/self/fd/{fd}", path, flags=MS_BIND | MS_REC)
             os.close(fd)
+
+
+def skip_duplicate_detection(netns: Netns) -> None:
+    """Let a netns's new interfaces use their IPv6 addresses at once, unless the kernel has no IPv6.
+
+    The plugins would wait up to two seconds for each, and a throwaway host has no neighbour that could object.
+    """
+    with netns.entered(), suppress(FileNotFoundError):
+        for scope in ("all", "default"):
+            Path(f"/proc/sys/net/ipv6/conf/{scope}/accept_dad").write_text("0")
 
 
 def make_masters(conflist: Conflist) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ...config.chains import OUR_TYPE, Chain, Delegate
 from ...config.settings import DEFAULT_TIMEOUT
 from ...context import Context
 from ...delegates import Delegates
+from ...host.netns import Netns
 from ...known import plugins as known
 from ...known.runtimes import Workload
 from ...log import Log
@@ -21,7 +22,7 @@ from ...spec.parameters import Attachment
 from ...spec.results import Result, read_result, write_result
 from ...spec.value import replace, value
 from .loading import Conflist
-from .sandbox import config_for_trial, enter_sandbox, make_masters
+from .sandbox import config_for_trial, enter_sandbox, make_masters, skip_duplicate_detection
 from .snapshot import lasting_network_additions, list_firewall, list_network, list_state_files
 
 Write = Callable[[bytes], object]
@@ -116,6 +117,9 @@ def _enter_new_host(context: Context, conflist: Conflist, timeout: float | None)
     # It forks for each step in another netns, and by default gives a loaded node two seconds for that.
     pyroute2_config.default_communicate_timeout = pyroute2_config.default_create_socket_timeout = DEFAULT_TIMEOUT
     netns.create(_NETNS)
+    container = Netns.open(_NETNS)
+    assert container
+    skip_duplicate_detection(container)
     return Context(context.env, context.log, "/run/unused", context.path, timeout, DEFAULT_TIMEOUT), notes
 
 
