@@ -101,10 +101,13 @@ def _paths_that_pass_early(context: Context, record: Record, netns_path: str, fi
     """Send the first delegate CHECK while the code that mends is loaded, and return its path if it passes.
 
     What is right before the mending is right after it. A failure means nothing yet, and the delegate will be asked
-    again. So this is only for a stock plugin, whose CHECK is known to change nothing.
+    again. So this is only for a stock plugin whose CHECK is known to change nothing. dhcp's has the daemon take a lease
+    if it has none, of any address, and the mending would then find nothing amiss.
     """
     chain = next((chain for chain in record.chains if chain.delegates), None)
     if not chain or not chain.is_stock or not chain.delegates[0].has(known.MAKES_INTERFACE):
+        return set()
+    if chain.has(known.NEEDS_DAEMON):
         return set()
     modules = ["verbs.check_mending"]
     if record.link:

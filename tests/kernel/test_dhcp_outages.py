@@ -76,3 +76,14 @@ def test_an_answer_that_comes_after_repair_gave_up_is_looked_at(lab, impatience,
 
     assert troubles(lab.cli("doctor", "--json")) == {"repair-needed"}
     assert [troubles(lab.cli(command, "--json")) for command in ("repair", "doctor")] == [expected, expected]
+
+
+def test_check_notices_that_a_restarted_daemon_is_given_another_address(lab):
+    server, daemon = start_server(lab, 60, 60), start_daemon(lab, lab.plugins)
+    container = lab.attached(DHCP)
+    stop(lab, server), stop(lab, daemon)
+    start_server(lab, 70, 70), start_daemon(lab, lab.plugins)
+
+    assert "no longer gives eth0 its address" in lab.check(DHCP, container).error()
+
+    assert troubles(lab.cli("doctor", "--json")) == {"restart-needed"}
