@@ -147,6 +147,12 @@ def test_try_does_not_write_to_a_configs_own_folders(lab, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_try_works_where_sysctls_are_read_only_as_in_a_container(lab):
+    sh("mount --bind -o ro /proc/sys /proc/sys")
+
+    assert "ok: nothing is left" in lab.cli("try", *files(wrapped(macvlan()))).ok()
+
+
 def test_try_says_when_a_config_cannot_be_tried(lab):
     reply = lab.cli("try", *files(wrapped({"type": "host-device"})))
 

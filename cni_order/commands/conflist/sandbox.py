@@ -68,11 +68,11 @@ def enter_sandbox(plugin_folders: Iterable[str]) -> None:
 
 
 def skip_duplicate_detection(netns: Netns) -> None:
-    """Let a netns's new interfaces use their IPv6 addresses at once, unless the kernel has no IPv6.
+    """Let a netns's new interfaces use their IPv6 addresses at once, if that can be set.
 
     The plugins would wait up to two seconds for each, and a throwaway host has no neighbour that could object.
     """
-    with netns.entered(), suppress(FileNotFoundError):
+    with netns.entered(), suppress(OSError):  # The kernel may have no IPv6, and a container's /proc/sys is read-only.
         for scope in ("all", "default"):
             Path(f"/proc/sys/net/ipv6/conf/{scope}/accept_dad").write_text("0")
 
