@@ -32,6 +32,16 @@ def test_definitions_of_one_name_are_wrapped_validated_and_tried_as_a_pods_net1(
     assert tried.count(" on net1") == tried.count("ok: nothing is left") == 2 and "eth0" not in tried
 
 
+@pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
+def test_wrap_changes_no_other_value_of_a_definition_that_it_prints(lab, locale):
+    annotations = "  annotations:\n    floor: étage\u00a02\n    room: café  #\tWith a tab.\n"
+    bare = definition(stock(macvlan())).replace("spec:", f"{annotations}spec:")
+
+    text = lab.cli("wrap", "-", stdin=bare.encode(), LC_ALL=locale).ok()
+
+    assert annotations in text and '"type": "cni-order"' in text
+
+
 def test_validate_finds_what_only_a_definition_can_have_wrong(lab):
     text = "---\n".join([definition(wrapped(macvlan(ifname="eth0")))] * 2)
 

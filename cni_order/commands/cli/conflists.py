@@ -43,7 +43,10 @@ def run_wrap(args: Namespace, context: Context, console: Console) -> int:
 
 def _print_wrapped(console: Console, file: str, wrapped: Wrapped) -> None:
     """Print the new text, and the advice for whoever saves it."""
-    console.json_text(wrapped.text)
+    if wrapped.is_manifest:
+        console.yaml_text(wrapped.text)
+    else:
+        console.json_text(wrapped.text)
     for advice in wrapped.advice:
         console.complain(f"{file}: {advice}")
     if wrapped.is_changed and wrapped.needs_list_suffix:

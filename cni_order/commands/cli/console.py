@@ -100,6 +100,17 @@ class Console:
             plain = line.isprintable() and (unicode or line.isascii())
             print(line if plain else "".join(map(_json_safe, line)))
 
+    def yaml_text(self, text: str) -> None:
+        """Print YAML text: for a terminal with JSON's escapes, and for a file or a pipe as it is, in UTF-8.
+
+        Outside double quotes, an escape would change a value. Valid YAML has no ESC or CSI to mislead a pipe's reader.
+        """
+        if sys.stdout.isatty():
+            self.json_text(text)
+        else:
+            sys.stdout.flush()
+            sys.stdout.buffer.write(f"{text}\n".encode())
+
     def progress(self, done: int, total: int, what: str) -> None:
         """Show `what: done of total` in place on a terminal, at most ten times a second."""
         if self._can_redraw and time.monotonic() - self._progress_shown > 0.1:

@@ -31,6 +31,7 @@ class Wrapped:
     is_changed: bool = True
     was_bare: bool = False  # The old file had no cni-order at all.
     needs_list_suffix: bool = False  # The old file's name says that it has one plugin's config, and this is a list.
+    is_manifest: bool = False  # The file has NetworkAttachmentDefinitions, so its text may be YAML.
 
 
 def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Sequence[str] = ()) -> Wrapped:
@@ -55,7 +56,7 @@ def wrap(file: str, data: bytes, *, host_link: bool, chained: bool, allow: Seque
         if wrapped.is_changed:
             configs[definition] = wrapped.text
         advice += [f"{definition}: {text}" for text in wrapped.advice]
-    return Wrapped(manifest.with_configs(configs), advice, bool(configs), was_bare)
+    return Wrapped(manifest.with_configs(configs), advice, bool(configs), was_bare, is_manifest=True)
 
 
 def _wrap_conflist(conflist: Conflist, host_link: bool, chained: bool, allow: Sequence[str]) -> Wrapped:
