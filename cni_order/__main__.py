@@ -30,6 +30,8 @@ def main() -> None:
             status = serve(os.environ, _read_stdin, lambda data: _write_all(1, data), lambda data: _write_all(2, data))
         else:
             _write_all(2, ABOUT.encode())
+            if os.isatty(2):
+                _write_all(2, b"For its commands, run cni-order --help.\n")
     except (OSError, KeyboardInterrupt):  # Nobody is listening any more.
         status = 1
     _keep_bytecode()

@@ -151,6 +151,21 @@ def test_without_root_each_command_says_what_is_wrong(lab, command):
     assert not re.search("Traceback|internal error", reply.stdout + reply.stderr)
 
 
+def test_doctor_passes_no_verdict_on_what_it_could_not_check(lab):
+    lab.attached(CONFLIST, "a")
+
+    text = lab.cli("doctor", prefix=NOBODY).stdout
+
+    verdict = text.splitlines()[0]
+    assert verdict.endswith("could not be checked in full.") and "error" not in verdict
+    assert "0 live attachments" not in text
+
+
+def test_with_no_arguments_it_points_a_person_to_its_help_and_tells_a_runtime_only_its_versions(lab):
+    assert "cni-order --help" in on_a_terminal(lab)
+    assert len(lab.cli().stderr.splitlines()) == 2
+
+
 def test_help_has_examples_and_a_wrong_call_exits_2(lab):
     for command in ([], *COMMANDS):
         assert "examples:\n  cni-order " in lab.cli(*command[:1], "--help").ok()

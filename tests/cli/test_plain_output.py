@@ -53,6 +53,35 @@ def test_every_command_calls_a_workload_the_same_and_prints_no_long_id_or_chain(
     assert ALLOCATION in steps and "-X CNI-DN-" in steps
 
 
+def test_a_refusal_names_the_workload_and_shortens_its_id(lab):
+    web = lab.attached(wrapped(bridge()), ALLOCATION, **job("web", "prod"))
+
+    in_use = lab.cli("cleanup", "--all")
+    web.destroy()
+    not_running = lab.cli("why", "web", "22")
+
+    for reply in (in_use, not_running):
+        assert reply.status == 1 and "prod/web (net/3f2a9c1d/eth0)" in reply.stderr
+
+
+def test_why_says_that_a_lost_rule_needs_repair(lab, servers):
+    servers.listen(None, 8500, ["127.0.0.1"])
+    lab.attached(wrapped(macvlan(), hostLink={"allow": [], "services": {"8500/tcp": "127.0.0.1:8500"}}), **job("web"))
+    sh("nft flush ruleset")
+
+    assert "can't reach 8500/tcp at 169.254.1.1: its path needs repair: " in lab.cli("why", "web", "8500").stdout
+    lab.cli("repair").ok()
+    lab.cli("why", "web", "8500").ok()
+
+
+def test_validate_gives_no_second_remedy_for_a_file_that_it_cant_read(lab):
+    missing = lab.cli("validate", "/nowhere.conflist")
+    malformed = lab.cli("validate", "-", stdin=b'{"name": "lan",}')
+
+    assert (missing.status, missing.stdout) == (1, "error: /nowhere.conflist: No such file or directory\n")
+    assert malformed.stdout.endswith("a trailing comma, which JSON does not allow; remove it\n")
+
+
 @pytest.mark.parametrize("version", ["0.2.0", "1.0.0"])
 def test_try_leads_with_its_verdict_and_keeps_the_result_and_the_rules_for_verbose(lab, version):
     works, leaks = (lab.cli("try", saved(form(bridge(), version=version))) for form in (wrapped, stock))

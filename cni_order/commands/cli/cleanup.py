@@ -12,6 +12,7 @@ from ...findings import ERROR, STEP
 from ...known.runtimes import LEASE_FOLDERS
 from ...spec.parameters import NAME_RULE, is_name
 from ..maintenance.cleanup import Options, cleanup
+from ..maintenance.inventory import WorkloadNames
 from .console import Console, UsageError
 from .naming import with_short_ids
 from .reports import print_report
@@ -26,7 +27,8 @@ def run_cleanup(args: Namespace, context: Context, console: Console) -> int:
     report = cleanup(context, options, console.progress)
     status = report.status(check=args.check, failing=(ERROR,))
     if report.refusal and not args.json:
-        console.complain(f"{with_short_ids(report.refusal.message)}; {report.refusal.remedy}")
+        message = WorkloadNames(context.store, report.former_args).in_text(report.refusal.message)
+        console.complain(f"{with_short_ids(message)}; {report.refusal.remedy}")
         return 1
     if not (args.json or args.verbose):
         report.changed = [(verb, what) for verb, what in report.changed if verb != STEP]

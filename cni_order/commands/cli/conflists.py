@@ -84,7 +84,10 @@ def run_validate(args: Namespace, context: Context, console: Console) -> int:
 def _print_one_line_each(console: Console, report: Report) -> None:
     """Print each finding with its remedy on the same line, so that grep finds both."""
     for finding in report.findings:
-        text = "; ".join(filter(None, (finding.message, finding.remedy)))
+        text = finding.message
+        # An unreadable file's remedy is for `doctor`, which came upon the file. Here the operator has named it.
+        if finding.remedy and finding.id != "conflist-unreadable":
+            text += f"; {finding.remedy}"
         if finding.id == "byte-order-mark":  # How a file was saved doesn't change the report on what it says.
             console.complain(f"{finding.severity}: {text}")
         else:

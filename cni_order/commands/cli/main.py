@@ -21,6 +21,7 @@ from ...spec.addresses import Cidr
 from ...spec.errors import as_cni_error
 from ...spec.parameters import DEFAULT_PATH, NAME_RULE, is_name, split_path
 from .console import Console, UsageError
+from .naming import with_short_ids
 
 _Command = Callable[[argparse.Namespace, Context, Console], int]
 # Each command's summary and examples.
@@ -322,7 +323,7 @@ def _dispatch(args: argparse.Namespace, console: Console) -> int:
     except Exception as error:
         needs_root = isinstance(error, PermissionError) and os.geteuid() != 0
         Log(console.log).trace(as_cni_error(error))
-        console.complain(as_cni_error(error).msg + ("; run it as root" if needs_root else ""))
+        console.complain(with_short_ids(as_cni_error(error).msg) + ("; run it as root" if needs_root else ""))
         return 1
     finally:
         console.end_progress()

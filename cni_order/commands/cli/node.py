@@ -87,10 +87,16 @@ def run_doctor(args: Namespace, context: Context, console: Console) -> int:
 
 
 def _verdict(report: Report) -> str:
-    """The sentence with which `doctor` begins: that the node is well, or how many errors and warnings it has."""
-    severities = [finding.severity for finding in report.findings]
+    """The sentence with which `doctor` begins: that the node is well, or how many errors and warnings it has.
+
+    A check that couldn't be made is no fault of the node, so it is told apart.
+    """
+    severities = [finding.severity for finding in report.findings if finding.id != "check-failed"]
+    is_complete = len(severities) == len(report.findings)
     troubles = [count(severities.count(severity), severity) for severity in (ERROR, WARNING) if severity in severities]
-    return f"This node has {' and '.join(troubles)}." if troubles else "This node is well."
+    if not troubles:
+        return "This node is well." if is_complete else "This node could not be checked in full."
+    return f"This node has {' and '.join(troubles)}{'' if is_complete else ', and could not be checked in full'}."
 
 
 def _examine_node(args: Namespace, context: Context, console: Console) -> Health:

@@ -57,8 +57,13 @@ class Health:
 
     @property
     def in_words(self) -> Report:
-        """The report for people: the gravest findings come first, and the plugins that are well share one line."""
+        """The report for people: the gravest findings come first, and the plugins that are well share one line.
+
+        If a check couldn't be made, the number of live attachments may be too low, and is left out.
+        """
         ranked = sorted(self.report.findings, key=lambda finding: (ERROR, WARNING, NOTE, OK).index(finding.severity))
+        if any(finding.id == "check-failed" for finding in ranked):
+            ranked = [finding for finding in ranked if finding.id != "attachments"]
         plugins = Finding("plugin", OK, f"plugins: {', '.join(self._plugins)}")
         return Report(dict.fromkeys(plugins if finding.id == plugins.id else finding for finding in ranked))
 

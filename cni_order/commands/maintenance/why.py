@@ -26,6 +26,7 @@ from ...spec.errors import INVALID_CONFIG, CniError
 from ...spec.value import replace, value
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
+from .inventory import with_workload
 from .journeys import gateways_on_host
 from .listeners import LO_INDEX, Listener, listeners
 from .mending import mend_links, mend_paths
@@ -199,7 +200,7 @@ def why(context: Context, records: Sequence[Record], address: Cidr | None, port:
     if not running:
         is_visible = search.look(records[0]).visible
         state = "it isn't running on this network" if is_visible else "its netns can't be seen from here"
-        raise CniError(INVALID_CONFIG, f"{records[0].attachment}: {state}")
+        raise CniError(INVALID_CONFIG, f"{with_workload(str(records[0].attachment), records[0].cni_args)}: {state}")
     if address and not any(address == assigned for _, assigned in Rtnetlink(context.host).addresses()):
         raise CniError(INVALID_CONFIG, f"{address.ip} is not an address of this host")
     by_container: dict[str, list[list[Finding]]] = defaultdict(list)
@@ -255,7 +256,7 @@ def _damage(context: Context, live: Live, way: Way) -> list[Finding]:
     lost += [finding.message for finding in report.findings if finding.severity == ERROR]
     errors = [finding for finding in broken if finding.severity == ERROR]
     if lost:
-        errors.append(Finding("repair-needed", ERROR, f"not as recorded: {lost[0]}", "Run cni-order repair."))
+        errors.append(Finding("repair-needed", ERROR, f"its path needs repair: {lost[0]}", "Run cni-order repair."))
     return errors
 
 
