@@ -197,11 +197,10 @@ def reloaded(node, servers):
     sh("nft flush ruleset")
 
 
-def with_three_ports(node, servers):
+def with_a_closed_and_an_open_port(node, servers):
     start(node, linked(allow=["8200/tcp"], services={"8500/tcp": "127.0.0.1:8500"}), "db")
     servers.listen(None, 22)
-    for port in (8200, 8500):
-        servers.listen(None, port, ["127.0.0.1"])
+    servers.listen(None, 8500, ["127.0.0.1"])
 
 
 def behind_another_firewall(node, servers):
@@ -225,7 +224,7 @@ def without_dels(node, servers):
 
 FAULTS = {
     "Ports or outbound traffic fail after a firewall reload": reloaded,
-    "A container can't reach a port of the host": with_three_ports,
+    "A container can't reach a port of the host": with_a_closed_and_an_open_port,
     "Health checks fail": behind_another_firewall,
     "A host port works only from the host": beside_docker,
     "A container doesn't start": with_a_full_pool,
