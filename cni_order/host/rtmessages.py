@@ -42,6 +42,7 @@ RT_SCOPE_UNIVERSE = 0
 RT_SCOPE_LINK = 253
 RT_SCOPE_HOST = 254
 RT_SCOPE_NOWHERE = 255
+RT_TABLE_UNSPEC = 0  # In a query, every table.
 RT_TABLE_LOCAL = 255
 RTN_UNICAST = 1
 RTN_LOCAL = 2
@@ -62,6 +63,7 @@ IFLA_GROUP = 27
 IFLA_NET_NS_FD = 28
 IFLA_EXT_MASK = 29
 IFLA_LINK_NETNSID = 37
+IFLA_CARRIER_DOWN_COUNT = 48
 IFLA_ALT_IFNAME = 53
 IFLA_INFO_KIND = 1
 IFLA_INFO_DATA = 2
@@ -132,6 +134,7 @@ class Link:
     leads_to: tuple[int, int] | None = None  # If its peer or master is in another netns: that one's ID, and its index.
     peer: int = 0  # The index of its peer or master, wherever that is.
     info: bytes = b""  # Its settings as a link of its kind and as a port, not yet decoded.
+    carrier_losses: int = 0  # How often it has lost its carrier.
 
 
 def decode_link(reply: bytes) -> Link:
@@ -154,6 +157,7 @@ def decode_link(reply: bytes) -> Link:
         leads_to=leads_to,
         peer=number(fields.get(IFLA_LINK)),
         info=fields.get(IFLA_LINKINFO, b""),
+        carrier_losses=number(fields.get(IFLA_CARRIER_DOWN_COUNT)),
     )
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.guest.machine import NEWEST_PLUGINS, PATIENCE
-from tests.guest.network import cli, eventually, macvlan, wrapped
+from tests.guest.network import VLAN, cli, eventually, macvlan, wrapped
 from tests.lab.conflists import PORTMAP, bridge, ports
+from tests.lab.reloads import troubles
 from tests.lab.traffic import ask, pings
 
 
@@ -59,3 +60,29 @@ def test_a_bridge_in_a_vrf_gets_no_route_outside_it(guest, lab):
     reply = lab.cli("repair", "--json", "--timeout", str(PATIENCE))
 
     assert reply.json["changed"] == [] and "10.88.0.1" not in guest.sh("ip route show table local")
+
+
+@pytest.mark.parametrize("kernel", ["6.1"])
+def test_a_vlan_that_lost_its_routes_with_its_master_is_reported_and_left_alone(guest, lab):
+    def findings():
+        reply = lab.cli("repair", "--json", "--timeout", str(PATIENCE))
+        assert reply.json["changed"] == []
+        return troubles(reply)
+
+    beyond = "203.0.113.9"
+    lab.lan.sh(f"ip addr add {beyond} dev lo")
+    guest.sh(f"ip link del {VLAN}")
+    container = lab.attached(wrapped(macvlan(type="vlan", master="lan0", vlanId=60, dual=True)))
+    assert guest.call(pings, container.netns, beyond)
+    container.sh("ip route del default"), container.sh("ip -6 route del default")
+    container.sh("ip -6 addr flush dev eth0 scope global")
+    assert findings() == set()
+    container.sh("ip route add default via 192.168.50.254")
+
+    guest.sh("ip link set lan0 down"), guest.sh("ip link set lan0 up")
+
+    eventually(lambda: "state UP" in container.sh("ip link show eth0") and "state UP" in guest.sh("ip link show lan0"))
+    assert guest.call(pings, container.netns, "192.168.50.254")
+    assert (findings(), container.sh("ip route show default")) == ({"restart-needed"}, "")
+    container.sh(f"ip route add {beyond} via 192.168.50.254")  # As a VPN keeps the way to its server alone.
+    assert guest.call(pings, container.netns, beyond) and findings() == set()

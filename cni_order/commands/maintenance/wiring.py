@@ -13,7 +13,7 @@ from ...context import Context
 from ...findings import ERROR, WARNING, Finding
 from ...host.lan import forwarding_remedy
 from ...host.netns import Netns, forwarding_off, is_sysctl_on, uptime
-from ...host.rtmessages import IFF_RUNNING, IFF_UP
+from ...host.rtmessages import IFF_RUNNING, IFF_UP, RT_TABLE_UNSPEC, RTPROT_RA
 from ...host.rtnetlink import Rtnetlink
 from ...hostlink.policy import Names
 from ...known import plugins as known
@@ -164,7 +164,7 @@ def _way_in(record: Record, chain: Chain, path: VethPath | None) -> tuple[str, l
 
 
 def _check_container_side(netns: Netns | None, record: Record, chain: Chain) -> Iterator[Finding]:
-    """An error if the chain's interface in the container is down, or is on a master and has no carrier."""
+    """An error if the chain's interface in the container is down, or has lost its carrier or routes by its master."""
     if not netns or chain.ifname not in record.inside:
         return
     # A tap has no carrier until its program opens it.
@@ -172,6 +172,30 @@ def _check_container_side(netns: Netns | None, record: Record, chain: Chain) -> 
     if (name := netns.name(record.inside[chain.ifname][0])) and (netns.flags(name) or 0) & needed != needed:
         message = f"{record.attachment}: {name} is down or has no carrier"
         yield Finding("interface-down", ERROR, message, "Set it, or its master, up.")
+    elif name and chain.may_have(known.ON_A_MASTER) and _was_stripped_by_master(netns, name, chain):
+        message = f"{record.attachment}: {name} has lost its routes, as when its master is set down"
+        yield Finding("restart-needed", ERROR, message, "Restart the container.")
+
+
+def _was_stripped_by_master(netns: Netns, name: str, chain: Chain) -> bool:
+    """Whether an interface is a vlan that seems to have gone down with its master, and to have lost its routes then.
+
+    A container may remove routes on purpose, so they are never put back. Nor do they count as lost unless the interface
+    has been without carrier, all are gone, no other interface has taken one over, and it has none by any gateway.
+    """
+    netlink = Rtnetlink(netns)
+    link = netlink.link(name)
+    if not link or link.kind != "vlan" or not link.carrier_losses or not chain.result:
+        return False
+    recorded = {route.destination.network for route in chain.result.routes}
+    recorded |= {address.network for address in chain.addresses if address.version == 6}  # IPv4 keeps its addresses.
+    for version in (4, 6):
+        for index, routes in netlink.routes(version, RT_TABLE_UNSPEC).items():
+            # A router's advertisement brings its routes back by itself.
+            for route in (route for route, protocol in routes.items() if protocol != RTPROT_RA):
+                if route.destination in recorded or (index == link.index and route.gateway):
+                    return False
+    return bool(recorded)
 
 
 def _interface_down(record: Record, name: str) -> Finding:
