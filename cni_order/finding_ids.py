@@ -13,7 +13,7 @@ SEVERITIES: dict[str, tuple[str, ...]] = {
     "port-taken": (ERROR,),
     "address-taken": (ERROR,),
     "interface-down": (ERROR,),
-    "ports-blocked": (WARNING,),
+    "ports-blocked": (WARNING, NOTE),
     "traffic-blocked": (WARNING, NOTE),
     "port-shadows-host": (WARNING,),
     "address-conflict": (WARNING, NOTE),

@@ -71,6 +71,7 @@ class Web:
 
 
 ESTABLISHED = "ct state vmap { established: accept, related: accept, invalid: drop }\n"
+WAY_OUT = f"{ESTABLISHED}iif br88 accept\n"
 FIREWALLS = {
     "a policy of nftables": (nft(""), {PORTS, TRAFFIC}),
     "in iptables' own table": (nft(ESTABLISHED, table="ip filter", chain="forward"), {PORTS, TRAFFIC}),
@@ -92,12 +93,20 @@ FIREWALLS = {
         ),
         set(),
     ),
+    "a chain without a name": (nft(f"{WAY_OUT}iif lan0 jump {{ th dport 80 accept; }}"), set()),
+    "a map with a catch-all": (nft('iifname vmap { "lan0": continue, "br88": accept, *: drop }', "accept"), set()),
+    "a status that is never alone": (nft("ct status { snat, dnat } drop", "accept"), set()),
+    "a set that packets fill": (
+        nft(f"{WAY_OUT}iif lan0 add @met {{ ip saddr }}\nip saddr @met accept", before="set met { type ipv4_addr; }"),
+        set(),
+    ),
     "a ban": (nft("ip saddr 192.168.50.7 drop\nmeta mark 5 drop", "accept"), set()),
     "IPv6 alone": (nft("", table="ip6 mine"), set()),
     "a dormant table": (nft("", before="flags dormant"), set()),
     "the host's own output": (nft("oif lan0 accept", hook="output"), {TRAFFIC}),
     "a blanket rule of iptables": (iptables("-I FORWARD -j REJECT"), {PORTS, TRAFFIC}),
     "in the admin chain": (iptables("-A CNI-ADMIN -i lan0 -p tcp --syn -j DROP"), {PORTS}),
+    "a subnet in the plugin's chain": (iptables("-A CNI-FORWARD -d 10.88.0.0/16 -j ACCEPT", policy="DROP"), set()),
     "in mangle": (iptables(policy="DROP", table="mangle"), {PORTS, TRAFFIC}),
     "an exemption": (iptables(*(f"-A CNI-ADMIN {rule}" for rule in ("-i lan0 -j RETURN", "-o br88 -j DROP"))), set()),
 }
@@ -197,3 +206,58 @@ def test_a_way_out_that_is_open_only_through_a_vpn_is_not_blocked(lab, servers, 
 
     wait_until(lambda: ask(container.netns, "203.0.113.9", 443))
     assert blockages(lab) == []
+
+
+TAILSCALE = iptables(
+    ":ts-forward - [0:0]",
+    "-I FORWARD -j ts-forward",
+    "-A ts-forward -i tailscale0 -j MARK --set-xmark 0x40000/0xff0000",
+    "-A ts-forward -m mark --mark 0x40000/0xff0000 -j ACCEPT",
+    "-A ts-forward -o tailscale0 -j ACCEPT",
+    policy="DROP",
+)
+
+
+@pytest.mark.parametrize(
+    ("script", "table", "severities"),
+    [
+        (TAILSCALE, "52", ["note"]),
+        (TAILSCALE, "main", []),
+        (nft(f"{WAY_OUT}iifname tailscale0 accept"), "52", ["note"]),
+        (nft(WAY_OUT), "52", ["warning"]),
+    ],
+    ids=["Tailscale's rules", "with routes in the main table", "the operator's rule", "no rule"],
+)
+def test_a_host_port_that_is_open_only_to_a_vpn_fails_no_repair(lab, servers, script, table, severities):
+    peer = lab.uplink("tailscale0", ["100.64.0.1/32"], ["100.64.0.2/10"])
+    sh(f"ip route add 100.64.0.2 dev tailscale0 table {table}"), sh("ip rule add table 52")
+    web = Web(lab, servers, wrapped(*PLUGINS))
+
+    load(script)
+
+    is_open = bool(ask(peer.netns, "100.64.0.1", 8080, timeout=1))
+    assert (web.failing(), is_open) == ({PORTS}, "warning" not in severities)
+    assert [finding["severity"] for finding in blockages(lab)] == severities
+    assert lab.cli("repair").status == (0 if is_open else 1)
+
+
+def test_a_port_that_is_mapped_for_tcp_and_udp_and_open_for_one_fails_no_repair(lab, servers):
+    web = Web(lab, servers, wrapped(*PLUGINS))
+
+    load(nft(f"{WAY_OUT}tcp dport 80 accept"))
+
+    (finding,) = blockages(lab)
+    assert (web.failing(), finding["severity"], lab.cli("repair").status) == (set(), "note", 0)
+    assert finding["message"].startswith("except for TCP from lan0, the policy")
+
+
+def test_a_route_by_another_machine_on_the_bridge_does_not_lead_through_the_host(lab, servers):
+    router = lab.attached(wrapped(bridge()))
+    router.sh("ip addr add 203.0.113.9 dev lo")
+    servers.listen(router.netns, 443)
+    routes = [{"dst": "0.0.0.0/0", "gw": router.addresses()[0]}]
+    container = lab.attached(wrapped(bridge(ipam=ipam(88, dual=False) | {"routes": routes})))
+
+    load(nft("iif br88 oif br88 accept"))
+
+    assert ask(container.netns, "203.0.113.9", 443) and blockages(lab) == []

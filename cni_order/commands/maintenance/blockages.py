@@ -45,7 +45,7 @@ def check_firewalls(context: Context, records: Sequence[Record]) -> Iterator[Fin
     for journey in journeys:
         stop = _stop_of(filters, journey.packets)
         if stop and not _awaits_repair(context, journey, stop):
-            stopped[_finding_for(context, filters, journey, stop)][journey.record.attachment] = None
+            stopped[_finding_for(context, filters, planner, journey, stop)][journey.record.attachment] = None
     for finding, attachments in stopped.items():
         whose = list(attachments)
         yield replace(finding, message=f"{finding.message} {first_of(whose)}").about(*whose)
@@ -85,11 +85,17 @@ def _awaits_repair(context: Context, journey: Journey, stop: Stop) -> bool:
     return journey.chain.has(known.FORWARDS)
 
 
-def _finding_for(context: Context, filters: Sequence[Filter], journey: Journey, stop: Stop) -> Finding:
+def _finding_for(
+    context: Context, filters: Sequence[Filter], planner: Journeys, journey: Journey, stop: Stop
+) -> Finding:
     """The finding for a journey that is stopped. Its message lacks its end, which is whose journey that is."""
     message = f"{_describe(context, stop)} {_STOPPED[journey.purpose]}"
     remedy, network = _remedy(context, journey, stop), journey.record.attachment.network
     if journey.purpose is Purpose.HOST_PORT:
+        for packet in planner.other_ways_in(journey):
+            if not _stop_of(filters, [packet]):  # The operator may have opened just what is needed.
+                exception = f"except for {packet.protocol.upper()} from {packet.way_in}"
+                return Finding("ports-blocked", NOTE, f"{exception}, {message}", remedy, network)
         return Finding("ports-blocked", WARNING, message, remedy, network)
     # A rule that would let any other container pass is what the operator wants for this one.
     is_meant = stop.number is not None and not _stops_anyone(filters, journey, stop)

@@ -9,7 +9,7 @@ from ...config.chains import Chain
 from ...config.portmappings import is_plain_mapping
 from ...firewall.filtering.walk import ANY_PORT, FORWARD, OUTPUT, Packet, Span, addresses_of
 from ...host.netns import Netns
-from ...host.rtmessages import Link
+from ...host.rtmessages import RT_TABLE_LOCAL, RT_TABLE_UNSPEC, Link
 from ...host.rtnetlink import Rtnetlink
 from ...hostlink.policy import Names, of_family
 from ...live.localnet import leads_off_the_node
@@ -17,12 +17,11 @@ from ...objects.ports_wanted import PortMapping
 from ...records.cache import chains_with_earlier_plugins
 from ...records.model import Record
 from ...spec.addresses import LOOPBACKS, MAIN_TABLE, Cidr
-from ...spec.value import value
+from ...spec.value import replace, value
 
 # No other machine has an address in these.
 _NOT_ROUTED = (*LOOPBACKS, *map(Cidr.parse, ("169.254.0.0/16", "224.0.0.0/4", "fe80::/10", "ff00::/8")))
 _CLIENT_PORTS = Span(1024, 65535)
-_ALL_TABLES = 0  # RT_TABLE_UNSPEC.
 
 
 class Purpose(Enum):
@@ -71,9 +70,19 @@ def _default_uplinks(netlink: Rtnetlink, links: dict[int, Link], version: int) -
 
     A VPN has its default route in a table of its own, or as two halves that outrank the host's.
     """
-    for index, routes in netlink.routes(version, _ALL_TABLES).items():
+    for index, routes in netlink.routes(version, RT_TABLE_UNSPEC).items():
         has_default = any(route.destination.prefix <= 1 for route in routes)
         if has_default and index in links and leads_off_the_node(netlink, links[index]):
+            yield links[index].name
+
+
+def _routed_uplinks(netlink: Rtnetlink, links: dict[int, Link], version: int) -> Iterator[str]:
+    """The names of the uplinks by which any table leads to other machines. `links` are the host's, by index."""
+    local_routes = netlink.routes(version, RT_TABLE_LOCAL)
+    for index, routes in netlink.routes(version, RT_TABLE_UNSPEC).items():
+        local = {route.destination for route in local_routes.get(index, ())}
+        leads_away = any(route.destination not in local and not route.destination.is_link_local for route in routes)
+        if leads_away and index in links and leads_off_the_node(netlink, links[index]):
             yield links[index].name
 
 
@@ -87,6 +96,7 @@ class Journeys:
         self._host_addresses = {address for _, address in netlink.addresses()}
         self._uplinks: dict[int, list[str]] = {4: [], 6: []}
         self._default_uplinks: dict[int, list[str]] = {4: [], 6: []}
+        self._vpns: dict[int, list[str]] = {}  # The uplinks that the main table doesn't know, as Tailscale's.
         self._strangers: dict[int, Span] = {}  # The addresses that another machine may have.
         links = {link.index: link for link in netlink.links("")}
         for version in (4, 6):
@@ -100,6 +110,8 @@ class Journeys:
                     continue
                 self._uplinks[version].append(links[index].name)
             self._default_uplinks[version] = list(_default_uplinks(netlink, links, version))
+            routed = _routed_uplinks(netlink, links, version)
+            self._vpns[version] = [name for name in routed if name not in self._uplinks[version]]
             gaps = [addresses_of(network) for network in inner_networks]
             self._strangers[version] = addresses_of(Cidr.everything(version), gaps)
 
@@ -114,6 +126,19 @@ class Journeys:
                 for purpose, packets in self._packets(record, chain, address, device, by_link=by_link):
                     if packets:
                         yield Journey(record, chain, address, purpose, packets, by_link)
+
+    def other_ways_in(self, journey: Journey) -> Iterator[Packet]:
+        """The packets for which a journey's host port may be meant instead: a VPN's, and those of another protocol.
+
+        Nomad maps every port for both TCP and UDP, though most jobs need only one of them.
+        """
+        packet = journey.packets[0]
+        ports = packet.dialled_port.first, packet.destination_port.first
+        mappings = plain_mappings(journey.record, journey.chain)
+        twins = (mapping for mapping in mappings if (mapping.host_port, mapping.container_port) == ports)
+        for protocol in sorted({mapping.protocol for mapping in twins}):
+            for uplink in (*self._uplinks[packet.version], *self._vpns[packet.version]):
+                yield replace(packet, protocol=protocol, way_in=uplink)
 
     def _packets(
         self, record: Record, chain: Chain, address: Cidr, device: str, *, by_link: bool
@@ -137,7 +162,8 @@ class Journeys:
         if by_link and record.link:
             destinations = of_family(record.link.routes, version)
         elif gateways and chain.result:
-            destinations = of_family((route.destination for route in chain.result.routes), version)
+            by_host = (route for route in chain.result.routes if not route.gateway or route.gateway in gateways)
+            destinations = of_family((route.destination for route in by_host), version)
         for destination in destinations:
             target = addresses_of(destination, stranger.gaps)
             packets = [

@@ -15,8 +15,6 @@ _ACTIONS = {
     "RETURN": Action.RETURN,
 }
 _PROTOCOLS = {"6": "tcp", "17": "udp", "132": "sctp", "0": "all"}
-# kube-proxy and Tailscale accept by a mark that they give only to their own traffic.
-_CHAINS_WITH_OWN_MARKS = ("KUBE-FORWARD", "ts-forward")
 # An option, its arguments, and whether it is negated.
 _Option = tuple[str, list[str], bool]
 
@@ -92,8 +90,10 @@ def _meets_option(chain: str, option: str, arguments: list[str], packet: Packet)
             return packet.tcp_flags & looked_at == wanted
         case "--physdev-is-bridged" | "-f":
             return False
-        case "--mark" if chain in _CHAINS_WITH_OWN_MARKS:
+        case "--mark" if chain == "KUBE-FORWARD":  # kube-proxy marks only what is sent to a Service.
             return False
+        case "--mark" if chain == "ts-forward":  # Tailscale marks what comes in by its interface.
+            return packet.way_in.startswith("tailscale")
     return None
 
 

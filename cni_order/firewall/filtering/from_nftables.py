@@ -36,6 +36,7 @@ _ACTIONS = {
     "jump": Action.JUMP,
     "goto": Action.GOTO,
 }
+_CATCH_ALL = "*"  # In a map, the key for all that no other key matches.
 _NO_CONDITIONS = ("counter", "log", "mangle")
 _PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
 _TRANSPORTS = ("tcp", "udp", "sctp", "icmp", "icmpv6", "igmp", "esp", "ah", "dccp", "udplite", "gre")
@@ -44,14 +45,17 @@ _Sets = dict[str, list[Any]]  # The elements of each named set or map, by `@NAME
 
 def filters_in(items: Sequence[Json]) -> list[Filter]:
     """A filter for each of a table's base chains of the type `filter`."""
+    rules = [item["rule"] for item in items if "rule" in item]
     sets: _Sets = {}
     for item in items:
         declared = item.get("set") or item.get("map")
         # Packets fill the others, as in port knocking, so their present elements prove nothing.
         if declared and {"dynamic", "timeout"}.isdisjoint(_as_list(declared.get("flags", []))):
             sets[f"@{declared['name']}"] = declared.get("elem", [])
+    for name in _sets_written_by(rules):  # Some releases of nft don't list the flag `dynamic`.
+        sets.pop(name, None)
     chains: dict[str, list[Step]] = {}
-    for rule in (item["rule"] for item in items if "rule" in item):
+    for rule in rules:
         chains.setdefault(rule["chain"], []).extend(_steps_of(rule, sets))
     return [
         Filter(
@@ -68,6 +72,13 @@ def filters_in(items: Sequence[Json]) -> list[Filter]:
     ]
 
 
+def _sets_written_by(rules: Sequence[Json]) -> Iterator[str]:
+    """The `@NAME` of each set whose elements one of these rules changes."""
+    for statement in (statement for rule in rules for statement in rule["expr"]):
+        if isinstance(statement, dict) and "set" in statement:
+            yield statement["set"]["set"]
+
+
 def _steps_of(rule: Json, sets: _Sets) -> Iterator[Step]:
     """The steps of one rule: one for its verdict, or one for each verdict of its map."""
     conditions: list[Condition] = []
@@ -82,6 +93,8 @@ def _steps_of(rule: Json, sets: _Sets) -> Iterator[Step]:
         kind = next(iter(statement)) if isinstance(statement, dict) else ""
         if kind in _ACTIONS:
             yield step(statement)
+        elif isinstance(statement, str) and statement.startswith(("jump", "goto")):
+            yield step({"accept": None}, _maybe)  # nft lists a chain that has no name only as text.
         elif kind == "match":
             conditions.append(partial(_meets, statement["match"], sets))
         elif kind == "vmap":
@@ -90,6 +103,9 @@ def _steps_of(rule: Json, sets: _Sets) -> Iterator[Step]:
                 yield step({"accept": None}, _maybe)
             for key, verdict in entries or ():
                 match = {"op": "==", "left": statement["vmap"]["key"], "right": key}
+                if key == _CATCH_ALL:
+                    named = [named_key for named_key, _ in entries or () if named_key != _CATCH_ALL]
+                    match |= {"op": "!=", "right": named}
                 if "continue" not in verdict:
                     yield step(verdict, partial(_meets, match, sets))
         elif kind not in _NO_CONDITIONS:
@@ -121,6 +137,8 @@ def _meets(match: Json, sets: _Sets, packet: Packet) -> Answer:
     if not _has_headers(packet, left):
         return False
     if elements is None or match["op"] not in ("==", "!=", "in"):
+        return None
+    if left == {"ct": {"key": "status"}} and match["op"] != "in":  # That compares all its flags, not just `dnat`.
         return None
     try:
         answer = any_of(_equals(packet, left, element) for element in elements)

@@ -90,7 +90,9 @@ def _relevant_rules(listed: Table, chain: str, ips: Container[str]) -> Iterator[
             container = rule.value("-s") or rule.value("-d")
         elif rule.target.startswith(_ENTRY_OF_OPEN_PORTS):
             container = dict(pairwise(rule.words)).get("--ctreplsrc", "")
-        if not container or container.partition("/")[0] in ips:
+        ip, _, prefix = container.partition("/")
+        is_single_address = prefix in ("", "128" if ":" in ip else "32")
+        if not container or ip in ips or not is_single_address:
             yield position, rule
 
 
