@@ -7,7 +7,7 @@ down, deleted or moved to another bridge is left as it is, and is for `doctor` a
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
 
@@ -27,7 +27,7 @@ from ..records.model import Record
 from ..spec.addresses import MAIN_TABLE, Cidr, KernelRoute, packed_mac
 from ..spec.value import value
 from .comparison import Comparison
-from .veths import PortSettings, VethPath, path_of
+from .veths import PortSettings, VethPath, gateways_needed, path_of
 
 GATEWAYS = "gateways"  # The `kind` of a wanted gateway address.
 
@@ -62,9 +62,10 @@ def recorded_path(context: Context, record: Record, chain: Chain, *, as_at_add: 
 class PathComparison(Comparison):
     """What containers share, such as a bridge's address, is compared once, and counts as the newest container's."""
 
-    def __init__(self, context: Context, live: Live) -> None:
-        """Open a netlink socket on the host, and read nothing yet."""
+    def __init__(self, context: Context, live: Live, configured: Callable[[], Sequence[Chain]]) -> None:
+        """Open a netlink socket on the host, and read nothing yet. `configured` gives the chains of the next ADDs."""
         super().__init__(context, live)
+        self._configured = cache(configured)
         self._netlink = Rtnetlink(context.host)
         self._link = cache(self._netlink.link)
         self._addresses_of = cache(self._netlink.addresses_of)
@@ -124,6 +125,9 @@ class PathComparison(Comparison):
             yield _Gap(what, obstacle=Obstacle.FAILED, detail="another container's ADD may be setting that bridge up")
             return
         if device and (reason := self._renumbering(path, device, is_off_bridge=is_off_bridge)):
+            yield _Gap(reason, obstacle=Obstacle.RESTART)
+            return
+        if device and (reason := self._renumbering_in_config(chain, path, device)):
             yield _Gap(reason, obstacle=Obstacle.RESTART)
             return
         if bridge:
@@ -199,6 +203,19 @@ class PathComparison(Comparison):
             for index, address in self._host_addresses:
                 if address == gateway.alone:
                     return f"its gateway, {gateway.ip}, has moved from {device.name} to {self.context.host.name(index)}"
+        return None
+
+    def _renumbering_in_config(self, chain: Chain, path: VethPath, device: Link) -> str | None:
+        """Why a gateway that a bridge lacks would fail the network's next ADD if it came back. None if it wouldn't."""
+        missing = self._missing_gateways(path, device)
+        if not path.bridge or not missing:
+            return None
+        successors = (successor for successor in self._configured() if successor.network == chain.network)
+        needed = [address for successor in successors for address in gateways_needed(successor, path)]
+        for gateway in (gateway for gateway in missing if gateway not in needed):
+            for address in needed:
+                if address.version == gateway.version and not _can_share_bridge(address, gateway):
+                    return f"{device.name} has lost its gateway, {gateway.ip}, and its conflist now gives it {address}"
         return None
 
     @cached_property

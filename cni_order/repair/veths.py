@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from ..config.chains import Chain, Delegate
+from ..config.chains import Chain, Delegate, lease_ranges
 from ..known import plugins as known
 from ..spec.addresses import Cidr
 from ..spec.document import get, objects
@@ -65,6 +66,24 @@ def path_of(chain: Chain, supports: Callable[[Delegate, str], bool]) -> VethPath
         get(portmap.config, "snat") is not False for portmap in portmaps
     )
     return VethPath(veth, maker.bridge, port, device, gateways, serves_loopback)
+
+
+def gateways_needed(chain: Chain, path: VethPath) -> Iterator[Cidr]:
+    """The gateways, with their prefixes, that a chain's ADD would give a path's bridge, as host-local's ranges say.
+
+    There are none with `forceAddress`, since no other address can then be in their way.
+    """
+    for delegate in chain.delegates:
+        vlan = get(delegate.config, "vlan") or 0
+        is_same_device = (delegate.bridge, vlan) == (path.bridge, path.port.native_vlan)
+        if not is_same_device or not delegate.is_bridge_gateway or get(delegate.config, "forceAddress"):
+            continue
+        for item in lease_ranges(delegate):
+            with suppress(ValueError):
+                subnet = Cidr.parse(get(item, "subnet")).network
+                first = subnet.packed[:-1] + bytes([subnet.packed[-1] | 1])
+                gateway = get(item, "gateway")
+                yield Cidr(Cidr.host(gateway).packed if gateway else first, subnet.prefix)
 
 
 def _port_settings(bridge: Delegate, supports: Callable[[Delegate, str], bool]) -> PortSettings:

@@ -13,6 +13,7 @@ from tests.lab.host import HOME, sh, stand_in, wait_until
 from tests.lab.reloads import flush, troubles, watching
 from tests.lab.tools import newest_plugins
 from tests.lab.traffic import ask, pings
+from tests.shipping.checks import overlay
 
 BRIDGES_PLUGINS = {"bridge", "host-local"}
 
@@ -196,6 +197,50 @@ def test_watch_leaves_a_bridge_to_the_add_that_is_making_it_with_another_subnet(
 
         wait_until(lambda: "in place of its gateway" in watch.printed, 60)
     assert pings(new.netns, "10.77.0.1") and master_of(veth_of(old)) is None
+
+
+def install(conflist):
+    """Put a conflist where runtimes look for it, in the lab's own view of /etc."""
+    overlay("etc")
+    Path("/etc/cni/net.d").mkdir(parents=True, exist_ok=True)
+    Path("/etc/cni/net.d/net.conflist").write_text(json.dumps(conflist))
+
+
+@pytest.mark.parametrize("mender", ["repair", "CHECK"])
+@pytest.mark.parametrize("emptied_by", ["a failed ADD", "a flush"])
+def test_an_empty_bridge_is_left_to_the_subnet_that_its_conflist_has_now(lab, emptied_by, mender):
+    old = lab.attached(wrapped(bridge()))
+    renumbered = wrapped(bridge(ipam=ipam(77, dual=False)))
+    install(renumbered)
+    if emptied_by == "a flush":
+        sh("ip addr flush dev br88")
+    else:
+        sh("ip link del br88")
+        lab.add(renumbered, lab.container(), CNI_ARGS="IgnoreUnknown=1;IP=10.88.0.9").error()
+        assert "br88" in sh("ip link")
+
+    if mender == "CHECK":
+        lab.check(renumbered, old)
+    else:
+        reply = lab.cli("repair", "--json")
+
+    assert pings(lab.attached(renumbered).netns, "10.77.0.1")
+    assert mender == "CHECK" or troubles(reply) == {"restart-needed"}
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [bridge(mtu=1400), bridge(77), bridge(ipam=ipam(77, dual=False), forceAddress=True)],
+    ids=["the same subnet", "another bridge", "forceAddress"],
+)
+def test_a_gateway_comes_back_if_it_is_not_in_the_way_of_the_edited_conflist(lab, edited):
+    old = lab.attached(wrapped(bridge()))
+    install(wrapped(edited))
+    sh("ip addr flush dev br88")
+
+    lab.cli("repair").ok()
+
+    assert pings(old.netns, "10.88.0.1") and lab.attached(wrapped(edited))
 
 
 def test_each_ipv6_network_on_one_bridge_gets_its_gateway_back(lab):

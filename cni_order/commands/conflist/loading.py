@@ -7,12 +7,20 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from ...config.chains import OUR_TYPE, Chain, Delegate, read_capabilities, read_type
 from ...config.reader import Reader
 from ...config.settings import OWN_KEYS, Settings, read_settings
 from ...known.plugins import SETS_LO
-from ...known.runtimes import DROP_IN_SUFFIX, FIRST_IFNAME, LIST_SUFFIX, PLUGIN_SUFFIXES, SECOND_IFNAME
+from ...known.runtimes import (
+    CONFLIST_FOLDERS,
+    DROP_IN_SUFFIX,
+    FIRST_IFNAME,
+    LIST_SUFFIX,
+    PLUGIN_SUFFIXES,
+    SECOND_IFNAME,
+)
 from ...spec import versions
 from ...spec.document import MAX_BYTES, TOO_DEEP, Json, decode, describe, get, is_too_deep, without
 from ...spec.errors import DECODING_FAILURE, IO_FAILURE, CniError, ConfigError, Failures
@@ -128,6 +136,16 @@ def files_in(folder: str, suffixes: tuple[str, ...] = (LIST_SUFFIX, *PLUGIN_SUFF
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [path for path in paths if not os.path.isdir(path)]
+
+
+def installed_chains() -> list[Chain]:
+    """The chains of all the conflists in the runtimes' usual folders."""
+    chains = []
+    for folder in CONFLIST_FOLDERS:
+        for file in files_in(folder):
+            with suppress(CniError):  # A runtime can't use it either.
+                chains += load(file).chains
+    return chains
 
 
 def load(file: str, name: str | None = None) -> Conflist:

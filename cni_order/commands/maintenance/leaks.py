@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from ...config.chains import Chain
 from ...context import Context
 from ...host.census import sees_all_processes, settled_census
 from ...known import plugins as known
-from ...known.runtimes import BUILT_IN_BRIDGES, CONFLIST_FOLDERS, LEASE_FOLDERS
+from ...known.runtimes import BUILT_IN_BRIDGES, LEASE_FOLDERS
 from ...records import cache
 from ...records.model import Record
 from ...spec.document import get
-from ...spec.errors import CniError
 from ...spec.value import replace
 from ...teardown.batches import collect
 from ...teardown.facts import Target
 from ...teardown.unrecorded import LiveIds, Survey
 from ...teardown.verdict import LEASE_GRACE
-from ..conflist.loading import files_in, load
+from ..conflist.loading import installed_chains
 
 
 def leaks(context: Context, lease_roots: Sequence[str] = LEASE_FOLDERS) -> list[Target]:
@@ -71,7 +69,4 @@ def _chains_of_network(context: Context, network: str) -> Iterator[Chain]:
     for record in (*context.store.all(), *cache.entries({network}.intersection(context.store.adopted()))):
         if isinstance(record, Record):
             yield from (chain for chain in record.chains if chain.network == network)
-    for folder in CONFLIST_FOLDERS:
-        for file in files_in(folder):
-            with suppress(CniError):  # A runtime can't use it either.
-                yield from (chain for chain in load(file).chains if chain.network == network)
+    yield from (chain for chain in installed_chains() if chain.network == network)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...context import Context
 from ...findings import NOTE, Finding, Progress, Report
@@ -22,6 +23,7 @@ from ...repair.reporting import add_to_report, busy_finding
 from ...spec.parameters import Attachment
 from ...teardown.facts import State
 from ...teardown.liveness import NetnsSearch
+from ..conflist.loading import installed_chains
 from . import adoption
 from .stopping import Patience, losses
 
@@ -98,7 +100,7 @@ def _attachment_of(outcome: Outcome) -> Attachment | None:
 def mend_paths(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Outcome]:
     """`mend` the host's side of each bridge's and ptp's veth."""
     with_veths = [(record, opener) for record, opener in live if any(chain.veths for chain in record.chains)]
-    return mend(context, PathComparison, with_veths, dry_run=dry_run, wait=wait)
+    return mend(context, partial(PathComparison, configured=installed_chains), with_veths, dry_run=dry_run, wait=wait)
 
 
 def mend_links(context: Context, live: Live, *, dry_run: bool, wait: bool) -> list[Outcome]:
