@@ -21,7 +21,7 @@ from ..spec.results import Result
 from ..spec.value import replace
 from . import expectations
 
-_EARLY_CHECK_SECONDS = 1  # A delegate that hangs must not hold up the mending for longer.
+_EARLY_CHECK_SECONDS = 3  # A delegate that hangs must not hold up the mending for longer.
 
 
 def check(context: Context, request: Request) -> None:
