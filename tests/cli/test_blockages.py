@@ -251,6 +251,20 @@ def test_a_port_that_is_mapped_for_tcp_and_udp_and_open_for_one_fails_no_repair(
     assert finding["message"].startswith("except for TCP from lan0, the policy")
 
 
+@pytest.mark.parametrize(
+    ("script", "severity"),
+    [(nft("tcp dport 80 drop", "accept"), "warning"), (nft(f"{WAY_OUT}udp dport 80 accept"), "note")],
+    ids=["left over", "opened"],
+)
+def test_udp_excuses_a_port_that_is_shut_to_tcp_only_if_it_was_opened(lab, servers, script, severity):
+    web = Web(lab, servers, wrapped(*PLUGINS))
+
+    load(script)
+
+    of_ports = [finding["severity"] for finding in blockages(lab) if finding["id"] == "ports-blocked"]
+    assert (PORTS in web.failing(), of_ports) == (True, [severity])
+
+
 def test_a_route_by_another_machine_on_the_bridge_does_not_lead_through_the_host(lab, servers):
     router = lab.attached(wrapped(bridge()))
     router.sh("ip addr add 203.0.113.9 dev lo")

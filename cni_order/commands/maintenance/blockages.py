@@ -93,13 +93,24 @@ def _finding_for(
     remedy, network = _remedy(context, journey, stop), journey.record.attachment.network
     if journey.purpose is Purpose.HOST_PORT:
         for packet in planner.other_ways_in(journey):
-            if not _stop_of(filters, [packet]):  # The operator may have opened just what is needed.
+            if _may_be_all_that_is_needed(filters, journey, packet):
                 exception = f"except for {packet.protocol.upper()} from {packet.way_in}"
                 return Finding("ports-blocked", NOTE, f"{exception}, {message}", remedy, network)
         return Finding("ports-blocked", WARNING, message, remedy, network)
     # A rule that would let any other container pass is what the operator wants for this one.
     is_meant = stop.number is not None and not _stops_anyone(filters, journey, stop)
     return Finding("traffic-blocked", NOTE if is_meant else WARNING, message, remedy, network)
+
+
+def _may_be_all_that_is_needed(filters: Sequence[Filter], journey: Journey, packet: Packet) -> bool:
+    """Whether a packet passes, so that the operator may have opened the stopped journey's host port just for its like.
+
+    Most ports are for TCP. So UDP in its place counts only if it was opened, and not if other protocols pass too.
+    """
+    if _stop_of(filters, [packet]):
+        return False
+    is_udp_for_tcp = (journey.packets[0].protocol, packet.protocol) == ("tcp", "udp")
+    return not is_udp_for_tcp or _stop_of(filters, [replace(packet, protocol="sctp")]) is not None
 
 
 def _stops_anyone(filters: Sequence[Filter], journey: Journey, stop: Stop) -> bool:
