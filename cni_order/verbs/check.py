@@ -88,7 +88,7 @@ def _check_recorded(context: Context, request: Request, record: Record, netns: N
         sound = _paths_that_pass_early(context, record, netns_path, final)
         from .check_mending import mend  # As a rule it was loaded while that delegate ran.
 
-        mended = mend(context, record, netns, lambda: request.settings.chains)
+        mended = mend(context, record, netns, request.settings.chains)
         failures += mended.failures
         if mended.rules_stand:
             delegates = (delegate for chain in record.chains for delegate in chain.delegates)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..config.chains import Chain
 from ..context import Context
@@ -31,11 +31,11 @@ class Mended:
     rules_stand: bool = False  # The stock plugins' rules were compared for every interface, and none is missing now.
 
 
-def mend(context: Context, record: Record, netns: Netns, configured: Callable[[], Sequence[Chain]]) -> Mended:
+def mend(context: Context, record: Record, netns: Netns, configured: Sequence[Chain]) -> Mended:
     """Put back an attachment's lost interfaces, host link, rules and path, and return what came of that.
 
     What can't be looked at is left to the delegates to judge. Nothing is written if others can change the record.
-    `configured` gives the chains of the call's own config, which may be newer than the record's.
+    `configured` are the chains of the call's own config, which may be newer than the record's.
     """
     report = Report()
     refusal = exposure(context, record.attachment)
@@ -62,7 +62,8 @@ def mend(context: Context, record: Record, netns: Netns, configured: Callable[[]
     if any(chain.veths for chain in record.chains):  # What stays wrong there is for the delegates to judge.
         from ..repair.paths import PathComparison  # A macvlan has none.
 
-        of_paths = _mend_noting_failure(PathComparison(context, guarded(live, of_plugins), configured), record)
+        paths = PathComparison(context, guarded(live, of_plugins), lambda: configured)
+        of_paths = _mend_noting_failure(paths, record)
         add_to_report(report, str(record.attachment), of_paths)
     log_repairs(report, [record])
     for change in report.changed:
