@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.lab.conflists import job, macvlan, stock, wrapped
-from tests.lab.host import saved
+from tests.lab.host import HOME, saved
 from tests.lab.multus import definition, note_definitions, pod
 from tests.lab.traffic import is_refused, reaches
 
@@ -48,6 +48,17 @@ def test_validate_finds_what_only_a_definition_can_have_wrong(lab):
     findings = lab.cli("validate", "--json", "-", stdin=text.encode()).json["findings"]
 
     assert {"name-taken", "chains-conflict"} <= {finding["id"] for finding in findings}
+
+
+def test_definitions_of_one_name_and_no_namespace_clash_only_within_a_file(lab):
+    text = definition(lan(), namespace=None)
+    other_file = HOME / "other.yaml"
+    other_file.write_text(text)
+
+    together = lab.cli("validate", "-", stdin=f"{text}---\n{text}".encode())
+    apart = lab.cli("validate", "-", other_file, stdin=text.encode())
+
+    assert (together.status, "is also the name in" in together.stdout, apart.status) == (1, True, 0)
 
 
 @pytest.fixture

@@ -88,7 +88,8 @@ def _names_clash(first: Conflist, second: Conflist) -> bool:
         return False
     if first.definition and second.definition:
         namespace = first.definition.namespace
-        return bool(namespace) and namespace == second.definition.namespace
+        # Without one, kubectl chooses the namespace, and the same for all that a file holds.
+        return namespace == second.definition.namespace and (bool(namespace) or first.file == second.file)
     return all(conflist.definition or get(conflist.document, "name") for conflist in (first, second))
 
 
